@@ -1,0 +1,1 @@
+"""Einsum programs as graphs."""

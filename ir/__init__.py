@@ -1,0 +1,1 @@
+"""The graph and its types. Imports nothing else of liverange."""

@@ -1,0 +1,1 @@
+"""liverange: how much memory a model needs, from the lifetimes of its tensors."""

@@ -1,0 +1,1 @@
+"""The one lifetime analysis: storage, lifetimes, peaks, formulas and fit."""

@@ -1,0 +1,1 @@
+"""Results for people and files. Reads results and computes no byte count."""

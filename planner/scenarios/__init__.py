@@ -1,0 +1,1 @@
+"""Training, serving and phases, composed from the transforms."""

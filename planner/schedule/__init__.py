@@ -1,0 +1,1 @@
+"""Orders of operators. Sees integers only."""

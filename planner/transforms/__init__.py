@@ -1,0 +1,1 @@
+"""Rewrites of a graph: gradients, optimizer steps, recomputation and sharding."""
