@@ -1,0 +1,199 @@
+"""Builds a graph node by node, inferring each output as it goes."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from liverange.ir import dtypes
+from liverange.ir.dims import Dim, symbol
+from liverange.ir.dtypes import DType
+from liverange.ir.errors import GraphError, LimitError, ShapeError, unknown_name
+from liverange.ir.graph import Constraint, Graph, Node
+from liverange.ir.ops.base import Conflict, Context, Op, find_op, op_names
+from liverange.ir.tensors import Role, Tensor, TensorType, Undetermined
+
+MAX_NODES = 2_000_000
+
+Types = tuple[TensorType, ...]
+Refine = Callable[[Context, Types], Types]
+NOT_KNOWN = TensorType(dtypes.UNKNOWN, None)
+
+
+class GraphBuilder:
+    """Collects tensors and nodes in the order that they run.
+
+    >>> b = GraphBuilder()
+    >>> x, w = b.input("x", ["batch", 64]), b.weight("w", [64, 10])
+    >>> b.build(b.apply("Relu", b.apply("MatMul", x, w))).outputs
+    (Relu_1: float32[batch, 10],)
+    """
+
+    def __init__(self, name: str = "graph") -> None:
+        self.name = name
+        self.inputs: list[Tensor] = []
+        self.resident: list[Tensor] = []
+        self.nodes: list[Node] = []
+        self.tensors: dict[str, Tensor] = {}
+        self.warnings: list[str] = []
+        self.scope = ""
+        self.phase = ""
+        self.constraints: dict[tuple[Dim, ...], Constraint] = {}
+        self._inferred: dict[tuple[Any, ...], Types] = {}
+        self._types: dict[TensorType, TensorType] = {}
+
+    def input(
+        self, name: str, shape: Iterable[Dim | str], dtype: DType | str = "float32"
+    ) -> Tensor:
+        """A graph input. A string in the shape is a named dimension."""
+        return self.declare(name, _tensor_type(shape, dtype), Role.INPUT)
+
+    def weight(
+        self, name: str, shape: Iterable[Dim | str], dtype: DType | str = "float32"
+    ) -> Tensor:
+        return self.declare(name, _tensor_type(shape, dtype), Role.WEIGHT)
+
+    def declare(self, name: str, kind: TensorType, role: Role) -> Tensor:
+        """A tensor that no node makes: an input, or with any other role a resident one."""
+        tensor = self._define(name, self._types.setdefault(kind, kind), role)
+        (self.inputs if role is Role.INPUT else self.resident).append(tensor)
+        return tensor
+
+    def apply(self, op: Op | str, *inputs: Tensor | None, **options: Any) -> Tensor:
+        """Add a node and return its first output. Options are those of `add`."""
+        return self.add(op, inputs, **options).writes[0]
+
+    def add(
+        self,
+        op: Op | str,
+        inputs: Sequence[Tensor | None],
+        outputs: Sequence[str] | None = None,
+        *,
+        name: str = "",
+        role: Role = Role.INTERMEDIATE,
+        overwrites: int | None = None,
+        after: tuple[str, ...] = (),
+        refine: Refine | None = None,
+    ) -> Node:
+        """Add a node. Without `outputs` it has all that its rule gives, named after it.
+
+        An empty name omits an output. `refine` may improve on the inferred types, which are
+        `NOT_KNOWN` where the rule could not tell.
+        """
+        if len(self.nodes) >= MAX_NODES:
+            raise LimitError(f"the graph has more than {MAX_NODES:,} nodes, which is the limit.")
+        op = _named_op(op) if isinstance(op, str) else op
+        name = name or f"{self.scope}{'.' if self.scope else ''}{op.name}_{len(self.nodes)}"
+        node = Node(name, op, tuple(inputs), (), self.scope, self.phase, (), overwrites, (), after)
+        types = self._infer(node, len(outputs or ()), refine)
+        if outputs is None:
+            outputs = [f"{name}:{i}" if i else name for i in range(len(types))]
+        node.outputs = tuple(
+            [self._define(out, kind, role) if out else None for out, kind in zip(outputs, types)]
+        )
+        if overwrites is not None:
+            _expect_same_size(node.reads[overwrites], node.writes[0], node)
+        self.nodes.append(node)
+        return node
+
+    def hold(self, *tensors: Tensor | None) -> None:
+        """Keep tensors until the last node added has run, as a Python variable would."""
+        last = self.nodes[-1]
+        held = tuple(t for t in tensors if t is not None and t not in last.inputs)
+        if held:
+            self.nodes[-1] = replace(last, holds=last.holds + held)
+
+    @contextmanager
+    def inside(self, module: str) -> Iterator[None]:
+        """Put what is added into a module below the current one."""
+        outer = self.scope
+        self.scope = f"{outer}.{module}" if outer else module
+        try:
+            yield
+        finally:
+            self.scope = outer
+
+    def build(self, *outputs: Tensor, **fields: Any) -> Graph:
+        """The finished graph. `fields` sets others of `Graph`'s."""
+        for tensor in outputs:
+            if tensor.role is Role.INTERMEDIATE:
+                tensor.role = Role.OUTPUT
+        return Graph(
+            self.name,
+            tuple(self.inputs),
+            tuple(self.resident),
+            tuple(self.nodes),
+            outputs,
+            tuple(self.constraints.values()),
+            tuple(dict.fromkeys(self.warnings)),
+            **fields,
+        )
+
+    def _define(self, name: str, kind: TensorType, role: Role) -> Tensor:
+        if name in self.tensors:
+            raise GraphError(f"tensor {name!r} is defined twice. Give one of them another name.")
+        tensor = self.tensors[name] = Tensor(name, kind, role, self.scope)
+        return tensor
+
+    def _infer(self, node: Node, count: int, refine: Refine | None) -> Types:
+        given = [None if tensor is None else tensor.type for tensor in node.inputs]
+        key = (node.op, count, *given)
+        types = self._inferred.get(key)
+        if types is not None and refine is None:
+            return types
+        context = Context(node.name, node.op, count)
+        if types is None:
+            types = tuple(self._types.setdefault(t, t) for t in _run_rule(context, node, given))
+            if not (context.unknown_count or context.bodies):  # Those belong to this node alone.
+                self._inferred[key] = types
+        if refine is not None:
+            types = refine(context, types)
+        node.bodies = tuple(context.bodies)
+        self.warnings += context.warnings
+        for zeros, reason in context.constraints:
+            self.constraints.setdefault(zeros, Constraint(zeros, reason, node))
+        return types
+
+
+def _run_rule(context: Context, node: Node, given: list[TensorType | None]) -> Types:
+    try:
+        types = context.run(given)
+    except Undetermined:
+        types = (NOT_KNOWN,)
+    except Conflict as conflict:
+        raise shape_conflict(node, str(conflict)) from None
+    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+        reason = f"its inputs or attributes are not what {node.op.name} takes ({error!r:.120})"
+        raise shape_conflict(node, reason) from error
+    if any(isinstance(d, int) and d < 0 for kind in types for d in kind.known_shape or ()):
+        raise shape_conflict(node, "an output would have a negative size")
+    return types + (NOT_KNOWN,) * (context.output_count - len(types))
+
+
+def shape_conflict(node: Node, reason: str) -> ShapeError:
+    inputs = "; ".join(map(repr, node.reads[:8])) or "none"
+    return ShapeError(
+        f"shape conflict at node {node.name!r} ({node.op.name}): {reason}. Its inputs: {inputs}. "
+        "Correct the model, or an input's shape with --input NAME=2x3x224x224."
+    )
+
+
+def _expect_same_size(old: Tensor, new: Tensor, node: Node) -> None:
+    if old.type.nbytes != new.type.nbytes:
+        raise ShapeError(
+            f"node {node.name!r} cannot write {new.type} in the place of {old}: the sizes differ."
+        )
+
+
+def _named_op(name: str) -> Op:
+    found = find_op(name)
+    if found is None:
+        raise unknown_name("operator", name, op_names())
+    return found()
+
+
+def _tensor_type(shape: Iterable[Dim | str], dtype: DType | str) -> TensorType:
+    sizes = tuple(symbol(size) if isinstance(size, str) else size for size in shape)
+    if any(isinstance(size, int) and size < 0 for size in sizes):
+        raise ShapeError(f"the shape {list(sizes)} has a negative size. Name that dimension.")
+    return TensorType(dtypes.dtype(dtype), sizes)

@@ -1,0 +1,262 @@
+"""Symbolic sizes. A `Dim` is an `int` or an `Expr`, and `+ - * // %` work on both.
+
+    >>> batch, seq = symbol("batch"), symbol("seq")
+    >>> (batch * seq * 768) // (batch * 12)
+    64*seq
+    >>> less_equal(minimum(seq, 512), seq), less_equal(seq, 512)
+    (True, None)
+
+`==` asks whether two sizes are the same expression. `equal` and `less_equal` ask about their
+values, and answer True, False, or None for "it depends".
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+
+from liverange.ir.polynomial import (
+    Atom,
+    Bound,
+    Dim,
+    Expr,
+    Monomial,
+    Unknown,
+    atom,
+    from_atom,
+    from_terms,
+    lone_atom,
+    memoised,
+    range_of,
+    terms_of,
+)
+from liverange.ir.proofs import never_negative
+
+__all__ = [
+    "Dim",
+    "Expr",
+    "Shape",
+    "Substitution",
+    "Unknown",
+    "ceil_divide",
+    "equal",
+    "exact_quotient",
+    "is_equal",
+    "is_less",
+    "less_equal",
+    "maximum",
+    "minimum",
+    "product",
+    "select",
+    "symbol",
+    "symbols_of",
+]
+
+Shape = tuple[Dim, ...]
+
+
+def symbol(name: str, low: int = 1, high: int | None = None, unknown: Unknown | None = None) -> Dim:
+    """A named size from `low` to `high`."""
+    return from_atom(atom("symbol", (), low, math.inf if high is None else high, name, unknown))
+
+
+def symbols_of(dims: Iterable[Dim]) -> dict[str, Atom]:
+    """The symbols in these sizes by name, in order of first appearance."""
+    found: dict[str, Atom] = {}
+    for dim in dict.fromkeys(dims):
+        if isinstance(dim, Expr):
+            found.update((a.name, a) for a in sorted(dim.symbols, key=lambda a: a.name))
+    return found
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = result * dim
+    return result
+
+
+def less_equal(a: Dim, b: Dim) -> bool | None:
+    if never_negative(b - a):
+        return True
+    return False if never_negative(a - b - 1) else None
+
+
+def equal(a: Dim, b: Dim) -> bool | None:
+    if a == b:
+        return True
+    below, above = less_equal(a, b), less_equal(b, a)
+    return False if below is False or above is False else below and above
+
+
+def is_less(a: Dim, b: Dim) -> Dim:
+    """1 where `a < b` and 0 elsewhere, as a size."""
+    return minimum(maximum(b - a, 0), 1)
+
+
+def is_equal(a: Dim, b: Dim) -> Dim:
+    """1 where `a == b` and 0 elsewhere, as a size."""
+    return 1 - is_less(a, b) - is_less(b, a)
+
+
+def select(condition: Dim, then: Dim, otherwise: Dim) -> Dim:
+    """`then` where the condition is 1, `otherwise` where it is 0."""
+    return otherwise + condition * (then - otherwise)
+
+
+def minimum(*dims: Dim) -> Dim:
+    return _extreme("min", dims)
+
+
+def maximum(*dims: Dim) -> Dim:
+    return _extreme("max", dims)
+
+
+@memoised
+def _extreme(kind: str, dims: tuple[Dim, ...]) -> Dim:
+    sign, pick = (1, max) if kind == "max" else (-1, min)
+    kept: list[Dim] = []
+    for dim in dims:
+        inner = lone_atom(dim)
+        for arg in inner.args if inner and inner.kind == kind else (dim,):
+            if not any(never_negative(sign * (other - arg)) for other in kept):
+                kept = [other for other in kept if not never_negative(sign * (arg - other))]
+                kept.append(arg)
+    if len(kept) == 1:
+        return kept[0]
+    lows, highs = zip(*map(range_of, kept))
+    args = tuple(sorted(kept, key=lambda arg: (isinstance(arg, int), str(arg))))
+    return from_atom(atom(kind, args, pick(lows), pick(highs)))
+
+
+def ceil_divide(a: Dim, b: Dim) -> Dim:
+    """`a / b` rounded up, for a positive `b`."""
+    exact = exact_quotient(a, b)
+    return (a + b - 1) // b if exact is None else exact
+
+
+def exact_quotient(a: Dim, b: Dim) -> Dim | None:
+    """`a / b` if the polynomials divide without remainder."""
+    if b == 0:
+        raise ZeroDivisionError("division by zero")
+    lead, lead_coefficient = next(iter(terms_of(b)))
+    quotient: Dim = 0
+    while a != 0:
+        monomial, coefficient = next(iter(terms_of(a)))
+        rest = _without(monomial, lead)
+        if rest is None or coefficient % lead_coefficient:
+            return None
+        step = from_terms({rest: coefficient // lead_coefficient})
+        quotient, a = quotient + step, a - step * b
+    return quotient
+
+
+def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    rest = list(monomial)
+    for factor in factors:
+        if factor not in rest:
+            return None
+        rest.remove(factor)
+    return tuple(rest)
+
+
+@memoised
+def floor_divide(a: Dim, b: Dim) -> Dim:
+    exact = exact_quotient(a, b)
+    if exact is not None:
+        return exact
+    if isinstance(b, int):
+        return _divide_by_number(a, b) if b > 0 else _divide_by_number(-a, -b)
+    a, b = _cancel(a, b)
+    if isinstance(b, int):
+        return a // b
+    low, high = range_of(a)
+    if b.low < 0:
+        return from_atom(atom("//", (a, b), -math.inf, math.inf))
+    if low >= 0 and never_negative(b - a - 1):
+        return 0
+    # A divisor of 0 comes only from an empty tensor, and must not break a formula.
+    return from_atom(atom("//", (a, maximum(b, 1)), min(low, 0), max(high, 0)))
+
+
+def _cancel(a: Dim, b: Expr) -> tuple[Dim, Dim]:
+    """Take the factors that all terms share out of a fraction."""
+    terms = [*terms_of(a), *b.terms]
+    shared: Monomial = ()
+    for factor in b.terms[0][0]:
+        if all(_without(monomial, (*shared, factor)) is not None for monomial, _ in terms):
+            shared = (*shared, factor)
+    common = from_terms({shared: math.gcd(*(coefficient for _, coefficient in terms))})
+    return exact_quotient(a, common) or 0, exact_quotient(b, common) or 1
+
+
+def _multiples(a: Dim, divisor: int) -> tuple[Dim, Dim]:
+    """`whole` and `rest` such that `a == divisor * whole + rest`."""
+    whole = from_terms({m: c // divisor for m, c in terms_of(a) if not m or c % divisor == 0})
+    return whole, a - whole * divisor
+
+
+def _divide_by_number(a: Dim, divisor: int) -> Dim:
+    whole, rest = _multiples(a, divisor)
+    if isinstance(rest, int):
+        return whole
+    common = math.gcd(divisor, *(c for monomial, c in rest.terms if monomial))
+    if common > 1:
+        return whole + from_terms({m: c // common for m, c in rest.terms}) // (divisor // common)
+    for monomial, coefficient in rest.terms:
+        if coefficient == 1 and len(monomial) == 1 and monomial[0].kind == "//":
+            top, inner = monomial[0].args
+            if isinstance(inner, int):  # Strided layers in a row stay one division.
+                return whole + (top + (rest - from_atom(monomial[0])) * inner) // (inner * divisor)
+    low, high = (_floor_bound(end, divisor) for end in range_of(rest))
+    return whole + (int(low) if low == high else from_atom(atom("//", (rest, divisor), low, high)))
+
+
+def _floor_bound(end: Bound, divisor: int) -> Bound:
+    return end if isinstance(end, float) else end // divisor
+
+
+@memoised
+def modulo(a: Dim, b: Dim) -> Dim:
+    if exact_quotient(a, b) is not None:
+        return 0
+    low, high = range_of(b)
+    if low < 1:
+        return a - b * (a // b)
+    rest = _multiples(a, b)[1] if isinstance(b, int) else a
+    if never_negative(rest) and never_negative(b - rest - 1):
+        return rest
+    return from_atom(atom("%", (rest, b), 0, high - 1))
+
+
+class Substitution:
+    """Puts numbers, or other sizes, in the place of named symbols, and remembers its answers."""
+
+    def __init__(self, values: Mapping[str, Dim]) -> None:
+        self.values = values
+        self._known: dict[Expr | Atom, Dim] = {}
+
+    def __call__(self, dim: Dim) -> Dim:
+        if isinstance(dim, int):
+            return dim
+        total = self._known.get(dim)
+        if total is None:
+            total = 0
+            for monomial, coefficient in dim.terms:
+                total = total + product(map(self._atom, monomial)) * coefficient
+            self._known[dim] = total
+        return total
+
+    def _atom(self, factor: Atom) -> Dim:
+        if factor.kind == "symbol":
+            return self.values[factor.name] if factor.name in self.values else from_atom(factor)
+        if factor not in self._known:
+            self._known[factor] = _apply(factor.kind, [self(arg) for arg in factor.args])
+        return self._known[factor]
+
+
+def _apply(kind: str, args: list[Dim]) -> Dim:
+    if kind in ("min", "max"):
+        numbers = [arg for arg in args if isinstance(arg, int)]
+        if len(numbers) == len(args):
+            return min(numbers) if kind == "min" else max(numbers)
+        return _extreme(kind, tuple(args))
+    return args[0] // args[1] if kind == "//" else args[0] % args[1]

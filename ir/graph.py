@@ -1,0 +1,146 @@
+"""Nodes and graphs. A graph is not changed once built: a transform builds another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from liverange.ir.dims import Dim, symbols_of
+from liverange.ir.polynomial import Atom
+from liverange.ir.tensors import Tensor, TensorType
+
+if TYPE_CHECKING:
+    from liverange.ir.ops.base import Op
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """One use of an operator. An omitted optional input or output is None."""
+
+    name: str
+    op: Op
+    inputs: tuple[Tensor | None, ...]
+    """For control flow: the operator's own inputs, then the outer tensors its bodies capture."""
+    outputs: tuple[Tensor | None, ...]
+    scope: str = ""
+    phase: str = ""
+    """The part of a run that it belongs to, such as `forward` or `optimizer`."""
+    bodies: tuple[Graph, ...] = ()
+    overwrites: int | None = None
+    """The input whose storage the first output takes, because the program says so."""
+    holds: tuple[Tensor, ...] = ()
+    """Tensors that it does not read, but that a Python variable keeps until it has run."""
+    after: tuple[str, ...] = ()
+    """Names of nodes that must run first although no tensor says so."""
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return [tensor for tensor in self.inputs if tensor is not None]
+
+    @property
+    def writes(self) -> list[Tensor]:
+        return [tensor for tensor in self.outputs if tensor is not None]
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name} {self.name}>"
+
+
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    """What a node asks of the dimensions: one of `zeros` must be 0."""
+
+    zeros: tuple[Dim, ...]
+    reason: str
+    node: Node
+
+
+class Origin(Protocol):
+    """The model that a graph was read from, for when its shapes must be inferred again."""
+
+    @property
+    def path(self) -> Path | None: ...
+
+    def reload(self, dims: Mapping[str, Dim], inputs: Mapping[str, Sequence[int]]) -> Graph:
+        """The graph with these sizes in the place of named dimensions, and these input shapes."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """Nodes in a valid order, and the tensors at their edges."""
+
+    name: str
+    inputs: tuple[Tensor, ...]
+    resident: tuple[Tensor, ...]
+    """What is on the device throughout: weights, and state such as an optimizer's."""
+    nodes: tuple[Node, ...]
+    outputs: tuple[Tensor, ...]
+    constraints: tuple[Constraint, ...] = ()
+    warnings: tuple[str, ...] = ()
+    origin: Origin | None = None
+    target: str = "static"
+    """The target that it is planned for unless another is named."""
+    dims: Mapping[str, int] = field(default_factory=dict)
+    """Values that its dimensions take unless others are given."""
+
+    def tensors(self) -> Iterator[Tensor]:
+        yield from self.inputs
+        yield from self.resident
+        for node in self.nodes:
+            yield from node.writes
+
+    @cached_property
+    def producers(self) -> dict[Tensor, Node]:
+        return {tensor: node for node in self.nodes for tensor in node.writes}
+
+    @cached_property
+    def types(self) -> tuple[TensorType, ...]:
+        """The distinct types of its tensors, and of those in its nodes' bodies."""
+        found = dict.fromkeys(tensor.type for tensor in self.tensors())
+        for node in self.nodes:
+            for body in node.bodies:
+                found.update(dict.fromkeys(body.types))
+        return tuple(found)
+
+    @cached_property
+    def symbols(self) -> dict[str, Atom]:
+        """Every named size: the model's dimensions, and those that data decides."""
+        sizes = [
+            dim for kind in self.types for dim in (*(kind.known_shape or ()), kind.nbytes or 0)
+        ]
+        return symbols_of(sizes + [zero for rule in self.constraints for zero in rule.zeros])
+
+    @property
+    def dimensions(self) -> list[str]:
+        """The names of the model's own dimensions."""
+        return [name for name, found in self.symbols.items() if not found.unknown]
+
+    def verify(self) -> None:
+        """Raise a `LiverangeError` that names the offender unless the graph is well formed."""
+        from liverange.ir.verifier import verify
+
+        verify(self)
+
+    def to_networkx(self) -> Any:
+        """A `MultiDiGraph` of node names, with an edge for each tensor passed between two."""
+        import networkx
+
+        result = networkx.MultiDiGraph(name=self.name)
+        for node in self.nodes:
+            result.add_node(node.name, op=node.op.name, scope=node.scope)
+            result.add_edges_from((earlier, node.name) for earlier in node.after)
+            for tensor in node.reads:
+                if source := self.producers.get(tensor):
+                    facts = {"dtype": tensor.dtype.name, "shape": tensor.type.known_shape}
+                    result.add_edge(source.name, node.name, key=tensor.name, **facts)
+        return result
+
+    def __str__(self) -> str:
+        from liverange.ir.printer import graph_text
+
+        return graph_text(self)
+
+    def __repr__(self) -> str:
+        return f"<Graph {self.name!r}: {len(self.nodes):,} nodes, dimensions {self.dimensions}>"

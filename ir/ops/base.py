@@ -1,0 +1,244 @@
+"""What an operator is, and the registry that finds one by name."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+import re
+from collections.abc import Callable, Iterable, Sequence
+from enum import Enum
+from functools import cache
+from typing import Any, ClassVar, Protocol, TypeVar
+
+from liverange.ir import dims
+from liverange.ir.dims import Dim, Shape, Unknown
+from liverange.ir.graph import Graph, Node
+from liverange.ir.polynomial import range_of
+from liverange.ir.tensors import Tensor, TensorType, Undetermined
+
+LATEST_OPSET = 1_000
+KERNELS = "liverange"
+"""The domain of fused kernels and collectives that ONNX has no name for."""
+
+Inferred = TensorType | Sequence[TensorType]
+
+
+class Conflict(Exception):
+    """A rule found inputs that cannot be right. The builder adds the node and its shapes."""
+
+
+class View(Enum):
+    """How an operator's outputs can share the storage of its first input."""
+
+    FLAT = "flat"
+    """The same bytes in the same order."""
+    STRIDED = "strided"
+    """Only for a runtime whose tensors have strides."""
+
+
+class Op:
+    """An operator with its attributes, which are hashable and named as in ONNX.
+
+    A subclass states all that is known of the operator. Only `infer` is required.
+    """
+
+    name: ClassVar[str] = "Op"
+    domain: ClassVar[str] = ""
+    view: ClassVar[View | None] = None
+    in_place: ClassVar[bool] = False
+    """Whether its first output may take the storage of a dying input of the same shape."""
+    random: ClassVar[bool] = False
+    """Whether equal inputs may give different outputs, so that it is never folded."""
+
+    def __init_subclass__(cls) -> None:
+        if "name" not in vars(cls):
+            cls.name = cls.__name__
+
+    def __init__(self, opset: int = LATEST_OPSET, /, **attrs: Any) -> None:
+        self.opset, self.attrs = opset, attrs
+        self._key = (type(self), opset, tuple(attrs.items()))
+        self._hash = hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Op) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def infer(self, ctx: Context, /, *inputs: Any, **_: Any) -> Inferred:
+        """The outputs' types from the inputs', which are None where omitted.
+
+        Types beyond the outputs that the node uses are ignored. Raise `Conflict` for inputs that
+        cannot be right. Reading an unknown rank or value raises `Undetermined`: let it pass.
+        """
+        raise Undetermined
+
+    def scratch(self, node: Node, runtime: str) -> Dim:
+        """Bytes that the named runtime's kernel holds only while it runs."""
+        return 0
+
+    def body_bytes(self, node: Node, peaks: Sequence[Dim]) -> Dim:
+        """Bytes that a node's bodies hold while it runs, given the peak of each."""
+        return dims.maximum(*peaks)
+
+    def flops(self, node: Node) -> Dim:
+        """Floating-point operations. Without a better rule, one for each element written."""
+        return 0 if self.view else sum(tensor.type.size for tensor in node.writes)
+
+    def gradient(self, back: Backward, index: int) -> Tensor | None:
+        """Emit the gradient of input `index`. Broadcasting is undone by the caller."""
+        raise NotImplementedError(f"{self.name} has no gradient rule")
+
+    def ints(self, attribute: str, given: TensorType | None) -> tuple[int, ...] | None:
+        """Integers that are an input in newer opsets and an attribute in older ones."""
+        return given.ints() if given is not None else self.attrs.get(attribute)
+
+    def sizes(self, attribute: str, given: TensorType | None) -> tuple[Dim | None, ...] | None:
+        """The same for sizes, which may be symbolic or not known."""
+        return given.sizes() if given is not None else self.attrs.get(attribute)
+
+
+class Backward(Protocol):
+    """What a gradient rule sees of one node. Whatever it passes to `emit` stays alive till then."""
+
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    grads: Sequence[Tensor | None]
+    """The gradient of each output that has one."""
+
+    @property
+    def grad(self) -> Tensor:
+        """The gradient of the first output."""
+
+    def emit(self, op: Op, *inputs: Tensor) -> Tensor: ...
+
+    def emit_all(self, op: Op, *inputs: Tensor) -> Sequence[Tensor]:
+        """All outputs of a node. Asked again for another input, it is not emitted again."""
+
+
+class Context:
+    """What a shape rule may ask and state while it infers one node."""
+
+    def __init__(self, node: str, op: Op, output_count: int) -> None:
+        self.node, self.op, self.output_count = node, op, output_count
+        self.constraints: list[tuple[tuple[Dim, ...], str]] = []
+        self.bodies: list[Graph] = []
+        self.warnings: list[str] = []
+        self.unknown_count = 0
+
+    def run(self, inputs: Sequence[TensorType | None]) -> tuple[TensorType, ...]:
+        given = list(inputs)
+        while given and given[-1] is None:
+            given.pop()
+        result = self.op.infer(self, *given)
+        return (result,) if isinstance(result, TensorType) else tuple(result)
+
+    def unknown(self, bound: Dim | None = None, low: int = 0) -> Dim:
+        """A new symbol, named after the node, for a size that data decides."""
+        if bound == low:
+            return low
+        self.unknown_count += 1
+        name = re.sub(r"\W+", "_", self.node).strip("_") or self.op.name
+        name += f"_size{self.unknown_count if self.unknown_count > 1 else ''}"
+        high = None if bound is None else range_of(bound)[1]
+        origin = Unknown(self.node, self.op.name, bound)
+        return dims.symbol(name, low, high if isinstance(high, int) else None, origin)
+
+    def shape(self, sizes: Iterable[Dim | None]) -> Shape:
+        """These sizes, with a new symbol for each that is not known."""
+        return tuple(self.unknown() if size is None else size for size in sizes)
+
+    def require_zero(self, options: Sequence[Dim], reason: str) -> None:
+        """One of the options must be 0: now if that can be decided, else at every binding."""
+        verdicts = [dims.equal(option, 0) for option in options]
+        if all(verdict is False for verdict in verdicts):
+            raise Conflict(reason)
+        if not any(verdicts):
+            open_options = tuple(o for o, verdict in zip(options, verdicts) if verdict is None)
+            self.constraints.append((open_options, reason))
+
+    def require_at_least(self, size: Dim, least: Dim, reason: str) -> None:
+        if not dims.less_equal(least, size):
+            self.require_zero([dims.minimum(size - least, 0)], reason)
+
+    def same(self, a: Dim, b: Dim, reason: str) -> Dim:
+        """Require two sizes to be equal, and return the better known."""
+        if a != b:
+            self.require_zero([a - b], reason)
+        return min(a, b, key=_vagueness)
+
+    def broadcast(self, *shapes: Shape) -> Shape:
+        """numpy's broadcasting. Two symbols are not merged, since either may be 1."""
+        rank = max(map(len, shapes))
+        result: list[Dim] = [1] * rank
+        for shape in shapes:
+            for axis, size in enumerate(shape, rank - len(shape)):
+                result[axis] = self._broadcast_sizes(result[axis], size)
+        return tuple(result)
+
+    def _broadcast_sizes(self, a: Dim, b: Dim) -> Dim:
+        if a == b or a == 1 or b == 1:
+            return b if a == 1 else a
+        self.require_zero([a - b, a - 1, b - 1], "the shapes do not broadcast")
+        for size in sorted((a, b), key=_vagueness):
+            if dims.equal(size, 1) is False:
+                return size
+        if dims.equal(a, b):
+            return min(a, b, key=_vagueness)
+        # An empty axis wins over one of size 1.
+        return dims.maximum(a, b) * dims.maximum(dims.minimum(a, b, 1), 0)
+
+
+def _vagueness(size: Dim) -> tuple[bool, int]:
+    if isinstance(size, int):
+        return False, 0
+    return any(symbol.unknown for symbol in size.symbols), len(size.text)
+
+
+def normal_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise Conflict(f"axis {axis} is outside a rank of {rank}")
+    return axis % rank
+
+
+def replaced(shape: Shape, axis: int, *sizes: Dim) -> Shape:
+    """The shape with these sizes, or none, in the place of one axis."""
+    axis = normal_axis(axis, len(shape))
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+_registry: dict[tuple[str, str], type[Op]] = {}
+OpClass = TypeVar("OpClass", bound=type[Op])
+
+
+def register(*names: str, domain: str = "") -> Callable[[OpClass], OpClass]:
+    """Make a class the rule for these operators of a domain, or for the one that it is named."""
+
+    def decorate(cls: OpClass) -> OpClass:
+        if not cls.__module__.startswith("liverange."):
+            _load_families()  # So that a user's rule replaces ours, and not the other way round.
+        if not names:
+            cls.domain = domain
+            _registry[domain, cls.name] = cls
+        for name in names:
+            _registry[domain, name] = type(name, (cls,), {"domain": domain, "name": name})
+        return cls
+
+    return decorate
+
+
+def find_op(name: str, domain: str = "") -> type[Op] | None:
+    _load_families()
+    return _registry.get(("" if domain == "ai.onnx" else domain, name))
+
+
+def op_names(domain: str = "") -> list[str]:
+    _load_families()
+    return sorted(name for found, name in _registry if found == domain)
+
+
+@cache
+def _load_families() -> None:
+    package = importlib.import_module("liverange.ir.ops")
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{package.__name__}.{module.name}")
