@@ -21,7 +21,6 @@ MAX_PRODUCT_TERMS = 20_000
 
 Bound: TypeAlias = int | float  # A float is an infinity.
 Monomial: TypeAlias = "tuple[Atom, ...]"
-Dim: TypeAlias = "int | Expr"
 
 memoised = lru_cache(maxsize=1 << 16)
 _interned: WeakValueDictionary[Any, Any] = WeakValueDictionary()
@@ -125,6 +124,9 @@ class Expr:
 
     def __repr__(self) -> str:
         return self.text
+
+
+Dim: TypeAlias = int | Expr
 
 
 def terms_of(dim: Dim) -> Iterable[tuple[Monomial, int]]:
