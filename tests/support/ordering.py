@@ -33,7 +33,7 @@ def random_problem(seed, tasks=8, reach=6):
 
 
 def held(problem, done, index):
-    """The bytes alive while task `index` runs after the set `done`, straight from the definition."""
+    """The bytes alive while task `index` runs after the set `done`, by the definition."""
     task = problem.tasks[index]
     rest = [other for i, other in enumerate(problem.tasks) if i not in done and i != index]
     unwritten = {buffer for other in rest for buffer in other.writes}
