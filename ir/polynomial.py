@@ -20,7 +20,7 @@ MAX_EXPRESSION_CHARS = 200_000
 MAX_PRODUCT_TERMS = 20_000
 
 Bound: TypeAlias = int | float  # A float is an infinity.
-Monomial: TypeAlias = "tuple[Atom, ...]"
+Monomial: TypeAlias = tuple["Atom", ...]
 
 memoised = lru_cache(maxsize=1 << 16)
 _interned: WeakValueDictionary[Any, Any] = WeakValueDictionary()
