@@ -8,9 +8,9 @@ from typing import Any
 from liverange.ir import dtypes
 from liverange.ir.dims import Dim, symbol
 from liverange.ir.dtypes import DType
-from liverange.ir.errors import GraphError, LimitError, ShapeError, unknown_name
+from liverange.ir.errors import GraphError, LimitError, ShapeError
 from liverange.ir.graph import Constraint, Graph, Node
-from liverange.ir.ops.base import Conflict, Context, Op, find_op, op_names
+from liverange.ir.ops.base import Conflict, Context, Op, make_op
 from liverange.ir.tensors import Role, Tensor, TensorType, Undetermined
 
 MAX_NODES = 2_000_000
@@ -82,7 +82,7 @@ class GraphBuilder:
         """
         if len(self.nodes) >= MAX_NODES:
             raise LimitError(f"the graph has more than {MAX_NODES:,} nodes, which is the limit.")
-        op = _named_op(op) if isinstance(op, str) else op
+        op = make_op(op) if isinstance(op, str) else op
         name = name or f"{self.scope}{'.' if self.scope else ''}{op.name}_{len(self.nodes)}"
         node = Node(name, op, tuple(inputs), (), self.scope, self.phase, (), overwrites, (), after)
         types = self._infer(node, len(outputs or ()), refine)
@@ -183,13 +183,6 @@ def _expect_same_size(old: Tensor, new: Tensor, node: Node) -> None:
         raise ShapeError(
             f"node {node.name!r} cannot write {new.type} in the place of {old}: the sizes differ."
         )
-
-
-def _named_op(name: str) -> Op:
-    found = find_op(name)
-    if found is None:
-        raise unknown_name("operator", name, op_names())
-    return found()
 
 
 def _tensor_type(shape: Iterable[Dim | str], dtype: DType | str) -> TensorType:

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Protocol, TypeVar
 
 from liverange.ir import dims
 from liverange.ir.dims import Dim, Shape, Unknown
+from liverange.ir.errors import unknown_name
 from liverange.ir.graph import Graph, Node
 from liverange.ir.polynomial import range_of
 from liverange.ir.tensors import Tensor, TensorType, Undetermined
@@ -232,9 +233,12 @@ def find_op(name: str, domain: str = "") -> type[Op] | None:
     return _registry.get(("" if domain == "ai.onnx" else domain, name))
 
 
-def op_names(domain: str = "") -> list[str]:
-    _load_families()
-    return sorted(name for found, name in _registry if found == domain)
+def make_op(name: str, /, **attrs: Any) -> Op:
+    """An operator of ONNX's default domain, or one of our kernels, by name."""
+    found = find_op(name) or find_op(name, KERNELS)
+    if found is None:
+        raise unknown_name("operator", name, (n for d, n in _registry if d in ("", KERNELS)))
+    return found(**attrs)
 
 
 @cache

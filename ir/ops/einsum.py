@@ -1,0 +1,134 @@
+"""Contractions. MatMul and Gemm are einsums whose equation follows from their inputs."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from string import ascii_letters
+
+from liverange.ir.dims import Dim, Shape, product
+from liverange.ir.graph import Node
+from liverange.ir.ops.base import KERNELS, Backward, Conflict, Context, Op, register
+from liverange.ir.ops.elementwise import Scale
+from liverange.ir.ops.layout import Expand, Unsqueeze
+from liverange.ir.tensors import Tensor, TensorType
+
+
+@lru_cache(maxsize=1024)
+def expand_equation(equation: str, *ranks: int) -> tuple[list[str], str]:
+    """One letter an axis for each operand and for the output, with no ellipsis left."""
+    left, arrow, right = "".join(equation.split()).partition("->")
+    terms = left.split(",")
+    if len(terms) != len(ranks):
+        raise Conflict(f"{equation!r} has {len(terms)} operands, but {len(ranks)} are given")
+    if any(not set(t.replace("...", "", 1)) <= set(ascii_letters) for t in (*terms, right)):
+        raise Conflict(f"{equation!r} may hold only letters, and one '...' in each term")
+    hidden = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks)]
+    for term, count in zip(terms, hidden):
+        if count < 0 or (count and "..." not in term):
+            raise Conflict(f"the term {term!r} does not match its operand's rank")
+    spare = "".join(c for c in reversed(ascii_letters) if c not in equation)[: max(hidden)]
+    if not arrow:
+        right = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    operands = [term.replace("...", spare[len(spare) - n :]) for term, n in zip(terms, hidden)]
+    output = right.replace("...", spare)
+    if len(set(output)) < len(output) or not set(output) <= set("".join(operands)):
+        raise Conflict(f"each output letter of {equation!r} must stand once, and in an operand")
+    return operands, output
+
+
+@register()
+class Einsum(Op):
+    """A sum of products over any number of operands, as `equation` says."""
+
+    def terms(self, ranks: Sequence[int]) -> tuple[list[str], str]:
+        return expand_equation(self.attrs["equation"], *ranks)
+
+    def infer(self, ctx: Context, *inputs: TensorType) -> TensorType:
+        if any(x.known_shape is None for x in inputs):
+            return TensorType(inputs[0].dtype, None)
+        operands, output = self.terms([x.rank for x in inputs])
+        sizes: dict[str, Dim] = {}
+        for term, x in zip(operands, inputs):
+            for letter, size in zip(term, x.shape):
+                if letter not in sizes:
+                    sizes[letter] = size
+                elif letter in output or self.sums_broadcast:
+                    (sizes[letter],) = ctx.broadcast((sizes[letter],), (size,))
+                else:
+                    ctx.same(sizes[letter], size, "the inner dimensions differ")
+        return inputs[0].like(sizes[letter] for letter in output)
+
+    @property
+    def sums_broadcast(self) -> bool:
+        """Whether an axis that is summed over may be 1 in some operands."""
+        return True
+
+    def flops(self, node: Node) -> Dim:
+        operands, _ = self.terms([x.type.rank for x in node.reads])
+        sizes = {
+            letter: size
+            for term, x in zip(operands, node.reads)
+            for letter, size in zip(term, x.shape)
+            if size != 1
+        }
+        return product(sizes.values()) * len(operands)
+
+    def gradient(self, back: Backward, index: int) -> Tensor:
+        operands, output = self.terms([x.type.rank for x in back.inputs])
+        own, others = operands[index], operands[:index] + operands[index + 1 :]
+        if len(set(own)) < len(own):
+            raise NotImplementedError("an einsum over a diagonal has no gradient rule")
+        reached = "".join(letter for letter in own if letter in "".join([output, *others]))
+        rest = [x for i, x in enumerate(back.inputs[: len(operands)]) if i != index]
+        equation = f"{','.join([output, *others])}->{reached}"
+        grad = back.emit(Einsum(equation=equation), back.grad, *rest)
+        if summed := tuple(axis for axis, letter in enumerate(own) if letter not in reached):
+            grad = back.emit(Unsqueeze(axes=summed), grad)
+        shape: Shape = back.inputs[index].shape
+        lacks = any(have == 1 and want != 1 for have, want in zip(grad.shape, shape))
+        return back.emit(Expand(shape=shape), grad) if lacks else grad
+
+
+@register()
+class MatMul(Einsum):
+    @property
+    def sums_broadcast(self) -> bool:
+        return False
+
+    def terms(self, ranks: Sequence[int]) -> tuple[list[str], str]:
+        left, right = ranks
+        rows, columns = "m" * (left > 1), "n" * (right > 1)
+        return expand_equation(f"...{rows}k,...k{columns}->...{rows}{columns}", *ranks)
+
+
+class BiasedProduct(MatMul):
+    """A product of two operands, and an optional third input added to it."""
+
+    def infer(self, ctx: Context, *inputs: TensorType) -> TensorType:
+        result = super().infer(ctx, *inputs[:2])
+        if len(inputs) > 2 and None not in (result.known_shape, inputs[2].known_shape):
+            ctx.broadcast(result.shape, inputs[2].shape)
+        return result
+
+
+@register()
+class Gemm(BiasedProduct):
+    def terms(self, ranks: Sequence[int]) -> tuple[list[str], str]:
+        left = "km" if self.attrs.get("transA") else "mk"
+        right = "nk" if self.attrs.get("transB") else "kn"
+        return expand_equation(f"{left},{right}->mn", *ranks[:2])
+
+    def gradient(self, back: Backward, index: int) -> Tensor:
+        grad = back.grad if index == 2 else super().gradient(back, index)
+        factor = self.attrs.get("beta" if index == 2 else "alpha", 1.0)
+        return grad if factor == 1 else back.emit(Scale(factor=factor), grad)
+
+
+@register(domain=KERNELS)
+class Linear(BiasedProduct):
+    """`x @ weight.T + bias` over the last axis, in one kernel."""
+
+    def terms(self, ranks: Sequence[int]) -> tuple[list[str], str]:
+        return expand_equation("...k,nk->...n", *ranks[:2])
+
+    def gradient(self, back: Backward, index: int) -> Tensor:
+        return back.grad if index == 2 else super().gradient(back, index)

@@ -1,0 +1,150 @@
+"""Operators that give the same elements another shape or order."""
+
+from liverange.ir import dims
+from liverange.ir.dims import Dim, product
+from liverange.ir.ops.base import (
+    KERNELS,
+    Backward,
+    Conflict,
+    Context,
+    Op,
+    View,
+    normal_axis,
+    register,
+)
+from liverange.ir.tensors import Tensor, TensorType, Undetermined
+
+
+@register()
+class Identity(Op):
+    view = View.FLAT
+
+    def infer(self, ctx: Context, x: TensorType) -> TensorType:
+        return x
+
+    def gradient(self, back: Backward, index: int) -> Tensor:
+        return back.grad
+
+
+@register(domain=KERNELS)
+class Copy(Identity):
+    """The same elements in storage of their own, as `contiguous()` gives for a strided view."""
+
+    view = None
+
+
+class Reshaping(Op):
+    """The same elements in the same order."""
+
+    view = View.FLAT
+
+    def infer(self, ctx: Context, x: TensorType, how: TensorType | None = None) -> TensorType:
+        try:
+            return x.like(self.new_shape(ctx, x, how)).with_values(x.value)
+        except Undetermined:
+            return TensorType(x.dtype, None)
+
+    def new_shape(self, ctx: Context, x: TensorType, how: TensorType | None) -> list[Dim]:
+        raise NotImplementedError
+
+    def gradient(self, back: Backward, index: int) -> Tensor:
+        return back.emit(Reshape(shape=back.inputs[0].shape), back.grad)
+
+
+@register()
+class Reshape(Reshaping):
+    def new_shape(self, ctx: Context, x: TensorType, how: TensorType | None) -> list[Dim]:
+        asked = list(self.sizes("shape", how) or ())
+        if not self.attrs.get("allowzero"):
+            kept = x.known_shape or (None,) * len(asked)
+            asked = [kept[axis] if size == 0 else size for axis, size in enumerate(asked)]
+        if asked.count(-1) > 1:
+            raise Conflict("the new shape has -1 twice")
+        open_axes = [axis for axis, size in enumerate(asked) if size in (None, -1)]
+        if x.known_shape is None:
+            return list(ctx.shape(None if size == -1 else size for size in asked))
+        # The count of elements settles one open size: the -1 if there is one.
+        settled = asked.index(-1) if -1 in asked else open_axes[-1] if open_axes else None
+        shape = [
+            1 if axis == settled else ctx.unknown(x.size) if size is None else size
+            for axis, size in enumerate(asked)
+        ]
+        reason = f"it cannot take the shape {asked}, which may have a size frozen at export"
+        given = product(shape)
+        if settled is not None and given != 0:
+            shape[settled] = x.size // given
+        ctx.require_zero([product(shape) - x.size], reason)
+        return shape
+
+
+@register()
+class Flatten(Reshaping):
+    def new_shape(self, ctx: Context, x: TensorType, how: TensorType | None) -> list[Dim]:
+        axis = self.attrs.get("axis", 1)
+        axis = axis if axis == x.rank else normal_axis(axis, x.rank)
+        return [product(x.shape[:axis]), product(x.shape[axis:])]
+
+
+@register()
+class Squeeze(Reshaping):
+    def new_shape(self, ctx: Context, x: TensorType, how: TensorType | None) -> list[Dim]:
+        axes = self.ints("axes", how)
+        if not axes:
+            if any(dims.equal(size, 1) is None for size in x.shape):
+                raise Undetermined  # The rank depends on the binding.
+            return [size for size in x.shape if not dims.equal(size, 1)]
+        dropped = {normal_axis(axis, x.rank) for axis in axes}
+        for axis in sorted(dropped):
+            ctx.same(x.shape[axis], 1, f"axis {axis} must have size 1")
+        return [size for axis, size in enumerate(x.shape) if axis not in dropped]
+
+
+@register()
+class Unsqueeze(Reshaping):
+    def new_shape(self, ctx: Context, x: TensorType, how: TensorType | None) -> list[Dim]:
+        axes = self.ints("axes", how) or ()
+        shape = list(x.shape)
+        for axis in sorted(normal_axis(axis, x.rank + len(axes)) for axis in axes):
+            shape.insert(axis, 1)
+        return shape
+
+
+@register()
+class Transpose(Op):
+    view = View.STRIDED
+
+    def permutation(self, rank: int) -> tuple[int, ...]:
+        return tuple(self.attrs.get("perm") or reversed(range(rank)))
+
+    def infer(self, ctx: Context, x: TensorType) -> TensorType:
+        if x.known_shape is None:
+            return x.like(ctx.shape(None for _ in self.attrs["perm"]) if self.attrs else None)
+        order = self.permutation(x.rank)
+        if sorted(order) != list(range(x.rank)):
+            raise Conflict(f"perm {list(order)} does not order {x.rank} axes")
+        result = x.like(x.shape[axis] for axis in order)
+        return result.with_values(x.array().transpose(order)) if x.value else result
+
+    def gradient(self, back: Backward, index: int) -> Tensor:
+        order = self.permutation(back.grad.type.rank)
+        return back.emit(Transpose(perm=tuple(map(order.index, range(len(order))))), back.grad)
+
+
+@register()
+class Expand(Op):
+    view = View.STRIDED
+
+    def infer(self, ctx: Context, x: TensorType, shape: TensorType | None = None) -> TensorType:
+        try:
+            asked = ctx.shape(self.sizes("shape", shape) or ())
+            result = x.like(ctx.broadcast(x.shape, asked))
+        except Undetermined:
+            return TensorType(x.dtype, None)
+        if x.value is None or result.small_shape is None:
+            return result
+        import numpy as np
+
+        return result.with_values(np.broadcast_to(x.array(), result.small_shape))
+
+    def gradient(self, back: Backward, index: int) -> Tensor:
+        return back.grad
