@@ -78,11 +78,8 @@ class Beam(ABC):
     @abstractmethod
     def _in_time_order(self, last_placed_first: list[int]) -> list[int]: ...
 
-    def search(self, budget: int, width: int, *, prove: bool = False) -> Outcome:
-        """Look for an order within the budget, following `width` sets of each size.
-
-        With `prove`, give up as soon as there are more.
-        """
+    def search(self, budget: int, width: int) -> Outcome:
+        """Look for an order within the budget, following `width` sets of each size."""
         levels: list[dict[int, _State]] = [{} for _ in range(len(self._frees) + 1)]
         levels[0][0] = self._start
         exhaustive = True
@@ -90,8 +87,6 @@ class Beam(ABC):
             if len(level) > width:
                 _trim(level, width)
                 exhaustive = False
-            if prove and not exhaustive:
-                break
             for child in chain.from_iterable(self._children(s, budget) for s in level.values()):
                 _, done, ready, trail = child
                 if not ready:

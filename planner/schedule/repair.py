@@ -49,14 +49,14 @@ def repair(problem: Problem, wanted: int, width: int, deadline: Deadline) -> Rep
         return result(regrouped, cut.size)
 
     aim = max(peak - wanted, cut.size)
-    beams = [BackwardBeam(links, deadline), ForwardBeam(links, deadline)]
-    for beam in beams:
+    for direction in (BackwardBeam, ForwardBeam):
+        beam = direction(links, deadline)
         order, impossible = beam.search(peak - 1, width)
         if order:
             return result(_descend(beam, links, order, aim, width), cut.size)
         if impossible:
             return result(None, peak)
-    return result(None, max(cut.size, *(_ruled_out(beam, aim, peak, width) for beam in beams)))
+    return result(None, cut.size)
 
 
 def _descend(beam: Beam, links: Links, order: list[int], aim: int, width: int) -> list[int]:
@@ -71,17 +71,3 @@ def _descend(beam: Beam, links: Links, order: list[int], aim: int, width: int) -
             aim = budget + 1
         budget = (aim + links.peak(order)) // 2
     return order
-
-
-def _ruled_out(beam: Beam, low: int, high: int, width: int) -> int:
-    """A lower bound from budgets so tight that the beam can try everything, or else 0."""
-    bound = 0
-    for _ in range(_PROBES):
-        budget = (low + high) // 2
-        if beam.search(budget, width, prove=True).impossible:
-            bound = low = budget + 1
-        else:
-            high = budget
-        if low >= high:
-            break
-    return bound

@@ -65,7 +65,7 @@ def test_safe_tasks_and_detours_lose_no_order(solved, direction):
         order, impossible = beam.search(least, 10**6)
         assert not impossible
         assert beam.search(least - 1, 10**6).order is None
-        assert not beam.search(least, 1, prove=True).impossible
+        assert not beam.search(least, 1).impossible
         if direction is ForwardBeam or not links.unused:
             assert max(steps_of(problem, order)) == least
             assert beam.search(least - 1, 10**6).impossible
