@@ -98,7 +98,7 @@ def _parse_slim(file: BinaryIO) -> onnx.ModelProto:
     from google.protobuf.message import DecodeError
 
     try:
-        return onnx.ModelProto.FromString(slim)
+        return onnx.load_model_from_string(slim)
     except (DecodeError, UnicodeDecodeError):
         # Protobuf does not tell deep nesting from damage. A walk into every message does.
         strip_weights(file, short=0)

@@ -10,18 +10,15 @@ import os
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
-from liverange.frontends.onnx.limits import (
-    MAX_STRUCTURE_BYTES,
-    MAX_SUBGRAPH_DEPTH,
-    MAX_VALUE_ELEMENTS,
-)
+from liverange.frontends.onnx.limits import MAX_STRUCTURE_BYTES, MAX_SUBGRAPH_DEPTH
 from liverange.ir.errors import LimitError
+from liverange.ir.tensors import MAX_VALUES
 
 # A message up to this length is copied whole: what it holds costs less than a look inside.
 SHORT_MESSAGE_BYTES = 4096
 
 # Sixteen bytes hold the widest element; the rest is room for tags and for short strings.
-_MAX_PAYLOAD_BYTES = 64 * MAX_VALUE_ELEMENTS
+_MAX_PAYLOAD_BYTES = 64 * MAX_VALUES
 _WINDOW_BYTES = 2**14
 _MAX_HEADER_BYTES = 20
 
@@ -105,7 +102,7 @@ class _Walk:
             kept.append(self.copy(field.start, field.end))
             if field.number == _TENSOR_DIMS and field.wire_type in (_VARINT, _DELIMITED):
                 dims += _decode_all(kept[-1][field.body - field.start :])
-        if payload_bytes <= _MAX_PAYLOAD_BYTES and is_small(dims):
+        if payload_bytes <= _MAX_PAYLOAD_BYTES and _is_small(dims):
             return self.copy(start, end)
         return b"".join(kept)
 
@@ -151,11 +148,11 @@ class _Walk:
         return self.file.read(end - start)
 
 
-def is_small(dims: list[int]) -> bool:
+def _is_small(dims: list[int]) -> bool:
     """Whether a tensor of this shape keeps its values."""
     # Leaving out the ones bounds the product's cost: more than 64 other factors are never small.
     factors = [dim for dim in dims if dim != 1]
-    return 0 in factors or (len(factors) <= 64 and math.prod(factors) <= MAX_VALUE_ELEMENTS)
+    return 0 in factors or (len(factors) <= 64 and math.prod(factors) <= MAX_VALUES)
 
 
 def _number_length(wire_type: int, data: bytes, at: int) -> int:

@@ -1,0 +1,174 @@
+"""What all the graphs and functions of one model share while it is imported."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+from liverange.frontends.onnx import declared, fallback
+from liverange.frontends.onnx.declared import Dimensions, Stated
+from liverange.frontends.onnx.functions import Functions
+from liverange.frontends.onnx.limits import MAX_REPEATED_NODES, NODES_PER_BODY
+from liverange.frontends.onnx.order import Entry
+from liverange.frontends.onnx.values import Values, text
+from liverange.ir import dtypes
+from liverange.ir.builder import GraphBuilder
+from liverange.ir.dims import Dim
+from liverange.ir.errors import LimitError
+from liverange.ir.graph import Node
+from liverange.ir.ops.base import LATEST_OPSET, Context, Op, find_op
+from liverange.ir.tensors import Tensor, TensorType, shape_text
+
+if TYPE_CHECKING:
+    import onnx
+
+
+def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in owner.opset_import}
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else text(name)
+
+
+class ModelContext:
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        path: Path | None,
+        dimensions: Dimensions,
+        trusts_declared: bool,
+    ) -> None:
+        self.dimensions = dimensions
+        self.trusts_declared = trusts_declared
+        self.functions = Functions(model)
+        self.values = Values(path, self._attribute_type)
+        self.builder = GraphBuilder(text(model.graph.name) or "graph")
+        self.stale: dict[str, str] = {}
+        """For each tensor whose declared shape is wrong, how."""
+        self.used_declared = False
+        self.unknown_ops: dict[str, tuple[str, bool]] = {}
+        """For each, its first node, or its first without declared shapes, and which it is."""
+        self._classes: dict[tuple[str, str, int], type[Op]] = {}
+        self._ops: dict[tuple[Any, ...], Op] = {}
+        self._names: WeakKeyDictionary[GraphBuilder, dict[str, int]] = WeakKeyDictionary()
+        self._top_names: dict[str, int] = {}
+        self._agreeing: set[tuple[bytes, TensorType]] = set()
+        self._repeated_nodes = 0
+
+    def op(
+        self, entry: Entry, attributes: Sequence[onnx.AttributeProto], opsets: Mapping[str, int]
+    ) -> Op:
+        """Equal operators are one object, so that repeated layers convert their attributes once."""
+        domain = entry.proto.domain
+        key: tuple[Any, ...] = (
+            entry.op_type,
+            domain,
+            opsets.get(_domain(domain) if domain else ""),
+        )
+        if attributes:
+            key += tuple([attribute.SerializeToString() for attribute in attributes])
+        op = self._ops.get(key)
+        if op is None:
+            op_class, opset = self.op_class(entry, opsets)
+            if entry.op_type == "Constant" and not _domain(domain):
+                value = self.values.constant(attributes[0]) if attributes else None
+                op = fallback.Constant(opset, value=value)
+            else:
+                op = op_class(opset, **self.attributes(attributes))
+            self._ops[key] = op
+        return op
+
+    def op_class(self, entry: Entry, opsets: Mapping[str, int]) -> tuple[type[Op], int]:
+        name, domain = entry.op_type, _domain(entry.proto.domain)
+        opset = opsets.get(domain, LATEST_OPSET)
+        key = (name, domain, opset)
+        if key not in self._classes:
+            self._classes[key] = find_op(name, domain) or fallback.op_class(*key)
+        return self._classes[key], opset
+
+    def attributes(self, protos: Iterable[onnx.AttributeProto]) -> dict[str, Any]:
+        return {text(proto.name): self.values.attribute(proto) for proto in protos}
+
+    def initializers(self, graph: onnx.GraphProto) -> Iterator[tuple[str, TensorType]]:
+        for tensor in graph.initializer:
+            yield text(tensor.name), self.values.tensor(tensor)
+        for sparse in graph.sparse_initializer:
+            yield text(sparse.values.name), self.values.sparse(sparse)
+
+    def unique(self, name: str, builder: GraphBuilder) -> str:
+        """A node's name, with a number after it if another node of this graph has it."""
+        taken = self._top_names if builder is self.builder else self._names.setdefault(builder, {})
+        unique = name
+        while unique in taken:
+            taken[name] += 1
+            unique = f"{name}#{taken[name]}"
+        taken[unique] = 1
+        return unique
+
+    def reconcile(self, node: Node, tensor: Tensor, kind: onnx.TypeProto | None) -> None:
+        """Check a node's output against its declared type, or complete it from there."""
+        inferred = tensor.type
+        if kind is not None and inferred.known_shape is not None:
+            self._check_declared(tensor, kind)
+        if inferred.members is not None or not _lacks_rank_or_dtype(inferred):
+            return
+        if kind is not None and self.trusts_declared:
+            tensor.type = self._completed(node, tensor, kind)
+        if isinstance(node.op, fallback.UnknownOp):
+            self._note_unknown(node, tensor.type)
+
+    def _check_declared(self, tensor: Tensor, kind: onnx.TypeProto) -> None:
+        key = (kind.SerializeToString(), tensor.type)
+        if key in self._agreeing:
+            return
+        stated: Any = declared.stated_shape(kind)
+        if stated is not None and declared.contradicts(stated, tensor.shape):
+            shapes = f"declared {shape_text(stated)} and is {shape_text(tensor.shape)}"
+            self.stale[tensor.name] = shapes
+        else:
+            self._agreeing.add(key)
+
+    def _completed(self, node: Node, tensor: Tensor, kind: onnx.TypeProto) -> TensorType:
+        context = Context(node.name, node.op, len(node.outputs))
+        # Past the symbols that the node's other outputs took.
+        context.unknown_count = len(node.outputs) > 1 and 100 * (node.outputs.index(tensor) + 1)
+
+        def size(dim: Stated) -> Dim:
+            known = self.dimensions.size(dim)
+            self.used_declared |= isinstance(dim, int)
+            return context.unknown() if known is None else known
+
+        return declared.completed(tensor.type, kind, size)
+
+    def _note_unknown(self, node: Node, kind: TensorType) -> None:
+        name = ".".join(filter(None, (node.op.domain, node.op.name)))
+        size = kind.nbytes
+        is_sized = isinstance(size, int) or bool(size and not any(s.unknown for s in size.symbols))
+        if name not in self.unknown_ops or (self.unknown_ops[name][1] and not is_sized):
+            self.unknown_ops[name] = (node.name, is_sized)
+
+    def _attribute_type(self, kind: onnx.TypeProto) -> TensorType:
+        stated = declared.stated_shape(kind)
+        sizes: Any = None if stated is None else [self.dimensions.size(dim) for dim in stated]
+        return declared.read_type(kind, None if sizes is None or None in sizes else sizes)
+
+    @property
+    def can_repeat(self) -> bool:
+        """Optional work stops well before the limit, and leaves the rest for what is needed."""
+        return self._repeated_nodes < MAX_REPEATED_NODES // 2
+
+    def count_repeat(self, subgraph: str, nodes: int) -> None:
+        self._repeated_nodes += nodes + NODES_PER_BODY
+        if self._repeated_nodes > MAX_REPEATED_NODES:
+            raise LimitError(
+                f"following the model's loops means inferring more than {MAX_REPEATED_NODES:,} "
+                f"nodes again, which is the limit; it was reached in {subgraph[-100:]!r}. "
+                "Plan the loop's body as a model by itself."
+            )
+
+
+def _lacks_rank_or_dtype(kind: TensorType) -> bool:
+    return kind.known_shape is None or kind.dtype == dtypes.UNKNOWN

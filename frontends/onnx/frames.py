@@ -1,0 +1,276 @@
+"""Adds the nodes of a graph, a subgraph or a function's body to a builder."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from liverange.frontends.onnx.context import ModelContext, opsets_of
+from liverange.frontends.onnx.fallback import Inputs, StandardOp
+from liverange.frontends.onnx.order import Entry, entries, in_order, subgraphs
+from liverange.frontends.onnx.scopes import scope_from_metadata, scope_from_name
+from liverange.frontends.onnx.values import text
+from liverange.ir.builder import NOT_KNOWN, GraphBuilder
+from liverange.ir.errors import GraphError
+from liverange.ir.graph import Graph
+from liverange.ir.ops.base import Conflict, Op
+from liverange.ir.progress import report_progress
+from liverange.ir.tensors import Role, Tensor, TensorType
+
+if TYPE_CHECKING:
+    import onnx
+
+_NODES_PER_REPORT = 4096
+
+
+@dataclass
+class Frame:
+    """One set of names. A subgraph has a builder of its own; a function shares its caller's."""
+
+    model: ModelContext
+    builder: GraphBuilder
+    opsets: Mapping[str, int]
+    prefix: str = ""
+    """Starts the names of its nodes, and keeps them apart from those of other frames."""
+    scope: str = ""
+    arguments: Mapping[str, onnx.AttributeProto] | None = None
+    """Within a function: the attributes that it was called with."""
+    results: Mapping[str, str] | None = None
+    """For a function's own nodes: the caller's names for its outputs."""
+    is_repeated: bool = False
+    """Whether its nodes have been inferred before, with other shapes."""
+    tensors: dict[str, Tensor | None] = field(default_factory=dict)
+    declared: dict[str, onnx.TypeProto] = field(default_factory=dict)
+
+    def declare(self, name: str, kind: TensorType, role: Role) -> None:
+        self.tensors[name] = self.builder.declare(name, kind, role)
+
+    def note_declared(self, values: Iterable[onnx.ValueInfoProto]) -> None:
+        self.declared.update((text(value.name), value.type) for value in values)
+
+    def add_nodes(self, nodes: Sequence[onnx.NodeProto]) -> None:
+        functions = self.model.functions
+        for count, entry in enumerate(in_order(entries(nodes), self.tensors), 1):
+            if count % _NODES_PER_REPORT == 0:
+                report_progress(f"inferring shapes: node {count:,} of {len(nodes):,}")
+            if functions.by_key and (function := functions.called_by(entry.proto)):
+                self._inline(entry, function)
+            else:
+                self._add_node(entry)
+
+    def outputs(self, names: Iterable[str], owner: str) -> Iterator[Tensor]:
+        for name in map(text, names):
+            tensor = self.tensors.get(name)
+            if tensor is None:
+                raise GraphError(
+                    f"{owner} has the output {name!r}, which nothing defines. "
+                    "Remove that output, or export the model again."
+                )
+            yield tensor
+
+    def _add_node(self, entry: Entry) -> None:
+        tensors, builder = self.tensors, self.builder
+        name = self._enter(entry)
+        attributes = self._attributes(entry)
+        inputs = [tensors.get(source) for source in entry.inputs]
+        graphs = subgraphs(attributes) if attributes else None
+        if graphs:
+            op = self._control_flow(entry, name, attributes, dict(graphs), inputs)
+        else:
+            op = self.model.op(entry, attributes, self.opsets)
+        if isinstance(op, StandardOp):
+            op.protos, op.expand = attributes, self._expand
+        role = Role.WEIGHT if op.name == "Constant" else Role.INTERMEDIATE
+        node = builder.add(op, inputs, self._output_names(entry), name=name, role=role)
+        for local, tensor in zip(entry.outputs, node.outputs):
+            if tensor is not None:
+                tensors[local] = tensor
+                if tensor.type.nbytes is None or local in self.declared:
+                    self.model.reconcile(node, tensor, self.declared.get(local))
+
+    def _enter(self, entry: Entry) -> str:
+        """Set the builder's scope to the node's module, and return a name of its own for it."""
+        metadata = entry.proto.metadata_props
+        scope = scope_from_metadata(metadata) if metadata else ""
+        self.builder.scope = scope or scope_from_name(entry.name) or self.scope
+        name = self.prefix + entry.label.lstrip("/") if self.prefix else entry.label
+        return self.model.unique(name, self.builder)
+
+    def _attributes(self, entry: Entry) -> list[onnx.AttributeProto]:
+        if self.arguments is None:
+            return entry.attributes
+        resolved = []
+        for attribute in entry.attributes:
+            if not attribute.ref_attr_name:
+                resolved.append(attribute)
+            elif (argument := self.arguments.get(attribute.ref_attr_name)) is not None:
+                resolved.append(type(argument)())
+                resolved[-1].CopyFrom(argument)
+                resolved[-1].name = text(attribute.name)
+        return resolved
+
+    def _output_names(self, entry: Entry) -> list[str]:
+        for local in entry.outputs:
+            if local in self.tensors:
+                raise GraphError(
+                    f"tensor {local!r} is defined twice, the second time by node {entry.label!r}. "
+                    "Give one of them another name, or export the model again."
+                )
+        if self.results is None:
+            return entry.outputs
+        return [name and (self.results.get(name) or self.prefix + name) for name in entry.outputs]
+
+    def _inline(self, entry: Entry, function: onnx.FunctionProto) -> None:
+        if len(entry.inputs) > len(function.input) or len(entry.outputs) > len(function.output):
+            raise GraphError(
+                f"node {entry.label!r} has more inputs or outputs than its function "
+                f"{function.name!r}. Export the model again."
+            )
+        callee = self._callee(function, self._enter(entry), self._attributes(entry), self.builder)
+        callee.scope = self.builder.scope or entry.label
+        callee.results = dict(zip(map(text, function.output), self._output_names(entry)))
+        callee.tensors.update(zip(map(text, function.input), map(self.tensors.get, entry.inputs)))
+        for formal, local in zip(map(text, function.output), entry.outputs):
+            if local in self.declared:
+                callee.declared[formal] = self.declared[local]
+        callee.add_nodes(function.node)
+        made = callee.outputs(function.output[: len(entry.outputs)], f"function {function.name!r}")
+        for local, name, tensor in zip(entry.outputs, self._output_names(entry), made):
+            if local:
+                self.tensors[local] = tensor if tensor.name == name else self._copy(tensor, name)
+
+    def _copy(self, tensor: Tensor, name: str) -> Tensor:
+        """The output of a function that returns one of its inputs, or one tensor twice."""
+        node = self.model.unique(f"Identity#{name}", self.builder)
+        return self.builder.add("Identity", [tensor], [name], name=node).writes[0]
+
+    def _callee(
+        self,
+        function: onnx.FunctionProto,
+        name: str,
+        attributes: Iterable[onnx.AttributeProto],
+        builder: GraphBuilder,
+    ) -> Frame:
+        callee = Frame(
+            self.model,
+            builder,
+            {**self.opsets, **opsets_of(function)},
+            f"{name}/",
+            arguments={given.name: given for given in (*function.attribute_proto, *attributes)},
+            is_repeated=self.is_repeated,
+            tensors=dict.fromkeys(map(text, function.input)),
+        )
+        callee.note_declared(function.value_info)
+        return callee
+
+    def _expand(self, function: onnx.FunctionProto, node: onnx.NodeProto, inputs: Inputs) -> Graph:
+        """The body of a function as a graph by itself."""
+        callee = self._callee(function, node.name, node.attribute, GraphBuilder(function.name))
+        for name, kind in zip(function.input, inputs):
+            if kind is not None:
+                callee.declare(name, kind, Role.INPUT)
+        callee.add_nodes(function.node)
+        absent = Tensor("", NOT_KNOWN)
+        outputs = function.output[: len(node.output)]
+        return callee.builder.build(*(callee.tensors.get(name) or absent for name in outputs))
+
+    def _control_flow(
+        self,
+        entry: Entry,
+        name: str,
+        attributes: Sequence[onnx.AttributeProto],
+        graphs: Mapping[str, onnx.GraphProto],
+        inputs: list[Tensor | None],
+    ) -> Op:
+        """The operator of a node with subgraphs. What they read is added to `inputs`."""
+        captures = {local: self.tensors[local] for local in entry.captures}
+        inputs += filter(None, captures.values())
+        if self.builder is self.model.builder:
+            # They are on the device throughout, whichever branch runs and however often.
+            for label, kind in self._weights_within(f"{name}/", graphs.items()):
+                inputs.append(self.builder.declare(self._unused(label), kind, Role.WEIGHT))
+        caller = replace(self, scope=self.builder.scope)
+        attrs: dict[str, Any] = self.model.attributes(attributes)
+        for key, graph in graphs.items():
+            attrs[key] = Subgraph(caller, graph, f"{name}/{key}", captures)
+        attrs["captures"] = len(inputs) - len(entry.inputs)
+        op_class, opset = self.model.op_class(entry, self.opsets)
+        return op_class(opset, **attrs)
+
+    def _unused(self, name: str) -> str:
+        while name in self.builder.tensors:
+            name += "'"
+        return name
+
+    def _weights_within(
+        self, prefix: str, graphs: Iterable[tuple[str, onnx.GraphProto]]
+    ) -> Iterator[tuple[str, TensorType]]:
+        for key, graph in graphs:
+            here = f"{prefix}{key}/"
+            for name, kind in self.model.initializers(graph):
+                yield here + name.lstrip("/"), kind
+            for entry in entries(graph.node):
+                attributes = self._attributes(entry)
+                if entry.op_type == "Constant" and attributes and entry.outputs:
+                    value = self.model.values.constant(attributes[0])
+                    yield here + entry.outputs[0].lstrip("/"), value or NOT_KNOWN
+                inner = f"{here}{entry.label.lstrip('/')}/"
+                yield from self._weights_within(inner, subgraphs(attributes))
+
+
+@dataclass(eq=False)
+class Subgraph:
+    """A graph attribute, which a control-flow rule builds with the inputs that it chooses."""
+
+    caller: Frame
+    proto: onnx.GraphProto
+    name: str
+    captures: Mapping[str, Tensor | None]
+    builds: int = 0
+
+    @property
+    def can_repeat(self) -> bool:
+        return self.caller.model.can_repeat
+
+    def build(self, inputs: Sequence[TensorType], tag: str = "") -> Graph:
+        model, graph = self.caller.model, self.proto
+        is_repeated = self.caller.is_repeated or self.builds > 0
+        self.builds += 1
+        if is_repeated:
+            model.count_repeat(self.name, len(graph.node))
+        frame = replace(
+            self.caller,
+            builder=GraphBuilder(self.name),
+            prefix=f"{self.name}{tag}/",
+            results=None,
+            is_repeated=is_repeated,
+            tensors={},
+            declared={},
+        )
+        self._declare_edges(frame, inputs)
+        frame.note_declared((*graph.value_info, *graph.output))
+        frame.add_nodes(graph.node)
+        names = (value.name for value in graph.output)
+        return frame.builder.build(*frame.outputs(names, f"subgraph {self.name!r}"))
+
+    def _declare_edges(self, frame: Frame, inputs: Sequence[TensorType]) -> None:
+        weights = dict(frame.model.initializers(self.proto))
+        formal = [text(value.name) for value in self.proto.input]
+        if len(formal) != len(inputs):  # Old files list weights as inputs.
+            formal = [name for name in formal if name not in weights]
+        if len(formal) != len(inputs):
+            raise Conflict(f"its subgraph takes {len(formal)} inputs and is given {len(inputs)}")
+        for name, kind in zip(formal, inputs):
+            frame.declare(name, kind, Role.INPUT)
+        for name, kind in weights.items():
+            if name not in frame.tensors:
+                frame.declare(name, kind, Role.WEIGHT)
+        made = {text(name) for node in self.proto.node for name in node.output}
+        for name, tensor in self.captures.items():
+            if name in frame.tensors or name in made:
+                continue  # Another branch captures it, and this one has its own of that name.
+            frame.tensors[name] = None
+            if tensor is not None:  # The outer graph counts it, so here it is resident.
+                role = Role.WEIGHT if tensor.role is Role.WEIGHT else Role.INTERMEDIATE
+                frame.declare(name, tensor.type, role)

@@ -1,0 +1,136 @@
+"""From an ONNX model to a graph with every shape inferred."""
+
+from __future__ import annotations
+
+import gc
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from liverange.frontends.onnx.context import ModelContext, opsets_of
+from liverange.frontends.onnx.declared import Dimensions
+from liverange.frontends.onnx.frames import Frame
+from liverange.frontends.onnx.reader import read_model
+from liverange.frontends.onnx.values import text
+from liverange.ir.dims import Dim
+from liverange.ir.errors import FileError, UsageError
+from liverange.ir.files import PathLike
+from liverange.ir.graph import Graph
+from liverange.ir.tensors import Role
+
+if TYPE_CHECKING:
+    import onnx
+
+_FIRST_IR_WITH_OPSETS = 3
+
+
+def load_onnx(
+    source: PathLike | onnx.ModelProto, inputs: Mapping[str, Sequence[int]] | None = None
+) -> Graph:
+    """The graph of a model or of its file. `inputs` gives whole shapes for some of its inputs."""
+    if isinstance(source, str | os.PathLike):
+        origin = OnnxOrigin(read_model(source), Path(source).absolute())
+    elif type(source).__name__ == "ModelProto":
+        origin = OnnxOrigin(source, None)
+    else:
+        raise UsageError(f"cannot load a {type(source).__name__}. Give a path or a ModelProto.")
+    _expect_complete(origin.model, str(source) if origin.path else "the model")
+    return origin.reload({}, inputs or {})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class OnnxOrigin:
+    """A model, with the sizes that were given for it so far."""
+
+    model: onnx.ModelProto
+    path: Path | None
+    dims: Mapping[str, Dim] = field(default_factory=dict)
+    inputs: Mapping[str, Sequence[int]] = field(default_factory=dict)
+
+    def reload(self, dims: Mapping[str, Dim], inputs: Mapping[str, Sequence[int]]) -> Graph:
+        origin = replace(self, dims={**self.dims, **dims}, inputs={**self.inputs, **inputs})
+        with _collector_paused():
+            return _import(origin)
+
+
+def _expect_complete(model: onnx.ModelProto, name: str) -> None:
+    if not model.graph.node and not model.graph.output:
+        raise FileError(f"{name} has an empty graph. Export it again.")
+    # The operator sets are stored after the graph, so a file can be cut cleanly between the two.
+    if not model.opset_import and model.ir_version >= _FIRST_IR_WITH_OPSETS:
+        raise FileError(
+            f"{name} names no operator set, so it is truncated or was put together without "
+            "`opset_import`. Download or export it again."
+        )
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """An import makes many objects and no garbage, and looking for some takes a third as long."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _import(origin: OnnxOrigin, trusts_declared: bool = True) -> Graph:
+    graph = origin.model.graph
+    inputs = _true_inputs(graph, origin.inputs)
+    dimensions = Dimensions(inputs, origin.dims, origin.inputs)
+    model = ModelContext(origin.model, origin.path, dimensions, trusts_declared)
+    frame = Frame(model, model.builder, opsets_of(origin.model) or {"": 1})
+    for value in inputs:
+        frame.declare(text(value.name), dimensions.input_type(value), Role.INPUT)
+    for name, kind in model.initializers(graph):
+        if name not in origin.inputs:
+            frame.declare(name, kind, Role.WEIGHT)
+    frame.note_declared((*graph.value_info, *graph.output))
+    frame.add_nodes(graph.node)
+    outputs = list(frame.outputs((value.name for value in graph.output), "the model"))
+    if model.used_declared and (model.stale or dimensions.overridden):
+        return _import(origin, trusts_declared=False)  # Those that were used may be as wrong.
+    model.builder.warnings[:0] = _warnings(model)
+    return model.builder.build(*outputs, origin=origin)
+
+
+def _true_inputs(graph: onnx.GraphProto, given: Mapping[str, object]) -> list[onnx.ValueInfoProto]:
+    """An input with an initializer is a weight, unless the user gives it a shape."""
+    weights = {tensor.name for tensor in graph.initializer}
+    weights.update(sparse.values.name for sparse in graph.sparse_initializer)
+    return [value for value in graph.input if value.name not in weights or value.name in given]
+
+
+def _warnings(model: ModelContext) -> Iterator[str]:
+    yield from model.dimensions.warnings
+    for op, (node, is_sized) in model.unknown_ops.items():
+        start = f"unknown operator {op} at node {node!r}:"
+        if is_sized:
+            yield f"{start} its outputs have the shapes that the file declares."
+        elif model.trusts_declared:
+            yield f"{start} its size is not known. Declare it in value_info, or register a rule."
+        else:
+            yield f"{start} the declared shapes are stale. Correct them, or register a rule."
+    if model.stale and not model.dimensions.overridden:
+        name, shapes = next(iter(model.stale.items()))
+        more = f", and {len(model.stale) - 1:,} more" if len(model.stale) > 1 else ""
+        yield (
+            f"declared shapes disagree with the inferred ones, which are used: "
+            f"{name!r} is {shapes}{more}."
+        )
+    if model.values.absent and _has_unknown_sizes(model):
+        yield (
+            f"the values of {model.values.absent[0]!r} are not in the file, and may decide a "
+            "shape. Put the model's external data into its folder."
+        )
+
+
+def _has_unknown_sizes(model: ModelContext) -> bool:
+    sizes = {tensor.type.nbytes for tensor in model.builder.tensors.values()}
+    symbolic = (size for size in sizes if size is not None and not isinstance(size, int))
+    return None in sizes or any(symbol.unknown for size in symbolic for symbol in size.symbols)

@@ -1,0 +1,94 @@
+"""What the control-flow rules share: subgraphs, conditions, and types that may be one of two."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from liverange.ir import dims, dtypes, scalars
+from liverange.ir.dims import Dim, Expr
+from liverange.ir.graph import Graph
+from liverange.ir.ops.base import Context
+from liverange.ir.tensors import TensorType
+
+Types = tuple[TensorType, ...]
+Members = tuple[tuple[TensorType, Dim], ...]
+
+
+class Body(Protocol):
+    """A subgraph whose shapes are not inferred yet. It knows the outer tensors that it reads."""
+
+    @property
+    def can_repeat(self) -> bool:
+        """Whether there is time to build it again where that is not needed."""
+
+    def build(self, inputs: Sequence[TensorType], tag: str = "") -> Graph:
+        """The graph for these inputs. `tag` keeps its nodes' names apart from another build's."""
+
+
+def output_types(graph: Graph) -> Types:
+    return tuple(tensor.type for tensor in graph.outputs)
+
+
+def adopt(ctx: Context, graph: Graph, unless: Dim = 1) -> Types:
+    """Make a graph one of the node's bodies. Its demands hold except where `unless` is 0."""
+    ctx.bodies.append(graph)
+    ctx.warnings += graph.warnings
+    excuse = () if dims.equal(unless, 0) is False else (unless,)
+    for rule in graph.constraints if unless != 0 else ():
+        reason = f"at {rule.node.name!r} in its body, {rule.reason}"
+        ctx.constraints.append(((*rule.zeros, *excuse), reason))
+    return output_types(graph)
+
+
+def truth(condition: TensorType) -> Dim | None:
+    """1, 0, or a size that is one of them if the condition is on shapes. None if on data."""
+    value = condition.value[0] if condition.value else None
+    if isinstance(value, Expr):
+        return None if any(symbol.unknown for symbol in value.symbols) else value
+    return int(bool(value)) if isinstance(value, int | float) else None
+
+
+def either(ctx: Context, a: TensorType, b: TensorType, condition: Dim | None) -> TensorType:
+    """The type that is `a` where the condition is 1 and `b` where it is 0."""
+    if a == b:
+        return a
+    dtype = b.dtype if a.dtype == dtypes.UNKNOWN else a.dtype
+    if a.members is not None and b.members is not None:
+        chosen = _open_choice(ctx, a, b) if condition is None else condition
+        runs = [(kind, count * chosen) for kind, count in a.members]
+        runs += [(kind, count * (1 - chosen)) for kind, count in b.members]
+        return TensorType(dtype, None, members=tuple(runs))
+    if a.known_shape is not None and b.known_shape is not None and a.rank == b.rank:
+        shape = (_either_size(ctx, x, y, condition) for x, y in zip(a.shape, b.shape))
+        return _with_either_value(TensorType(dtype, tuple(shape)), a, b, condition)
+    if a.nbytes is None or b.nbytes is None or condition is not None:
+        return TensorType(dtype, None)  # With its dimensions bound, the condition is decided.
+    # Without a rank no shape can be given, but the bytes can: as a single run of so many.
+    storage = TensorType(dtypes.UINT8, (_either_size(ctx, a.nbytes, b.nbytes, None),))
+    return TensorType(dtype, None, members=((storage, 1),))
+
+
+def _open_choice(ctx: Context, a: TensorType, b: TensorType) -> Dim:
+    """1 for `a` and 0 for `b`, through a symbol that at its bound chooses the larger."""
+    chosen = ctx.unknown(1)
+    if a.nbytes is None or b.nbytes is None:
+        return chosen
+    return dims.select(dims.is_less(a.nbytes, b.nbytes), 1 - chosen, chosen)
+
+
+def _either_size(ctx: Context, a: Dim, b: Dim, condition: Dim | None) -> Dim:
+    if dims.equal(a, b):
+        return a
+    if condition is None:
+        return ctx.unknown(dims.maximum(a, b))
+    chosen = dims.select(condition, a, b)
+    # The polynomial alone does not show later rules that it is a size.
+    least = 1 if dims.less_equal(1, a) and dims.less_equal(1, b) else 0
+    return dims.maximum(chosen, least)
+
+
+def _with_either_value(
+    kind: TensorType, a: TensorType, b: TensorType, condition: Dim | None
+) -> TensorType:
+    if a.value is None or b.value is None or a.shape != b.shape:
+        return kind
+    return kind.with_values(scalars.select(condition, x, y) for x, y in zip(a.value, b.value))
