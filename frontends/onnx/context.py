@@ -73,12 +73,7 @@ class ModelContext:
         op = self._ops.get(key)
         if op is None:
             op_class, opset = self.op_class(entry, opsets)
-            if entry.op_type == "Constant" and not _domain(domain):
-                value = self.values.constant(attributes[0]) if attributes else None
-                op = fallback.Constant(opset, value=value)
-            else:
-                op = op_class(opset, **self.attributes(attributes))
-            self._ops[key] = op
+            op = self._ops[key] = op_class(opset, **self.attributes(attributes))
         return op
 
     def op_class(self, entry: Entry, opsets: Mapping[str, int]) -> tuple[type[Op], int]:

@@ -12,7 +12,7 @@ from liverange.ir.dtypes import ONNX_DTYPES
 from liverange.ir.errors import ShapeError
 from liverange.ir.graph import Graph
 from liverange.ir.ops.base import Conflict, Context, Op
-from liverange.ir.tensors import TensorType, Undetermined
+from liverange.ir.tensors import TensorType
 
 if TYPE_CHECKING:
     import onnx
@@ -168,13 +168,3 @@ def _inferred_type(ctx: Context, kind: onnx.TypeProto | None, sizes: dict[str, D
         return read_type(kind, None, ctx.unknown)
     shape = ctx.shape(sizes.get(dim) if isinstance(dim, str) else dim for dim in stated)
     return read_type(kind, shape, ctx.unknown)
-
-
-class Constant(Op):
-    """Every form of ONNX's Constant, with its tensor as `value`."""
-
-    def infer(self, ctx: Context, /, *inputs: Any, **_: Any) -> TensorType:
-        value: TensorType | None = self.attrs["value"]
-        if value is None:
-            raise Undetermined
-        return value
