@@ -3,16 +3,20 @@
 Its cost follows the number of pairs of blocks that meet, so it suits short lifetimes.
 """
 
+import time
+
 import numpy as np
 
 from liverange.arena.sections import Integers, Sections
 
 
-def first_fit(sections: Sections, order: Integers) -> Integers:
+def first_fit(sections: Sections, order: Integers, deadline: float) -> Integers:
     earlier, stops = _earlier_neighbours(sections, order)
     taken: list[tuple[int, int]] = []
     start = 0
     for size, stop in zip(sections.size[order].tolist(), stops):
+        if time.monotonic() > deadline:
+            raise TimeoutError
         offset = 0
         for bottom, top in sorted(map(taken.__getitem__, earlier[start:stop])):
             if top > offset:

@@ -1,5 +1,6 @@
 """The packers that never look back, and the orders in which they take the blocks."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -18,14 +19,15 @@ _MOST_CONFLICTS = 2_000_000
 
 
 class Attempt(NamedTuple):
-    packer: Callable[[Sections, Integers], Integers]
+    packer: Callable[[Sections, Integers, float], Integers]
     weights: NDArray[np.float64]
     """The heaviest block goes first, and the earliest among equals."""
     cost: int
     """In units of about half a microsecond."""
 
-    def run(self, sections: Sections) -> Integers:
-        return self.packer(sections, np.argsort(-self.weights, kind="stable"))
+    def run(self, sections: Sections, deadline: float = math.inf) -> Integers:
+        """Raises TimeoutError once `time.monotonic()` passes the deadline."""
+        return self.packer(sections, np.argsort(-self.weights, kind="stable"), deadline)
 
 
 def attempts(sections: Sections) -> Iterator[Attempt]:

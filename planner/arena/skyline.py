@@ -4,6 +4,7 @@ Its cost does not depend on how many blocks are alive at once, so it suits the n
 of a training step.
 """
 
+import time
 from bisect import bisect_right
 from heapq import heappop, heappush
 
@@ -16,12 +17,14 @@ _SHORT_SCAN = 40
 """Up to this many blocks, a Python loop is quicker than a call to numpy."""
 
 
-def skyline(sections: Sections, order: Integers) -> Integers:
+def skyline(sections: Sections, order: Integers, deadline: float) -> Integers:
     waiting, outline = _Waiting(sections, order), _Outline(sections.count)
     lower, upper, size = sections.lower.tolist(), sections.upper.tolist(), sections.size.tolist()
     offsets = [0] * len(sections)
     left = len(sections)
     while left:
+        if time.monotonic() > deadline:
+            raise TimeoutError
         level, start, stop = outline.pop_lowest()
         row = waiting.take_row(start, stop)
         if not row:

@@ -1,11 +1,17 @@
 """The two ways to pack blocks: at once, or as well as a time limit allows."""
 
+import heapq
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 from liverange.arena.greedy import attempts
+from liverange.arena.improve import Improver
+from liverange.arena.pieces import split
 from liverange.arena.problem import Block, Packing
 from liverange.arena.sections import Integers, Reduction, Sections
 from liverange.arena.validate import validate
+from liverange.ir.progress import report_progress
 
 _QUICK_EFFORT = 200_000
 """About a tenth of a second, counted in work so that the answer is the same on any machine."""
@@ -16,6 +22,58 @@ def quick_pack(blocks: Sequence[Block], align: int = 1) -> Packing:
     reduction = _reduce(blocks, align)
     sections = reduction.sections
     return _checked(blocks, align, reduction, _quick_offsets(sections), sections.peak)
+
+
+def search_packing(
+    blocks: Sequence[Block], align: int = 1, capacity: int | None = None, time_limit: float = 10.0
+) -> Packing:
+    """The lowest packing found in `time_limit` seconds, or before Ctrl-C.
+
+    The search starts from `quick_pack`'s answer, which it always waits for. It stops early when
+    it has proven a packing optimal, or has one within `capacity`.
+    """
+    deadline = time.monotonic() + time_limit
+    reduction = _reduce(blocks, align)
+    search = _Search(reduction, (capacity or 0) // reduction.unit)
+    with suppress(TimeoutError, KeyboardInterrupt):
+        search.run(deadline)
+    return _checked(blocks, align, reduction, search.offsets, search.lower_bound)
+
+
+class _Search:
+    """Works on the tallest piece. `offsets` is a valid packing at every moment."""
+
+    def __init__(self, reduction: Reduction, capacity: int) -> None:
+        self.sections, self.unit, self.capacity = reduction.sections, reduction.unit, capacity
+        self.lower_bound = self.sections.peak
+        report_progress(f"packing {len(self.sections):,} buffers")
+        self.offsets = _quick_offsets(self.sections)
+
+    @property
+    def goal(self) -> int:
+        return max(self.capacity, self.lower_bound)
+
+    def run(self, deadline: float) -> None:
+        if self.sections.height(self.offsets) <= self.goal:
+            return
+        self.offsets, pieces = split(self.sections, self.offsets, self.goal, deadline)
+        improvers = [
+            Improver(piece.sections, self.offsets[piece.blocks] - piece.base, deadline)
+            for piece in pieces
+        ]
+        tallest = [(-p.base - i.height, n) for n, (p, i) in enumerate(zip(pieces, improvers))]
+        heapq.heapify(tallest)
+        while tallest and -tallest[0][0] > self.goal:
+            depth, index = tallest[0]
+            piece, improver = pieces[index], improvers[index]
+            report_progress(
+                f"packing: {-depth * self.unit:,} bytes so far, "
+                f"at least {self.lower_bound * self.unit:,} needed"
+            )
+            improver.step(self.goal - piece.base)
+            self.offsets[piece.blocks] = improver.offsets + piece.base
+            self.lower_bound = max(self.lower_bound, piece.base + improver.lower_bound)
+            heapq.heapreplace(tallest, (-piece.base - improver.height, index))
 
 
 def _quick_offsets(sections: Sections) -> Integers:
