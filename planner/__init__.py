@@ -1,1 +1,86 @@
-"""liverange: how much memory a model needs, from the lifetimes of its tensors."""
+"""liverange: how much memory a model needs, from the lifetimes of its tensors.
+
+    import liverange as lr
+
+    plan = lr.plan(lr.load("model.onnx"), dims={"batch": 8, "seq": 512})
+    plan.peak_bytes
+
+The names in `__all__` are the public interface. Each is imported on first use, so that the
+command line starts quickly.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from liverange.analysis.target import Target
+    from liverange.ir.builder import GraphBuilder
+    from liverange.ir.dims import Dim, symbol
+    from liverange.ir.dtypes import DType, dtype
+    from liverange.ir.errors import (
+        FileError,
+        GraphError,
+        LimitError,
+        LiverangeError,
+        ShapeError,
+        UsageError,
+    )
+    from liverange.ir.graph import Graph
+    from liverange.ir.ops.base import Op, make_op, register
+    from liverange.ir.tensors import TensorType
+    from liverange.loading import load
+    from liverange.planning import plan
+    from liverange.results import Plan
+
+_EXPORTS = {
+    "analysis.target": ["Target"],
+    "ir.builder": ["GraphBuilder"],
+    "ir.dims": ["Dim", "symbol"],
+    "ir.dtypes": ["DType", "dtype"],
+    "ir.errors": [
+        *("FileError", "GraphError", "LimitError"),
+        *("LiverangeError", "ShapeError", "UsageError"),
+    ],
+    "ir.graph": ["Graph"],
+    "ir.ops.base": ["Op", "make_op", "register"],
+    "ir.tensors": ["TensorType"],
+    "loading": ["load"],
+    "planning": ["plan"],
+    "results": ["Plan"],
+}
+
+__all__ = [
+    "DType",
+    "Dim",
+    "FileError",
+    "Graph",
+    "GraphBuilder",
+    "GraphError",
+    "LimitError",
+    "LiverangeError",
+    "Op",
+    "Plan",
+    "ShapeError",
+    "Target",
+    "TensorType",
+    "UsageError",
+    "dtype",
+    "load",
+    "make_op",
+    "plan",
+    "register",
+    "symbol",
+]
+
+
+if not TYPE_CHECKING:  # A type checker must not take every misspelt name for an export.
+
+    def __getattr__(name: str) -> object:
+        for module, names in _EXPORTS.items():
+            if name in names:
+                return getattr(import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -50,6 +50,8 @@ class Op:
     """Whether its first output may take the storage of a dying input of the same shape."""
     random: ClassVar[bool] = False
     """Whether equal inputs may give different outputs, so that it is never folded."""
+    returns_body_outputs: ClassVar[bool] = False
+    """Whether a body's outputs are the node's own, so that its peak leaves them out."""
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):

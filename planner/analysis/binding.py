@@ -1,0 +1,176 @@
+"""Values for a graph's dimensions: reading them, checking them, and what they leave open."""
+
+import operator
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Literal
+from weakref import WeakKeyDictionary
+
+from liverange.ir.dim_text import parse_dim
+from liverange.ir.dims import Dim, Expr, Substitution, minimum, symbol, symbols_of
+from liverange.ir.errors import ShapeError, UsageError, unknown_name
+from liverange.ir.graph import Constraint, Graph
+from liverange.ir.polynomial import Atom, from_atom
+from liverange.ir.tensors import Tensor, shape_text
+
+Accuracy = Literal["exact", "upper_bound", "lower_bound"]
+Dims = Mapping[str, int | str]
+"""A number for each name, or an expression in other names, such as `"past+seq"`."""
+
+MAX_DIM = 2**128
+
+
+def resolve_dims(given: Dims, symbols: Mapping[str, Atom]) -> dict[str, Dim]:
+    """Each given dimension as a number, or in terms of the dimensions that are still open."""
+    names = {name: from_atom(found) for name, found in symbols.items()}
+    values = {name: _read_value(name, value, names) for name, value in given.items()}
+    for _ in range(len(values) + 1):
+        if not symbols_of(values.values()).keys() & values.keys():
+            return {name: _in_range(name, value) for name, value in values.items()}
+        _refuse_circles(values)
+        try:
+            values = {name: Substitution(values)(value) for name, value in values.items()}
+        except ZeroDivisionError:
+            raise UsageError("a dimension is tied to a division by zero.") from None
+    raise UsageError("the dimensions are tied in a circle. Give one of them a number.")
+
+
+def _refuse_circles(values: Mapping[str, Dim]) -> None:
+    for name, value in values.items():
+        if name in symbols_of([value]):
+            raise UsageError(f"{name!r} is tied to itself, in a circle. Give it a number.")
+
+
+def _read_value(name: str, value: object, names: Mapping[str, Dim]) -> Dim:
+    if name not in names:
+        raise unknown_name("dimension", name, names)
+    if hasattr(value, "__index__") and not isinstance(value, bool):
+        return operator.index(value)
+    size = parse_dim(value, names) if isinstance(value, str) else None
+    if size is None:
+        raise UsageError(
+            f"dimension {name!r} cannot be {value!r}. Give a whole number, or an expression in "
+            f"the model's dimensions: {', '.join(names)}."
+        )
+    return size
+
+
+def _in_range(name: str, value: Dim) -> Dim:
+    if isinstance(value, int) and not 0 <= value <= MAX_DIM:
+        raise UsageError(f"dimension {name!r} must be from 0 to 2^128.")
+    return value
+
+
+def may_be_empty(graph: Graph, values: Mapping[str, Dim]) -> dict[str, Dim]:
+    """New symbols for dimensions bound to 0, where shapes were inferred for 1 and more."""
+    empty = (name for name, value in values.items() if value == 0)
+    return {name: symbol(name, low=0) for name in empty if graph.symbols[name].low > 0}
+
+
+class Binding:
+    """Turns symbolic sizes into numbers, and knows how far those can be trusted."""
+
+    def __init__(self, graph: Graph, values: Mapping[str, Dim]) -> None:
+        self.graph, self.values = graph, values
+        self.substitute = Substitution(values)
+        """A size with the given dimensions in place, and those that data decides left open."""
+        self.open = [name for name in graph.dimensions if name not in values]
+        self.data_dependent = [s for n, s in graph.symbols.items() if s.unknown and n not in values]
+        self.has_unsized = any(kind.nbytes is None for kind in graph.types)
+        self.accuracy: Accuracy = self._accuracy()
+        self._at_bounds = Substitution(self._ends(upper=True))
+        self._assumed = self._at_bounds
+        if self.accuracy == "lower_bound":
+            self._assumed = Substitution(self._ends(upper=False))
+
+    def exact(self, size: Dim) -> int | None:
+        """The size, if the given dimensions decide it."""
+        return _number(self.substitute(size))
+
+    def bound(self, size: Dim) -> int | None:
+        """The size with each part that data decides at its upper bound, if each has one."""
+        return _number(self._at_bounds(size))
+
+    def assumed(self, size: Dim) -> int | None:
+        """The size that totals use, as `accuracy` describes. None while a dimension is open."""
+        number = _number(self._assumed(size))
+        return None if number is None else max(number, 0)
+
+    @cached_property
+    def first_unsized(self) -> Tensor | None:
+        """The first tensor whose rank or element width is not known, in a body if need be."""
+        return next((t for t in _all_tensors(self.graph) if t.type.nbytes is None), None)
+
+    def violation(self) -> Constraint | None:
+        """The first thing that the graph asks of its dimensions and does not get."""
+        for rule in _rules(self.graph):
+            if all(self.exact(zero) for zero in rule.zeros):
+                return rule
+        return None
+
+    def check(self) -> None:
+        if (rule := self.violation()) is None:
+            return
+        node, involved = rule.node, symbols_of(rule.zeros)
+        at = ", ".join(f"{n}={value}" for n, value in self.values.items() if n in involved)
+        shapes = (
+            f"{t.name}: {shape_text(t.type.known_shape and map(self.substitute, t.shape))}"
+            for t in node.reads[:8]
+        )
+        raise ShapeError(
+            f"shape conflict at node {node.name!r} ({node.op.name}) with {at}: {rule.reason}. "
+            f"Its inputs: {'; '.join(shapes)}. Choose dimensions that the model allows, or export "
+            "it again with them dynamic."
+        )
+
+    def _accuracy(self) -> Accuracy:
+        causes = [found.unknown for found in self.data_dependent if found.unknown]
+        if self.has_unsized or any(cause.bound is None for cause in causes):
+            return "lower_bound"
+        return "upper_bound" if causes else "exact"
+
+    def _ends(self, upper: bool) -> dict[str, Dim]:
+        """The given dimensions, and the others at one end of their range where there is one."""
+        ends = dict(self.values)
+        for found in self.data_dependent:
+            end = found.unknown.bound if upper and found.unknown else int(found.low)
+            if end is not None:
+                ends[found.name] = end
+        pending = [name for name, end in ends.items() if isinstance(end, Expr)]
+        for _ in pending:  # A bound may name another size that data decides.
+            before = dict(ends)
+            ends.update({name: Substitution(before)(ends[name]) for name in pending})
+            if ends == before:
+                break
+        return ends
+
+
+def _number(size: Dim) -> int | None:
+    return size if isinstance(size, int) else None
+
+
+def _all_tensors(graph: Graph) -> Iterator[Tensor]:
+    yield from (*graph.inputs, *graph.resident)
+    for node in graph.nodes:
+        for body in node.bodies:
+            yield from _all_tensors(body)
+        yield from node.writes
+
+
+_known_rules: WeakKeyDictionary[Graph, list[Constraint]] = WeakKeyDictionary()
+
+
+def _rules(graph: Graph) -> list[Constraint]:
+    """The graph's constraints, and that no size is negative."""
+    if graph not in _known_rules:
+        sizes = (size for kind in graph.types for size in kind.known_shape or ())
+        doubtful = {size for size in sizes if isinstance(size, Expr) and size.low < 0}
+        rules = list(graph.constraints)
+        for node in graph.nodes if doubtful else ():
+            for size in (s for tensor in node.writes for s in tensor.type.known_shape or ()):
+                if size in doubtful:
+                    doubtful.remove(size)
+                    reason = "an output would have a negative size"
+                    rules.append(Constraint((minimum(size, 0),), reason, node))
+        _known_rules[graph] = rules
+    return _known_rules[graph]

@@ -1,0 +1,106 @@
+"""The largest value of a dimension that fits a budget and that the shapes allow."""
+
+from collections.abc import Callable, Sequence
+
+from liverange.analysis.analyzer import Analyzer
+from liverange.analysis.binding import Binding, Dims
+from liverange.ir.dims import Dim
+from liverange.ir.errors import ShapeError, UsageError, unknown_name
+
+LARGEST_TRIED = 2**62
+_LONGEST_STRIDE = 4096
+"""Allowed values, such as the multiples of a window, are looked for this far apart."""
+
+
+def last_true(holds: Callable[[int], bool], low: int, high: int) -> int:
+    """The last value up to `high` for which a condition still holds. It is taken to at `low`."""
+    step = 1
+    while low + step <= high and holds(low + step):
+        low, step = low + step, step * 2
+    high = min(high, low + step - 1)
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if holds(middle) else (low, middle - 1)
+    return low
+
+
+def largest_fitting(
+    analyzers: Sequence[Analyzer], dims: Dims, name: str, budget: int
+) -> int | None:
+    """The value at which every graph still fits: 0 if none does, None if memory sets no limit."""
+    symbols = analyzers[0].graph.symbols
+    if name not in symbols:
+        raise unknown_name("dimension", name, symbols)
+    values = [_largest(analyzer, dims, name, budget) for analyzer in analyzers]
+    return min((value for value in values if value is not None), default=None)
+
+
+def _largest(analyzer: Analyzer, dims: Dims, name: str, budget: int) -> int | None:
+    def binding_at(value: int) -> Binding:
+        return Binding(analyzer.graph, analyzer.resolve({**dims, name: value}))
+
+    def fits_quickly(value: int) -> bool:
+        try:
+            peak = analyzer.unchecked({**dims, name: value}).quick_peak()
+        except UsageError:  # A tied dimension is out of range here.
+            return False
+        return peak is not None and peak <= budget
+
+    def fits(value: int) -> bool:
+        allowed = _largest_allowed(binding_at, value)
+        try:
+            return not allowed or (analyzer.usage({**dims, name: allowed}).peak or 0) <= budget
+        except ShapeError:
+            return False
+
+    first = binding_at(1)
+    if first.open:
+        flags = " ".join(f"--dim {other}=N" for other in first.open)
+        raise UsageError(f"the largest {name} depends on the other dimensions. Give them: {flags}")
+    if first.accuracy != "exact" and analyzer.graph.origin:  # Numbers may settle more shapes.
+        value = last_true(fits, 0, _reach(fits_quickly))
+    else:
+        value = _past_dips(fits_quickly, last_true(fits_quickly, 0, LARGEST_TRIED))
+        if analyzer.order in ("greedy", "best") and value < LARGEST_TRIED:
+            value = last_true(fits, value if fits(value) else 0, LARGEST_TRIED)
+    allowed = _largest_allowed(binding_at, value)
+    return None if allowed > LARGEST_TRIED - _LONGEST_STRIDE else allowed
+
+
+def _reach(fits_quickly: Callable[[int], bool]) -> int:
+    """How far a search need look, where the quick figure may be a loose bound either way."""
+    return min(last_true(fits_quickly, 0, LARGEST_TRIED) * 1024 + 1024, LARGEST_TRIED)
+
+
+def _past_dips(fits: Callable[[int], bool], value: int) -> int:
+    """Padding can make a larger size need less, so look a little beyond the first that fails."""
+    while value < LARGEST_TRIED:
+        further = next((v for v in range(value + 2, value + 34) if fits(v)), None)
+        if further is None:
+            break
+        value = last_true(fits, further, LARGEST_TRIED)
+    return value
+
+
+def _largest_allowed(binding_at: Callable[[int], Binding], value: int) -> int:
+    """The largest value up to this one at which the graph's shapes agree, or 0."""
+    while value:
+        rule = binding_at(value).violation()
+        if rule is None:
+            break
+        value = max(_previous_zero(binding_at, zero, value) for zero in rule.zeros)
+    return value
+
+
+def _previous_zero(binding_at: Callable[[int], Binding], size: Dim, value: int) -> int:
+    """Where a size that is not 0 at `value` last was: nearby, or where it changes its sign."""
+
+    def at(point: int) -> int:
+        return binding_at(point).exact(size) or 0
+
+    for lower in range(value - 1, max(value - _LONGEST_STRIDE - 1, 0), -1):
+        if at(lower) == 0:
+            return lower
+    side = 1 if at(value) > 0 else -1
+    crossing = last_true(lambda point: at(point) * side <= 0, 0, value - 1)
+    return crossing if crossing and at(crossing) == 0 else 0

@@ -1,0 +1,118 @@
+"""Orders of a graph's nodes. This is where tensors become the integers that `schedule` sees."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from liverange.analysis.lifetimes import Lifetimes
+from liverange.analysis.storage import Storage
+from liverange.analysis.usage import Usage
+from liverange.ir.errors import UsageError, unknown_name
+from liverange.ir.graph import Node
+from liverange.ir.tensors import Tensor
+from liverange.schedule.problem import Problem, Task
+
+ORDERS = ("file", "dfs", "bfs", "greedy", "onnxruntime", "best")
+SIZED_ORDERS = ("greedy", "best")
+"""The orders that depend on the tensors' sizes, and so on the dimensions."""
+Order = str | Sequence[str]
+"""The name of an order, or the names of the nodes in the order to run them."""
+
+
+def predecessors(storage: Storage) -> list[tuple[int, ...]]:
+    """For each of `storage.nodes`, the indices of those that must run directly before it."""
+    made_by: dict[Tensor, int] = {}
+    named: dict[str, int] = {}
+    readers: dict[Tensor, list[int]] = defaultdict(list)
+    result = []
+    for index, node in enumerate(storage.nodes):
+        before = [made_by[tensor] for tensor in storage.uses(node) if tensor in made_by]
+        before += [named[name] for name in node.after if name in named]
+        if storage.target.overwrites:
+            if node.overwrites is not None:  # Whoever reads the old contents goes first.
+                before += readers.pop(storage.owner(node.reads[node.overwrites]), ())
+            for tensor in node.reads:
+                readers[storage.owner(tensor)].append(index)
+        made_by.update(dict.fromkeys(node.writes, index))
+        named[node.name] = index
+        result.append(tuple(dict.fromkeys(before)))
+    return result
+
+
+def ordering_problem(usage: Usage, sized: bool = True) -> Problem:
+    """Task `i` is `storage.nodes[i]`. Resident buffers are left out: no order changes them."""
+    lifetimes, storage = usage.lifetimes, usage.lifetimes.storage
+    if sized and usage.peak is None:
+        flags = " ".join(f"--dim {name}=N" for name in usage.binding.open)
+        raise UsageError(f"the best order depends on the dimensions. Give them: {flags}")
+    owners = [
+        tensor
+        for tensor, buffer in lifetimes.buffer_of.items()
+        if not buffer.resident and storage.owner(tensor) is tensor
+    ]
+    index = {owner: i for i, owner in enumerate(owners)}
+    kept = frozenset(index[o] for o in map(storage.owner, storage.kept) if o in index)
+    scratch = {lifetimes.steps[step]: size for step, size in lifetimes.scratch.items()}
+
+    def task(node: Node, after: tuple[int, ...]) -> Task:
+        read = dict.fromkeys(map(storage.owner, storage.uses(node)))
+        reused = (index[o] for o in dict.fromkeys(storage.reusable(node)) if o in index)
+        return Task(
+            tuple(index[owner] for owner in read if owner in index),
+            tuple(index[tensor] for tensor in node.writes if tensor in index),
+            after,
+            usage.number(scratch.get(node, 0)) or 0,
+            tuple(buffer for buffer in reused if buffer not in kept),
+        )
+
+    sizes = tuple(usage.number(storage.size(owner)) or 0 for owner in owners)
+    return Problem(sizes, tuple(map(task, storage.nodes, predecessors(storage))), kept)
+
+
+def reordered(usage: Usage, order: Order, time_limit: float) -> Lifetimes:
+    """The lifetimes of the same graph in another order."""
+    storage = usage.lifetimes.storage
+    if not isinstance(order, str):
+        return Lifetimes(storage, _checked(storage, order))
+    if order not in ORDERS:
+        raise unknown_name("order", order, ORDERS)
+    if order == "file":
+        return Lifetimes(storage)
+    if order == "onnxruntime":
+        return Lifetimes(storage, [storage.nodes[i] for i in _runtime_order(storage)])
+    from liverange.schedule import heuristics, search
+
+    rules: dict[str, Callable[[Problem], Sequence[int]]] = {
+        "dfs": heuristics.depth_first,
+        "bfs": heuristics.breadth_first,
+        "greedy": heuristics.greedy,
+        "best": lambda p: search.best_schedule(p, time_limit, [_runtime_order(storage)]).order,
+    }
+    indices = rules[order](ordering_problem(usage, order in SIZED_ORDERS))
+    return Lifetimes(storage, [storage.nodes[index] for index in indices])
+
+
+def _runtime_order(storage: Storage) -> list[int]:
+    from liverange.analysis.ort_order import onnxruntime_order
+
+    return onnxruntime_order(storage.nodes, predecessors(storage))
+
+
+def _checked(storage: Storage, names: Sequence[str]) -> list[Node]:
+    """A user's order. It may name nodes that the target folds or drops."""
+    known = {node.name for node in storage.graph.nodes}
+    position: dict[str, int] = {}
+    for name in names:
+        if name not in known:
+            raise unknown_name("node", str(name), known)
+        if name in position:
+            raise UsageError(f"the order names node {name!r} twice. Name each node once.")
+        position[name] = len(position)
+    if missing := [node.name for node in storage.nodes if node.name not in position]:
+        raise UsageError(f"the order leaves out {len(missing):,} nodes, first {missing[0]!r}.")
+    for node, before in zip(storage.nodes, predecessors(storage)):
+        for earlier in (storage.nodes[index].name for index in before):
+            if position[earlier] > position[node.name]:
+                raise UsageError(
+                    f"the order runs {node.name!r} before {earlier!r}, which it needs."
+                )
+    return sorted(storage.nodes, key=lambda node: position[node.name])

@@ -1,0 +1,128 @@
+"""What a target makes of a graph before any order is chosen: nodes run, weights, and views."""
+
+from collections.abc import Iterator
+
+from liverange.analysis.target import Target
+from liverange.ir.dims import Dim, ceil_divide
+from liverange.ir.graph import Graph, Node
+from liverange.ir.ops.base import View
+from liverange.ir.tensors import Role, Tensor, TensorType
+
+
+class Storage:
+    """Views are facts of the graph, and stand here. In-place reuse depends on who reads last.
+
+    A tensor's *owner* is the tensor whose storage it lives in: itself, unless it is a view or
+    was written over another.
+    """
+
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.graph, self.target = graph, target
+        self._owners: dict[Tensor, Tensor] = {}
+        self._sizes: dict[TensorType, Dim] = {}
+        self.constants = {tensor for tensor in graph.resident if tensor.role is Role.WEIGHT}
+        """Weights, with the outputs of Constant nodes and of folded ones."""
+        self.folded: list[Node] = []
+        self.nodes = self._fold(_needed(graph) if target.drops_dead_nodes else list(graph.nodes))
+        """The nodes that run, in the graph's order."""
+        self.resident = self._find_resident()
+        """Tensors that are on the device throughout."""
+        self._find_owners()
+        held = (*graph.outputs, *(graph.inputs if target.holds_inputs else ()))
+        self.kept = set(held)
+        """Tensors that live to the end."""
+
+    def owner(self, tensor: Tensor) -> Tensor:
+        return self._owners.get(tensor, tensor)
+
+    def size(self, tensor: Tensor) -> Dim:
+        """Its bytes, aligned. A size that is not known adds nothing, and `Binding` says so."""
+        size = self._sizes.get(tensor.type)
+        if size is None:
+            align = self.target.align
+            size = self._sizes[tensor.type] = ceil_divide(tensor.type.nbytes or 0, align) * align
+        return size
+
+    def uses(self, node: Node) -> list[Tensor]:
+        """The tensors that must be alive while a node runs, besides its outputs."""
+        return [*node.reads, *node.holds] if self.target.holds_variables else node.reads
+
+    def reusable(self, node: Node) -> Iterator[Tensor]:
+        """Owners whose place the node's output may take if the node is their last reader."""
+        output = node.outputs[0] if self.target.in_place and node.op.in_place else None
+        if output is None or output.type.nbytes is None or output in self._owners:
+            return
+        for tensor in node.reads:
+            owner = self.owner(tensor)
+            same_size = tensor.type.nbytes == owner.type.nbytes == output.type.nbytes
+            if same_size and tensor.dtype.bits == output.dtype.bits:
+                yield owner
+
+    def _fold(self, nodes: list[Node]) -> list[Node]:
+        running: list[Node] = []
+        for node in nodes:
+            is_folded = self.target.folds and self._is_foldable(node)
+            if is_folded or node.op.name == "Constant":
+                self.constants.update(node.writes)
+            (self.folded if is_folded else running).append(node)
+        return running
+
+    def _is_foldable(self, node: Node) -> bool:
+        if not self.constants.issuperset(node.reads) or node.overwrites is not None:
+            return False
+        if node.op.name == "Constant":
+            return True
+        if node.op.random or node.bodies or node.op.name in self.target.never_folds:
+            return False
+        return all(isinstance(tensor.type.nbytes, int) for tensor in node.writes)
+
+    def _find_resident(self) -> list[Tensor]:
+        made = [t for node in self.graph.nodes for t in node.writes if t in self.constants]
+        resident = [*self.graph.resident, *made]
+        if not self.target.folds:
+            return resident
+        read = {tensor for node in self.nodes for tensor in node.inputs} | {*self.graph.outputs}
+        return [tensor for tensor in resident if tensor in read or tensor not in self.constants]
+
+    def _find_owners(self) -> None:
+        strided: set[Tensor] = set()
+        for node in self.folded:
+            if node.op.view is View.FLAT and View.FLAT in self.target.views:
+                self._share(node.writes, node.reads[0])
+        for node in self.nodes:
+            if node.overwrites is not None and self.target.overwrites:
+                self._share(node.writes[:1], node.reads[node.overwrites])
+            elif node.op.view in self.target.views and node.reads:
+                source = node.reads[0]
+                if node.op.view is View.STRIDED or (source in strided and _keeps_strides(node)):
+                    strided.update(node.writes)
+                elif source in strided:
+                    continue  # Merging or splitting axes of a strided view makes a copy.
+                self._share(node.writes, source)
+
+    def _share(self, tensors: list[Tensor], source: Tensor) -> None:
+        for tensor in tensors:
+            if tensor.type.nbytes is not None and source.type.nbytes is not None:
+                self._owners[tensor] = self.owner(source)
+
+
+def _keeps_strides(node: Node) -> bool:
+    """Adding or dropping axes of size 1 is free whatever the strides."""
+    before, after = (t.type.known_shape or () for t in (node.reads[0], node.writes[0]))
+    return [size for size in before if size != 1] == [size for size in after if size != 1]
+
+
+def _needed(graph: Graph) -> list[Node]:
+    """The nodes that an output depends on, or that change state."""
+    wanted: set[Tensor | None] = set(graph.outputs)
+    changes_state = set(graph.resident)
+    for node in graph.nodes:
+        if node.overwrites is not None and node.inputs[node.overwrites] in changes_state:
+            changes_state.add(node.writes[0])
+            wanted.add(node.writes[0])
+    needed = []
+    for node in reversed(graph.nodes):
+        if not wanted.isdisjoint(node.writes):
+            needed.append(node)
+            wanted.update(node.reads)
+    return needed[::-1]

@@ -1,0 +1,77 @@
+"""A runtime's habits, as data."""
+
+from dataclasses import dataclass, replace
+
+from liverange.ir.errors import UsageError, unknown_name
+from liverange.ir.ops.base import View
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a runtime does to save memory, or spends on top. The defaults do nothing."""
+
+    name: str
+    """Operators are asked for their scratch under this name."""
+    assumes: str = ""
+    leaves_out: str = "the runtime's own memory and its allocator's slack"
+    views: frozenset[View] = frozenset()
+    in_place: bool = False
+    """An elementwise result reuses an input that dies at its node."""
+    overwrites: bool = False
+    """A node that the program marks as in place is so."""
+    folds: bool = False
+    """What depends on weights alone is computed ahead, and becomes a weight."""
+    never_folds: frozenset[str] = frozenset()
+    drops_dead_nodes: bool = False
+    holds_inputs: bool = False
+    """The caller keeps the inputs until the run ends."""
+    holds_variables: bool = False
+    """Python variables keep tensors past their last reader."""
+    align: int = 1
+    order: str = "file"
+
+
+PLAIN = Target("plain", "a buffer for every tensor, freed after its last reader")
+STATIC = Target(
+    "static",
+    "views, in-place reuse, folded constants and aligned buffers",
+    "kernel scratch and the runtime's own memory",
+    views=frozenset({View.FLAT}),
+    in_place=True,
+    overwrites=True,
+    folds=True,
+    drops_dead_nodes=True,
+    align=64,
+)
+ONNXRUNTIME = Target(
+    "onnxruntime",
+    "ONNX Runtime on the CPU, with its views, folding and kernel scratch",
+    "its fusions, and its arena, which can multiply the heap",
+    views=frozenset({View.FLAT}),
+    folds=True,
+    never_folds=frozenset({"DequantizeLinear"}),
+    holds_inputs=True,
+    order="onnxruntime",
+)
+PYTORCH = Target(
+    "pytorch",
+    "eager PyTorch, with its views and what autograd and variables keep",
+    "the CUDA context and the allocator's slack",
+    views=frozenset(View),
+    overwrites=True,
+    holds_inputs=True,
+    holds_variables=True,
+)
+TARGETS = {target.name: target for target in (PLAIN, STATIC, ONNXRUNTIME, PYTORCH)}
+
+
+def find_target(target: Target | str, align: int | None = None) -> Target:
+    if not isinstance(target, Target):
+        if target not in TARGETS:
+            raise unknown_name("target", str(target), TARGETS)
+        target = TARGETS[target]
+    if align is None:
+        return target
+    if not isinstance(align, int) or align < 1:
+        raise UsageError(f"the alignment must be a whole number of bytes from 1, not {align!r}.")
+    return replace(target, align=align)

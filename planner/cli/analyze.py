@@ -1,0 +1,27 @@
+"""`liverange analyze`"""
+
+from typing import Any
+
+import click
+
+import liverange
+from liverange.cli import options
+from liverange.cli.output import Result, delivering
+
+
+@click.command("analyze")
+@click.argument("model")
+@options.dims
+@options.inputs
+@options.target
+@options.order
+@options.time_limit
+@options.budget
+@options.searches
+@delivering
+def command(model: str, **given: Any) -> Result:
+    """How much memory a model needs, and where its peak is.
+
+    MODEL is an ONNX file, an einsum graph file, or a transformer's config or preset.
+    """
+    return liverange.plan(model, **given)

@@ -1,0 +1,65 @@
+"""The `liverange` command: finds the subcommand, and turns errors into exit statuses."""
+
+import gc
+import io
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import click
+
+from liverange.ir.errors import LiverangeError, unknown_name
+
+# Each is the `command` of the module of its name, which is imported only when it is needed.
+COMMANDS = ("analyze",)
+
+BAD_INPUT = 2
+INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        if cmd_name not in COMMANDS:
+            raise unknown_name("command", cmd_name, COMMANDS)
+        command: click.Command = import_module(f"liverange.cli.{cmd_name}").command
+        return command
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="liverange")
+def _liverange() -> None:
+    """How much memory a model needs, from the lifetimes of its tensors.
+
+    Exit status: 0 done; 1 does not fit, or a cross-check failed; 2 bad input.
+    """
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # Not every terminal can show every name.
+            stream.reconfigure(errors="replace")
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000, 50, 100)  # Graphs are many small objects, and none is garbage.
+    try:
+        return int(_liverange.main(args, "liverange", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+    except LiverangeError as error:
+        from liverange.report.text import printable
+
+        click.echo("Error: " + "\n".join(map(printable, str(error).split("\n"))), err=True)
+    except click.Abort:
+        return INTERRUPTED
+    except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    finally:
+        gc.set_threshold(*thresholds)
+    return BAD_INPUT

@@ -1,0 +1,81 @@
+"""How every command delivers its result."""
+
+import functools
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import click
+
+from liverange.cli.options import given
+from liverange.ir.errors import UsageError
+from liverange.ir.progress import listening
+
+DOES_NOT_FIT = 1
+_PATIENCE_SECONDS = 0.5
+
+
+class Result(Protocol):
+    """It also prints readably. A false `fits` or `agrees`, if it has one, makes the status 1."""
+
+    def to_dict(self) -> dict[str, Any]: ...
+
+    def write_csv(self, path: str) -> None: ...
+
+
+def delivering(run: Callable[..., Result]) -> Callable[..., int]:
+    """Turn a function from the options that were set to a result into a command's body."""
+
+    @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, nothing else.")
+    @click.option("--csv", metavar="FILE", help="Write the main table, such as the tensors.")
+    @functools.wraps(run)
+    def command(as_json: bool, csv: str | None, **options: Any) -> int:
+        _protect_inputs([csv], options)
+        with _progress_line():
+            result = run(**given(options))
+            if csv:
+                result.write_csv(csv)
+            shown = json.dumps(result.to_dict()) if as_json else str(result)
+        click.echo(shown)
+        failed = any(getattr(result, verdict, None) is False for verdict in ("fits", "agrees"))
+        return DOES_NOT_FIT if failed else 0
+
+    return command
+
+
+def _protect_inputs(outputs: list[str | None], options: dict[str, Any]) -> None:
+    sources = [options.get(name) for name in ("model", "config", "file", "log")]
+    for output in (path for path in outputs if path and os.path.exists(path)):
+        if any(s and os.path.exists(s) and os.path.samefile(s, output) for s in sources):
+            raise UsageError(f"{output} is an input, and would be lost. Write to another file.")
+
+
+@contextmanager
+def _progress_line() -> Iterator[None]:
+    """On a terminal, work that takes a while says what it is doing on a line that goes away."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    from liverange.report.text import printable
+
+    line, start = Text(overflow="ellipsis", no_wrap=True), time.monotonic()
+
+    def show(message: str) -> None:
+        line.plain = printable(message)
+
+    def current() -> Text:
+        return line if time.monotonic() - start > _PATIENCE_SECONDS else Text()
+
+    with (
+        Live(get_renderable=current, console=Console(stderr=True), transient=True),
+        listening(show),
+    ):
+        yield

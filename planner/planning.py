@@ -1,0 +1,108 @@
+"""`plan`, and the sweeps and searches over dimensions that every kind of plan offers."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from liverange.analysis.analyzer import DEFAULT_TIME_LIMIT, Analyzer
+from liverange.analysis.binding import Dims
+from liverange.analysis.fit import largest_fitting
+from liverange.analysis.orders import Order
+from liverange.analysis.target import Target, find_target
+from liverange.devices import Budget, find_budget
+from liverange.ir.errors import LimitError, ShapeError, UsageError
+from liverange.ir.progress import report_progress
+from liverange.loading import Inputs, Model, load
+from liverange.results import Largest, Plan
+
+MAX_SWEEP_ROWS = 10_000
+
+Sweep = Mapping[str, Sequence[int]]
+AnyPlan = TypeVar("AnyPlan", bound=Plan)
+
+
+def plan(
+    model: Model,
+    dims: Dims | None = None,
+    *,
+    inputs: Inputs | None = None,
+    target: Target | str | None = None,
+    align: int | None = None,
+    order: Order | None = None,
+    time_limit: float = DEFAULT_TIME_LIMIT,
+    budget: int | str | None = None,
+    device: str | None = None,
+    max: str | None = None,
+    sweep: Sweep | None = None,
+) -> Plan:
+    """How much memory one run of a model needs.
+
+    `dims` binds dimensions to numbers or to others. `order` is an order's name or a list of node
+    names. With a `budget` or a `device`, `max` names a dimension to make as large as fits.
+    `sweep` maps dimensions to values, and gives a row for each combination.
+    """
+    question = Question(dims or {}, find_budget(budget, device), max, sweep)
+    graph = load(model, inputs=inputs)
+    analyzer = Analyzer(graph, find_target(target or graph.target, align), order, time_limit)
+
+    def plan_at(at: Dims) -> Plan:
+        return Plan(graph, analyzer.usage(at), order_name(analyzer), question.budget)
+
+    return question.answer([analyzer], plan_at)
+
+
+def order_name(analyzer: Analyzer) -> str:
+    return analyzer.order if isinstance(analyzer.order, str) else "given"
+
+
+@dataclass(frozen=True)
+class Question:
+    """What a user asks about the dimensions."""
+
+    dims: Dims
+    budget: Budget | None = None
+    max: str | None = None
+    sweep: Sweep | None = None
+
+    def __post_init__(self) -> None:
+        if self.max is not None and self.budget is None:
+            raise UsageError("--max needs something to fit in. Add --budget SIZE or --device NAME.")
+        if self.max in (self.sweep or {}):
+            raise UsageError(f"{self.max!r} is both swept and searched. Sweep another dimension.")
+        if math.prod(map(len, (self.sweep or {}).values())) > MAX_SWEEP_ROWS:
+            raise LimitError(f"a sweep may have up to {MAX_SWEEP_ROWS:,} rows. Give fewer values.")
+
+    def answer(self, analyzers: Sequence[Analyzer], plan_at: Callable[[Dims], AnyPlan]) -> AnyPlan:
+        """The plan, with its sweep and its largest value. All the analyzers' graphs must fit."""
+        if not self.sweep:
+            return self._row(analyzers, plan_at, self.dims)
+        rows: list[Plan] = []
+        for values in itertools.product(*self.sweep.values()):
+            report_progress(f"Sweeping: row {len(rows) + 1}")
+            rows.append(
+                self._row(analyzers, plan_at, {**self.dims, **dict(zip(self.sweep, values))})
+            )
+        if not rows:
+            raise UsageError("the sweep has no values. Write it as --sweep batch=1,2,4.")
+        sized = analyzers[0].order in ("greedy", "best")  # Those orders need every dimension.
+        result = plan_at(rows[-1].dims if sized else self.dims)
+        result.sweep = rows
+        return result
+
+    def _row(
+        self, analyzers: Sequence[Analyzer], plan_at: Callable[[Dims], AnyPlan], dims: Dims
+    ) -> AnyPlan:
+        if self.max is None or self.budget is None:
+            return plan_at(dims)
+        report_progress(f"Looking for the largest {self.max}")
+        value = largest_fitting(analyzers, dims, self.max, self.budget.size)
+        try:
+            result = plan_at({self.max: value or 1, **dims})
+        except ShapeError:
+            if value != 0 or self.max in dims:
+                raise
+            result = plan_at(dims)  # Nothing fits, and the shapes do not allow 1 either.
+        result.max = Largest(self.max, value)
+        return result

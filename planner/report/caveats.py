@@ -1,0 +1,33 @@
+"""Why a plan is a bound: the first node responsible, and what to do about it."""
+
+from collections.abc import Iterator
+
+from liverange.analysis.binding import Binding
+from liverange.report.text import dim_flags
+
+
+def caveats(binding: Binding) -> Iterator[str]:
+    if binding.has_unsized and (tensor := binding.first_unsized):
+        node = binding.graph.producers.get(tensor)
+        if tensor.dtype.name == "string":
+            yield f"{tensor.name!r} holds strings, which have no fixed size and are not counted."
+        elif node is None and tensor in binding.graph.inputs:
+            remedy = f"Give it with --input {tensor.name}=2x3x224x224."
+            yield f"input {tensor.name!r} has no declared shape, so it is not counted. {remedy}"
+        else:
+            source = f" from node {node.name!r} ({node.op.name})" if node else ""
+            yield (
+                f"the size of {tensor.name!r}{source} is not known, so the figures are lower "
+                "bounds. Bind every dimension, declare its shape in the model, or register a rule."
+            )
+    causes = [(found.name, found.unknown) for found in binding.data_dependent if found.unknown]
+    if causes:
+        name, cause = next((pair for pair in causes if pair[1].bound is None), causes[0])
+        taken = "its bound" if binding.accuracy == "upper_bound" else "its least"
+        others = [other for other, _ in causes if other != name]
+        more = f" So are {len(others):,} more: {', '.join(others[:3])}" if others else ""
+        yield (
+            f"a size at node {cause.node!r} ({cause.op}) depends on the data, and is taken at "
+            f"{taken}. Bind it with {dim_flags([name])}."
+            f"{more}{', ...' if len(others) > 3 else '.' if others else ''}"
+        )

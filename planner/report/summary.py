@@ -1,0 +1,179 @@
+"""A plan on one screen."""
+
+from collections.abc import Sequence
+
+from liverange.analysis.growth import ruling_term, takeovers
+from liverange.analysis.lifetimes import Buffer
+from liverange.analysis.peaks import Term
+from liverange.ir.dims import Dim, maximum
+from liverange.ir.tensors import Tensor, shape_text
+from liverange.loading import model_name
+from liverange.report import text
+from liverange.results import Plan
+from liverange.units import format_size
+
+_LARGEST_SHOWN = 5
+_LONGEST_FORMULA = 400
+_MOST_TERMS = 40
+_QUALIFIERS = {"exact": "", "upper_bound": "at most ", "lower_bound": "at least "}
+
+
+def plan_text(plan: Plan) -> str:
+    lifetimes = plan._usage.lifetimes
+    timeline = plan._usage.activation_timeline
+    return text.sections(
+        heading(plan, f"{model_name(plan.graph)}, {len(lifetimes.steps):,} steps"),
+        _figures(plan),
+        verdict(plan),
+        sweep_table(plan),
+        at_peak(plan),
+        text.chart(timeline) if timeline and len(timeline) > 1 else [],
+        growth(plan),
+        text.warning_lines(plan.warnings),
+    )
+
+
+def heading(plan: Plan, subject: str) -> list[str]:
+    target = plan._usage.lifetimes.storage.target
+    at = f", at {text.dims_text(plan.dims)}" if plan.dims else ""
+    assumes = f": {target.assumes}" if target.assumes else ""
+    return [
+        *text.paragraph(f"{subject}{at}"),
+        *text.paragraph(f"Target {target.name}, {plan.order} order{assumes}."),
+        *text.paragraph(f"Not counted: {target.leaves_out}."),
+    ]
+
+
+def qualified(plan: Plan, size: int | None) -> str:
+    """A figure with "at least" or "at most" where it is a bound."""
+    return f"{_QUALIFIERS[plan.accuracy]}{format_size(size)}"
+
+
+def _figures(plan: Plan) -> list[str]:
+    if plan.peak_bytes is None:
+        return text.table([("Weights", format_size(plan.weight_bytes))], "<>")
+    rows = [
+        ("Peak", plan.peak_bytes, "weights and all that is alive at the worst step"),
+        ("  weights", None, ""),
+        ("  activations", plan.activation_peak_bytes, "inputs, intermediates, outputs and scratch"),
+        ("Arena", plan.arena_bytes, "the activations at fixed offsets, packed quickly"),
+        ("Total", plan.total_bytes, "weights and every tensor, nothing reused"),
+    ]
+    cells = [
+        (name, format_size(plan.weight_bytes) if size is None else qualified(plan, size), what)
+        for name, size, what in rows
+    ]
+    return text.table(cells, "<><")
+
+
+def verdict(plan: Plan) -> list[str]:
+    if plan._budget is None or (plan.sweep and plan.peak_bytes is None):
+        return []
+    room, where = plan._budget.size - (plan.peak_bytes or 0), text.budget_text(plan._budget)
+    if plan.fits:
+        line = f"Fits in {where}, with {format_size(room)} to spare."
+    elif plan.fits is None:
+        line = f"Whether it fits in {where} is not known, since the peak is not."
+    elif plan.peak_bytes is None:
+        line = f"Does not fit in {where}: the weights alone are larger."
+    elif plan.accuracy == "upper_bound":
+        line = f"May not fit in {where}: the worst case is {format_size(-room)} over."
+    else:
+        line = f"Does not fit in {where}: {qualified(plan, -room)} over."
+    return text.paragraph(f"{line} {_largest_text(plan)}")
+
+
+def _largest_text(plan: Plan) -> str:
+    if plan.max is None:
+        return ""
+    name, value = plan.max.name, plan.max.value
+    if value is None:
+        return f"Memory sets {name} no limit."
+    hedge = "at most " if plan.accuracy == "lower_bound" else ""
+    return f"The largest {name} is {hedge}{value:,}." if value else f"No {name} fits."
+
+
+def sweep_table(plan: Plan) -> list[str]:
+    rows = plan.sweep or []
+    if not rows:
+        return []
+    largest = rows[0].max.name if rows[0].max else None
+    names = [n for n in rows[0].dims if any(row.dims[n] != plan.dims.get(n) for row in rows)]
+    head = [f"largest {name}" if name == largest else name for name in names]
+    cells: list[Sequence[object]] = [
+        [*head, "peak", "activations", "peak at", "fits" * bool(plan._budget)]
+    ]
+    for row in rows:
+        values = [row.max.value if row.max and n == largest else row.dims[n] for n in names]
+        sizes = (qualified(row, size) for size in (row.peak_bytes, row.activation_peak_bytes))
+        node = text.shortened(row.peak_step.node, 40) if row.peak_step else "-"
+        fits = {True: "yes", False: "no", None: ""}[row.fits]
+        cells.append([*("no limit" if v is None else v for v in values), *sizes, node, fits])
+    return text.table(cells, ">" * (len(names) + 2) + "<<")
+
+
+def at_peak(plan: Plan) -> list[str]:
+    """The node at the peak, and the largest tensors alive there with their modules."""
+    usage, step = plan._usage, plan.peak_step
+    if step is None:
+        return []
+    alive = [buffer for buffer in usage.alive_at(step.index) if buffer.is_activation]
+    alive.sort(key=lambda buffer: usage.number(buffer.size) or 0, reverse=True)
+    room = text.page_width() - 44
+    rows = []
+    for buffer in alive[:_LARGEST_SHOWN]:
+        tensor = _occupant(plan, buffer, step.index)
+        shape = tensor.type.known_shape and map(usage.binding.exact, tensor.shape)
+        kind = text.shortened(f"{tensor.dtype}{shape_text(shape)}", 36)
+        rows.append((format_size(usage.number(buffer.size)), kind, _label(tensor, room)))
+    if rest := alive[_LARGEST_SHOWN:]:
+        rows.append((format_size(usage.bytes_of(rest)), f"{len(rest):,} more", ""))
+    if step.index in usage.lifetimes.scratch:
+        rows.append((format_size(usage.number(usage.lifetimes.scratch[step.index])), "scratch", ""))
+    title = f"The peak is at step {step.index:,}, {step.op} {text.shortened(step.node, 60)}:"
+    return [text.printable(title), *text.table(rows, "><<")]
+
+
+def _occupant(plan: Plan, buffer: Buffer, step: int) -> Tensor:
+    """Of the tensors that share a buffer, the latest one made by this step."""
+    span = plan._usage.lifetimes.span
+    return [tensor for tensor in buffer.tensors if span(tensor)[0] <= step][-1]
+
+
+def _label(tensor: Tensor, width: int) -> str:
+    """A tensor by its module, with the part of its name that the module does not already say."""
+    if not tensor.scope or tensor.name.startswith(tensor.scope):
+        return text.shortened(tensor.name, width)
+    return text.shortened(f"{tensor.scope}: {tensor.name.rpartition('/')[2]}", width)
+
+
+def growth(plan: Plan, activations_only: bool = True) -> list[str]:
+    """The formula: whole while a dimension is open, and otherwise the term that rules here."""
+    binding, lifetimes = plan._usage.binding, plan._usage.lifetimes
+    terms = lifetimes.activation_terms if activations_only else lifetimes.peak_terms
+    if not plan._is_symbolic or all(isinstance(term.size, int) for term in terms):
+        return []
+    is_padded = lifetimes.storage.target.align > 1
+    what = "Activations" if activations_only else "The peak"
+    unit = "in bytes before alignment" if is_padded else "in bytes"
+
+    def shown(term: Term) -> Dim:
+        return lifetimes.unpadded(term.step, activations_only) if is_padded else term.size
+
+    if plan.peak_bytes is None:
+        whole = maximum(*(binding.substitute(shown(term)) for term in terms[:_MOST_TERMS]))
+        hint = text.paragraph(f"For figures, add {text.dim_flags(binding.open)}")
+        formula = _formula(whole) if len(terms) <= _MOST_TERMS else "a long formula; see --json"
+        return [*text.paragraph(f"{what}, {unit}: {formula}"), *([] if plan.sweep else hint)]
+    lines = text.paragraph(f"{what} here, {unit}: {_formula(shown(ruling_term(terms, binding)))}")
+    for name, value, term in takeovers(terms, binding):
+        node = text.shortened(lifetimes.steps[term.step].name, 50)
+        lines += text.paragraph(f"From {name}={value:,} {node} takes over: {_formula(shown(term))}")
+    return lines
+
+
+def _formula(size: Dim) -> str:
+    formula = str(size)
+    if len(formula) <= _LONGEST_FORMULA:
+        return formula
+    return f"{formula[:_LONGEST_FORMULA]}… (--json has all of it)"
