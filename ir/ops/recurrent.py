@@ -1,0 +1,78 @@
+"""Recurrent layers, and linear attention, which is one."""
+
+from collections.abc import Sequence
+
+from liverange.ir.dims import Dim, Shape, product
+from liverange.ir.dtypes import DType
+from liverange.ir.graph import Node
+from liverange.ir.ops.base import Context, register
+from liverange.ir.ops.typed import Inputs, Typed, divided, nth, present, ranked
+from liverange.ir.tensors import TensorType
+
+
+@register("GRU", "LSTM", "RNN")
+class Recurrent(Typed):
+    """Gives every step's state, then the last hidden and cell states."""
+
+    operands = (0, 1, 2, 5)
+    input_axis = 2
+    """The axis of the weights that meets the input's features, or the hidden state."""
+
+    def shapes(
+        self, ctx: Context, x: TensorType, w: TensorType, r: TensorType, start: TensorType | None
+    ) -> list[Shape]:
+        batch_first = self.attrs.get("layout", 0)
+        first, second, features = ranked(x, 3)
+        steps, batch = (second, first) if batch_first else (first, second)
+        if w.known_shape is not None:
+            wanted = ranked(w, 3)[self.input_axis]
+            ctx.same(features, wanted, f"its weights take {wanted} features")
+        if start is not None and start.known_shape is not None:
+            reason = "its initial state has another batch size, which may be frozen at export"
+            batch = ctx.same(batch, ranked(start, 3)[0 if batch_first else 1], reason)
+        hidden = self.attrs.get("hidden_size") or ranked(r, 3)[self.input_axis]
+        ways = 2 if self.attrs.get("direction") == "bidirectional" else 1
+        if batch_first:
+            return [(batch, steps, ways, hidden), *[(batch, ways, hidden)] * 2]
+        return [(steps, ways, batch, hidden), *[(ways, batch, hidden)] * 2]
+
+    def flops(self, node: Node) -> Dim:
+        x, w, r = self.operand_shapes(node)[:3]
+        return 2 * product(x[:2]) * (product(w) + product(r))
+
+
+@register(domain="com.microsoft")
+class DynamicQuantizeLSTM(Recurrent):
+    input_axis = 1
+
+
+@register("LinearAttention", domain="com.microsoft")
+@register()
+class LinearAttention(Typed):
+    """Gives the result, the last state, and the state after each token."""
+
+    operands = (0, 2, 3)
+    required_outputs = 2
+
+    def output_dtypes(self, inputs: Inputs) -> Sequence[DType]:
+        query = present(inputs[0])
+        return [query.dtype, (nth(inputs, 3) or query).dtype]
+
+    def shapes(
+        self, ctx: Context, query: TensorType, value: TensorType, past: TensorType | None
+    ) -> list[Shape]:
+        batch, length, width = ranked(query, 3)
+        heads = self.attrs["q_num_heads"]
+        value_heads = self.attrs.get("v_num_heads") or self.attrs["kv_num_heads"]
+        key_size = divided(ctx, width, heads, "the query's width")
+        value_size = divided(ctx, ranked(value, 3)[2], value_heads, "the value's width")
+        state = (value_heads, key_size, value_size)
+        window = (self.attrs["state_window"],) if self.attrs.get("state_window") else ()
+        result = (batch, length, max(heads, value_heads) * value_size)
+        return [result, (*window, batch, *state), (batch, length, *state)]
+
+    def flops(self, node: Node) -> Dim:
+        """Decay, the update and the reading each pass over the state once a token."""
+        key_size = node.reads[0].shape[2] // self.attrs["q_num_heads"]
+        total: Dim = 6 * node.writes[0].type.size * key_size
+        return total
