@@ -6,7 +6,8 @@ lowest valley, picks one section of it, and tries each block that could cover it
 
 Every failure comes with a set of sections whose state alone causes it. A choice that changed none
 of them is not to blame, so the search jumps back over it. That is also what keeps the pieces of a
-problem apart once no waiting block joins them.
+problem apart once no waiting block joins them. Failures are remembered, since other choices often
+lead to the same state.
 """
 
 import time
@@ -14,13 +15,14 @@ from collections.abc import Generator
 from operator import attrgetter
 
 from liverange.arena.sections import Sections
-from liverange.arena.terrain import Terrain, members, stretch
+from liverange.arena.terrain import State, Terrain, members, stretch
 from liverange.arena.valleys import DeadEnd, Valley, survey
 
 _Node = Generator["_Node", int, int]
 """A node of the search. It yields its children, and is sent and returns the sections to blame."""
 
 _SOLVED = 0
+_MOST_REFUTED = 20_000
 _FLUSH_BONUS = 2.0
 """Added to a block's weight for each wall that it touches, and again if it is level with it."""
 
@@ -35,6 +37,8 @@ class ExactSearch:
         self.offsets = [0] * len(sections)
         self.weights: list[float] = []
         self.failures: list[float] = []
+        self.refuted: dict[tuple[int, ...], tuple[int, State]] = {}
+        """A valley's last failure: the sections to blame, and their state at the time."""
         by_span: dict[tuple[int, int], list[int]] = {}
         last_alike: dict[tuple[int, int, int], int] = {}
         self.same_span: list[list[int]] = []
@@ -64,6 +68,7 @@ class ExactSearch:
             return None
         terrain.clear(capacity)
         self.failures = failures
+        self.refuted.clear()
         self.weights = list(weights)
         for block, twin in enumerate(self.twin):
             if twin:
@@ -100,6 +105,19 @@ class ExactSearch:
             return stretch(valleys.start - 1, valleys.stop + 1)
 
         valley = min(valleys, key=attrgetter("urgency"))
+        place = (valley.start, valley.stop, valley.level, terrain.inside(valley.start, valley.stop))
+        if place in self.refuted:
+            blame, state = self.refuted[place]
+            if terrain.state(blame) == state:
+                return blame
+        blame = yield from self._branch(valley, valleys)
+        if len(self.refuted) >= _MOST_REFUTED:
+            self.refuted.clear()
+        self.refuted[place] = blame, terrain.state(blame)
+        return blame
+
+    def _branch(self, valley: Valley, valleys: list[Valley]) -> _Node:
+        terrain = self.terrain
         blame = valley.surroundings
         for block in self._in_order(valley):
             cause = yield from self._place(block, valley, valleys)

@@ -17,6 +17,8 @@ _NODES_PER_BLOCK = 2
 _NOISE = 0.3
 _STRIDES = (64, 32, 64, 4, 64, 16, 64, 0, 64, 8, 64)
 """In 64ths of the way from the best height to the goal. Failing at 0 proves the best optimal."""
+_STRIDES_TO_FIT = (64, 64, 64, 32, 64, 64, 64, 64, 64, 8, 64, 64, 64)
+"""When only the goal counts. The shorter ones make a miss end lower."""
 _MEMORY = 0.6
 """The share of its count of failures that a section keeps from one search to the next."""
 
@@ -29,12 +31,14 @@ class Improver:
         self.height = sections.height(offsets)
         self.lower_bound = sections.peak
         self._goal = self.lower_bound
+        self._strides: tuple[int, ...] = _STRIDES
         self._deadline = deadline
         self._tries = self._all_tries()
 
-    def step(self, goal: int) -> None:
+    def step(self, goal: int, must_fit: bool) -> None:
         """One more try at a height of `goal`. Raises TimeoutError at the deadline."""
         self._goal = max(goal, self.lower_bound)
+        self._strides = _STRIDES_TO_FIT if must_fit else _STRIDES
         offsets = next(self._tries)
         if offsets is not None and self.sections.height(offsets) < self.height:
             self.offsets, self.height = offsets, self.sections.height(offsets)
@@ -48,7 +52,7 @@ class Improver:
             yield from greedy
         for turn, offsets in enumerate(self._exact_searches(random)):
             yield offsets
-            if turn % 2:
+            if turn % 3 == 2:
                 yield next(greedy)
 
     def _greedy_retries(self, random: np.random.Generator) -> Iterator[Integers]:
@@ -85,8 +89,7 @@ class Improver:
             yield None if offsets is None else np.array(offsets, self.sections.size.dtype)
 
     def _next_capacity(self, turn: int) -> int:
-        """The goal every other time, else a step toward it, so that a miss still ends lower."""
-        stride = _STRIDES[turn % len(_STRIDES)]
+        stride = self._strides[turn % len(self._strides)]
         return self.height - max(1, (self.height - self._goal) * stride // 64)
 
 

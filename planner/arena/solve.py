@@ -70,7 +70,7 @@ class _Search:
                 f"packing: {-depth * self.unit:,} bytes so far, "
                 f"at least {self.lower_bound * self.unit:,} needed"
             )
-            improver.step(self.goal - piece.base)
+            improver.step(self.goal - piece.base, must_fit=self.goal == self.capacity)
             self.offsets[piece.blocks] = improver.offsets + piece.base
             self.lower_bound = max(self.lower_bound, piece.base + improver.lower_bound)
             heapq.heapreplace(tallest, (-piece.base - improver.height, index))

@@ -8,6 +8,8 @@ from operator import or_
 
 from liverange.arena.sections import Sections
 
+State = tuple[int, int, list[int]]
+
 
 def members(bits: int) -> list[int]:
     """The members of a set, in rising order."""
@@ -57,6 +59,13 @@ class Terrain:
     def inside(self, start: int, stop: int) -> int:
         """The waiting blocks that lie wholly in these sections."""
         return self.waiting & self.after[start] & self.before[stop]
+
+    def state(self, sections: int) -> State:
+        """All that the search could see from the first of these sections to the last."""
+        start = (sections & -sections).bit_length() - 1
+        stop = min(sections.bit_length(), len(self.floor))
+        here = self.waiting & ~(self.before[start] | self.after[stop])
+        return here, here & self.barred, self.floor[start:stop]
 
     def joined(self, border: int) -> bool:
         """Whether a waiting block crosses the border. If none does, each side is on its own."""

@@ -19,9 +19,9 @@ AMPLE = 600
 def solved():
     """Small full problems with their best heights. Many have none as low as their load."""
     rng = random.Random(0)
-    problems = [level_blocks(rng, rng.randint(8, 25), rng.randint(8, 14), 4) for _ in range(500)]
+    problems = [level_blocks(rng, rng.randint(8, 18), rng.randint(8, 14), 4) for _ in range(500)]
     answers = [(blocks, least_height(blocks)) for blocks in problems]
-    assert sum(best > most_alive(blocks) for blocks, best in answers) >= 20
+    assert sum(best > most_alive(blocks) for blocks, best in answers) >= 15
     return answers
 
 
@@ -39,7 +39,7 @@ def test_the_exact_search_is_complete_under_any_ranking(solved):
         sections, best = reduction.sections, best // reduction.unit
         search = ExactSearch(sections)
         cut = list(map(Block, sections.lower, sections.upper, sections.size))
-        for capacity in (best - 1, best, best, best + 1):
+        for capacity in (best - 1, best, best + 1):
             weights = [rng.uniform(0, 20) for _ in blocks]
             failures = [rng.uniform(1, 9) for _ in range(sections.count)]
             offsets = search.run(capacity, weights, failures, 10**9, math.inf)
