@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from liverange.analysis.target import Target
+    from liverange.comparison import Comparison, compare
     from liverange.ir.builder import GraphBuilder
     from liverange.ir.dims import Dim, symbol
     from liverange.ir.dtypes import DType, dtype
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "analysis.target": ["Target"],
+    "comparison": ["Comparison", "compare"],
     "ir.builder": ["GraphBuilder"],
     "ir.dims": ["Dim", "symbol"],
     "ir.dtypes": ["DType", "dtype"],
@@ -50,6 +52,7 @@ _EXPORTS = {
 }
 
 __all__ = [
+    "Comparison",
     "DType",
     "Dim",
     "FileError",
@@ -64,6 +67,7 @@ __all__ = [
     "Target",
     "TensorType",
     "UsageError",
+    "compare",
     "dtype",
     "load",
     "make_op",

@@ -6,10 +6,12 @@ weights are never held in memory and fields that this version of ONNX does not k
 
 from __future__ import annotations
 
+import copy
 import io
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
@@ -22,6 +24,7 @@ from liverange.frontends.onnx.reader import SUFFIXES, _is_text, read_model
 from liverange.frontends.onnx.wire import _DELIMITED, _encode, _Field, _Walk
 from liverange.ir.errors import FileError, LimitError, UsageError
 from liverange.ir.files import PathLike, atomic_file
+from liverange.ir.graph import Graph
 
 if TYPE_CHECKING:
     import onnx
@@ -51,6 +54,14 @@ def save_reordered(origin: OnnxOrigin, steps: Mapping[str, int], path: PathLike)
     with _serialised(origin) as source, data.copied(), atomic_file(path) as output:
         _write(source, order, output)
     return data.warnings
+
+
+def reordered_graph(origin: OnnxOrigin, steps: Mapping[str, int]) -> Graph:
+    """The graph that the saved model loads as."""
+    model, nodes = copy.deepcopy(origin.model), origin.model.graph.node
+    del model.graph.node[:]
+    model.graph.node.extend(nodes[index] for index in node_order(origin.model.graph, steps))
+    return replace(origin, model=model).reload({}, {})
 
 
 def node_order(graph: onnx.GraphProto, steps: Mapping[str, int]) -> list[int]:

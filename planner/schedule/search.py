@@ -49,7 +49,7 @@ def best_schedule(
     own is returned unless another has a lower peak.
     """
     if not problem.tasks:
-        return Schedule((), 0, 0, None)
+        return Schedule((), sum(problem.sizes), sum(problem.sizes), None)
     deadline = Deadline(time_limit)
     links = Links(problem)
     given = min((range(len(problem.tasks)), *starts), key=links.peak)

@@ -158,6 +158,6 @@ def test_sizes_past_64_bits_stay_exact():
     assert best_schedule(huge, 60).peak == 13 * (2**70 + 1)
 
 
-def test_no_tasks():
-    found = best_schedule(Problem((), ()), 1)
-    assert (found.order, found.peak, found.optimal, found.floor_task) == ((), 0, True, None)
+def test_without_tasks_the_inputs_are_the_peak():
+    found = best_schedule(Problem((3, 4), ()), 1)
+    assert (found.order, found.peak, found.optimal, found.floor_task) == ((), 7, True, None)
