@@ -129,7 +129,7 @@ def valid_orders(graph):
 @pytest.mark.parametrize("target", ["plain", "static", "onnxruntime", "pytorch"])
 def test_no_order_plans_lower_than_the_best(target):
     helped = 0
-    for seed in range(12):
+    for seed in range(25):
         graph = random_graph(seed)
         plans = [lr.plan(graph, target=target, order=order) for order in valid_orders(graph)]
         found = lr.compare(graph, target=target)
