@@ -20,10 +20,13 @@ from liverange.ir.progress import report_progress
 from liverange.loading import Inputs, Model, load
 from liverange.report.text import dim_flags
 from liverange.results import FORMAT, Plan, Step
+from liverange.schedule.heuristics import breadth_first, depth_first, greedy
 from liverange.schedule.search import Schedule, best_schedule
 
 if TYPE_CHECKING:
     from liverange.frontends.onnx.importer import OnnxOrigin
+
+_HEURISTICS = {"dfs": depth_first, "bfs": breadth_first, "greedy": greedy}
 
 
 def compare(
@@ -262,19 +265,31 @@ def _in_each_order(
     usage: Usage, wanted: Mapping[str, Order], time_limit: float
 ) -> tuple[dict[str, Usage], Schedule | None]:
     storage = usage.lifetimes.storage
-    usages = {"file": usage}
-    for name, order in wanted.items():
-        if name not in ("file", "best"):
-            report_progress(f"Planning the {name} order")
-            usages[name] = Usage(reordered(usage, order, time_limit), usage.binding)
-    if "best" not in wanted:
-        return usages, None
+    problem = ordering_problem(usage, sized="best" in wanted)
     task = {node: index for index, node in enumerate(storage.nodes)}
-    starts = [[task[node] for node in other.lifetimes.steps] for other in usages.values()]
-    search = best_schedule(ordering_problem(usage), time_limit, starts)
-    report_progress("Planning the best order")
-    best = Lifetimes(storage, [storage.nodes[index] for index in search.order])
-    return {**usages, "best": Usage(best, usage.binding)}, search
+    # Orders often coincide, and on a large graph their lifetimes cost more than the search.
+    known = {tuple(range(len(task))): usage}
+
+    def in_order(indices: tuple[int, ...]) -> Usage:
+        if indices not in known:
+            nodes = [storage.nodes[index] for index in indices]
+            known[indices] = Usage(Lifetimes(storage, nodes), usage.binding)
+        return known[indices]
+
+    usages, search = {}, None
+    for name, order in wanted.items():
+        report_progress(f"Planning the {name} order")
+        if name == "file":
+            usages[name] = usage
+        elif name == "best":
+            search = best_schedule(problem, time_limit, starts=list(known))
+            usages[name] = in_order(search.order)
+        elif name in _HEURISTICS:
+            usages[name] = in_order(_HEURISTICS[name](problem))
+        else:
+            other = Usage(reordered(usage, order, time_limit), usage.binding)
+            usages[name] = known.setdefault(tuple(task[n] for n in other.lifetimes.steps), other)
+    return usages, search
 
 
 def _savable_origin(graph: Graph, usage: Usage) -> OnnxOrigin:
