@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from liverange.ir.ops.base import Op, make_op, register
     from liverange.ir.tensors import TensorType
     from liverange.loading import load
+    from liverange.packing import Arena, pack
     from liverange.planning import plan
     from liverange.results import Plan
 
@@ -47,11 +48,13 @@ _EXPORTS = {
     "ir.ops.base": ["Op", "make_op", "register"],
     "ir.tensors": ["TensorType"],
     "loading": ["load"],
+    "packing": ["Arena", "pack"],
     "planning": ["plan"],
     "results": ["Plan"],
 }
 
 __all__ = [
+    "Arena",
     "Comparison",
     "DType",
     "Dim",
@@ -71,6 +74,7 @@ __all__ = [
     "dtype",
     "load",
     "make_op",
+    "pack",
     "plan",
     "register",
     "symbol",
