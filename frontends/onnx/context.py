@@ -15,10 +15,10 @@ from liverange.frontends.onnx.order import Entry
 from liverange.frontends.onnx.values import Values, text
 from liverange.ir import dtypes
 from liverange.ir.builder import GraphBuilder
-from liverange.ir.dims import Dim
+from liverange.ir.dims import Dim, Unknown, symbol
 from liverange.ir.errors import LimitError
 from liverange.ir.graph import Node
-from liverange.ir.ops.base import LATEST_OPSET, Context, Op, find_op
+from liverange.ir.ops.base import LATEST_OPSET, Op, find_op
 from liverange.ir.tensors import Tensor, TensorType, shape_text
 
 if TYPE_CHECKING:
@@ -56,6 +56,7 @@ class ModelContext:
         self._names: WeakKeyDictionary[GraphBuilder, dict[str, int]] = WeakKeyDictionary()
         self._top_names: dict[str, int] = {}
         self._agreeing: set[tuple[bytes, TensorType]] = set()
+        self._unknowns: dict[str, Dim] = {}
         self._repeated_nodes = 0
 
     def op(
@@ -119,22 +120,21 @@ class ModelContext:
         key = (kind.SerializeToString(), tensor.type)
         if key in self._agreeing:
             return
-        stated: Any = declared.stated_shape(kind)
+        stated = declared.stated_shape(kind)
         if stated is not None and declared.contradicts(stated, tensor.shape):
-            shapes = f"declared {shape_text(stated)} and is {shape_text(tensor.shape)}"
+            shapes = f"declared {declared.stated_text(stated)} and is {shape_text(tensor.shape)}"
             self.stale[tensor.name] = shapes
         else:
             self._agreeing.add(key)
 
     def _completed(self, node: Node, tensor: Tensor, kind: onnx.TypeProto) -> TensorType:
-        context = Context(node.name, node.op, len(node.outputs))
-        # Past the symbols that the node's other outputs took.
-        context.unknown_count = len(node.outputs) > 1 and 100 * (node.outputs.index(tensor) + 1)
-
-        def size(dim: Stated) -> Dim:
-            known = self.dimensions.size(dim)
+        def size(dim: Stated, label: str) -> Dim:
             self.used_declared |= isinstance(dim, int)
-            return context.unknown() if known is None else known
+            if (known := self.dimensions.size(dim)) is not None:
+                return known
+            name = str(dim or self.dimensions.unused_name(tensor.name, label, self._unknowns))
+            fresh = symbol(name, low=0, unknown=Unknown(node.name, node.op.name))
+            return self._unknowns.setdefault(name, fresh)
 
         return declared.completed(tensor.type, kind, size)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,7 @@ from liverange.ir import dtypes
 from liverange.ir.dim_text import parse_dim
 from liverange.ir.dims import Dim, Expr, symbol
 from liverange.ir.errors import UsageError, unknown_name
-from liverange.ir.tensors import TensorType, shape_text
+from liverange.ir.tensors import TensorType
 
 if TYPE_CHECKING:
     import onnx
@@ -34,6 +34,10 @@ def stated_shape(kind: onnx.TypeProto) -> list[Stated] | None:
         return None
     check_rank(len(tensor.shape.dim), "a declared shape")
     return [_stated(dim) for dim in tensor.shape.dim]
+
+
+def stated_text(shape: Iterable[Stated]) -> str:
+    return f"[{', '.join('?' if dim is None else str(dim) for dim in shape)}]"
 
 
 def _stated(dim: onnx.TensorShapeProto.Dimension) -> Stated:
@@ -85,6 +89,7 @@ class Dimensions:
         self.warnings: list[str] = []
         self.overridden = False
         """Whether a given shape contradicts the file, whose other shapes are then stale."""
+        self._zeroed: set[str] = set()
         self._settle_zeros()
         for name, shape in shapes.items():
             self._take_given(name, shape)
@@ -117,16 +122,20 @@ class Dimensions:
             return self._unnamed(name, f"dim{axis}")
         return self.named[dim] if isinstance(dim, str) else dim
 
-    def _unnamed(self, tensor: str, suffix: str) -> Dim:
-        stem = re.sub(r"\W+", "_", tensor).strip("_") or "input"
-        name, count = f"{stem}_{suffix}", 1
-        while name in self.named:
+    def unused_name(self, tensor: str, label: str, others: Container[str] = ()) -> str:
+        """A name for a tensor's dimension that has none, such as `pixels_dim0`."""
+        stem = re.sub(r"\W+", "_", tensor).strip("_") or "tensor"
+        name, count = f"{stem}_{label}", 1
+        while name in self.named or name in others:
             count += 1
-            name = f"{stem}{count}_{suffix}"
-        return self._symbol(name)
+            name = f"{stem}{count}_{label}"
+        return name
 
-    def _symbol(self, name: str) -> Dim:
-        self.named[name] = self.bound.get(name, symbol(name))
+    def _unnamed(self, tensor: str, label: str) -> Dim:
+        return self._symbol(self.unused_name(tensor, label), low=int(tensor not in self._zeroed))
+
+    def _symbol(self, name: str, low: int = 1) -> Dim:
+        self.named[name] = self.bound.get(name, symbol(name, low))
         return self.named[name]
 
     def _meaning(self, name: str) -> Dim:
@@ -151,25 +160,25 @@ class Dimensions:
         stated = self.stated[name]
         if stated is not None and len(stated) != len(shape):
             raise UsageError(
-                f"input {name!r} is {shape_text(stated)}, "  # type: ignore[arg-type]
-                f"so it takes {len(stated)} sizes and not {len(shape)}."
+                f"input {name!r} is {stated_text(stated)}, so it takes {len(stated)} "
+                f"size{'s' * (len(stated) != 1)} and not {len(shape)}."
             )
         for dim, size in zip(stated or (), map(int, shape)):
+            expected: Dim | None = None if isinstance(dim, str) else dim
             if isinstance(dim, str):  # Other inputs with this dimension follow.
-                dim = self.named.setdefault(dim, self.bound.get(dim, size))  # type: ignore[assignment]
-            self.overridden |= dim is not None and dim != size
+                expected = self.named.setdefault(dim, self.bound.get(dim, size))
+            self.overridden |= expected is not None and expected != size
 
     def _settle_zeros(self) -> None:
         """Old converters write 0 for a dynamic size, and runtimes take it for an empty axis."""
-        shapes = {name: shape for name, shape in self.stated.items() if shape}
-        empty = [name for name, shape in shapes.items() if 0 in shape]
-        # No model is made to be run on nothing but empty batches or empty images.
-        is_dynamic = len(empty) == len(shapes) and all(
-            shape[0] == 0 or shape.count(0) > 1 for shape in shapes.values()
-        )
-        for name in empty:
+        for name, shape in self.stated.items():
+            if shape is None or 0 not in shape:
+                continue
+            # No model is made for empty batches or images, but some take an empty cache or list.
+            is_dynamic = len(shape) > 1 and (shape[0] == 0 or shape.count(0) > 1)
             if is_dynamic or name in self.given:
-                self.stated[name] = [dim or None for dim in shapes[name]]
+                self.stated[name] = [dim or None for dim in shape]
+                self._zeroed.add(name)
             if name not in self.given:
                 self.warnings.append(
                     f"input {name!r} declares a size of 0, which is taken as "
@@ -197,17 +206,15 @@ def _is_plain(size: Dim) -> bool:
 
 
 def completed(
-    inferred: TensorType,
-    kind: onnx.TypeProto,
-    size: Callable[[Stated], Dim],
+    inferred: TensorType, kind: onnx.TypeProto, size: Callable[[Stated, str], Dim]
 ) -> TensorType:
-    """An inferred type, with what it lacks taken from the declared one."""
+    """An inferred type, with what it lacks from the declared one. `size` also gets a label."""
     stated = stated_shape(kind)
     sizes = inferred.known_shape
     if sizes is None and stated is not None:
         # A declared 0 is as likely to mean "dynamic" as "empty".
-        sizes = tuple(size(dim or None) for dim in stated)
-    declared = read_type(kind, sizes, lambda: size(None))
+        sizes = tuple(size(dim or None, f"dim{axis}") for axis, dim in enumerate(stated))
+    declared = read_type(kind, sizes, lambda: size(None, "length"))
     if inferred.dtype == dtypes.UNKNOWN or declared.members is not None:
         return declared
     return TensorType(inferred.dtype, sizes)

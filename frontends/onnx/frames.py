@@ -15,6 +15,7 @@ from liverange.ir.builder import NOT_KNOWN, GraphBuilder
 from liverange.ir.errors import GraphError
 from liverange.ir.graph import Graph
 from liverange.ir.ops.base import Conflict, Op
+from liverange.ir.ops.control import ignoring_captures
 from liverange.ir.progress import report_progress
 from liverange.ir.tensors import Role, Tensor, TensorType
 
@@ -73,6 +74,10 @@ class Frame:
         tensors, builder = self.tensors, self.builder
         name = self._enter(entry)
         attributes = self._attributes(entry)
+        if builder is not self.model.builder and (kind := self._constant(entry, attributes)):
+            (constant,) = self._output_names(entry)
+            tensors[entry.outputs[0]] = builder.declare(constant, kind, Role.INPUT)
+            return
         inputs = [tensors.get(source) for source in entry.inputs]
         graphs = subgraphs(attributes) if attributes else None
         if graphs:
@@ -188,40 +193,56 @@ class Frame:
         inputs += filter(None, captures.values())
         if self.builder is self.model.builder:
             # They are on the device throughout, whichever branch runs and however often.
-            for label, kind in self._weights_within(f"{name}/", graphs.items()):
-                inputs.append(self.builder.declare(self._unused(label), kind, Role.WEIGHT))
+            for key, graph in graphs.items():
+                for label, kind in self._weights_of(graph, f"{name}/{key}/"):
+                    inputs.append(self.builder.declare(self._unused(label), kind, Role.WEIGHT))
         caller = replace(self, scope=self.builder.scope)
         attrs: dict[str, Any] = self.model.attributes(attributes)
         for key, graph in graphs.items():
             attrs[key] = Subgraph(caller, graph, f"{name}/{key}", captures)
         attrs["captures"] = len(inputs) - len(entry.inputs)
         op_class, opset = self.model.op_class(entry, self.opsets)
-        return op_class(opset, **attrs)
+        return ignoring_captures(op_class)(opset, **attrs)
 
     def _unused(self, name: str) -> str:
         while name in self.builder.tensors:
             name += "'"
         return name
 
-    def _weights_within(
-        self, prefix: str, graphs: Iterable[tuple[str, onnx.GraphProto]]
+    def _weights_of(self, graph: onnx.GraphProto, prefix: str) -> Iterator[tuple[str, TensorType]]:
+        """The initializers and constants of a subgraph, at any depth."""
+        for name, kind in self.model.initializers(graph):
+            yield prefix + name.lstrip("/"), kind
+        yield from self._weights_in(graph.node, prefix)
+
+    def _weights_in(
+        self, nodes: Iterable[onnx.NodeProto], prefix: str
     ) -> Iterator[tuple[str, TensorType]]:
-        for key, graph in graphs:
-            here = f"{prefix}{key}/"
-            for name, kind in self.model.initializers(graph):
-                yield here + name.lstrip("/"), kind
-            for entry in entries(graph.node):
-                attributes = self._attributes(entry)
-                if entry.op_type == "Constant" and attributes and entry.outputs:
-                    value = self.model.values.constant(attributes[0])
-                    yield here + entry.outputs[0].lstrip("/"), value or NOT_KNOWN
-                inner = f"{here}{entry.label.lstrip('/')}/"
-                yield from self._weights_within(inner, subgraphs(attributes))
+        for entry in entries(nodes):
+            attributes, inner = self._attributes(entry), f"{prefix}{entry.label.lstrip('/')}/"
+            if function := self.model.functions.called_by(entry.proto):
+                callee = self._callee(function, "", attributes, self.builder)
+                yield from callee._weights_in(function.node, inner)
+            elif kind := self._constant(entry, attributes):
+                yield prefix + entry.outputs[0].lstrip("/"), kind
+            for key, graph in subgraphs(attributes):
+                yield from self._weights_of(graph, f"{inner}{key}/")
+
+    def _constant(
+        self, entry: Entry, attributes: Sequence[onnx.AttributeProto]
+    ) -> TensorType | None:
+        is_constant = entry.op_type == "Constant" and entry.proto.domain in ("", "ai.onnx")
+        if is_constant and len(attributes) == len(entry.outputs) == 1 and entry.outputs[0]:
+            return self.model.values.constant(attributes[0])
+        return None
 
 
 @dataclass(eq=False)
 class Subgraph:
-    """A graph attribute, which a control-flow rule builds with the inputs that it chooses."""
+    """A graph attribute, which a control-flow rule builds with the inputs that it chooses.
+
+    What it captures and its own weights belong to the outer graph, so here they are inputs too.
+    """
 
     caller: Frame
     proto: onnx.GraphProto
@@ -265,12 +286,11 @@ class Subgraph:
             frame.declare(name, kind, Role.INPUT)
         for name, kind in weights.items():
             if name not in frame.tensors:
-                frame.declare(name, kind, Role.WEIGHT)
+                frame.declare(name, kind, Role.INPUT)
         made = {text(name) for node in self.proto.node for name in node.output}
         for name, tensor in self.captures.items():
             if name in frame.tensors or name in made:
                 continue  # Another branch captures it, and this one has its own of that name.
             frame.tensors[name] = None
-            if tensor is not None:  # The outer graph counts it, so here it is resident.
-                role = Role.WEIGHT if tensor.role is Role.WEIGHT else Role.INTERMEDIATE
-                frame.declare(name, tensor.type, role)
+            if tensor is not None:
+                frame.declare(name, tensor.type, Role.INPUT)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from liverange.frontends.onnx.context import ModelContext, opsets_of
 from liverange.frontends.onnx.declared import Dimensions
 from liverange.frontends.onnx.frames import Frame
+from liverange.frontends.onnx.notices import import_warnings
 from liverange.frontends.onnx.reader import read_model
 from liverange.frontends.onnx.values import text
 from liverange.ir.dims import Dim
@@ -95,7 +96,7 @@ def _import(origin: OnnxOrigin, trusts_declared: bool = True) -> Graph:
     outputs = list(frame.outputs((value.name for value in graph.output), "the model"))
     if model.used_declared and (model.stale or dimensions.overridden):
         return _import(origin, trusts_declared=False)  # Those that were used may be as wrong.
-    model.builder.warnings[:0] = _warnings(model)
+    model.builder.warnings[:0] = import_warnings(model)
     return model.builder.build(*outputs, origin=origin)
 
 
@@ -104,33 +105,3 @@ def _true_inputs(graph: onnx.GraphProto, given: Mapping[str, object]) -> list[on
     weights = {tensor.name for tensor in graph.initializer}
     weights.update(sparse.values.name for sparse in graph.sparse_initializer)
     return [value for value in graph.input if value.name not in weights or value.name in given]
-
-
-def _warnings(model: ModelContext) -> Iterator[str]:
-    yield from model.dimensions.warnings
-    for op, (node, is_sized) in model.unknown_ops.items():
-        start = f"unknown operator {op} at node {node!r}:"
-        if is_sized:
-            yield f"{start} its outputs have the shapes that the file declares."
-        elif model.trusts_declared:
-            yield f"{start} its size is not known. Declare it in value_info, or register a rule."
-        else:
-            yield f"{start} the declared shapes are stale. Correct them, or register a rule."
-    if model.stale and not model.dimensions.overridden:
-        name, shapes = next(iter(model.stale.items()))
-        more = f", and {len(model.stale) - 1:,} more" if len(model.stale) > 1 else ""
-        yield (
-            f"declared shapes disagree with the inferred ones, which are used: "
-            f"{name!r} is {shapes}{more}."
-        )
-    if model.values.absent and _has_unknown_sizes(model):
-        yield (
-            f"the values of {model.values.absent[0]!r} are not in the file, and may decide a "
-            "shape. Put the model's external data into its folder."
-        )
-
-
-def _has_unknown_sizes(model: ModelContext) -> bool:
-    sizes = {tensor.type.nbytes for tensor in model.builder.tensors.values()}
-    symbolic = (size for size in sizes if size is not None and not isinstance(size, int))
-    return None in sizes or any(symbol.unknown for size in symbolic for symbol in size.symbols)

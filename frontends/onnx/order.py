@@ -28,6 +28,8 @@ class Entry:
     outputs: list[str]
     attributes: list[onnx.AttributeProto]
     captures: Sequence[str] = ()
+    unchecked: Iterator[str] | None = None
+    """While it waits for one name: those after it, so that none is looked up twice."""
 
     @property
     def label(self) -> str:
@@ -81,7 +83,10 @@ def in_order(nodes: Iterable[Entry], defined: Container[str]) -> Iterator[Entry]
         ready = [(entry.index, entry)]
         while ready:
             entry = heapq.heappop(ready)[1]
-            for name in (*entry.inputs, *entry.captures) if entry.captures else entry.inputs:
+            if entry.unchecked is None:
+                needs = [*entry.inputs, *entry.captures] if entry.captures else entry.inputs
+                entry.unchecked = iter(needs)
+            for name in entry.unchecked:
                 if name not in defined and name:
                     waiting.setdefault(name, []).append(entry)
                     break

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from liverange.frontends.onnx import foreign
 from liverange.frontends.onnx.limits import MAX_TEXT_BYTES
+from liverange.frontends.onnx.messages import new_model
 from liverange.frontends.onnx.wire import WireError, nested_too_deeply, strip_weights
 from liverange.ir.errors import FileError
 from liverange.ir.files import PathLike, read_text
@@ -92,17 +93,16 @@ def _read_binary(path: Path, file: BinaryIO) -> onnx.ModelProto:
 
 
 def _parse_slim(file: BinaryIO) -> onnx.ModelProto:
-    slim = strip_weights(file)
-
-    import onnx
     from google.protobuf.message import DecodeError
 
+    slim, model = strip_weights(file), new_model()
     try:
-        return onnx.load_model_from_string(slim)
+        model.ParseFromString(slim)
     except (DecodeError, UnicodeDecodeError):
         # Protobuf does not tell deep nesting from damage. A walk into every message does.
         strip_weights(file, short=0)
         raise WireError from None
+    return model
 
 
 def _read_text_form(path: Path) -> onnx.ModelProto:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,6 +33,16 @@ _CONSTANT_DTYPES = {
     **dict.fromkeys((_STRING, _STRINGS), dtypes.STRING),
 }
 
+# The common dtypes are decoded here, which spares most runs the import of onnx.
+_STRUCT_CODES = {
+    **{"float16": "e", "float32": "f", "float64": "d", "bool": "?"},
+    **{"int8": "b", "uint8": "B", "int32": "i", "int64": "q"},
+}
+_PLAIN_FIELDS = {
+    **{"float32": "float_data", "float64": "double_data", "int64": "int64_data"},
+    **dict.fromkeys(("int8", "uint8", "int32", "bool"), "int32_data"),
+}
+
 
 def text(name: str | bytes) -> str:
     """Protobuf gives bytes for a name that is not UTF-8, and runtimes accept such names."""
@@ -57,8 +68,8 @@ class Values:
     def __init__(self, path: Path | None, read_type: Callable[[onnx.TypeProto], TensorType]):
         self.path = path
         self.read_type = read_type
-        self.absent: list[str] = []
-        """Small integer tensors, which may decide shapes, whose values could not be read."""
+        self.has_absent = False
+        """Whether the values of some small tensor could not be read."""
         self._blank: dict[tuple[int, ...], TensorType] = {}
 
     def tensor(self, proto: onnx.TensorProto) -> TensorType:
@@ -66,8 +77,7 @@ class Values:
         if kind.small_shape is None or kind.dtype.kind in ("other", "complex"):
             return kind
         values = self._elements(proto, kind.dtype, math.prod(kind.small_shape))
-        if values is None and kind.dtype in (dtypes.INT64, dtypes.INT32):
-            self.absent.append(text(proto.name))
+        self.has_absent |= values is None
         return kind.with_values(values)
 
     def sparse(self, proto: onnx.SparseTensorProto) -> TensorType:
@@ -126,15 +136,29 @@ class Values:
         return self._blank[key]
 
     def _elements(self, proto: onnx.TensorProto, dtype: dtypes.DType, count: int) -> Any:
-        from onnx import TensorProto, numpy_helper
-
-        if proto.data_location == _EXTERNAL:
-            size = math.ceil(count * dtype.bits / 8)
-            data = read_external(proto, size, self.path) if self.path else None
-            if data is None:
-                return None
-            proto = TensorProto(data_type=proto.data_type, dims=proto.dims, raw_data=data)
-        try:
-            return numpy_helper.to_array(proto)
-        except (ValueError, TypeError, LookupError):  # Tools strip weights by emptying them.
+        """None without values: the external data is absent, or a tool emptied the tensor."""
+        if proto.data_location != _EXTERNAL:
+            return _decode(proto, dtype, count)
+        size = math.ceil(count * dtype.bits / 8)
+        data = read_external(proto, size, self.path) if self.path else None
+        if data is None:
             return None
+        inline = type(proto)(data_type=proto.data_type, dims=proto.dims, raw_data=data)
+        return _decode(inline, dtype, count)
+
+
+def _decode(proto: onnx.TensorProto, dtype: dtypes.DType, count: int) -> Any:
+    raw = proto.raw_data
+    if raw and dtype.name in _STRUCT_CODES:
+        layout = f"<{count}{_STRUCT_CODES[dtype.name]}"
+        return struct.unpack(layout, raw) if len(raw) == struct.calcsize(layout) else None
+    if not raw and dtype.name in _PLAIN_FIELDS:
+        listed = getattr(proto, _PLAIN_FIELDS[dtype.name])
+        return listed[:] if len(listed) == count else None
+
+    from onnx import numpy_helper
+
+    try:
+        return numpy_helper.to_array(proto)
+    except (ValueError, TypeError, LookupError):
+        return None

@@ -7,6 +7,7 @@ from liverange.ir import dims, dtypes, scalars
 from liverange.ir.dims import Dim, Expr
 from liverange.ir.graph import Graph
 from liverange.ir.ops.base import Context
+from liverange.ir.polynomial import lone_atom
 from liverange.ir.tensors import TensorType
 
 Types = tuple[TensorType, ...]
@@ -47,6 +48,24 @@ def truth(condition: TensorType) -> Dim | None:
     return int(bool(value)) if isinstance(value, int | float) else None
 
 
+def margin_of(condition: Expr) -> Dim | None:
+    """A size that is positive just where a comparison, which is 0 or 1, holds."""
+    if margin := _unclamped(condition):
+        return margin
+    negated = _unclamped(1 - condition)
+    return None if negated is None else 1 - negated
+
+
+def _unclamped(size: Dim) -> Dim | None:
+    """`x` from `min(max(x, 0), 1)`, of which either clamp may have been simplified away."""
+    inner = size
+    for kind, end in (("min", 1), ("max", 0)):
+        outer = lone_atom(inner)
+        if outer and outer.kind == kind and outer.args[1:] == (end,):
+            inner = outer.args[0]
+    return None if inner is size else inner
+
+
 def either(ctx: Context, a: TensorType, b: TensorType, condition: Dim | None) -> TensorType:
     """The type that is `a` where the condition is 1 and `b` where it is 0."""
     if a == b:
@@ -80,6 +99,14 @@ def _either_size(ctx: Context, a: Dim, b: Dim, condition: Dim | None) -> Dim:
         return a
     if condition is None:
         return ctx.unknown(dims.maximum(a, b))
+    margin = margin_of(condition) if isinstance(condition, Expr) else None
+    if margin is not None:  # A branch that clamps a size reads better as what it is.
+        if a - b in (margin, margin - 1):
+            return dims.maximum(a, b)
+        if b - a in (margin, margin - 1):
+            return dims.minimum(a, b)
+        if dims.maximum(margin, 0) in (a - b, b - a):
+            return a
     chosen = dims.select(condition, a, b)
     # The polynomial alone does not show later rules that it is a size.
     least = 1 if dims.less_equal(1, a) and dims.less_equal(1, b) else 0

@@ -11,7 +11,7 @@ from liverange.ir import dims, dtypes
 from liverange.ir.dims import Dim, Expr
 from liverange.ir.errors import ShapeError
 from liverange.ir.graph import Graph, Node
-from liverange.ir.ops.base import Conflict, Context, Op, normal_axis, register, replaced
+from liverange.ir.ops.base import Conflict, Context, Inferred, Op, normal_axis, register, replaced
 from liverange.ir.ops.bodies import Body, Types, adopt, either, output_types, truth
 from liverange.ir.ops.trips import run_loop
 from liverange.ir.tensors import MAX_VALUES, TensorType, Undetermined
@@ -25,13 +25,24 @@ class ControlFlow(Op):
     def own(self, inputs: Sequence[Any]) -> list[Any]:
         return list(inputs[: len(inputs) - self.attrs.get("captures", 0)])
 
-    def body_bytes(self, node: Node, peaks: Sequence[Dim]) -> Dim:
-        return dims.maximum(0, *peaks)
+
+def ignoring_captures(rule: type[Op]) -> type[Op]:
+    """The rule of an operator with subgraphs, shown only its own inputs if it knows of no more."""
+    if issubclass(rule, ControlFlow):
+        return rule
+
+    def infer(self: ControlFlow, ctx: Context, /, *inputs: Any) -> Inferred:
+        return rule.infer(self, ctx, *self.own(inputs))
+
+    members = {"name": rule.name, "domain": rule.domain, "infer": infer}
+    return type(rule.__name__, (rule, ControlFlow), members)
 
 
 @register()
 class If(ControlFlow):
     """A condition on shapes is decided, now or at each binding. Otherwise the larger counts."""
+
+    returns_body_outputs = True
 
     def infer(self, ctx: Context, /, *inputs: Any, **_: Any) -> Types:
         condition = truth(inputs[0])
@@ -68,12 +79,10 @@ class If(ControlFlow):
         return adopt(ctx, branch)
 
     def body_bytes(self, node: Node, peaks: Sequence[Dim]) -> Dim:
-        # A branch writes its results straight into the node's outputs, which count already.
-        written = sum(tensor.type.nbytes or 0 for tensor in node.writes)
         condition = truth(node.reads[0].type)
         if isinstance(condition, Expr) and len(peaks) == 2:
-            return dims.maximum(dims.select(condition, *peaks) - written, 0)
-        return dims.maximum(*(peak - written for peak in peaks), 0)
+            return dims.select(condition, *peaks)
+        return dims.maximum(*peaks)
 
 
 def _build_both(branches: Iterable[Body]) -> list[Graph | ShapeError]:
@@ -130,6 +139,8 @@ def _stacked(row: TensorType, axis: int, count: Dim) -> TensorType:
 @register()
 class SequenceMap(ControlFlow):
     """Its body is inferred once for each distinct row of members."""
+
+    returns_body_outputs = True
 
     def infer(self, ctx: Context, /, *inputs: Any, **_: Any) -> Types:
         results: dict[Types, Types] = {}

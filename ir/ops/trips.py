@@ -12,9 +12,8 @@ from liverange.ir.dims import Dim, Expr
 from liverange.ir.errors import ShapeError
 from liverange.ir.graph import Graph
 from liverange.ir.ops.base import Conflict, Context
-from liverange.ir.ops.bodies import Body, Types, adopt, output_types, truth
+from liverange.ir.ops.bodies import Body, Types, adopt, margin_of, output_types, truth
 from liverange.ir.ops.growth import Trip
-from liverange.ir.polynomial import lone_atom
 from liverange.ir.tensors import TensorType
 
 MAX_FOLLOWED_TRIPS = 1024
@@ -125,7 +124,7 @@ def _ends(loop: _Loop, trip: Trip, graph: Graph) -> list[Dim] | None:
     # Without a first condition the specification ignores the body's, and ONNX Runtime does not.
     if going == 0 and loop.condition is not None:
         return [*ends, 1]
-    margin = _margin(going) if isinstance(going, Expr) else None
+    margin = margin_of(going) if isinstance(going, Expr) else None
     if margin is None or loop.condition is None:
         return None
     start = trip.size_at(margin, 0)
@@ -133,24 +132,6 @@ def _ends(loop: _Loop, trip: Trip, graph: Graph) -> list[Dim] | None:
     if not isinstance(fall, int) or fall <= 0:
         return None
     return [*ends, 1 + dims.maximum(dims.ceil_divide(start, fall), 0)]
-
-
-def _margin(condition: Expr) -> Dim | None:
-    """A size that is positive just where a comparison, which is 0 or 1, holds."""
-    if margin := _unclamped(condition):
-        return margin
-    negated = _unclamped(1 - condition)
-    return None if negated is None else 1 - negated
-
-
-def _unclamped(size: Dim) -> Dim | None:
-    """`x` from `min(max(x, 0), 1)`, of which either clamp may have been simplified away."""
-    inner = size
-    for kind, end in (("min", 1), ("max", 0)):
-        outer = lone_atom(inner)
-        if outer and outer.kind == kind and outer.args[1:] == (end,):
-            inner = outer.args[0]
-    return None if inner is size else inner
 
 
 def _bounded(loop: _Loop, trip: Trip, graph: Graph) -> Dim:

@@ -1,0 +1,69 @@
+"""What a user should know about how their file was read."""
+
+from collections.abc import Iterator
+
+from liverange.frontends.onnx.context import ModelContext
+from liverange.frontends.onnx.fallback import UnknownOp
+from liverange.ir.builder import GraphBuilder
+from liverange.ir.dims import symbols_of
+from liverange.ir.graph import Node
+from liverange.ir.ops.bodies import truth
+from liverange.ir.tensors import Role, Tensor
+
+
+def import_warnings(model: ModelContext) -> Iterator[str]:
+    yield from model.dimensions.warnings
+    for op, (node, is_sized) in model.unknown_ops.items():
+        start = f"unknown operator {op} at node {node!r}:"
+        if is_sized:
+            yield f"{start} its outputs have the shapes that the file declares."
+        elif model.trusts_declared:
+            yield f"{start} its size is not known. Declare it in value_info, or register a rule."
+        else:
+            yield f"{start} the declared shapes are stale. Correct them, or register a rule."
+    if model.stale and not model.dimensions.overridden:
+        name, shapes = next(iter(model.stale.items()))
+        more = f", and {len(model.stale) - 1:,} more" if len(model.stale) > 1 else ""
+        yield (
+            f"declared shapes disagree with the inferred ones, which are used: "
+            f"{name!r} is {shapes}{more}."
+        )
+    if undecided := [node for node in model.builder.nodes if _is_undecided(node)]:
+        more = f" and {len(undecided) - 1:,} more" if len(undecided) > 1 else ""
+        yield f"data chooses the branch of If {undecided[0].name!r}{more}: the larger is counted."
+    if model.values.has_absent and (found := _missed_values(model.builder)):
+        yield (
+            f"the values of {found[0].name!r} are not in the file, and node {found[1].name!r} "
+            "needs them for a shape. Put the model's external data into its folder."
+        )
+
+
+def _is_undecided(node: Node) -> bool:
+    return len(node.bodies) == 2 and node.op.name == "If" and truth(node.reads[0].type) is None
+
+
+def _missed_values(builder: GraphBuilder) -> tuple[Tensor, Node] | None:
+    """A small weight without values, and the first node whose shape is unknown for that."""
+    weights = (tensor for tensor in builder.tensors.values() if tensor.role is Role.WEIGHT)
+    sources = {tensor: tensor for tensor in weights if _lacks_values(tensor)}
+    for node in builder.nodes:
+        source = next((sources[tensor] for tensor in node.inputs if tensor in sources), None)
+        if source is None or isinstance(node.op, UnknownOp):
+            continue
+        if _loses_a_size(node):
+            return source, node
+        if all(tensor in sources or tensor.type.value for tensor in node.reads):
+            sources.update((tensor, source) for tensor in node.writes if _lacks_values(tensor))
+    return None
+
+
+def _lacks_values(tensor: Tensor) -> bool:
+    kind = tensor.type
+    return kind.small_shape is not None and kind.size != 0 and None in (kind.value or (None,))
+
+
+def _loses_a_size(node: Node) -> bool:
+    if any(tensor.type.nbytes is None for tensor in node.writes):
+        return all(tensor.type.nbytes is not None for tensor in node.reads)
+    found = symbols_of(tensor.type.nbytes or 0 for tensor in node.writes).values()
+    return any(symbol.unknown and symbol.unknown.node == node.name for symbol in found)
