@@ -22,6 +22,7 @@ MAX_DIGITS = 60
 
 _TOO_LARGE = 10**MAX_DIGITS
 _FIGURES = ("lower", "upper", "size")
+_TOTALS = ("total", "totals", "grand total", "sum")
 _SEPARATORS = ",;\t| "
 _HEADER_WITHIN_LINES = 50
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}([,.'’_ \xa0\u202f])\d{3}(\1\d{3})*", re.ASCII)
@@ -102,7 +103,7 @@ def read_buffer_file(path: PathLike) -> BufferList:
         first = text.strip().partition("\n")[0]
         raise FileError(
             f"{path} has no header that names the columns id, lower, upper and size. "
-            f"Its first line is {_quoted(first)}."
+            + (f"Its first line is {_quoted(first)}." if first else "It is empty.")
         )
     buffers = BufferList()
     if ignored := sorted(set(header.names) - {"", "id", "alignment", *_FIGURES}):
@@ -182,8 +183,14 @@ def _add_row(buffers: BufferList, header: _Header, cells: list[str]) -> None:
     name = row.get("id") if "id" in header.names else str(len(buffers.blocks))
     if not name:
         raise ValueError("the id is missing.")
+    if name.lower().strip(": ") in _TOTALS and _is_total(block, buffers):
+        raise ValueError("this is the total of the rows above it. Take it out, or rename it.")
     # A saved id that a spreadsheet would take for a formula has an apostrophe before it.
     buffers.add(name[1:] if re.match("'[-=+@]", name) else name, block)
+
+
+def _is_total(block: Block, above: BufferList) -> bool:
+    return len(above.blocks) > 1 and block.size == sum(b.size for b in above.blocks.values())
 
 
 def _number(column: str, cell: str, separator: str) -> int:
@@ -202,10 +209,14 @@ def _number(column: str, cell: str, separator: str) -> int:
         return int(cell.replace(mark, ""))
     if re.fullmatch("0x[0-9a-f]+", cell.lower()):
         return int(cell, 16)
-    if re.fullmatch(r"[\d.,]+e\+?\d+", cell.lower()):
-        raise ValueError(
-            f"{column} is {cell!r}, which a spreadsheet may have rounded. Save all of its digits."
-        )
+    if scientific := re.fullmatch(r"(\d+)(?:[.,](\d+))?e\+?(\d{1,2})", cell.lower()):
+        digits, exponent = scientific[2] or "", int(scientific[3])
+        if len(digits) < exponent:
+            raise ValueError(
+                f"{column} is {cell!r}, which a spreadsheet may have rounded. Save all its digits."
+            )
+        if not digits[exponent:].strip("0"):
+            return int(scientific[1] + digits[:exponent])
     if column == "size" and re.fullmatch(r"\d+\s*([kmgtpe]i?)?b", cell.lower()):
         with suppress(UsageError):
             return parse_size(cell)
