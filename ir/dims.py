@@ -36,6 +36,7 @@ __all__ = [
     "Shape",
     "Substitution",
     "Unknown",
+    "cancelled",
     "ceil_divide",
     "equal",
     "exact_quotient",
@@ -99,7 +100,48 @@ def is_equal(a: Dim, b: Dim) -> Dim:
 
 def select(condition: Dim, then: Dim, otherwise: Dim) -> Dim:
     """`then` where the condition is 1, `otherwise` where it is 0."""
+    for chosen, base, change in (
+        (condition, otherwise, then - otherwise),
+        (1 - condition, then, otherwise - then),
+    ):
+        ramp = _as_ramp(chosen, change)
+        if ramp is not None:
+            return base + ramp
     return otherwise + condition * (then - otherwise)
+
+
+def _as_ramp(condition: Dim, change: Dim) -> Dim | None:
+    """`condition * change` as a `max`, where the condition compares what the change is made of."""
+    step = lone_atom(condition)
+    if step is None or step.kind != "min" or step.args[1:] != (1,):
+        return None
+    gap = excess = step.args[0]  # It is never negative, and the condition is `gap > 0`.
+    if (inner := lone_atom(excess)) and inner.kind == "max" and inner.args[1:] == (0,):
+        gap = inner.args[0]
+    if excess != gap and exact_quotient(_in_ramps(change), _in_ramps(excess)) is not None:
+        return change  # It is 0 anyway where the condition is.
+    for part in (gap, gap - 1):
+        if (slope := exact_quotient(change, part)) is not None:
+            return slope * maximum(part, 0)
+    return None
+
+
+def cancelled(size: Dim) -> Dim:
+    """The size without choices that undo each other, as in `min(n, 4) + max(n - 4, 0)`."""
+    return min(size, _in_ramps(size), key=lambda found: len(str(found)))
+
+
+@memoised
+def _in_ramps(size: Dim) -> Dim:
+    """The size with each choice between two written through `max(gap, 0)`, in one way only."""
+    ramps: dict[Atom, Dim] = {}
+    for factor in (factor for monomial, _ in terms_of(size) for factor in monomial):
+        if factor.kind in ("min", "max") and len(factor.args) == 2:
+            a, b = factor.args
+            a, b = (a, b) if next(iter(terms_of(a - b)))[1] > 0 else (b, a)
+            ramp = maximum(a - b, 0)
+            ramps[factor] = b + ramp if factor.kind == "max" else a - ramp
+    return Substitution({}, ramps)(size) if ramps else size
 
 
 def minimum(*dims: Dim) -> Dim:
@@ -169,11 +211,13 @@ def floor_divide(a: Dim, b: Dim) -> Dim:
     if isinstance(b, int):
         return a // b
     low, high = range_of(a)
-    if b.low < 0:
-        return from_atom(atom("//", (a, b), -math.inf, math.inf))
+    # A divisor of 0 comes only from an empty tensor, and must not break a formula.
+    if not never_negative(b):
+        return from_atom(atom("//", (a, b + is_equal(b, 0)), -math.inf, math.inf))
     if low >= 0 and never_negative(b - a - 1):
         return 0
-    # A divisor of 0 comes only from an empty tensor, and must not break a formula.
+    if high < 0 and never_negative(maximum(b, 1) + a):
+        return -1
     return from_atom(atom("//", (a, maximum(b, 1)), min(low, 0), max(high, 0)))
 
 
@@ -198,6 +242,8 @@ def _divide_by_number(a: Dim, divisor: int) -> Dim:
     whole, rest = _multiples(a, divisor)
     if isinstance(rest, int):
         return whole
+    if rest.terms[0][1] < 0:  # Rounding up has one form, however an exporter spells it.
+        return whole - (divisor - 1 - rest) // divisor
     common = math.gcd(divisor, *(c for monomial, c in rest.terms if monomial))
     if common > 1:
         return whole + from_terms({m: c // common for m, c in rest.terms}) // (divisor // common)
@@ -230,9 +276,9 @@ def modulo(a: Dim, b: Dim) -> Dim:
 class Substitution:
     """Puts numbers, or other sizes, in the place of named symbols, and remembers its answers."""
 
-    def __init__(self, values: Mapping[str, Dim]) -> None:
+    def __init__(self, values: Mapping[str, Dim], atoms: Mapping[Atom, Dim] | None = None) -> None:
         self.values = values
-        self._known: dict[Expr | Atom, Dim] = {}
+        self._known: dict[Expr | Atom, Dim] = dict(atoms.items()) if atoms else {}
 
     def __call__(self, dim: Dim) -> Dim:
         if isinstance(dim, int):

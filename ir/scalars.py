@@ -125,6 +125,8 @@ def select(condition: Scalar, then: Scalar, otherwise: Scalar) -> Scalar:
         return then if condition else otherwise
     if then == otherwise:
         return then
+    if isinstance(condition, Expr) and isinstance(then, Dim) and isinstance(otherwise, Dim):
+        return dims.select(condition, then, otherwise)
     return add(otherwise, multiply(condition, subtract(then, otherwise)))
 
 

@@ -1,14 +1,14 @@
 """Attention in one node, as ONNX and ONNX Runtime define it, and rotary embeddings."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from liverange.ir import dims
 from liverange.ir.dims import Dim, Shape, product
 from liverange.ir.dtypes import INT32, DType
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import Context, register, replaced
-from liverange.ir.ops.typed import Inputs, Typed, divided, nth, present, ranked, size_in
+from liverange.ir.ops.typed import Inputs, Operands, Typed, divided, nth, present, ranked, size_in
 from liverange.ir.tensors import TensorType
 
 MICROSOFT = "com.microsoft"
@@ -45,6 +45,12 @@ def _after(ctx: Context, past: TensorType | None, new: Heads) -> Heads:
     return new._replace(length=old.length + new.length)
 
 
+def _unfused_values(query: Heads, keys: Dim, value_size: Dim, masked: bool) -> Dim:
+    """What ONNX Runtime's attention holds: scores, the result head by head, and a full mask."""
+    per_query = query.heads * (keys + value_size) + keys * masked
+    return query.batch * query.length * per_query
+
+
 class Attending(Typed):
     """Queries, keys and values in, and the result, both caches and the scores out."""
 
@@ -65,12 +71,15 @@ class Attending(Typed):
         length = caches[0].shape[-2] if caches and caches[0] else key.length
         return 2 * query.batch * query.heads * query.length * length * (query.size + value.size)
 
+    def node_parts(self, node: Node) -> tuple[Heads, Heads, Heads]:
+        given = [tensor and tensor.type for tensor in node.inputs]
+        return self.parts(Context(node.name, self, 0), *self.pick(given))
 
-@register("FlexAttention", domain="ai.onnx.preview")
+
 @register()
 class Attention(Attending):
     dtypes = (0, 0, 2, 0)
-    operands = (0, 1, 2, 4, 5)
+    operands: ClassVar[Operands] = (0, 1, 2, 4, 5)
 
     def parts(
         self, ctx: Context, q: TensorType, k: TensorType, v: TensorType, *past: TensorType | None
@@ -79,7 +88,26 @@ class Attention(Attending):
         key, value = (heads_of(ctx, x, self.attrs.get("kv_num_heads")) for x in (k, v))
         ctx.same(query.size, key.size, "queries and keys differ in head size")
         ctx.same(key.length, value.length, "keys and values differ in length")
-        return query, _after(ctx, past[0], key), _after(ctx, past[1], value)
+        past_key, past_value = past or (None, None)
+        return query, _after(ctx, past_key, key), _after(ctx, past_value, value)
+
+
+@register(domain="ai.onnx.preview")
+class FlexAttention(Attention):
+    """Further inputs are what its subgraphs read. Those only change scores, in a fused kernel."""
+
+    operands = (0, 1, 2)
+
+    def scratch(self, node: Node, runtime: str) -> Dim:
+        """The scores, and a mask of floats unless it is given one that it need not change."""
+        if runtime != "onnxruntime" or self.name != "Attention":
+            return 0
+        query, key, _ = self.node_parts(node)
+        mask = node.inputs[3] if len(node.inputs) > 3 else None
+        values = product(query[:3]) * key.length
+        if self.attrs.get("is_causal") or (mask and mask.dtype.kind == "bool"):
+            values += mask.type.size if mask else query.length * key.length
+        return node.reads[0].dtype.nbytes(values)
 
 
 @register(domain=MICROSOFT)
@@ -107,6 +135,19 @@ class MultiHeadAttention(Attending):
         if x.rank == 5:  # Two or three of them, packed.
             return Heads(x.shape[0], x.shape[2], x.shape[1], x.shape[4])
         return heads_of(ctx, x, self.attrs["num_heads"])
+
+    def scratch(self, node: Node, runtime: str) -> Dim:
+        """Its inputs head by head, and all the scores unless it can work on them in tiles."""
+        if runtime != "onnxruntime" or self.name != "MultiHeadAttention":
+            return 0
+        query, key, value = self.node_parts(node)
+        sizes = [x.type.size for x in node.inputs[:3] if x and x.type.rank != 4]
+        causal = bool(self.attrs.get("unidirectional"))
+        is_plain = not (causal or any(node.inputs[4:]) or any(node.outputs[1:]))
+        if is_plain and len(sizes) == 3 and query.size == value.size:
+            # A bias is added to one input after another, each time into a further copy.
+            return 4 * (sum(sizes) + sizes[-1] * any(node.inputs[3:4]))
+        return 4 * (sum(sizes) + _unfused_values(query, key.length, value.size, causal))
 
 
 @register(domain=MICROSOFT)
@@ -162,6 +203,22 @@ class GroupQueryAttention(Attending):
         if ctx.output_count > 3:
             shapes.append(query._replace(size=size_in(ctx, inputs[4], key.length)))
         return shapes
+
+    def scratch(self, node: Node, runtime: str) -> Dim:
+        """Its inputs head by head and rotated, and all the scores unless it can work in tiles."""
+        if runtime != "onnxruntime":
+            return 0
+        x, result = node.reads[0], node.writes[0].type
+        copies = [tensor.type.nbytes or 0 for tensor in node.inputs[:3] if tensor]
+        total = sum(copies) + sum(copies[:2]) * bool(self.attrs.get("do_rotary"))
+        is_half = x.dtype.bits == 16
+        reshapes_scores = self.attrs.get("softcap") or self.attrs.get("smooth_softmax", 0) > 0
+        if is_half or reshapes_scores or any(node.inputs[11:12]) or any(node.outputs[3:]):
+            cache = node.outputs[1] if len(node.outputs) > 1 else None
+            length = cache.shape[2] if cache else x.shape[1]
+            scores = product(x.shape[:2]) * self.attrs["num_heads"] * length
+            total += 4 * (scores + result.size * is_half)
+        return total
 
 
 def _grouped(
@@ -224,6 +281,17 @@ class ProjectedAttention(Typed):
         widths = self.attrs.get("qkv_hidden_sizes") or [weights[1] // 3] * 3
         per_token: Dim = product(weights) + total * (widths[0] + widths[2])
         return 2 * x[0] * x[1] * per_token
+
+    def scratch(self, node: Node, runtime: str) -> Dim:
+        """The three projections, and what attention holds without tiles."""
+        if runtime != "onnxruntime":
+            return 0
+        (batch, length, _), weights, *past = self.operand_shapes(node)
+        heads, total = self.attrs["num_heads"], length + (past[0][3] if past else 0)
+        mask = node.inputs[3] if self.name == "Attention" and len(node.inputs) > 3 else None
+        masked = bool(self.attrs.get("unidirectional") or (mask and mask.type.rank > 2))
+        query = Heads(batch, heads, length, node.writes[0].shape[2] // heads)
+        return 4 * (batch * length * weights[1] + _unfused_values(query, total, query.size, masked))
 
 
 @register(domain=MICROSOFT)

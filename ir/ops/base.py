@@ -11,10 +11,11 @@ from functools import cache
 from typing import Any, ClassVar, Protocol, TypeVar
 
 from liverange.ir import dims
-from liverange.ir.dims import Dim, Shape, Unknown
+from liverange.ir.dims import Dim, Expr, Shape, Unknown
 from liverange.ir.errors import unknown_name
+from liverange.ir.facts import Facts, unless_empty
 from liverange.ir.graph import Graph, Node
-from liverange.ir.polynomial import range_of
+from liverange.ir.polynomial import from_atom, range_of
 from liverange.ir.tensors import Tensor, TensorType, Undetermined
 
 LATEST_OPSET = 1_000
@@ -50,6 +51,8 @@ class Op:
     """Whether its first output may take the storage of a dying input of the same shape."""
     random: ClassVar[bool] = False
     """Whether equal inputs may give different outputs, so that it is never folded."""
+    never_saved: ClassVar[bool] = False
+    """Whether a backward pass that needs its output makes it again."""
     returns_body_outputs: ClassVar[bool] = False
     """Whether a body's outputs are the node's own, so that its peak leaves them out."""
 
@@ -113,7 +116,7 @@ class Backward(Protocol):
     def grad(self) -> Tensor:
         """The gradient of the first output."""
 
-    def emit(self, op: Op, *inputs: Tensor) -> Tensor: ...
+    def emit(self, op: Op, *inputs: Tensor, overwrites: int | None = None) -> Tensor: ...
 
     def emit_all(self, op: Op, *inputs: Tensor) -> Sequence[Tensor]:
         """All outputs of a node. Asked again for another input, it is not emitted again."""
@@ -128,13 +131,22 @@ class Context:
         self.bodies: list[Graph] = []
         self.warnings: list[str] = []
         self.unknown_count = 0
+        self.facts = Facts()
 
     def run(self, inputs: Sequence[TensorType | None]) -> tuple[TensorType, ...]:
         given = list(inputs)
         while given and given[-1] is None:
             given.pop()
+        for kind in filter(None, given):
+            for size in kind.known_shape or ():
+                self.facts.state(size)
         result = self.op.infer(self, *given)
-        return (result,) if isinstance(result, TensorType) else tuple(result)
+        types = (result,) if isinstance(result, TensorType) else tuple(result)
+        return tuple(map(self._simplified, types)) if self.facts else types
+
+    def _simplified(self, kind: TensorType) -> TensorType:
+        shape = kind.known_shape and tuple(map(self.facts.simplify, kind.known_shape))
+        return TensorType(kind.dtype, shape, kind.value, kind.members)
 
     def unknown(self, bound: Dim | None = None, low: int = 0) -> Dim:
         """A new symbol, named after the node, for a size that data decides."""
@@ -162,11 +174,13 @@ class Context:
 
     def require_at_least(self, size: Dim, least: Dim, reason: str) -> None:
         if not dims.less_equal(least, size):
-            self.require_zero([dims.minimum(size - least, 0)], reason)
+            self.require_zero([self.facts.simplify(dims.minimum(size - least, 0))], reason)
+            self.facts.state(size - least)
 
     def same(self, a: Dim, b: Dim, reason: str) -> Dim:
         """Require two sizes to be equal, and return the better known."""
         if a != b:
+            a, b = self.facts.simplify(a), self.facts.simplify(b)
             self.require_zero([a - b], reason)
         return min(a, b, key=_vagueness)
 
@@ -180,16 +194,31 @@ class Context:
         return tuple(result)
 
     def _broadcast_sizes(self, a: Dim, b: Dim) -> Dim:
+        if a != b:
+            a, b = self.facts.simplify(a), self.facts.simplify(b)
         if a == b or a == 1 or b == 1:
             return b if a == 1 else a
         self.require_zero([a - b, a - 1, b - 1], "the shapes do not broadcast")
         for size in sorted((a, b), key=_vagueness):
             if dims.equal(size, 1) is False:
                 return size
-        if dims.equal(a, b):
-            return min(a, b, key=_vagueness)
-        # An empty axis wins over one of size 1.
-        return dims.maximum(a, b) * dims.maximum(dims.minimum(a, b, 1), 0)
+        plain, other = sorted((a, b), key=_vagueness)
+        if dims.equal(plain, unless_empty(other, plain)):
+            return plain  # An empty axis wins over one of size 1.
+        (x, x_filled), (y, y_filled) = _unless_zero(a), _unless_zero(b)
+        if _vagueness(other)[0]:  # Data decides it, so this is a bound in any case.
+            return dims.maximum(x, y)
+        return dims.maximum(x, y) * dims.maximum(dims.minimum(x_filled, y_filled), 0)
+
+
+def _unless_zero(size: Dim) -> tuple[Dim, Dim]:
+    """A size as a product of itself and a switch, so that a row of broadcasts does not nest."""
+    if isinstance(size, Expr) and len(size.terms) == 1:
+        for factor in map(from_atom, size.terms[0][0]):
+            rest = size // factor
+            if range_of(factor) == (0, 1) and dims.less_equal(factor, rest):
+                return rest, factor
+    return size, dims.minimum(size, 1)
 
 
 def _vagueness(size: Dim) -> tuple[bool, int]:

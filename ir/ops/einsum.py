@@ -87,6 +87,11 @@ class Einsum(Op):
         lacks = any(have == 1 and want != 1 for have, want in zip(grad.shape, shape))
         return back.emit(Expand(shape=shape), grad) if lacks else grad
 
+    def scratch(self, node: Node, runtime: str) -> Dim:
+        """The result is copied to the output. Copies of the operands are not counted."""
+        is_general = runtime == "onnxruntime" and self.name == "Einsum"
+        return node.writes[0].type.nbytes or 0 if is_general else 0
+
 
 @register()
 class MatMul(Einsum):
@@ -113,9 +118,10 @@ class BiasedProduct(MatMul):
 @register()
 class Gemm(BiasedProduct):
     def terms(self, ranks: Sequence[int]) -> tuple[list[str], str]:
-        left = "km" if self.attrs.get("transA") else "mk"
+        rows = "m" * (ranks[0] > 1)
+        left = f"k{rows}" if self.attrs.get("transA") else f"{rows}k"
         right = "nk" if self.attrs.get("transB") else "kn"
-        return expand_equation(f"{left},{right}->mn", *ranks[:2])
+        return expand_equation(f"...{left},{right}->...{rows}n", *ranks[:2])
 
     def gradient(self, back: Backward, index: int) -> Tensor:
         grad = back.grad if index == 2 else super().gradient(back, index)

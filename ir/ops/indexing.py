@@ -1,12 +1,14 @@
 """Reading and writing elements at given indices."""
 
+from collections.abc import Callable
 from typing import Any
 
 from liverange.ir import dtypes, scalars
-from liverange.ir.dims import Dim, Shape
+from liverange.ir.dims import Dim, Shape, product
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import Conflict, Context, normal_axis, register, replaced
 from liverange.ir.ops.typed import Typed, size_in
+from liverange.ir.scalars import Scalar
 from liverange.ir.tensors import Array, TensorType
 
 
@@ -84,8 +86,12 @@ class GatherND(Typed):
             return None
         return data.array()[tuple(places.reshape(-1, places.shape[-1]).T)]
 
+    def scratch(self, node: Node, runtime: str) -> Dim:
+        """An int64 offset for each row of indices."""
+        return 8 * product(node.reads[1].shape[:-1]) if runtime == "onnxruntime" else 0
 
-_REDUCTIONS = {
+
+_REDUCTIONS: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
     "none": lambda old, new: new,
     "add": scalars.add,
     "mul": scalars.multiply,
@@ -109,7 +115,7 @@ class Scattering(Typed):
             return None
         elements = list(data.elements())
         numbered = np.arange(len(elements)).reshape(data.small_shape or ())
-        combine = _REDUCTIONS[self.attrs.get("reduction", "none")]
+        combine = _REDUCTIONS.get(self.attrs.get("reduction", "none"), lambda old, new: None)
         for at, update in zip(self.positions(numbered, places).ravel(), updates.elements()):
             elements[at] = combine(elements[at], update)
         return elements
@@ -123,11 +129,19 @@ class ScatterElements(Scattering):
     def positions(self, numbered: Array, places: Array) -> Any:
         return numbered[_along(places, self.attrs.get("axis", 0))]
 
+    def scratch(self, node: Node, runtime: str) -> Dim:
+        """An int64 copy of the indices."""
+        return 8 * node.reads[1].type.size if runtime == "onnxruntime" else 0
+
 
 @register()
 class ScatterND(Scattering):
     def positions(self, numbered: Array, places: Array) -> Any:
         return numbered[tuple(places.reshape(-1, places.shape[-1]).T)]
+
+    def scratch(self, node: Node, runtime: str) -> Dim:
+        """An int64 offset for each row of indices."""
+        return 8 * product(node.reads[1].shape[:-1]) if runtime == "onnxruntime" else 0
 
 
 @register("ReverseSequence", "TensorScatter", "Trilu")

@@ -1,7 +1,10 @@
 """Operators that give the same elements another shape or order."""
 
+from typing import ClassVar
+
 from liverange.ir import dims
 from liverange.ir.dims import Dim, product
+from liverange.ir.facts import unless_empty
 from liverange.ir.ops.base import (
     KERNELS,
     Backward,
@@ -17,7 +20,7 @@ from liverange.ir.tensors import Tensor, TensorType, Undetermined
 
 @register()
 class Identity(Op):
-    view = View.FLAT
+    view: ClassVar[View | None] = View.FLAT
 
     def infer(self, ctx: Context, x: TensorType) -> TensorType:
         return x
@@ -63,18 +66,32 @@ class Reshape(Reshaping):
         open_axes = [axis for axis, size in enumerate(asked) if size in (None, -1)]
         if x.known_shape is None:
             return list(ctx.shape(None if size == -1 else size for size in asked))
+        asked = [size and self._plainer(ctx, size, x) for size in asked]
         # The count of elements settles one open size: the -1 if there is one.
         settled = asked.index(-1) if -1 in asked else open_axes[-1] if open_axes else None
-        shape = [
-            1 if axis == settled else ctx.unknown(x.size) if size is None else size
-            for axis, size in enumerate(asked)
-        ]
+        shape = [1 if size is None or size == -1 else size for size in asked]
+        for axis in open_axes:
+            if axis != settled:  # Each may take what is left, so that no element is lost.
+                shape[axis] = ctx.unknown(_quotient(x.size, product(shape) or 1))
         reason = f"it cannot take the shape {asked}, which may have a size frozen at export"
         given = product(shape)
         if settled is not None and given != 0:
-            shape[settled] = x.size // given
+            exact = dims.exact_quotient(x.size, given)
+            shape[settled] = _quotient(x.size, given) if exact is None else exact
         ctx.require_zero([product(shape) - x.size], reason)
         return shape
+
+    def _plainer(self, ctx: Context, size: Dim, x: TensorType) -> Dim:
+        """Exporters spell sizes with divisions that round towards zero, which only an empty
+        input tells from the input's own sizes."""
+        size = ctx.facts.simplify(size)
+        plain = unless_empty(size, *x.shape)
+        return ctx.same(plain, size, "its input is empty, and its new shape is for one that is not")
+
+
+def _quotient(count: Dim, part: Dim) -> Dim:
+    """Of two counts of elements, which are not negative although their expressions may be."""
+    return count // (part if dims.less_equal(0, part) else dims.maximum(part, 1))
 
 
 @register()

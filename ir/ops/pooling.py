@@ -25,8 +25,13 @@ class Pool(Spatial):
 
     def _count(self, ctx: Context, size: Dim, window: Window) -> Dim:
         if self.pads_to_same:
+            # With dilation ONNX Runtime 1.32 gives less, and so fails ONNX's own tests.
             return dims.ceil_divide(size, window.stride)
         room = size + window.before + window.after - window.reach
+        if isinstance(room, int) and -2 * window.stride < room < 0:
+            # ONNX Runtime divides towards zero, and so accepts an input that is a little too small.
+            # A symbolic size is refused there, which keeps a `max` out of every later size.
+            return 1 - (-room // window.stride)
         if self.attrs.get("ceil_mode"):
             # A last window that would start in the padding is dropped, at every opset.
             room = dims.minimum(room + window.stride - 1, size + window.before - 1)

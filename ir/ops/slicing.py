@@ -1,5 +1,7 @@
 """Taking tensors apart along an axis, and joining them."""
 
+from typing import Any
+
 from liverange.ir import dims
 from liverange.ir.dims import Dim
 from liverange.ir.ops.base import (
@@ -14,6 +16,7 @@ from liverange.ir.ops.base import (
     replaced,
 )
 from liverange.ir.ops.sources import Fill
+from liverange.ir.ops.typed import divided
 from liverange.ir.tensors import Tensor, TensorType, Undetermined
 
 # Exporters write "to the end" as the largest int32 or int64.
@@ -25,7 +28,8 @@ def _position(index: Dim, size: Dim, least: int) -> Dim:
     most = size + least
     if isinstance(index, int) and not isinstance(size, int) and abs(index) >= _ENDLESS:
         return most if index > 0 else least
-    from_start, from_end = dims.minimum(index, most), dims.maximum(index + size, least)
+    from_start = index if index == 0 and not least else dims.minimum(index, most)
+    from_end = dims.maximum(index + size, least)
     return dims.select(dims.is_less(index, 0), from_end, from_start)
 
 
@@ -33,10 +37,16 @@ def slice_length(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
     if step == 0:
         raise Conflict("a step is 0")
     if dims.less_equal(step, -1):
+        if end in (_ENDLESS, 2**63 - 1):  # To ONNX Runtime they mean "to the end" either way.
+            end = -1 - _ENDLESS
         span = dims.maximum(_position(start, size, -1), 0) - _position(end, size, -1)
         return dims.ceil_divide(dims.maximum(dims.minimum(span, size), 0), -step)
     span = _position(end, size, 0) - _position(start, size, 0)
-    return dims.ceil_divide(dims.maximum(span, 0), step)
+    if isinstance(start, int) and -_ENDLESS < start < 0 and _position(end, size, 0) == size:
+        span = dims.minimum(size, -start)
+    elif span != size:
+        span = dims.maximum(span, 0)
+    return dims.ceil_divide(span, step)
 
 
 @register()
@@ -60,11 +70,12 @@ class Slice(Op):
             strides = self.sizes("steps", steps) or (1,) * len(firsts)
         except Undetermined:
             return x.like(ctx.unknown(size) for size in x.shape)
-        shape, cuts = list(x.shape), [slice(None)] * x.rank
+        shape = list(x.shape)
+        cuts: list[Any] = [slice(None)] * x.rank
         followed = x.value is not None
         for axis, start, end, step in zip(chosen, firsts, lasts, strides, strict=True):
             size = shape[normal_axis(axis, x.rank)]
-            if start is None or end is None or step is None:
+            if start is None or end is None or step is None or dims.less_equal(0, step) is None:
                 shape[axis] = ctx.unknown(size)
             else:
                 shape[axis] = slice_length(size, start, end, step)
@@ -101,6 +112,7 @@ class Concat(Op):
             for i, size in enumerate(x.shape):
                 reason = f"axis {i} differs between the inputs"
                 shape[i] = shape[i] + size if i == axis else ctx.same(shape[i], size, reason)
+        shape[axis] = dims.cancelled(shape[axis])
         if len(ranked) < len(parts):
             shape[axis] = shape[axis] + ctx.unknown()
         result = ranked[0].like(shape)
@@ -141,7 +153,10 @@ class Split(Op):
             count = self.attrs.get("num_outputs", ctx.output_count)
             if ctx.output_count and count != ctx.output_count:
                 raise Conflict(f"num_outputs is {count}, but it has {ctx.output_count} outputs")
+            if self.opset < 18:
+                return [divided(ctx, whole, count, "the axis")] * count
             each = dims.ceil_divide(whole, count)
+            ctx.require_at_least(whole, each * (count - 1), f"it is too short for {count} parts")
             return [each] * (count - 1) + [whole - each * (count - 1)]
         sizes = [ctx.unknown(whole) if size is None else size for size in asked]
         if None not in asked:

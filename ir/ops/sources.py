@@ -31,7 +31,9 @@ class Shape(Op):
     def infer(self, ctx: Context, x: TensorType) -> TensorType:
         if x.known_shape is None:
             return TensorType(dtypes.INT64, (ctx.unknown(),))
-        return TensorType.vector(x.shape[self.attrs.get("start", 0) : self.attrs.get("end")])
+        sizes = x.shape[self.attrs.get("start", 0) : self.attrs.get("end")]
+        # Exporters compare sizes with -1, so it must show that they are not negative.
+        return TensorType.vector(dims.maximum(size, 0) for size in sizes)
 
 
 @register()
