@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -103,6 +104,13 @@ class Comparison:
         """A row of figures for each order."""
         return [self._row(name, plan) for name, plan in self.plans.items()]
 
+    @cached_property
+    def contractions(self) -> list[dict[str, Any]]:
+        """For each einsum of three or more operands, the orders in which to pair them."""
+        from liverange.contractions import contraction_orders
+
+        return contraction_orders(self._base)
+
     @property
     def peak_bytes(self) -> int | None:
         """Of the best order, weights included."""
@@ -181,6 +189,7 @@ class Comparison:
             "accuracy": self.accuracy,
             "baseline": self.baseline,
             "schedules": self.schedules,
+            "contractions": self.contractions,
             "peak_bytes": self.peak_bytes,
             "activation_peak_bytes": self.activation_peak_bytes,
             "peak_lower_bound_bytes": self.peak_lower_bound_bytes,

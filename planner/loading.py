@@ -14,6 +14,10 @@ Inputs = Mapping[str, Sequence[int]]
 
 def load(model: Model, *, inputs: Inputs | None = None) -> Graph:
     """The graph of an ONNX model. `inputs` gives whole shapes for some of its inputs."""
+    if isinstance(model, str | os.PathLike) and str(model).lower().endswith(".einsum"):
+        from liverange.frontends.einsum.text import load_einsum
+
+        model = load_einsum(model)
     if not isinstance(model, Graph):
         from liverange.frontends.onnx.importer import load_onnx
 

@@ -6,6 +6,7 @@ from liverange.comparison import Comparison
 from liverange.ir.files import PathLike
 from liverange.loading import model_name
 from liverange.report import text
+from liverange.report.contractions import contraction_tables
 from liverange.report.csv_table import write_csv
 from liverange.report.summary import growth, qualified, verdict
 from liverange.results import Plan, Step
@@ -29,6 +30,7 @@ def comparison_text(comparison: Comparison) -> str:
         _table(comparison) if best else _without_sizes(comparison),
         _conclusion(comparison, best) if best else [],
         verdict(best or comparison._base),
+        *contraction_tables(comparison._base, comparison.contractions),
         _saved(comparison),
         text.warning_lines(comparison.warnings),
     )
