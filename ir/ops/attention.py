@@ -301,6 +301,14 @@ class QAttention(ProjectedAttention):
 
 
 @register(domain=MICROSOFT)
+class QOrderedAttention(Typed):
+    operands = (0, 7)
+
+    def shape(self, ctx: Context, x: TensorType, value_weights: TensorType) -> Shape:
+        return *ranked(x, 3)[:2], ranked(value_weights, 2)[1]
+
+
+@register(domain=MICROSOFT)
 class PackedAttention(Typed):
     """On the tokens of a whole batch, without their padding."""
 

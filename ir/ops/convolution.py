@@ -159,3 +159,15 @@ class CausalConvWithState(Typed):
 
     def flops(self, node: Node) -> Dim:
         return 2 * node.writes[0].type.size * product(node.reads[1].shape[1:])
+
+
+@register(domain="com.microsoft")
+class VarlenCausalConvWithState(Typed):
+    """The same on the tokens of a whole batch, one sequence after another."""
+
+    operands = (0, 4)
+    required_outputs = 2
+
+    def shapes(self, ctx: Context, x: TensorType, start: TensorType) -> list[Shape]:
+        batch, channels, _ = ranked(start, 3)
+        return [x.shape, start.shape, (batch, self.attrs.get("state_update_capacity", 0), channels)]

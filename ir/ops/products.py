@@ -20,7 +20,7 @@ MICROSOFT = "com.microsoft"
 class Product(Typed):
     """A MatMul of two of its inputs, each perhaps transposed."""
 
-    operands = (0, 1)
+    operands: ClassVar[Operands] = (0, 1)
 
     def shape(self, ctx: Context, a: TensorType, b: TensorType) -> Shape:
         left, right = a.like(self._turned(a.shape, "A")), b.like(self._turned(b.shape, "B"))
@@ -59,6 +59,11 @@ class MatMulIntegerToFloat(Product):
 class QLinearMatMul(Product):
     dtypes = (7,)
     operands = (0, 3)
+
+
+@register(domain=MICROSOFT)
+class QOrderedMatMul(Product):
+    operands = (0, 2)
 
 
 @register(domain=MICROSOFT)

@@ -97,6 +97,7 @@ class GatherPacked(Typed):
 
 
 @register("QLinearLeakyRelu", "QLinearSigmoid", "QLinearSoftmax", domain="com.microsoft")
+@register("QOrderedGelu", "QOrderedLayerNormalization", domain="com.microsoft")
 class QuantisedFunction(Typed):
     """The same shape and dtype, under another scale."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from liverange.ir.dims import Dim, Shape, product
-from liverange.ir.dtypes import DType
+from liverange.ir.dtypes import FLOAT32, DType
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import Context, register
 from liverange.ir.ops.typed import Inputs, Typed, divided, nth, present, ranked
@@ -88,3 +88,34 @@ class LinearAttention(Typed):
         key_size = node.reads[0].shape[2] // self.attrs["q_num_heads"]
         total: Dim = 6 * node.writes[0].type.size * key_size
         return total
+
+
+@register(domain="com.microsoft")
+class GatedDeltaNet(Typed):
+    """Gives the result, the last state, and the factors of a few of the first transitions."""
+
+    dtypes = (0, FLOAT32)
+    operands = (0, 2, 3, 4, 6)
+    required_outputs = 2
+
+    def shapes(
+        self,
+        ctx: Context,
+        query: TensorType,
+        value: TensorType | None,
+        offsets: TensorType | None,
+        decay: TensorType | None,
+        start: TensorType | None,
+    ) -> list[Shape]:
+        if value is None:  # All three are in one input, and only the state tells them apart.
+            tokens, state = query.shape[:-1], ranked(present(start), 4)
+            key_width = (query.shape[-1] - state[1] * state[2]) // 2
+        else:
+            tokens, key_width = query.shape[:-2], product(query.shape[-2:])
+            batch = tokens[0] if offsets is None else offsets.size - 1
+            state = (batch, *value.shape[-2:], query.shape[-1]) if start is None else start.shape
+        batch, heads, value_size, _ = state
+        decay_width = heads if decay is None else product(decay.shape[len(tokens) :])
+        each = decay_width + key_width + heads * value_size
+        captured = (batch, self.attrs.get("state_update_capacity", 0) * each)
+        return [(*tokens, heads, value_size), state, captured]
