@@ -42,6 +42,26 @@ class GraphBuilder:
         self._inferred: dict[tuple[Any, ...], Types] = {}
         self._types: dict[TensorType, TensorType] = {}
 
+    @classmethod
+    def continuing(cls, graph: Graph, with_nodes: bool = True) -> "GraphBuilder":
+        """A builder that starts from a graph's tensors, for a transform. `extend` finishes it."""
+        builder = cls(graph.name)
+        builder.inputs, builder.resident = list(graph.inputs), list(graph.resident)
+        builder.nodes = list(graph.nodes) if with_nodes else []
+        builder.constraints = {constraint.zeros: constraint for constraint in graph.constraints}
+        builder.tensors = {tensor.name: tensor for tensor in graph.tensors()}
+        return builder
+
+    def extend(self, graph: Graph) -> Graph:
+        """`graph` with this builder's tensors and nodes."""
+        return replace(
+            graph,
+            inputs=tuple(self.inputs),
+            resident=tuple(self.resident),
+            nodes=tuple(self.nodes),
+            constraints=tuple(self.constraints.values()),
+        )
+
     def input(
         self, name: str, shape: Iterable[Dim | str], dtype: DType | str = "float32"
     ) -> Tensor:
@@ -83,7 +103,7 @@ class GraphBuilder:
         if len(self.nodes) >= MAX_NODES:
             raise LimitError(f"the graph has more than {MAX_NODES:,} nodes, which is the limit.")
         op = make_op(op) if isinstance(op, str) else op
-        name = name or f"{self.scope}{'.' if self.scope else ''}{op.name}_{len(self.nodes)}"
+        name = name or self._free_name(op)
         node = Node(name, op, tuple(inputs), (), self.scope, self.phase, (), overwrites, (), after)
         types = self._infer(node, len(outputs or ()), refine)
         if outputs is None:
@@ -128,6 +148,12 @@ class GraphBuilder:
             tuple(dict.fromkeys(self.warnings)),
             **fields,
         )
+
+    def _free_name(self, op: Op) -> str:
+        name = f"{self.scope}{'.' if self.scope else ''}{op.name}_{len(self.nodes)}"
+        while name in self.tensors:
+            name += "_"
+        return name
 
     def _define(self, name: str, kind: TensorType, role: Role) -> Tensor:
         if name in self.tensors:

@@ -82,7 +82,7 @@ class Graph:
     origin: Origin | None = None
     target: str = "static"
     """The target that it is planned for unless another is named."""
-    dims: Mapping[str, int] = field(default_factory=dict)
+    dims: Mapping[str, int | str] = field(default_factory=dict)
     """Values that its dimensions take unless others are given."""
 
     def tensors(self) -> Iterator[Tensor]:

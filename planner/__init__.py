@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from liverange.analysis.target import Target
     from liverange.comparison import Comparison, compare
+    from liverange.frontends.einsum.axes import Operand
+    from liverange.frontends.einsum.builder import EinsumBuilder
     from liverange.ir.builder import GraphBuilder
     from liverange.ir.dims import Dim, symbol
     from liverange.ir.dtypes import DType, dtype
@@ -33,10 +35,20 @@ if TYPE_CHECKING:
     from liverange.packing import Arena, pack
     from liverange.planning import plan
     from liverange.results import Plan
+    from liverange.scenarios.serving import serve
+    from liverange.scenarios.serving_plan import ServingPlan
+    from liverange.scenarios.training import train
+    from liverange.scenarios.training_plan import TrainingPlan
 
 _EXPORTS = {
+    "scenarios.serving_plan": ["ServingPlan"],
+    "scenarios.serving": ["serve"],
+    "scenarios.training_plan": ["TrainingPlan"],
+    "scenarios.training": ["train"],
     "analysis.target": ["Target"],
     "comparison": ["Comparison", "compare"],
+    "frontends.einsum.axes": ["Operand"],
+    "frontends.einsum.builder": ["EinsumBuilder"],
     "ir.builder": ["GraphBuilder"],
     "ir.dims": ["Dim", "symbol"],
     "ir.dtypes": ["DType", "dtype"],
@@ -58,6 +70,7 @@ __all__ = [
     "Comparison",
     "DType",
     "Dim",
+    "EinsumBuilder",
     "FileError",
     "Graph",
     "GraphBuilder",
@@ -65,10 +78,13 @@ __all__ = [
     "LimitError",
     "LiverangeError",
     "Op",
+    "Operand",
     "Plan",
+    "ServingPlan",
     "ShapeError",
     "Target",
     "TensorType",
+    "TrainingPlan",
     "UsageError",
     "compare",
     "dtype",
@@ -77,7 +93,9 @@ __all__ = [
     "pack",
     "plan",
     "register",
+    "serve",
     "symbol",
+    "train",
 ]
 
 

@@ -80,10 +80,10 @@ def verdict(plan: Plan) -> list[str]:
         line = f"May not fit in {where}: the worst case is {format_size(-room)} over."
     else:
         line = f"Does not fit in {where}: {qualified(plan, -room)} over."
-    return text.paragraph(f"{line} {_largest_text(plan)}")
+    return text.paragraph(f"{line} {largest_text(plan)}")
 
 
-def _largest_text(plan: Plan) -> str:
+def largest_text(plan: Plan) -> str:
     if plan.max is None:
         return ""
     name, value = plan.max.name, plan.max.value

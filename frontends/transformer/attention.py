@@ -1,0 +1,170 @@
+"""Self-attention: grouped-query or latent, eager or flash."""
+
+from liverange.frontends.transformer.architecture import Latent
+from liverange.frontends.transformer.cache import through_cache
+from liverange.frontends.transformer.net import Net
+from liverange.frontends.transformer.positions import Shared, rotated
+from liverange.ir import dtypes
+from liverange.ir.ops.einsum import Einsum
+from liverange.ir.ops.kernels import FlashAttention, ScaledSoftmax
+from liverange.ir.ops.kernels_experts import Choose
+from liverange.ir.ops.layout import Copy, Expand
+from liverange.ir.ops.slicing import Concat, Slice
+from liverange.ir.tensors import Role, Tensor
+
+SCORES = "scores"
+"""The module that selective recomputation repeats."""
+
+
+def attention(net: Net, x: Tensor, layer: int, shared: Shared) -> tuple[Tensor, Tensor | None]:
+    """The block's output, and the probabilities that eager code hands back with it."""
+    model, window = net.model, net.model.window(layer)
+    with net.inside("attention"):
+        entered = net.enter(x)
+        if model.latent:
+            q, k, v = _latent_heads(net, entered, model.latent, shared.tables[window])
+        else:
+            q, k, v = _heads(net, entered, window, shared.tables[window])
+        sinks = (
+            [net.parameter("sinks", [model.heads], [net.part(model.heads)])] if model.sinks else []
+        )
+        mixed, weights = _mix(net, (q, k, v, *sinks), window, shared.masks.get(window))
+        flat = net.reshape(mixed, net.rows, net.tokens, mixed.shape[2] * mixed.shape[3])
+        whole = (
+            model.hidden,
+            model.heads * (model.latent.value_dim if model.latent else model.head_dim),
+        )
+        y = net.linear("o", flat, whole, cut="inputs", bias=model.output_bias)
+        net.variables(x, q, k, v)
+        return y, weights
+
+
+def _heads(net: Net, x: Tensor, window: int | None, tables: tuple[Tensor, ...]) -> list[Tensor]:
+    q, k, v = _projections(net, x)
+    if tables:
+        with net.inside("rotary"):
+            plain, (q, k) = (q, k), (rotated(net, q, tables), rotated(net, k, tables))
+            net.variables(*plain)
+            if net.model.fused_qkv and net.recipe.kernels == "megatron":
+                v = net.apply(Copy(), v)  # Or this view would keep the unrotated q and k too.
+    return [q, through_cache(net, "key", k, window), through_cache(net, "value", v, window)]
+
+
+def _projections(net: Net, x: Tensor) -> list[Tensor]:
+    model = net.model
+    counts = {"q": model.heads, "k": model.kv_heads, "v": model.kv_heads}
+
+    def project(name: str, *kinds: str) -> Tensor:
+        whole = sum(counts[kind] for kind in kinds) * model.head_dim
+        own = sum(net.part(counts[kind]) for kind in kinds)
+        shape = (whole, model.hidden)
+        y = net.linear(name, x, shape, own * model.head_dim, bias=model.qkv_bias, kinds=kinds)
+        y = net.reshape(y, net.rows, net.tokens, own, model.head_dim)
+        return net.norm(f"{name}_norm", y, True) if model.qk_norm and name in ("q", "k") else y
+
+    if model.fused_qkv:
+        return net.split(project("qkv", *counts), 2, *map(net.part, counts.values()))
+    return [project(kind, kind) for kind in counts]
+
+
+def _latent_heads(net: Net, x: Tensor, latent: Latent, tables: tuple[Tensor, ...]) -> list[Tensor]:
+    """The cache holds one short vector a token, from which each head's key and value are made."""
+    model, heads = net.model, net.part(net.model.heads)
+    source, width = x, model.hidden
+    if latent.query_rank:
+        width = latent.query_rank
+        narrow = net.linear(
+            "q_down", x, (width, model.hidden), cut=None, bias=model.qkv_bias, kinds=["q"]
+        )
+        source = net.norm("q_norm", narrow, True)
+    flat = net.linear("q", source, (model.heads * model.head_dim, width))
+    q = net.reshape(flat, net.rows, net.tokens, heads, model.head_dim)
+    q_plain, q_turning = net.split(q, 3, latent.plain_dim, model.rotary_dim)
+    shape = (latent.kv_rank + model.rotary_dim, model.hidden)
+    packed = net.linear("kv_down", x, shape, cut=None, bias=model.qkv_bias, kinds=["k", "v"])
+    packed = net.reshape(packed, net.rows, net.tokens, 1, shape[0])
+    short, k_turning = net.split(packed, 3, latent.kv_rank, model.rotary_dim)
+    short = through_cache(net, "latent", net.norm("kv_norm", short, True), None)
+    with net.inside("rotary"):
+        q = net.apply(Concat(axis=3), q_plain, rotated(net, q_turning, tables))
+        k_turning = rotated(net, k_turning, tables)
+    k_turning = through_cache(net, "rotary", k_turning, None)
+    per_head = latent.plain_dim + latent.value_dim
+    both = net.linear("kv", short, (model.heads * per_head, latent.kv_rank), kinds=["k", "v"])
+    both = net.reshape(both, *short.shape[:2], heads, per_head)
+    k_plain, v = net.split(both, 3, latent.plain_dim, latent.value_dim)
+    spread = net.apply(Expand(shape=(*k_plain.shape[:3], model.rotary_dim)), k_turning)
+    return [q, net.apply(Concat(axis=3), k_plain, net.cast(spread, k_plain.dtype)), v]
+
+
+def _mix(
+    net: Net, inputs: tuple[Tensor, ...], window: int | None, mask: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    if net.recipe.flash:
+        with net.inside("flash"):
+            op = FlashAttention(causal=net.model.causal, window=window)
+            return net.apply(op, *(net.cast(x, net.recipe.compute) for x in inputs)), None
+    q, k, v, *sinks = inputs
+    with net.inside(SCORES):
+        keys, values = (_for_each_head(net, x, q) for x in (k, v))
+        scores = net.apply(Einsum(equation="bshd,bthd->bhst"), _for_each_head(net, q, q), keys)
+        if net.recipe.fused and not (sinks or net.model.caps_scores):
+            softmax = ScaledSoftmax(
+                factor=net.model.head_dim**-0.5, causal=net.model.causal, window=window
+            )
+            weights = net.apply(softmax, scores)
+        else:
+            weights = _probabilities(net, scores, window, mask, sinks)
+        weights = net.dropout(weights, net.model.attention_dropout)
+        mixed = net.apply(
+            Einsum(equation="bhst,bthd->bshd"), net.cast(weights, values.dtype), values
+        )
+        if not net.recipe.fused:
+            mixed = net.apply(Copy(), mixed)
+        net.variables(keys, values)
+        return mixed, weights
+
+
+def _for_each_head(net: Net, x: Tensor, q: Tensor) -> Tensor:
+    """A batched product wants as many heads as the query has, each of them contiguous."""
+    rows, tokens, heads, width = x.shape
+    if heads == q.shape[2]:
+        narrow = net.cast(x, net.recipe.compute)
+        is_ready = narrow is not x or net.recipe.fused or x.role is Role.KV_CACHE
+        return narrow if is_ready else net.apply(Copy(), x)
+    groups = (rows, tokens, heads, q.shape[2] // heads, width)
+    spread = net.apply(Expand(shape=groups), net.reshape(x, rows, tokens, heads, 1, width))
+    repeated = net.reshape(net.apply(Copy(), spread), rows, tokens, q.shape[2], width)
+    return net.cast(repeated, net.recipe.compute)
+
+
+def _probabilities(
+    net: Net, scores: Tensor, window: int | None, mask: Tensor | None, sinks: list[Tensor]
+) -> Tensor:
+    model = net.model
+    scores = net.scale(scores, model.head_dim**-0.5)
+    if model.caps_scores:
+        scores = net.capped(scores)
+    if mask is None and model.causal:
+        mask = net.filled("causal", scores.dtype, *scores.shape[2:], window=window)
+    if mask is not None:
+        scores = net.apply("Add", scores, mask)
+    if sinks:
+        return _with_sinks(net, scores, sinks[0])
+    is_wide = model.softmax_fp32 or net.recipe.stored != net.recipe.compute
+    weights = net.apply("Softmax", net.cast(scores, dtypes.FLOAT32) if is_wide else scores)
+    weights = net.cast(weights, net.recipe.stored if model.softmax_fp32 else net.recipe.compute)
+    net.variables(scores)
+    return weights
+
+
+def _with_sinks(net: Net, scores: Tensor, sinks: Tensor) -> Tensor:
+    """One more column takes a share of each row's probability, and is dropped."""
+    per_head = net.reshape(net.cast(sinks, scores.dtype), 1, scores.shape[1], 1, 1)
+    column = net.apply(Expand(shape=(*scores.shape[:3], 1)), per_head)
+    joined = net.apply(Concat(axis=3), scores, column)
+    shifted = net.apply("Sub", joined, net.apply(Choose(count=1), joined))
+    cut = Slice(starts=(0,), ends=(-1,), axes=(3,))
+    weights = net.apply(cut, net.apply("Softmax", shifted))
+    net.variables(scores, shifted)
+    return weights

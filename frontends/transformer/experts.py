@@ -1,0 +1,115 @@
+"""A mixture of experts, computed as grouped products over rows sorted by expert."""
+
+from fractions import Fraction
+
+from liverange.frontends.transformer.architecture import Experts
+from liverange.frontends.transformer.feed_forward import dense_block, gated
+from liverange.frontends.transformer.net import Net
+from liverange.ir import dtypes
+from liverange.ir.dims import ceil_divide
+from liverange.ir.ops.collectives import AllToAll
+from liverange.ir.ops.einsum import Linear
+from liverange.ir.ops.kernels import Rows
+from liverange.ir.ops.kernels_experts import Choose, GroupedLinear, SortByExpert, Unsort
+from liverange.ir.ops.reduce import ReduceSum
+from liverange.ir.tensors import Tensor
+
+_WORKSPACE = "experts_workspace"
+
+
+def expert_block(net: Net, x: Tensor, experts: Experts) -> Tensor:
+    """`x` has entered the block already."""
+    tokens = net.reshape(x, net.rows * net.tokens, net.model.hidden)
+    with net.inside("router"):
+        shares, chosen = _route(net, tokens, experts)
+    with net.inside("experts"):
+        run = _in_workspace if net.recipe.kernels == "vllm" else _sorted_rows
+        mixed = run(net, tokens, shares, chosen, experts)
+        y = net.leave(net.reshape(mixed, *x.shape))
+    if not experts.shared_width:
+        return y
+    with net.inside("shared"):
+        return net.apply("Add", y, dense_block(net, x, experts.shared_width))
+
+
+def _route(net: Net, tokens: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
+    """Each token's share for each of its experts, and which experts those are."""
+    weights = [net.parameter("weight", (experts.count, net.model.hidden))]
+    weights += [net.parameter("bias", [experts.count])] if experts.bias else []
+    weights = [net.replicated(weight) for weight in weights]
+    choose = Choose(count=experts.per_token)
+    if experts.router == "sigmoid":
+        wide = (net.cast(operand, dtypes.FLOAT32) for operand in (tokens, *weights))
+        scores = net.apply("Sigmoid", net.apply(Linear(), *wide))
+    elif experts.router == "top_then_softmax":
+        top, chosen = net.add(choose, [net.product(tokens, *weights)]).writes
+        return net.apply("Softmax", top), chosen
+    else:
+        scores = net.apply("Softmax", net.cast(net.product(tokens, *weights), dtypes.FLOAT32))
+    top, chosen = net.add(choose, [scores]).writes
+    shares = net.apply("Div", top, net.apply(ReduceSum(axes=(-1,)), top))
+    is_narrow = experts.router == "softmax_narrow"
+    return net.cast(shares, net.recipe.compute) if is_narrow else shares, chosen
+
+
+def _stack(net: Net, name: str, experts: Experts) -> list[Tensor]:
+    """The matrices of this rank's experts in one tensor, and their biases if they have any."""
+    hidden, count, part = net.model.hidden, experts.count // net.recipe.ep, net.part(experts.width)
+    whole, own = (2 * experts.width, hidden), (2 * part, hidden)
+    if name == "down":
+        whole, own = (hidden, experts.width), (hidden, part)
+    dtype = net.matrix_dtype(own[1], is_expert=True)
+    stack = [net.parameter(name, (experts.count, *whole), (count, *own), dtype, is_expert=True)]
+    if experts.bias:
+        shapes = (experts.count, whole[0]), (count, own[0])
+        stack.append(net.parameter(f"{name}_bias", *shapes, is_expert=True))
+    return stack
+
+
+def _sorted_rows(
+    net: Net, tokens: Tensor, shares: Tensor, chosen: Tensor, experts: Experts
+) -> Tensor:
+    sorting = net.add(SortByExpert(experts=experts.count), [chosen]).writes
+    sources, places, owners, ends = sorting
+
+    def grouped(name: str, x: Tensor) -> Tensor:
+        matrices, *biases = _stack(net, name, experts)
+        # Quantised experts are expanded one at a time inside the kernel, not all at once.
+        matrices = matrices if matrices.dtype.block else net.operand(matrices)
+        y = net.apply(GroupedLinear(), net.cast(x, net.recipe.compute), matrices, ends)
+        for bias in biases:
+            if name == "down" and net.recipe.tp > 1:  # The ranks' results are about to be summed.
+                bias = net.scale(net.replicated(bias), 1 / net.recipe.tp)
+            y = net.apply("Add", y, net.apply(Rows(), net.operand(bias), owners))
+        return y
+
+    rows = sent = net.apply(Rows(), tokens, sources)
+    if net.recipe.ep > 1:
+        load = Fraction(net.recipe.imbalance).limit_denominator(1000)
+        exchange = AllToAll(rows=ceil_divide(sent.shape[0] * load.numerator, load.denominator))
+        rows, owners = net.apply(exchange, sent), net.apply(exchange, owners)
+    results = grouped("down", gated(net, grouped("gate_up", rows)))
+    if net.recipe.ep > 1:
+        results = net.apply(AllToAll(rows=sent.shape[0]), results)
+    unsorted = net.apply(Rows() if net.recipe.fused else Unsort(), results, places)
+    each = net.reshape(unsorted, *shares.shape, net.model.hidden)
+    weighted = net.apply("Mul", each, net.reshape(shares, *shares.shape, 1))
+    mixed = net.cast(net.apply(ReduceSum(axes=(1,), keepdims=0), weighted), tokens.dtype)
+    net.variables(rows, unsorted, shares, chosen, *sorting)
+    return mixed
+
+
+def _in_workspace(
+    net: Net, tokens: Tensor, shares: Tensor, chosen: Tensor, experts: Experts
+) -> Tensor:
+    """vLLM's fused experts work in two buffers, which all layers share and which it keeps."""
+    hidden, width = net.model.hidden, net.part(experts.width)
+    if not any(tensor.name == _WORKSPACE for tensor in net.outliving):
+        columns = max(2 * width, hidden) + max(width, hidden)
+        net.outliving.append(
+            net.workspace(net.recipe.compute, (chosen.type.size, columns), name=_WORKSPACE)
+        )
+    stacks = [*_stack(net, "gate_up", experts), *_stack(net, "down", experts)]
+    return net.workspace(
+        tokens.dtype, tokens.shape, tokens, shares, chosen, net.tensors[_WORKSPACE], *stacks
+    )

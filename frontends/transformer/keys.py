@@ -1,0 +1,77 @@
+"""Typed access to a config's keys, with errors that name the key."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from liverange.ir.errors import LimitError, UsageError
+
+MAX_SIZE = 2**40
+_REQUIRED: Any = object()
+
+
+class Keys:
+    """Remembers which keys were asked for, so that an override of any other can be refused."""
+
+    def __init__(self, values: Mapping[str, Any], source: str) -> None:
+        self.values, self.source = values, source
+        self.asked: set[str] = set()
+        self.defaulted: dict[str, int] = {}
+
+    def raw(self, *names: str, default: Any = None) -> Any:
+        """The value under the last of these names that is present. They are aliases."""
+        self.asked.update(names)
+        return next((self.values[n] for n in reversed(names) if n in self.values), default)
+
+    def size(self, *names: str, default: int = _REQUIRED, least: int = 1) -> int:
+        found = self.optional_size(*names, least=least)
+        if found is None and default is _REQUIRED:
+            raise UsageError(
+                f"{self.source} has no {names[0]!r}. Add it, or give it with --set {names[0]}=N."
+            )
+        return default if found is None else found
+
+    def family_size(self, *names: str, default: int, least: int = 1) -> int:
+        """A size for which the family documents a default. Using that is noted."""
+        if self.raw(*names) is None:
+            self.defaulted[names[0]] = default
+        return self.size(*names, default=default, least=least)
+
+    def optional_size(self, *names: str, absent: int | None = None, least: int = 1) -> int | None:
+        """None where the config says null, and `absent` where it says nothing."""
+        value = self.raw(*names, default=absent)
+        if value is None or (isinstance(value, str) and value.strip().lower() in ("null", "none")):
+            return None
+        number = self._number(names[0], value)
+        if not number.is_integer() or number < least:
+            raise self.wrong(names[0], value, f"a whole number from {least}")
+        if number > MAX_SIZE:
+            raise LimitError(f"{names[0]!r} in {self.source} is past the limit of 2^40.")
+        return int(number)
+
+    def number(self, name: str, default: float) -> float:
+        value = self.raw(name, default=default)
+        return 0.0 if str(value).lower() in ("none", "null") else self._number(name, value)
+
+    def flag(self, name: str, default: bool) -> bool:
+        value = self.raw(name)
+        words = {"true": True, "1": True, "false": False, "0": False, "none": default}
+        if str(value).strip().lower() not in words:
+            raise self.wrong(name, value, "true or false")
+        return words[str(value).strip().lower()]
+
+    def items(self, name: str) -> list[Any] | None:
+        value = self.raw(name)
+        if value is not None and not isinstance(value, list | tuple):
+            raise self.wrong(name, value, "a list")
+        return None if value is None else list(value)
+
+    def wrong(self, name: str, value: object, expected: str) -> UsageError:
+        return UsageError(f"{name!r} in {self.source} is {value!r:.60}, but must be {expected}.")
+
+    def _number(self, name: str, value: Any) -> float:
+        try:
+            if not isinstance(value, bool):
+                return float(value)
+        except (TypeError, ValueError, OverflowError):
+            pass
+        raise self.wrong(name, value, "a number")

@@ -1,0 +1,51 @@
+"""How a transformer is to be run: all that shapes its graph, besides its architecture."""
+
+from dataclasses import dataclass
+
+from liverange.frontends.transformer.quantization import WeightFormat
+from liverange.ir import dtypes
+from liverange.ir.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Cache:
+    dtype: DType
+    block: int = 1
+    """Each sequence takes whole pages of this many tokens."""
+    pooled: bool = False
+    """All layers hold the dimension `pool` of tokens, whatever the batch."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    kernels: str = "transformers"
+    flash: bool = True
+    stored: DType = dtypes.BFLOAT16
+    """The parameters' dtype."""
+    compute: DType = dtypes.BFLOAT16
+    """The dtype of matrix products. It differs from `stored` under autocast."""
+    weights: WeightFormat | None = None
+    """The format of frozen matrices, if it is not `stored`."""
+    training: bool = False
+    cache: Cache | None = None
+    all_logits: bool = True
+    loss_chunks: int = 1
+    lora_rank: int = 0
+    lora_targets: frozenset[str] = frozenset()
+    tp: int = 1
+    sequence_parallel: bool = False
+    ep: int = 1
+    imbalance: float = 1.0
+    """Rows that reach the fullest expert-parallel rank, over the mean."""
+
+    @property
+    def fused(self) -> bool:
+        """Whether norms, rotation and softmax are one kernel each."""
+        return self.kernels != "transformers"
+
+    def padded_vocab(self, vocab: int) -> int:
+        """Megatron-LM pads each rank's part to a multiple of 128, vLLM the whole to one of 64."""
+        multiples = {"megatron": 128 * self.tp if self.tp > 1 else 1, "vllm": 64}
+        multiple = multiples.get(self.kernels, 1)
+        padded = -(-vocab // multiple) * multiple
+        return -(-padded // self.tp) * self.tp

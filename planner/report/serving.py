@@ -1,0 +1,156 @@
+"""A serving plan on one screen."""
+
+from collections.abc import Sequence
+
+from liverange.report import summary, text
+from liverange.scenarios.serving_plan import ServingPlan
+from liverange.units import format_size
+
+_FRONTIER_COLUMNS = 7
+
+
+def serving_text(plan: ServingPlan) -> str:
+    subject = f"Serving {plan.graph.name}, {plan.parameters:,} parameters"
+    has_tables = plan._budget is not None
+    return text.sections(
+        [*summary.heading(plan, subject), *text.paragraph(settings_text(plan))],
+        _figures(plan),
+        _verdict(plan),
+        summary.sweep_table(plan),
+        _precisions(plan),
+        _frontier(plan),
+        [] if has_tables else summary.at_peak(plan),
+        [] if has_tables else summary.growth(plan, activations_only=False),
+        text.warning_lines(plan.warnings),
+    )
+
+
+def settings_text(plan: ServingPlan) -> str:
+    setup, model = plan._run.setup, plan._run.model
+    weights = setup.recipe(model).weights
+    scales = (
+        f" ({weights.scales}; embeddings and head not quantised)"
+        if weights and weights.scales
+        else ""
+    )
+    parts = [
+        f"{setup.precision} precision",
+        f"{plan.settings['weights']} weights{scales}",
+        f"{setup.kernels} kernels",
+        f"{setup.attention} attention",
+        f"prefill {setup.chunk:,} tokens a step" if setup.chunk else "whole prompts at once",
+        "logits for all tokens" if setup.logits == "all" else "logits for the last token",
+        f"tp {setup.tp}, pp {setup.pp}" if setup.tp * setup.pp > 1 else "one device",
+    ]
+    if model.causal:
+        pages = f" in pages of {setup.block_size} tokens" if setup.block_size != 1 else ""
+        parts.append(f"{'latent ' if model.latent else ''}{setup.kv_dtype} cache{pages}")
+    windows = [window for window in model.windows if window]
+    policy = ""
+    if windows:
+        policy = f" {len(windows)} of {model.layers} layers cache only their window of {windows[0]:,} tokens."
+    return f"Settings: {', '.join(parts)}.{policy}"
+
+
+def _figures(plan: ServingPlan) -> list[str]:
+    stage = f", on stage {plan.stage}" if plan._run.setup.pp > 1 else ""
+    pool = "a pool, at " if plan._run.setup.utilization else ""
+    step = plan.peak_step
+    rows = [
+        ("Peak", plan.peak_bytes, f"in prefill{stage}, at {step.node if step else ''}"),
+        ("  weights", plan.weight_bytes, ""),
+        (
+            "  KV cache",
+            plan.kv_cache_bytes,
+            f"{pool}{format_size(plan.kv_bytes_per_token)} a token",
+        ),
+        ("  activations", plan.activation_peak_bytes, ""),
+        ("Decoding", plan.decode_peak_bytes, "the peak of a step of one token for each sequence"),
+        ("Overhead", plan.overhead_bytes, "CUDA libraries and NCCL; no part of the peak"),
+    ]
+    if plan.peak_bytes is None:
+        rows[2] = ("  KV cache", plan.kv_bytes_per_token, "a token")
+    return text.table([(a, format_size(size), b) for a, size, b in rows if size is not None], "<><")
+
+
+def _verdict(plan: ServingPlan) -> list[str]:
+    capacity, share = plan.kv_capacity_tokens, plan._run.setup.utilization
+    if not share or plan._budget is None or capacity is None:
+        room = (
+            [f"Beside these activations the cache has room for {capacity:,} tokens."]
+            if capacity
+            else []
+        )
+        return [*summary.verdict(plan), *room, *_overhead_warning(plan)]
+    line = f"The pool holds {capacity:,} tokens, at {share:g} of {text.budget_text(plan._budget)}."
+    if plan.kv_needed_bytes is not None:
+        outcome = "fit" if plan.fits else "do not fit"
+        line += f" These sequences take {format_size(plan.kv_needed_bytes)}, and {outcome}."
+    return text.paragraph(f"{line} {summary.largest_text(plan)}")
+
+
+def _overhead_warning(plan: ServingPlan) -> list[str]:
+    spare = (plan.budget_bytes or 0) - (plan.peak_bytes or 0)
+    return (
+        ["That leaves too little for the overhead."]
+        if plan.fits and spare < plan.overhead_bytes
+        else []
+    )
+
+
+def _length(plan: ServingPlan, tokens: int | None) -> str:
+    if tokens is None:
+        return "any*"
+    return f"{tokens:,}{'*' if tokens > plan._run.model.context else ''}" if tokens else "-"
+
+
+def _precisions(plan: ServingPlan) -> list[str]:
+    if not plan.precisions:
+        return []
+    head = (
+        "",
+        "weights",
+        "cache",
+        "activations",
+        "total",
+        "fits",
+        "a token",
+        "max batch",
+        "max seq",
+    )
+    rows: list[Sequence[object]] = [head]
+    for row in plan.precisions:
+        sizes = (row.weight_bytes, row.kv_cache_bytes, row.activation_peak_bytes, row.peak_bytes)
+        rows.append(
+            (
+                row.weights,
+                *map(format_size, sizes),
+                {True: "yes", False: "no", None: "-"}[row.fits],
+                format_size(row.kv_bytes_per_token),
+                f"{row.max_batch:,}" if row.max_batch else "-",
+                _length(plan, row.max_seq) if "batch" in plan.dims else "-",
+            )
+        )
+    return text.table(rows, "<>>>><>>>")
+
+
+def _frontier(plan: ServingPlan) -> list[str]:
+    points = plan.frontier
+    points = points[:: -(-len(points) // _FRONTIER_COLUMNS) or 1]
+    rows = [
+        ["batch", *(f"{point.batch:,}" for point in points)],
+        ["whole prompts", *(_length(plan, point.max_seq) for point in points)],
+    ]
+    if plan.frontier_chunk:
+        chunked = (_length(plan, point.max_seq_chunked) for point in points)
+        rows.append([f"chunks of {plan.frontier_chunk:,}", *chunked])
+    lines = (
+        ["The longest sequences that fit:", *text.table(rows, "<" + ">" * len(points))]
+        if points
+        else []
+    )
+    if any("*" in line for line in (*lines, *_precisions(plan))):
+        lines.append(
+            f"  * past the model's own context limit of {plan._run.model.context:,} tokens"
+        )
+    return lines

@@ -1,0 +1,172 @@
+"""A training step on one screen."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import groupby
+
+from liverange.report import summary, text
+from liverange.scenarios.training_alternatives import Alternative
+from liverange.scenarios.training_plan import TrainingPlan
+from liverange.units import format_size
+
+_PHASES = {
+    "forward": "the forward pass",
+    "recompute": "a recomputation",
+    "backward": "the backward pass",
+    "optimizer": "the optimizer's step",
+}
+_MOST_STAGES = 8
+
+
+def training_text(plan: TrainingPlan) -> str:
+    setup, timeline = plan._run.setup, plan._usage.resident_timeline
+    trained = f", {plan.trained_parameters:,} trained" if setup.lora else ""
+    subject = f"Training {plan.graph.name}, {plan.parameters:,} parameters{trained}"
+    return text.sections(
+        [*summary.heading(plan, subject), *text.paragraph(settings_text(plan))],
+        _figures(plan),
+        summary.verdict(plan),
+        _alternatives("With one change:", plan.suggestions),
+        summary.sweep_table(plan),
+        _saved(plan),
+        _recomputation(plan),
+        _stages(plan),
+        _alternatives("By schedule:", plan.schedules),
+        text.chart(timeline) if timeline else [],
+        summary.growth(plan, activations_only=False),
+        text.warning_lines(plan.warnings),
+    )
+
+
+def settings_text(plan: TrainingPlan) -> str:
+    setup, weights = plan._run.setup, plan._run.setup.recipe(plan._run.model).weights
+    parts = [
+        f"{setup.precision} precision",
+        f"{setup.kernels} kernels",
+        f"{setup.attention} attention",
+        f"recompute {setup.recompute}",
+        f"{setup.optimizer} ({setup.optimizer_impl})",
+        f"{setup.microbatches:,} micro-batch{'es' * (setup.microbatches > 1)}",
+    ]
+    optional = {
+        "one device": setup.tp * setup.pp * setup.dp == 1,
+        f"{setup.tp * setup.pp * setup.dp:,} devices": setup.tp * setup.pp * setup.dp > 1,
+        f"tp {setup.tp}": setup.tp > 1,
+        "sequence parallel": setup.sequence_parallel,
+        f"pp {setup.pp} ({setup.schedule}, interleave {setup.interleave})": setup.pp > 1,
+        f"dp {setup.dp:,} (ZeRO {setup.zero})": setup.dp > 1,
+        f"ep {setup.ep} (the fullest rank gets {setup.imbalance:g} times the mean)": setup.ep > 1,
+        f"the loss in {setup.loss_chunks} chunks": setup.loss_chunks > 1,
+        "fp32 gradients": setup.fp32_gradients,
+        f"LoRA rank {setup.lora} on {','.join(setup.lora_targets)}": setup.lora > 0,
+    }
+    parts += [part for part, applies in optional.items() if applies]
+    if weights:
+        parts.append(
+            f"{weights.name} frozen weights{f' ({weights.scales})' if weights.scales else ''}"
+        )
+    return f"Settings: {', '.join(parts)}."
+
+
+def _figures(plan: TrainingPlan) -> list[str]:
+    whole = {
+        "parameters": plan.parameter_bytes,
+        "gradients": plan.gradient_bytes,
+        "optimizer": plan.optimizer_bytes,
+        "activations": plan.saved_bytes,
+    }
+    step, at_peak = plan.peak_step, plan.at_peak
+    if step is None or at_peak is None:
+        return text.table([(k, format_size(v)) for k, v in whole.items() if v is not None], "<>")
+    rows = [("", "at the peak", "", "in all")]
+    for name, size in at_peak.items():
+        in_all = format_size(whole[name]) if name in whole else ""
+        rows.append((name, format_size(size), text.bar(size, plan.peak_bytes or 0), in_all))
+    stage = f" on stage {plan.stage}" if len(plan.stages) > 1 else ""
+    where = f"{_PHASES.get(plan.peak_phase or '', 'the pipeline')}, at {step.node}"
+    title = f"Peak {format_size(plan.peak_bytes)}{stage}, in {where}:"
+    return [*text.paragraph(title), *text.table(rows, "<><>")]
+
+
+def _saved(plan: TrainingPlan) -> list[str]:
+    layers = dict(plan.saved_by_layer or {})
+    other = layers.pop("other", {})
+    if not layers:
+        return []
+    parts: Counter[str] = Counter()
+    for layer in layers.values():
+        parts.update(layer)
+    rows = [(part.replace("_", "-"), size) for part, size in parts.most_common()]
+    sizes = sorted(sum(layer.values()) for layer in layers.values())
+    spread = format_size(sizes[-1])
+    if format_size(sizes[0]) != spread:
+        spread = f"{format_size(sizes[0])} to {spread}"
+    cells = [
+        (name, format_size(size))
+        for name, size in [*rows, ("outside the layers", sum(other.values()))]
+    ]
+    return [
+        f"Saved for the backward pass, {spread} in each of {len(layers)} layers:",
+        *text.table(cells, "<>"),
+    ]
+
+
+def _recomputation(plan: TrainingPlan) -> list[str]:
+    fraction = plan.recompute_flops_fraction
+    if plan.recomputed is None:
+        return [f"Recomputation adds {fraction:.1%} to the FLOPs."] if fraction else []
+    if not plan.recomputed:
+        return [
+            "It fits with nothing recomputed."
+            if plan.fits
+            else "Recomputation cannot lower this peak."
+        ]
+    verdict = "To fit" if plan.fits else "Nothing fits. For the lowest peak"
+    lines = [f"{verdict}, recompute these, for {fraction:.2%} more FLOPs:"]
+    for group in plan.recomputed:
+        lines += text.paragraph(f"layers {_ranges(group.layers)}: {', '.join(group.modules)}", "  ")
+    curve = plan.recompute_curve or []
+    rows = [
+        (
+            f"+{p.recompute_flops_fraction:.2%}",
+            format_size(p.peak_bytes),
+            text.bar(p.peak_bytes, curve[0].peak_bytes, 40),
+        )
+        for p in curve
+    ]
+    return [*lines, "", *text.table([("FLOPs", "peak", ""), *rows], ">><")]
+
+
+def _ranges(numbers: Sequence[int]) -> str:
+    runs = ([n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0]))
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def _stages(plan: TrainingPlan) -> list[str]:
+    stages = plan.stages
+    if len(stages) == 1:
+        return []
+    shown = {0, 1, 2, plan.stage, len(stages) - 2, len(stages) - 1}
+    rows: list[Sequence[object]] = [
+        ("stage", "layers", "in flight", "parameters", "optimizer", "saved", "peak")
+    ]
+    for s in stages:
+        if len(stages) <= _MOST_STAGES or s.stage in shown:
+            sizes = (s.parameter_bytes, s.optimizer_bytes, s.saved_bytes, s.peak_bytes)
+            rows.append(
+                (
+                    s.stage,
+                    text.shortened(_ranges(s.layers), 24),
+                    s.in_flight,
+                    *map(format_size, sizes),
+                )
+            )
+        elif rows[-1][0] != "…":
+            rows.append(("…", *[""] * 6))
+    return text.table(rows, "><>>>>>")
+
+
+def _alternatives(title: str, alternatives: Sequence[Alternative]) -> list[str]:
+    verdicts = {True: "fits", False: "", None: ""}
+    rows = [(a.options, format_size(a.peak_bytes), verdicts[a.fits]) for a in alternatives]
+    return [title, *text.table(rows, "<><")] if rows else []

@@ -1,0 +1,86 @@
+"""The graph of each pipeline stage of a training run. Without a pipeline there is one stage."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from liverange.frontends.transformer.architecture import Architecture
+from liverange.frontends.transformer.attention import SCORES
+from liverange.frontends.transformer.builder import build_forward
+from liverange.frontends.transformer.head import CHUNKS
+from liverange.ir.errors import UsageError
+from liverange.ir.graph import Node
+from liverange.ir.progress import report_progress
+from liverange.ir.tensors import Tensor
+from liverange.scenarios.training_setup import TrainingSetup
+from liverange.transforms.data_parallel import unit_of
+from liverange.transforms.pipeline import in_flight, split_layers
+from liverange.transforms.recompute import Dropped, inside_regions, never_saved
+from liverange.transforms.step import Passes, TrainingStep, training_step
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    model: Architecture
+    setup: TrainingSetup
+    index: int
+    layers: Sequence[range]
+    """One range for each chunk."""
+
+    @cached_property
+    def chunks(self) -> list[Passes]:
+        """Before any recomputation."""
+        report_progress(f"Building stage {self.index + 1} of {self.setup.pp}")
+        recipe = self.setup.recipe(self.model)
+        return [Passes.of(build_forward(self.model, recipe, part)) for part in self.layers]
+
+    @cached_property
+    def in_flight(self) -> list[tuple[int, ...]]:
+        setup = self.setup
+        schedule = setup.schedule if setup.pp > 1 else "1f1b"
+        return in_flight(self.layers, self.index, setup.pp, setup.microbatches, schedule)
+
+    @cached_property
+    def step(self) -> TrainingStep:
+        """Under `auto`, which chooses for given dimensions, this is the step under `full`."""
+        return self.step_without(
+            {}, "full" if self.setup.recompute == "auto" else self.setup.recompute
+        )
+
+    def step_without(self, chosen: Dropped, recompute: str = "none") -> TrainingStep:
+        chunks = [chunk.without({**_dropped(chunk, recompute), **chosen}) for chunk in self.chunks]
+        return training_step(
+            chunks, self.in_flight, self.setup.data_parallel(), self.setup.stepper()
+        )
+
+    @property
+    def kind(self) -> Hashable:
+        """Of the stages that are alike in this, the earliest has the most in flight."""
+        model = self.model
+        layers = [[(model.has_experts(i), model.window(i)) for i in part] for part in self.layers]
+        return self.index == 0, self.index == self.setup.pp - 1, str(layers)
+
+
+def make_stages(model: Architecture, setup: TrainingSetup) -> list[Stage]:
+    layers = split_layers(model.layers, setup.pp, setup.interleave)
+    return [Stage(model, setup, index, parts) for index, parts in enumerate(layers)]
+
+
+def parameter_counts(stages: Sequence[Stage]) -> tuple[int, int]:
+    """The whole model's parameters, and those that are trained. A tied head counts once."""
+    found = {p.tensor.name: p for s in stages for chunk in s.chunks for p in chunk.parameters}
+    trained = sum(parameter.count for parameter in found.values() if parameter.trainable)
+    if not trained:
+        raise UsageError("no layer of this model is among the LoRA targets. Try q,k,v,o.")
+    return sum(p.count for p in found.values() if not p.is_adapter), trained
+
+
+def _dropped(chunk: Passes, recompute: str) -> dict[Tensor, Hashable]:
+    def region(node: Node) -> str | None:
+        if node.scope.startswith(CHUNKS):
+            return node.scope.removesuffix(".loss")
+        if recompute == "selective" and node.scope.endswith(SCORES):
+            return node.scope
+        return unit_of(node.scope) if recompute == "full" else None
+
+    return never_saved(chunk.graph) | inside_regions(chunk.graph, region)

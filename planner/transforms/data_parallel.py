@@ -1,0 +1,180 @@
+"""What becomes of weights and gradients across data-parallel ranks and micro-batches.
+
+ZeRO's stages (arXiv 1910.02054) shard the optimizer's state, then the gradients too, then the
+weights too. As in PyTorch's FSDP, a layer is gathered and reduced as one unit.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from liverange.frontends.transformer.net import Parameter
+from liverange.ir import dtypes
+from liverange.ir.builder import GraphBuilder
+from liverange.ir.dims import ceil_divide
+from liverange.ir.graph import Node
+from liverange.ir.ops.collectives import AllReduce, GatherWeights, ScatterGradients, Shard
+from liverange.ir.ops.kernels import Update, Workspace
+from liverange.ir.tensors import Role, Tensor, TensorType
+
+ROOT = ""
+"""The unit of all that is outside the layers. It stays gathered through both passes."""
+
+
+def unit_of(scope: str) -> str:
+    found = re.match(r"layers\.\d+", scope)
+    return found.group() if found else ROOT
+
+
+@dataclass(frozen=True)
+class DataParallel:
+    ranks: int = 1
+    expert_ranks: int = 1
+    """The ranks that hold the same experts."""
+    zero: int = 0
+    accumulates: bool = False
+    """Whether gradients are added into buffers that are there from the start."""
+    fp32_gradients: bool = False
+    has_buckets: bool = False
+    """Whether gradients are copied into buckets to be reduced, as DDP does by default."""
+
+    def shard(self, parameter: Parameter, kind: TensorType) -> TensorType:
+        ranks = self.expert_ranks if parameter.is_expert else self.ranks
+        return kind.like([ceil_divide(kind.size, ranks)])
+
+
+class RankStep:
+    """Copies a joint graph's nodes into a builder, with the collectives that one rank adds."""
+
+    def __init__(self, builder: GraphBuilder, layout: DataParallel) -> None:
+        self.builder, self.layout = builder, layout
+        self.weights: dict[Tensor, Tensor] = {}
+        """What the rank keeps of each parameter."""
+        self.gradients: dict[Tensor, Tensor] = {}
+        """And of each one's gradient, once the backward pass is over."""
+        self._gathered: dict[Tensor, Tensor] = {}
+        self._by_unit: dict[str, list[Tensor]] = {}
+        self._bucket: Tensor | None = None
+
+    def run(
+        self, nodes: Sequence[Node], parameters: Sequence[Parameter], grads: Mapping[Tensor, Tensor]
+    ) -> None:
+        units: dict[str, list[Parameter]] = defaultdict(list)
+        for parameter in parameters:
+            units[unit_of(parameter.tensor.scope)].append(parameter)
+            self._keep_weight(parameter)
+        finished = self._finishing(nodes, units, grads)
+        gathers = self._gathers(nodes) if self.layout.zero == 3 else {}
+        for index, node in enumerate(nodes):
+            for unit in gathers.get(index, ()):
+                self._gather(units[unit], node.phase)
+            self.builder.nodes.append(self._reading_gathered(node))
+            for done in finished.get(index, ()):
+                self.builder.phase, self.builder.scope = "backward", done[0].tensor.scope
+                self._collect(done, grads)
+        self.builder.hold(*self._by_unit.pop(ROOT, ()))
+
+    def updates(self, parameters: Sequence[Parameter]) -> list[tuple[Tensor, Tensor]]:
+        """Each trained weight, with the part of its gradient that this rank's optimizer takes."""
+        builder, layout = self.builder, self.layout
+        builder.phase = "optimizer"
+        pairs = []
+        for parameter in (p for p in parameters if p.tensor in self.gradients):
+            grad, builder.scope = self.gradients[parameter.tensor], parameter.tensor.scope
+            if layout.ranks > 1 and layout.zero < 2:
+                grad = self._reduced(parameter, grad)
+            pairs.append((self.weights[parameter.tensor], grad))
+        return pairs
+
+    def _reduced(self, parameter: Parameter, grad: Tensor) -> Tensor:
+        builder = self.builder
+        if self.layout.has_buckets:
+            bucket = builder.declare(
+                f"{parameter.tensor.name}.bucket", grad.type, Role.INTERMEDIATE
+            )
+            builder.apply(AllReduce(), builder.apply(Update(), bucket, grad, overwrites=0))
+        else:
+            grad = builder.apply(AllReduce(), grad, role=Role.GRADIENT)
+        if not self.layout.zero:
+            return grad
+        part = Shard(types=(self.layout.shard(parameter, grad.type),))
+        return builder.apply(part, grad, role=Role.GRADIENT)
+
+    def _keep_weight(self, parameter: Parameter) -> None:
+        whole = parameter.tensor
+        if self.layout.zero == 3:
+            self.builder.scope = whole.scope
+            shard = self.layout.shard(parameter, whole.type)
+            self.weights[whole] = self.builder.declare(f"{whole.name}.shard", shard, Role.WEIGHT)
+        else:
+            self.builder.resident.append(whole)
+            self.weights[whole] = whole
+
+    def _finishing(
+        self,
+        nodes: Sequence[Node],
+        units: Mapping[str, list[Parameter]],
+        grads: Mapping[Tensor, Tensor],
+    ) -> dict[int, list[list[Parameter]]]:
+        """After which node gradients are complete: one by one, or a unit at a time if sharded."""
+        made = {tensor: index for index, node in enumerate(nodes) for tensor in node.writes}
+        groups = [[p for p in unit if p.tensor in grads] for unit in units.values()]
+        if self.layout.zero < 2:
+            groups = [[parameter] for group in groups for parameter in group]
+        finished: dict[int, list[list[Parameter]]] = defaultdict(list)
+        for group in filter(None, groups):
+            finished[max(made[grads[p.tensor]] for p in group)].append(group)
+        return finished
+
+    def _collect(self, group: list[Parameter], grads: Mapping[Tensor, Tensor]) -> None:
+        builder, layout = self.builder, self.layout
+        fresh = [grads[parameter.tensor] for parameter in group]
+        dtype = dtypes.FLOAT32 if layout.fp32_gradients else fresh[0].dtype
+        for grad in fresh if layout.zero < 2 and not layout.accumulates else ():
+            grad.role = Role.GRADIENT
+        if layout.zero >= 2:
+            # The bucket before this one is kept until now, so that its reduction can overlap.
+            builder.hold(self._bucket)
+            flat = TensorType(dtype, (sum(grad.type.size for grad in fresh),))
+            self._bucket = builder.apply(Workspace(types=(flat,)), *fresh)
+            shards = tuple(layout.shard(p, p.tensor.type.like(dtype=dtype)) for p in group)
+            role = Role.INTERMEDIATE if layout.accumulates else Role.GRADIENT
+            fresh = builder.add(ScatterGradients(types=shards), [self._bucket], role=role).writes
+        for parameter, grad in zip(group, fresh):
+            if layout.accumulates:
+                name, builder.scope = f"{parameter.tensor.name}.grad", parameter.tensor.scope
+                total = builder.declare(name, grad.type.like(dtype=dtype), Role.GRADIENT)
+                grad = builder.apply("Add", total, grad, overwrites=0, role=Role.GRADIENT)
+            self.gradients[parameter.tensor] = grad
+
+    def _gathers(self, nodes: Sequence[Node]) -> dict[int, list[str]]:
+        """Before which node each unit is gathered: as the unit before it starts its work."""
+        gathers: dict[int, list[str]] = defaultdict(list)
+        gathers[0].append(ROOT)
+        for is_forward in (True, False):
+            in_pass = [(i, n) for i, n in enumerate(nodes) if (n.phase == "forward") == is_forward]
+            starts: dict[str, int] = {}
+            for index, node in in_pass:
+                starts.setdefault(unit_of(node.scope), index)
+            starts.pop(ROOT, None)
+            for unit, earlier in zip(starts, [in_pass[0][0], *starts.values()]):
+                gathers[earlier].append(unit)
+        return gathers
+
+    def _gather(self, unit: list[Parameter], phase: str) -> None:
+        if unit:
+            wholes = [parameter.tensor for parameter in unit]
+            self.builder.phase, self.builder.scope = phase, unit_of(wholes[0].scope) or "root"
+            op = GatherWeights(types=tuple(whole.type for whole in wholes))
+            gathered = self.builder.add(op, [self.weights[whole] for whole in wholes]).writes
+            self._gathered.update(zip(wholes, gathered))
+            self._by_unit[unit_of(wholes[0].scope)] = gathered
+
+    def _reading_gathered(self, node: Node) -> Node:
+        """A unit's weights are gathered into one allocation, so a node that reads one holds all."""
+        if self.layout.zero < 3 or not any(t in self.weights for t in (*node.reads, *node.holds)):
+            return node
+        inputs, holds = ([self._gathered.get(t, t) for t in ts] for ts in (node.reads, node.holds))
+        holds += self._by_unit.get(unit_of(node.scope), ())
+        return replace(node, inputs=tuple(inputs), holds=tuple(holds))

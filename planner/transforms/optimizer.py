@@ -1,0 +1,113 @@
+"""The optimizer's state and its step, as nodes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from liverange.ir import dtypes
+from liverange.ir.builder import GraphBuilder
+from liverange.ir.ops.elementwise import Cast, Scale
+from liverange.ir.ops.kernels import Release, Update
+from liverange.ir.tensors import Role, Tensor
+
+OPTIMIZERS = ("adamw", "adamw8bit", "sgd")
+IMPLEMENTATIONS = ("loop", "foreach", "fused")
+
+# bitsandbytes keeps an fp32 scale for each 256 values, and leaves small tensors in fp32.
+_EIGHT_BIT = dtypes.UINT8.in_blocks(256, 32)
+_SMALLEST_EIGHT_BIT = 4096
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    name: str
+    implementation: str
+    has_master: bool
+    """Whether it steps an fp32 copy of 16-bit parameters."""
+
+
+@dataclass
+class _Entry:
+    weight: Tensor
+    grad: Tensor
+    state: list[Tensor]
+
+
+def add_optimizer_step(
+    builder: GraphBuilder, optimizer: Optimizer, updates: Sequence[tuple[Tensor, Tensor]]
+) -> None:
+    """Update each weight from its gradient, which has the shape of this rank's part."""
+    builder.phase = "optimizer"
+    entries = [_Entry(w, grad, _state(builder, optimizer, w, grad)) for w, grad in updates]
+    if optimizer.implementation == "fused":
+        for entry in entries:
+            _update(builder, entry, entry.grad)
+    elif optimizer.implementation == "foreach":
+        _all_at_once(builder, optimizer, entries)
+    else:
+        _one_by_one(builder, optimizer, entries)
+    builder.scope = "optimizer"
+    builder.add(Release(), [entry.grad for entry in entries], name="zero_grad")
+
+
+def _state(
+    builder: GraphBuilder, optimizer: Optimizer, weight: Tensor, grad: Tensor
+) -> list[Tensor]:
+    dtype = dtypes.FLOAT32 if optimizer.has_master else weight.dtype
+    kinds = {"master": dtype} if optimizer.has_master else {}
+    if optimizer.name == "adamw8bit":
+        count = grad.type.size
+        dtype = (
+            _EIGHT_BIT
+            if isinstance(count, int) and count >= _SMALLEST_EIGHT_BIT
+            else dtypes.FLOAT32
+        )
+    if optimizer.name != "sgd":
+        kinds |= {"exp_avg": dtype, "exp_avg_sq": dtype}
+    builder.scope = weight.scope
+    return [
+        builder.declare(f"{weight.name}.{name}", grad.type.like(dtype=kind), Role.OPTIMIZER)
+        for name, kind in kinds.items()
+    ]
+
+
+def _matching(builder: GraphBuilder, entry: _Entry, role: Role) -> Tensor:
+    """The gradient in the dtype of what it updates, as `torch.optim` requires."""
+    dtype = (entry.state[0] if entry.state else entry.weight).dtype
+    builder.scope = entry.weight.scope
+    return (
+        entry.grad
+        if entry.grad.dtype == dtype
+        else builder.apply(Cast(to=dtype), entry.grad, role=role)
+    )
+
+
+def _update(builder: GraphBuilder, entry: _Entry, *temporaries: Tensor) -> None:
+    builder.scope = entry.weight.scope
+    builder.apply(
+        Update(), entry.weight, *entry.state, *temporaries, overwrites=0, role=Role.WEIGHT
+    )
+
+
+def _all_at_once(builder: GraphBuilder, optimizer: Optimizer, entries: list[_Entry]) -> None:
+    """Each operation runs over all parameters, so the root of Adam's variance is model-sized."""
+    for entry in entries:
+        entry.grad = _matching(builder, entry, Role.GRADIENT)
+    roots: list[list[Tensor]] = []
+    for entry in entries:
+        builder.scope = entry.weight.scope
+        roots.append([] if optimizer.name == "sgd" else [builder.apply("Sqrt", entry.state[-1])])
+    for entry, root in zip(entries, roots):
+        _update(builder, entry, entry.grad, *root)
+    builder.hold(*(tensor for root in roots for tensor in root))
+
+
+def _one_by_one(builder: GraphBuilder, optimizer: Optimizer, entries: list[_Entry]) -> None:
+    """A denominator is made from a root while the parameter's before it is still referred to."""
+    denominators: list[Tensor] = []
+    for entry in entries:
+        grad = _matching(builder, entry, Role.INTERMEDIATE)
+        if optimizer.name != "sgd":
+            latest = builder.apply(Scale(factor=1.0), builder.apply("Sqrt", entry.state[-1]))
+            builder.hold(*denominators)
+            denominators = [latest]
+        _update(builder, entry, grad, *denominators)
