@@ -15,10 +15,11 @@ from liverange.frontends.onnx.order import Entry
 from liverange.frontends.onnx.values import Values, text
 from liverange.ir import dtypes
 from liverange.ir.builder import GraphBuilder
-from liverange.ir.dims import Dim, Unknown, symbol
+from liverange.ir.dims import Dim, Expr, Unknown, symbol
 from liverange.ir.errors import LimitError
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import LATEST_OPSET, Op, find_op
+from liverange.ir.ops.bodies import truth
 from liverange.ir.tensors import Tensor, TensorType, shape_text
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class ModelContext:
         self._top_names: dict[str, int] = {}
         self._agreeing: set[tuple[bytes, TensorType]] = set()
         self._unknowns: dict[str, Dim] = {}
+        self._is_past_fork = False
         self._repeated_nodes = 0
 
     def op(
@@ -111,7 +113,10 @@ class ModelContext:
             self._check_declared(tensor, kind)
         if inferred.members is not None or not _lacks_rank_or_dtype(inferred):
             return
-        if kind is not None and self.trusts_declared:
+        if node.op.name == "If" and isinstance(truth(node.reads[0].type), Expr):
+            # Its rank depends on a dimension, and what the file declares from here on is for one.
+            self._is_past_fork = True
+        if kind is not None and self.trusts_declared and not self._is_past_fork:
             tensor.type = self._completed(node, tensor, kind)
         if isinstance(node.op, fallback.UnknownOp):
             self._note_unknown(node, tensor.type)

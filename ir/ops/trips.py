@@ -59,28 +59,41 @@ def run_loop(
     state: Sequence[TensorType],
 ) -> Types:
     """The loop's outputs. The trips that need most become the node's bodies."""
+    loop = _loop(ctx, body, limit, condition, state)
+    trip = Trip(ctx, loop.limit)
+    guess, graph = _closed_form(loop, trip)
+    trips = _count_trips(loop, trip, graph)
+    if trip.given_up and trips is not None and trips != loop.limit:
+        # Knowing the last trip shows, say, that a slice at the counter is never empty.
+        trip = Trip(ctx, trips)
+        guess, graph = _closed_form(loop, trip)
+    if trips == 0:
+        rows = (trip.type_at(row, 0) for row in loop.split(graph)[2])
+        return (*state, *(_stacked(row, 0) for row in rows))
+    is_whole = not trip.given_up and all(kind.nbytes is not None for kind in guess)
+    if is_whole and trips is not None and _ends_suffice(trip, graph):
+        return _finish(loop, trip, guess, graph, trips)
+    if followed := _follow(loop):
+        return followed
+    return _finish(
+        loop, trip, guess, graph, _bounded(loop, trip, graph) if trips is None else trips
+    )
+
+
+def _loop(
+    ctx: Context,
+    body: Body,
+    limit: TensorType | None,
+    condition: TensorType | None,
+    state: Sequence[TensorType],
+) -> _Loop:
     most = limit.sizes()[0] if limit is not None and limit.value else None
     has_hidden_limit = limit is not None and most is None
     if most is not None:
         most = None if isinstance(most, int) and most >= _ENDLESS else dims.maximum(most, 0)
     # Float values would only cost passes over the body.
     initial = tuple(k.like() if k.value and k.dtype.kind == "float" else k for k in state)
-    loop = _Loop(ctx, body, most, has_hidden_limit, condition, initial)
-    trip = Trip(ctx, most)
-    guess, graph = _closed_form(loop, trip)
-    trips = _count_trips(loop, trip, graph)
-    is_whole = not trip.given_up and all(kind.nbytes is not None for kind in guess)
-    peaks_at_ends = _peaks_at_an_end(trip, graph)
-    if not (is_whole and peaks_at_ends and trips is not None) and (followed := _follow(loop)):
-        return followed
-    if not peaks_at_ends:
-        ctx.warnings.append(
-            f"sizes in the body of {ctx.node!r} both rise and fall, and only its first and last "
-            "trips are counted. A trip between them may need more."
-        )
-    return _finish(
-        loop, trip, guess, graph, _bounded(loop, trip, graph) if trips is None else trips
-    )
+    return _Loop(ctx, body, most, has_hidden_limit, condition, initial)
 
 
 def _closed_form(loop: _Loop, trip: Trip) -> tuple[Types, Graph]:
@@ -155,16 +168,46 @@ def _peaks_at_an_end(trip: Trip, graph: Graph) -> bool:
     )
 
 
+def _branches_by_trip(trip: Trip, graph: Graph) -> bool:
+    for node in graph.nodes:
+        conditions = node.reads[0].type.value if node.op.name == "If" else None
+        if any(map(trip.decides, conditions or ())):
+            return True
+        if any(_branches_by_trip(trip, body) for body in node.bodies):
+            return True
+    return False
+
+
+def _ends_suffice(trip: Trip, graph: Graph) -> bool:
+    """Whether no trip needs more than the first or the last."""
+    return _peaks_at_an_end(trip, graph) and not _branches_by_trip(trip, graph)
+
+
+def _demanding_trips(
+    loop: _Loop, trip: Trip, state: Types, graph: Graph, trips: Dim
+) -> list[Graph]:
+    """The body at the trips that need most. `graph` is the body at any trip."""
+    sizes = (size for kind in graph.types for size in (*(kind.known_shape or ()), kind.nbytes))
+    if not any(map(trip.decides, sizes)):
+        return [graph]
+
+    def body_at(index: Dim, tag: str) -> Graph:
+        return loop.build(index, [trip.type_at(kind, index) for kind in state], tag)
+
+    if _ends_suffice(trip, graph):
+        return [body_at(0, "@first"), body_at(dims.maximum(trips - 1, 0), "@last")]
+    if not _peaks_at_an_end(trip, graph):
+        loop.ctx.warnings.append(
+            f"sizes in the body of {loop.ctx.node!r} both rise and fall, and only its first and "
+            "last trips are counted. A trip between them may need more."
+        )
+    # The trip stays a symbol with a bound, and the result says so.
+    return [body_at(0, "@first"), graph]
+
+
 def _finish(loop: _Loop, trip: Trip, state: Types, graph: Graph, trips: Dim) -> Types:
-    shapes = (size for kind in graph.types for size in (*(kind.known_shape or ()), kind.nbytes))
-    graphs = [graph]
-    if any(map(trip.decides, shapes)):
-        ends = {"@first": 0, "@last": dims.maximum(trips - 1, 0)}
-        graphs = [
-            loop.build(index, [trip.type_at(kind, index) for kind in state], tag)
-            for tag, index in ends.items()
-        ]
-    for graph in graphs if trips != 0 else ():
+    graphs = _demanding_trips(loop, trip, state, graph, trips)
+    for graph in graphs:
         adopt(loop.ctx, graph, unless=trips)
     # What differs from trip to trip can be asked only of the first and the last.
     loop.ctx.constraints[:] = [
@@ -177,7 +220,7 @@ def _finish(loop: _Loop, trip: Trip, state: Types, graph: Graph, trips: Dim) -> 
 def _follow(loop: _Loop) -> Types | None:
     """The outputs after running through every trip, if it is certain how many there are."""
     limit = loop.limit
-    if loop.has_hidden_limit or loop.starts != 1 or isinstance(limit, Expr) or limit == 0:
+    if loop.has_hidden_limit or loop.starts != 1 or isinstance(limit, Expr):
         return None
     state, graphs = loop.initial, list[Graph]()
     going: Dim | None = 1

@@ -63,7 +63,7 @@ def test_a_branch_that_cannot_run_limits_the_dimensions():
 
 
 def test_ranks_that_depend_on_a_dimension_wait_for_it():
-    text = on_length("a = ReduceSum<keepdims = 0>(x)", SAME)
+    text = on_length("a = ReduceSum<keepdims = 0>(x)", SAME).replace("float[] y", "float[n, 2] y")
     graph = graph_of(text)
     assert graph.outputs[0].type.nbytes is None
     for dims in SIZES:
@@ -176,6 +176,17 @@ def test_a_peak_in_the_middle_trip_is_found():
     bound = graph.origin.reload({"n": 10}, {})
     assert max(kind.nbytes for kind in bound.types) == 4 * 5 * 5
     assert not bound.warnings
+
+
+def test_a_branch_that_only_a_middle_trip_takes_counts():
+    body = f"""next = Concat<axis = 0>(s, item) now = Equal(i, five)
+        r = If(now) {branches("a = Concat<axis = 0>(x, x, x, x)", "b = Relu(item)")}"""
+    text = loop(body)
+    without = plain_plan(text.replace("Equal(i, five)", "Not(yes)"), 100)
+    plan = plain_plan(text, 100)
+    assert plan.accuracy == "exact"
+    # The sixth trip holds four copies of x, and a state that is 94 values short of the last.
+    assert plan.activation_peak_bytes - without.activation_peak_bytes == 4 * (400 - 1 - 94)
 
 
 @pytest.mark.parametrize("test", ["Less", "LessOrEqual"])
