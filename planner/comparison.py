@@ -18,7 +18,7 @@ from liverange.ir.errors import UsageError, unknown_name
 from liverange.ir.files import PathLike
 from liverange.ir.graph import Graph
 from liverange.ir.progress import report_progress
-from liverange.loading import Inputs, Model, load
+from liverange.loading import Inputs, Model, Overrides, load
 from liverange.report.text import dim_flags
 from liverange.results import FORMAT, Plan, Step
 from liverange.schedule.heuristics import breadth_first, depth_first, greedy
@@ -35,6 +35,7 @@ def compare(
     dims: Dims | None = None,
     *,
     inputs: Inputs | None = None,
+    set: Overrides | None = None,
     target: Target | str | None = None,
     align: int | None = None,
     order: str | None = None,
@@ -51,7 +52,7 @@ def compare(
     `save` is as `Comparison.save`, with the path checked before the search starts.
     """
     room = find_budget(budget, device)
-    graph = load(model, inputs=inputs)
+    graph = load(model, inputs=inputs, set=set)
     runtime = find_target(target or graph.target, align)
     usage = Analyzer(graph, runtime, "file", time_limit).usage(dims or {})
     wanted = _wanted_orders({} if orders is None else orders, usage)

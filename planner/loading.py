@@ -8,13 +8,25 @@ from liverange.ir.errors import UsageError
 from liverange.ir.graph import Graph
 
 Model = Any
-"""A `Graph`, a path, an `onnx.ModelProto`, or whatever names a transformer's config."""
+"""A `Graph`, a path, an `onnx.ModelProto`, or a transformer's preset, hub id or config."""
 Inputs = Mapping[str, Sequence[int]]
+Overrides = Mapping[str, Any]
+
+# ONNX has a JSON form too. Its models start with one of these keys, and configs with none.
+_ONNX_JSON_KEYS = ("ir_version", "irVersion", "opset_import", "opsetImport", "graph")
+_SNIFFED_BYTES = 4096
 
 
-def load(model: Model, *, inputs: Inputs | None = None) -> Graph:
-    """The graph of an ONNX model. `inputs` gives whole shapes for some of its inputs."""
-    if isinstance(model, str | os.PathLike) and str(model).lower().endswith(".einsum"):
+def load(model: Model, *, inputs: Inputs | None = None, set: Overrides | None = None) -> Graph:
+    """The graph of an ONNX model, an einsum file, or a transformer's forward pass.
+
+    `inputs` gives whole shapes for inputs of an ONNX model. `set` overrides keys of a config.
+    """
+    if _is_config(model):
+        model = _transformer(model, set)
+    elif set:
+        raise UsageError("--set overrides a transformer's config, and this model is a graph.")
+    elif isinstance(model, str | os.PathLike) and str(model).lower().endswith(".einsum"):
         from liverange.frontends.einsum.text import load_einsum
 
         model = load_einsum(model)
@@ -32,3 +44,31 @@ def load(model: Model, *, inputs: Inputs | None = None) -> Graph:
 def model_name(graph: Graph) -> str:
     path = graph.origin and graph.origin.path
     return os.path.basename(path) if path else graph.name
+
+
+def _is_config(model: Model) -> bool:
+    if not isinstance(model, str | os.PathLike):
+        return isinstance(model, Mapping) or hasattr(model, "model_type")
+    path = os.fspath(model)
+    if not os.path.isfile(path):
+        from liverange.frontends.transformer.config import names_a_config
+
+        return names_a_config(path)
+    try:
+        with open(path, "rb") as file:
+            start = file.read(_SNIFFED_BYTES).replace(b"\0", b"")
+    except OSError:
+        return False
+    is_json = path.lower().endswith(".json")
+    return is_json and not any(f'"{key}"'.encode() in start for key in _ONNX_JSON_KEYS)
+
+
+def _transformer(config: Model, overrides: Overrides | None) -> Graph:
+    """One forward pass in bf16 with flash attention, no cache, and logits for every token."""
+    from liverange.frontends.transformer.builder import build_forward
+    from liverange.frontends.transformer.config import read_architecture
+    from liverange.frontends.transformer.recipe import Recipe
+    from liverange.scenarios.options import frozen_format
+
+    architecture = read_architecture(config, overrides)
+    return build_forward(architecture, Recipe(weights=frozen_format(architecture, None))).graph

@@ -21,7 +21,7 @@ from liverange.arena.solve import search_packing
 from liverange.devices import Budget, find_budget
 from liverange.ir.errors import FileError, UsageError
 from liverange.ir.files import PathLike, write_text
-from liverange.loading import Inputs, Model, model_name
+from liverange.loading import Inputs, Model, Overrides, model_name
 from liverange.planning import plan
 from liverange.report.text import dim_flags
 from liverange.results import FORMAT, Plan, as_dict
@@ -35,6 +35,7 @@ def pack(
     dims: Dims | None = None,
     *,
     inputs: Inputs | None = None,
+    set: Overrides | None = None,
     target: Target | str | None = None,
     align: int | None = None,
     order: Order | None = None,
@@ -56,7 +57,13 @@ def pack(
     room = _Room(None if capacity is None else parse_size(capacity), find_budget(budget, device))
     if save is not None:
         _check_destination(save, model)
-    settings: dict[str, Any] = {"dims": dims, "inputs": inputs, "target": target, "order": order}
+    settings: dict[str, Any] = {
+        "dims": dims,
+        "inputs": inputs,
+        "set": set,
+        "target": target,
+        "order": order,
+    }
     if isinstance(model, Plan):
         _refuse("a plan, which is already made", {**settings, "align": align})
         contents = _of_plan(model)

@@ -14,7 +14,7 @@ from liverange.analysis.target import Target, find_target
 from liverange.devices import Budget, find_budget
 from liverange.ir.errors import LimitError, ShapeError, UsageError
 from liverange.ir.progress import report_progress
-from liverange.loading import Inputs, Model, load
+from liverange.loading import Inputs, Model, Overrides, load
 from liverange.results import Largest, Plan
 
 MAX_SWEEP_ROWS = 10_000
@@ -28,6 +28,7 @@ def plan(
     dims: Dims | None = None,
     *,
     inputs: Inputs | None = None,
+    set: Overrides | None = None,
     target: Target | str | None = None,
     align: int | None = None,
     order: Order | None = None,
@@ -44,7 +45,7 @@ def plan(
     `sweep` maps dimensions to values, and gives a row for each combination.
     """
     question = Question(dims or {}, find_budget(budget, device), max, sweep)
-    graph = load(model, inputs=inputs)
+    graph = load(model, inputs=inputs, set=set)
     analyzer = Analyzer(graph, find_target(target or graph.target, align), order, time_limit)
 
     def plan_at(at: Dims) -> Plan:
@@ -100,9 +101,9 @@ class Question:
         value = largest_fitting(analyzers, dims, self.max, self.budget.size)
         try:
             result = plan_at({self.max: value or 1, **dims})
-        except ShapeError:
-            if value != 0 or self.max in dims:
+        except (ShapeError, UsageError):
+            if value or self.max in dims:
                 raise
-            result = plan_at(dims)  # Nothing fits, and the shapes do not allow 1 either.
+            result = plan_at(dims)  # There is no largest value, and the shapes do not allow 1.
         result.max = Largest(self.max, value)
         return result

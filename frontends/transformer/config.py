@@ -34,10 +34,18 @@ def presets() -> dict[str, dict[str, Any]]:
     return table
 
 
-def is_hub_id(source: str) -> bool:
+def _is_hub_id(source: str) -> bool:
     if not _HUB_ID.fullmatch(source) or source.lower().endswith(_FILE_SUFFIXES):
         return False
     return not os.path.exists(source.partition("/")[0])
+
+
+def names_a_config(source: str) -> bool:
+    """Whether a name that is no file is meant as a folder, a preset or a hub id."""
+    if os.path.exists(source):
+        return os.path.isdir(source)
+    is_bare = os.sep not in source and not source.lower().endswith(_FILE_SUFFIXES)
+    return is_bare or _is_hub_id(source)
 
 
 def read_architecture(config: Config, overrides: Mapping[str, Any] | None = None) -> Architecture:
@@ -102,7 +110,7 @@ def _find(config: Config) -> tuple[str, Mapping[str, Any]]:
         return source.lower(), presets()[source.lower()]
     if os.path.isdir(source):
         raise FileError(f"the folder {source} has no config.json. Name the model's file itself.")
-    if is_hub_id(source):
+    if _is_hub_id(source):
         return source, _read_json(_download(source))
     if os.path.exists(source) or os.sep in source or source.lower().endswith(_FILE_SUFFIXES):
         return source, _read_json(source)

@@ -6,6 +6,7 @@ from liverange.ir import dtypes
 from liverange.ir.dims import symbol
 from liverange.ir.ops.base import make_op
 from liverange.ir.ops.collectives import AllGather
+from liverange.ir.ops.elementwise import Cast
 from liverange.ir.ops.kernels import CrossEntropy, PickLoss, Rows
 from liverange.ir.ops.layout import Copy
 from liverange.ir.ops.slicing import Slice
@@ -76,7 +77,7 @@ def _answer(net: Net, x: Tensor, weights: list[Tensor]) -> Tensor:
     if net.recipe.kernels != "vllm":
         return logits
     # Its sampler takes the largest of fp32 probabilities divided by exponential noise.
-    wide = net.cast(logits, dtypes.FLOAT32)
+    wide = net.apply(Cast(to=dtypes.FLOAT32), logits)
     probabilities = net.apply("Softmax", wide)
     noise = net.workspace(dtypes.FLOAT32, probabilities.shape, probabilities)
     raced = net.apply("Div", probabilities, noise, overwrites=0)

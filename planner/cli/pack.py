@@ -13,6 +13,7 @@ from liverange.cli.output import Result, delivering
 @click.argument("model")
 @options.dims
 @options.inputs
+@options.settings
 @options.target
 @options.order
 @options.time_limit

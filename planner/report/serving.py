@@ -48,7 +48,7 @@ def settings_text(plan: ServingPlan) -> str:
     windows = [window for window in model.windows if window]
     policy = ""
     if windows:
-        policy = f" {len(windows)} of {model.layers} layers cache only their window of {windows[0]:,} tokens."
+        policy = f" {len(windows)} layers cache only their window of {windows[0]:,} tokens."
     return f"Settings: {', '.join(parts)}.{policy}"
 
 
