@@ -9,6 +9,7 @@ from liverange.ir import dtypes
 from liverange.ir.dims import Dim, symbol
 from liverange.ir.dtypes import DType
 from liverange.ir.errors import GraphError, LimitError, ShapeError
+from liverange.ir.facts import Facts
 from liverange.ir.graph import Constraint, Graph, Node
 from liverange.ir.ops.base import Conflict, Context, Op, make_op
 from liverange.ir.tensors import Role, Tensor, TensorType, Undetermined
@@ -39,6 +40,7 @@ class GraphBuilder:
         self.scope = ""
         self.phase = ""
         self.constraints: dict[tuple[Dim, ...], Constraint] = {}
+        self._facts = Facts()
         self._inferred: dict[tuple[Any, ...], Types] = {}
         self._types: dict[TensorType, TensorType] = {}
 
@@ -168,6 +170,7 @@ class GraphBuilder:
         if types is not None and refine is None:
             return types
         context = Context(node.name, node.op, count)
+        context.facts = self._facts
         if types is None:
             types = tuple(self._types.setdefault(t, t) for t in _run_rule(context, node, given))
             if not (context.unknown_count or context.bodies):  # Those belong to this node alone.

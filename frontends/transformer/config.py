@@ -53,7 +53,7 @@ def read_architecture(config: Config, overrides: Mapping[str, Any] | None = None
     name, values = _find(config)
     changes = {key: _typed(value) for key, value in (overrides or {}).items()}
     values, notes = _text_model(values)
-    keys = Keys({**values, **changes}, name)
+    keys = Keys(values, changes, name)
     model_type = keys.raw("model_type")
     if model_type is None:
         raise UsageError(

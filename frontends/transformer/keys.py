@@ -12,15 +12,20 @@ _REQUIRED: Any = object()
 class Keys:
     """Remembers which keys were asked for, so that an override of any other can be refused."""
 
-    def __init__(self, values: Mapping[str, Any], source: str) -> None:
-        self.values, self.source = values, source
+    def __init__(
+        self, values: Mapping[str, Any], overrides: Mapping[str, Any], source: str
+    ) -> None:
+        self.values, self.overrides, self.source = {**values, **overrides}, overrides, source
         self.asked: set[str] = set()
         self.defaulted: dict[str, int] = {}
 
     def raw(self, *names: str, default: Any = None) -> Any:
-        """The value under the last of these names that is present. They are aliases."""
+        """The value under any of these aliases. An override goes first, then a later name."""
         self.asked.update(names)
-        return next((self.values[n] for n in reversed(names) if n in self.values), default)
+        found = (
+            keys[n] for keys in (self.overrides, self.values) for n in names[::-1] if n in keys
+        )
+        return next(found, default)
 
     def size(self, *names: str, default: int = _REQUIRED, least: int = 1) -> int:
         found = self.optional_size(*names, least=least)

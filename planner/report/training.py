@@ -122,13 +122,13 @@ def _recomputation(plan: TrainingPlan) -> list[str]:
             else "Recomputation cannot lower this peak."
         ]
     verdict = "To fit" if plan.fits else "Nothing fits. For the lowest peak"
-    lines = [f"{verdict}, recompute these, for {fraction:.2%} more FLOPs:"]
+    lines = [f"{verdict}, recompute these, for {fraction:.3%} more FLOPs:"]
     for group in plan.recomputed:
         lines += text.paragraph(f"layers {_ranges(group.layers)}: {', '.join(group.modules)}", "  ")
     curve = plan.recompute_curve or []
     rows = [
         (
-            f"+{p.recompute_flops_fraction:.2%}",
+            f"+{p.recompute_flops_fraction:.3%}",
             format_size(p.peak_bytes),
             text.bar(p.peak_bytes, curve[0].peak_bytes, 40),
         )

@@ -56,10 +56,11 @@ class AutoRecompute:
         self.step = self._step(self._taken)
 
     def curve(self) -> list[CurvePoint]:
-        """Memory against extra work, at each price that lowers the peak."""
+        """Memory against extra work, at the choice made and at each price that helps."""
         points: list[CurvePoint] = []
         for count in sorted({*self._levels, self._taken}):
-            if not points or self._peak(count) < points[-1].peak_bytes:
+            is_notable = not points or self._peak(count) < 0.995 * points[-1].peak_bytes
+            if is_notable or count == self._taken:
                 fraction = repeated_fraction(self._step(count).graph, self._number)
                 points.append(CurvePoint(fraction or 0.0, self._peak(count)))
         return points

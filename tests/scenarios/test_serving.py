@@ -1,0 +1,135 @@
+import pytest
+
+import liverange as lr
+
+GIB = 2**30
+LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 128,
+    "intermediate_size": 448,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "vocab_size": 2000,
+}
+TOKEN = 2 * 4 * 2 * 16 * 2
+MATRICES = 4 * (2 * 128 * 128 + 2 * 32 * 128 + 3 * 128 * 448)
+OTHERS = 2 * 2000 * 128 + 9 * 128
+
+
+# Measured with torch 2.13 and transformers 5.27 on the CPU.
+@pytest.mark.parametrize(
+    ("precision", "attention", "logits", "peak"),
+    [
+        ("fp32", "eager", "all", 28_718_656),
+        ("bf16", "eager", "last", 28_519_744),
+        ("bf16", "sdpa", "all", 6_398_272),
+        ("bf16", "sdpa", "last", 6_008_128),
+    ],
+)
+def test_prefill_needs_what_pytorch_was_measured_to(precision, attention, logits, peak):
+    plan = lr.serve(
+        LLAMA, batch=2, seq=384, precision=precision, attention=attention, logits=logits
+    )
+    assert plan.peak_bytes == pytest.approx(peak, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("options", "size"),
+    [
+        ({}, 3 * 100 * TOKEN),
+        ({"kv_dtype": "fp8"}, 3 * 100 * TOKEN // 2),
+        ({"kernels": "vllm"}, 3 * 112 * TOKEN),
+        ({"tp": 2}, 3 * 100 * TOKEN // 2),
+        ({"tp": 8}, 3 * 100 * TOKEN // 2),
+        ({"pp": 2}, 3 * 100 * TOKEN // 2),
+        ({"set": {"model_type": "mistral", "sliding_window": 30}}, 3 * 30 * TOKEN),
+        ({"set": {"model_type": "gemma2", "sliding_window": 30, "head_dim": 16}}, 3 * 65 * TOKEN),
+    ],
+)
+def test_the_cache_follows_the_architecture_and_the_layout(options, size):
+    assert lr.serve(LLAMA, batch=3, seq=100, **options).kv_cache_bytes == size
+
+
+def test_a_latent_cache_holds_one_short_vector_on_every_rank():
+    plan = lr.serve("deepseek-v3", set={"num_hidden_layers": 4}, tp=8)
+    assert plan.kv_bytes_per_token == 4 * (512 + 64) * 2
+
+
+def test_a_chunk_bounds_the_activations_and_not_the_cache():
+    chunked, short = lr.serve(LLAMA, batch=4, seq=4096, chunk=256), lr.serve(LLAMA, batch=4, seq=64)
+    assert chunked.activation_peak_bytes == short.activation_peak_bytes
+    assert chunked.kv_cache_bytes == 64 * short.kv_cache_bytes
+    assert chunked.decode_peak_bytes < chunked.peak_bytes
+
+
+@pytest.mark.parametrize(
+    ("quantization", "bits"),
+    [
+        ({"quant_method": "gptq", "bits": 4, "group_size": 32}, 4 + 20 / 32),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, 4 + 32 / 64),
+        ({"quant_method": "fp8", "weight_block_size": [16, 16]}, 8 + 32 / 256),
+    ],
+)
+def test_a_configs_own_quantisation_is_honoured(quantization, bits):
+    config = LLAMA | {"quantization_config": quantization}
+    assert lr.serve(config).weight_bytes == MATRICES * bits / 8 + 2 * OTHERS
+    assert lr.serve(config, weights="bf16").weight_bytes == 2 * (MATRICES + OTHERS)
+
+
+def test_an_unknown_quantisation_is_not_guessed():
+    with pytest.raises(lr.UsageError, match=r"hqq.*--weights"):
+        lr.serve(LLAMA | {"quantization_config": {"quant_method": "hqq"}})
+
+
+def test_the_table_and_the_frontier_give_the_last_values_that_fit():
+    budget = 20_000_000
+
+    def fits(batch, seq, **options):
+        return lr.serve(LLAMA, batch=batch, seq=seq, **options).peak_bytes <= budget
+
+    plan = lr.serve(LLAMA, batch=4, seq=256, budget=budget)
+    assert [row.weights for row in plan.precisions] == ["fp32", "bf16", "fp8", "int8", "int4"]
+    for row in plan.precisions:
+        assert fits(row.max_batch, 256, weights=row.weights)
+        assert not fits(row.max_batch + 1, 256, weights=row.weights)
+        assert fits(4, row.max_seq, weights=row.weights)
+        assert not fits(4, row.max_seq + 1, weights=row.weights)
+    point = plan.frontier[1]
+    assert fits(2, point.max_seq) and not fits(2, point.max_seq + 1)
+    assert fits(2, point.max_seq_chunked, chunk=2048)
+    assert not fits(2, point.max_seq_chunked + 1, chunk=2048)
+    assert "context limit of 2,048" in str(plan)
+
+
+# vLLM 0.19's start-up log on an H100, from llm-d-incubation/llm-d-planner, pull request 205.
+@pytest.mark.parametrize(
+    ("options", "weights_gib", "tokens"),
+    [({}, 14.99, 476_000), ({"tp": 2}, 7.51, 1_044_688), ({"weights": "fp8"}, 8.49, 529_248)],
+)
+def test_the_pool_is_what_vllm_reports(options, weights_gib, tokens):
+    plan = lr.serve("llama-3.1-8b", kernels="vllm", device="h100-80gb", utilization=0.95, **options)
+    assert plan.weight_bytes == pytest.approx(weights_gib * GIB, rel=0.01)
+    assert plan.kv_capacity_tokens == pytest.approx(tokens, rel=0.01)
+    assert plan.kv_capacity_tokens % 16 == 0
+    assert plan.kv_cache_bytes == plan.kv_capacity_tokens * plan.kv_bytes_per_token
+
+
+def test_overhead_comes_off_a_pool_and_is_no_part_of_the_peak():
+    def pool(overhead, batch=1):
+        options = {"budget": "200MB", "utilization": 0.5, "overhead": overhead, "kernels": "vllm"}
+        return lr.serve(LLAMA, batch=batch, seq=16, **options)
+
+    tokens = pool(0).kv_capacity_tokens
+    assert tokens - pool(1600 * TOKEN).kv_capacity_tokens == 1600
+    assert 100_000_000 - 16 * TOKEN < pool(0).peak_bytes <= 100_000_000
+    assert (pool(0, tokens // 16).fits, pool(0, tokens // 16 + 1).fits) == (True, False)
+    assert pool("1GB").fits is False
+
+
+def test_an_encoder_has_no_cache():
+    plan = lr.serve("bert-base", batch=2, seq=128, budget="1GB")
+    assert (plan.kv_cache_bytes, plan.kv_capacity_tokens) == (0, None)
+    assert plan.precisions[1].max_seq == 512
+    with pytest.raises(lr.UsageError, match="encoder"):
+        lr.serve("bert-base", chunk=16)

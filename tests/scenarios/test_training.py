@@ -1,0 +1,196 @@
+import json
+
+import pytest
+
+import liverange as lr
+from liverange.cli.main import main
+
+LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 128,
+    "intermediate_size": 448,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "vocab_size": 2000,
+}
+LAYER = 2 * 128 * 128 + 2 * 32 * 128 + 3 * 128 * 448 + 2 * 128
+COUNT = 4 * LAYER + 2 * 2000 * 128 + 128
+STEP = {"batch": 2, "seq": 320}
+
+
+# Measured with torch 2.13 and transformers 5.27 on the CPU, with AdamW(foreach=False).
+@pytest.mark.parametrize(
+    ("precision", "attention", "recompute", "saved", "peak"),
+    [
+        ("fp32", "eager", "none", 63_843_848, 90_465_508),
+        ("bf16", "eager", "none", 62_184_968, 80_615_908),
+        ("bf16", "sdpa", "none", 21_962_248, 40_393_188),
+        ("bf16", "sdpa", "full", 6_461_448, 24_892_388),
+        ("autocast", "sdpa", "none", 27_639_304, 54_260_964),
+    ],
+)
+def test_a_step_needs_what_pytorch_was_measured_to(precision, attention, recompute, saved, peak):
+    options = {"precision": precision, "attention": attention, "recompute": recompute}
+    plan = lr.train(LLAMA, **STEP, **options, optimizer_impl="loop")
+    assert plan.saved_bytes == pytest.approx(saved, rel=1e-3)
+    assert plan.peak_bytes == pytest.approx(peak, rel=1e-3)
+    assert plan.peak_phase == "backward"
+    assert sum(plan.at_peak.values()) == plan.peak_bytes
+    assert sum(sum(parts.values()) for parts in plan.saved_by_layer.values()) == plan.saved_bytes
+
+
+@pytest.mark.parametrize(
+    ("options", "each"),
+    [
+        ({"precision": "fp32"}, (4, 4, 8)),
+        ({"precision": "bf16"}, (2, 2, 4)),
+        ({"precision": "autocast"}, (4, 4, 8)),
+        ({"precision": "mixed"}, (2, 2, 12)),
+        ({"precision": "mixed", "fp32_gradients": True}, (2, 4, 12)),
+        ({"precision": "mixed", "optimizer": "sgd"}, (2, 2, 4)),
+        ({"dp": 4, "zero": 1}, (2, 2, 3)),
+        ({"dp": 4, "zero": 2}, (2, 0.5, 3)),
+        ({"dp": 4, "zero": 3, "microbatches": 8}, (0.5, 0.5, 3)),
+    ],
+)
+def test_bytes_of_state_for_each_parameter(options, each):
+    plan = lr.train(LLAMA, **STEP, **options)
+    state = (plan.parameter_bytes, plan.gradient_bytes, plan.optimizer_bytes)
+    assert state == tuple(size * COUNT for size in each)
+
+
+def test_optimizer_temporaries_by_implementation():
+    def above_state(implementation):
+        plan = lr.train(LLAMA, batch=1, seq=1, precision="fp32", optimizer_impl=implementation)
+        steps = [s for s, n in zip(plan.steps, plan.graph.nodes) if n.phase == "optimizer"]
+        return max(step.resident_bytes for step in steps) - 16 * COUNT
+
+    assert above_state("fused") < 100
+    assert above_state("foreach") == pytest.approx(4 * COUNT, abs=100)
+    assert above_state("loop") == pytest.approx(4 * (2 * 2000 * 128 + 128), abs=100)
+
+
+def test_eight_bit_state_has_a_scale_a_block_and_spares_small_tensors():
+    norms = 9 * 128
+    plan = lr.train(LLAMA, precision="bf16", optimizer="adamw8bit")
+    assert plan.optimizer_bytes == 2 * ((COUNT - norms) * 260 // 256 + 4 * norms)
+
+
+def test_a_chunked_loss_holds_one_chunk_of_logits():
+    wide = LLAMA | {"vocab_size": 50_000, "hidden_size": 16}
+    whole, chunked = (lr.train(wide, batch=4, seq=1024, loss_chunks=n) for n in (1, 8))
+    logits = 4 * 4096 * 50_000
+    assert whole.peak_bytes - chunked.peak_bytes == pytest.approx(3 * logits * 7 / 8, rel=0.01)
+
+
+def test_lora_trains_adapters_alone_on_a_quantised_base():
+    plan = lr.train(LLAMA, **STEP, lora=4, lora_targets="q_proj,v", weights="int8")
+    adapters = 4 * 4 * ((128 + 128) + (128 + 32))
+    rows = 4 * (128 + 32 + 32 + 128 + 448 + 448 + 128)
+    matrices = 4 * (LAYER - 2 * 128)
+    assert (plan.parameters, plan.trained_parameters) == (COUNT, adapters)
+    assert (plan.gradient_bytes, plan.optimizer_bytes) == (2 * adapters, 12 * adapters)
+    assert plan.parameter_bytes == matrices + 4 * rows + 2 * (COUNT - matrices + adapters)
+    assert plan.saved_bytes < lr.train(LLAMA, **STEP).saved_bytes
+
+
+def test_zero_3_holds_the_root_and_two_layers_whole():
+    plan = lr.train(LLAMA, batch=1, seq=1, dp=64, zero=3)
+    gathered = [t for t in plan.tensors if "GatherWeights" in t.buffer]
+    most = max(
+        sum(t.bytes for t in gathered if t.first_step <= step <= t.last_step)
+        for step in range(len(plan.steps))
+    )
+    assert most == 2 * (COUNT - 2 * LAYER)
+
+
+def test_a_stage_holds_its_micro_batches_in_flight():
+    def stages(**options):
+        return lr.train(LLAMA, **STEP, pp=4, kernels="megatron", recompute="full", **options).stages
+
+    layer_input, tables = 2 * 640 * 128, 2 * 2 * 320 * 16
+    for stage, count in zip(stages(microbatches=500)[:3], (4, 3, 2)):
+        assert stage.in_flight == count
+        assert stage.saved_bytes == count * (layer_input + tables)
+    assert stages(microbatches=500, schedule="gpipe")[1].saved_bytes == 500 * (layer_input + tables)
+
+
+def test_expert_parallelism_splits_experts_and_follows_the_imbalance():
+    mixtral = LLAMA | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
+    whole, even, uneven = (
+        lr.train(mixtral, **STEP, **options)
+        for options in ({}, {"ep": 4}, {"ep": 4, "imbalance": 2})
+    )
+    assert whole.parameter_bytes - even.parameter_bytes == 2 * 4 * 6 * 3 * 128 * 448
+    rows = 2 * 640
+    assert uneven.saved_bytes - even.saved_bytes == 4 * rows * 2 * (128 + 4 * 448)
+
+
+def test_auto_recomputation_fits_for_less_work_than_whole_layers():
+    options = {"batch": 8, "seq": 512, "precision": "bf16"}
+    none, full = (lr.train(LLAMA, **options, recompute=mode) for mode in ("none", "full"))
+    budget = (none.peak_bytes + full.peak_bytes) // 2
+    auto = lr.train(LLAMA, **options, recompute="auto", budget=budget)
+    assert auto.fits
+    assert 0 < auto.recompute_flops_fraction < full.recompute_flops_fraction / 10
+    assert "norm.attention" in auto.recomputed[0].modules
+    assert auto.recompute_curve[0].peak_bytes == none.peak_bytes
+    floor = lr.train(LLAMA, **options, recompute="auto", budget=1000)
+    assert floor.fits is False
+    assert floor.peak_bytes <= full.peak_bytes
+
+
+def test_each_suggestion_is_the_peak_of_following_it(capsys):
+    call = ["train", "tiny", "--batch", "8", "--seq", "256", "--attention", "eager", "--dp", "2"]
+    assert main([*call, "--budget", "1MB", "--json"]) == 1
+    suggestions = json.loads(capsys.readouterr().out)["suggestions"]
+    assert {"--recompute full", "--attention flash", "--batch 4", "--zero 1"} <= {
+        suggestion["options"] for suggestion in suggestions
+    }
+    for suggestion in suggestions:
+        assert main([*call, *suggestion["options"].split(), "--json"]) == 0
+        assert json.loads(capsys.readouterr().out)["peak_bytes"] == suggestion["peak_bytes"]
+
+
+def test_the_formula_the_sweep_and_the_largest_batch_agree_with_single_plans():
+    peaks = {batch: lr.train(LLAMA, batch=batch, seq=64).peak_bytes for batch in (1, 7, 40)}
+    formula = lr.train(LLAMA).peak_formula
+    assert {batch: eval(formula, {"batch": batch, "seq": 64}) for batch in peaks} == peaks
+    rows = lr.train(LLAMA, seq=64, sweep={"batch": list(peaks)}).sweep
+    assert [row.peak_bytes for row in rows] == list(peaks.values())
+    assert lr.train(LLAMA, seq=64, max="batch", budget=peaks[40]).max.value == 40
+    assert lr.train(LLAMA, seq=64, max="batch", budget=peaks[40] - 1).max.value == 39
+
+
+def test_learned_positions_limit_the_sequence():
+    small = {"n_layer": 1, "n_positions": 100}
+    assert lr.train("gpt2", set=small, batch=1, max="seq", budget="1TB").max.value == 100
+    with pytest.raises(lr.UsageError, match="100 positions"):
+        lr.train("gpt2", set=small, seq=101)
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [
+        ({"tp": 3}, "1, 2, 4, 8"),
+        ({"pp": 5}, "from 1 to 4"),
+        ({"pp": 2, "interleave": 2, "microbatches": 3}, "--microbatches 4"),
+        ({"ep": 2}, "no experts"),
+        ({"zero": 4}, "0 to 3"),
+        ({"weights": "nf4"}, "--lora"),
+        ({"recompute": "auto"}, "--budget"),
+        ({"precision": "mixd"}, "mixed"),
+        ({"optimiser": "sgd"}, "optimizer"),
+        ({"batch": 0}, "--batch"),
+    ],
+)
+def test_an_impossible_setup_is_refused_with_what_would_work(options, remedy):
+    with pytest.raises(lr.UsageError, match=remedy):
+        lr.train(LLAMA, **options)
+
+
+def test_the_summary_names_every_setting_and_the_stages():
+    text = " ".join(str(lr.train(LLAMA, **STEP, tp=2, pp=2, microbatches=4, dp=2, zero=1)).split())
+    for words in ("mixed precision", "adamw (foreach)", "tp 2", "ZeRO 1", "in flight", "gpipe"):
+        assert words in text

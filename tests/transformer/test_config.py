@@ -1,0 +1,140 @@
+import json
+
+import pytest
+
+import liverange as lr
+from liverange.frontends.transformer.config import presets, read_architecture
+
+LLAMA = {
+    "model_type": "llama",
+    "num_hidden_layers": 2,
+    "hidden_size": 64,
+    "intermediate_size": 160,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 1000,
+}
+LLAMA_PARAMETERS = 2 * 1000 * 64 + 2 * (2 * 64 * 64 + 2 * 32 * 64 + 3 * 64 * 160 + 2 * 64) + 64
+
+# Counted by transformers on the meta device, from each model's published config.
+PARAMETERS = {
+    "gpt2": 124_439_808,
+    "bert-base": 109_514_298,
+    "pythia-1.4b": 1_414_647_808,
+    "llama-2-7b": 6_738_415_616,
+    "llama-3.2-1b": 1_235_814_400,
+    "llama-3-8b": 8_030_261_248,
+    "llama-3.1-405b": 405_853_388_800,
+    "mistral-7b": 7_248_023_552,
+    "mixtral-8x7b": 46_702_792_704,
+    "qwen2.5-7b": 7_615_616_512,
+    "qwen3-8b": 8_190_735_360,
+    "qwen3-30b-a3b": 30_532_122_624,
+    "gemma-2-9b": 9_241_705_984,
+    "gemma-3-4b": 3_880_263_168,
+    "phi-3-mini": 3_821_079_552,
+    "deepseek-v3": 671_026_404_352,
+    "gpt-oss-20b": 20_914_757_184,
+}
+
+
+@pytest.mark.parametrize("preset", PARAMETERS)
+def test_presets_have_their_published_parameter_counts(preset):
+    assert lr.serve(preset).parameters == PARAMETERS[preset]
+
+
+def test_every_preset_states_its_sizes():
+    for name in presets():
+        assert not [note for note in read_architecture(name).notes if "defaults" in note], name
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        lambda text: text.encode(),
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.replace("\n", "\r\n").encode(),
+        lambda text: text.replace(": 64", ': "64"').replace(": 160", ": 160.0").encode(),
+    ],
+)
+def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encode):
+    (tmp_path / "config.json").write_bytes(encode(json.dumps(LLAMA, indent=2)))
+    for source in (tmp_path, tmp_path / "config.json"):
+        assert lr.serve(source).parameters == LLAMA_PARAMETERS
+        assert lr.plan(source).weight_bytes == 2 * LLAMA_PARAMETERS
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "empty"),
+        ("<!DOCTYPE html>", "web page"),
+        ("version https://git-lfs.github.com/spec/v1", "LFS"),
+        ('{"model_type": "llama",}', "line 1"),
+        ("[1]", "no JSON object"),
+        ('{"vocab_size": 1, "vocab_size": 2}', "twice"),
+        ("{}", "model_type"),
+        ('{"model_type": "t5"}', "'t5'"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, cause):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(lr.LiverangeError, match=cause):
+        lr.train(tmp_path)
+
+
+@pytest.mark.parametrize("key", [k for k in LLAMA if k != "num_key_value_heads"])
+def test_a_missing_size_is_named(key):
+    with pytest.raises(lr.UsageError, match=key):
+        lr.serve({name: value for name, value in LLAMA.items() if name != key})
+
+
+@pytest.mark.parametrize("value", [0, -1, 1.5, "many", True, [64], float("nan"), float("inf")])
+def test_a_size_must_be_a_positive_whole_number(value):
+    with pytest.raises(lr.UsageError, match="hidden_size"):
+        lr.serve(LLAMA | {"hidden_size": value})
+
+
+def test_too_many_layers_are_refused():
+    with pytest.raises(lr.LimitError, match="layers"):
+        lr.serve(LLAMA | {"num_hidden_layers": 10**6})
+
+
+def test_an_override_changes_a_size_and_a_misspelt_one_is_refused():
+    assert lr.serve(LLAMA, set={"vocab_size": "2000"}).parameters == LLAMA_PARAMETERS + 2 * 64000
+    assert read_architecture("gpt2", {"num_hidden_layers": "3"}).layers == 3
+    assert (
+        read_architecture({**presets()["gpt2"], "num_hidden_layers": 5}, {"n_layer": 3}).layers == 3
+    )
+    with pytest.raises(lr.UsageError, match="vocab_size"):
+        lr.serve(LLAMA, set={"vocab_sise": 2000})
+
+
+def test_defaults_taken_and_towers_left_out_are_said():
+    text = {"model_type": "gemma3_text", "hidden_size": 64, "intermediate_size": 128}
+    config = {"text_config": text | {"num_hidden_layers": 6}, "vision_config": {}}
+    said = " ".join(lr.serve(config).warnings)
+    assert "vision tower" in said
+    assert "head_dim=256" in said
+
+
+def test_a_window_that_is_switched_off_is_not_used():
+    qwen = LLAMA | {"model_type": "qwen2", "sliding_window": 8, "max_window_layers": 1}
+    assert read_architecture(qwen).windows == ()
+    assert read_architecture(qwen | {"use_sliding_window": "true"}).windows == (None, 8)
+
+
+def test_a_misspelt_preset_gets_the_nearest():
+    with pytest.raises(lr.UsageError, match="llama-3-8b"):
+        lr.load("lama-3-8b")
+
+
+def test_a_hub_id_reads_the_downloaded_config(tmp_path, monkeypatch):
+    path = tmp_path / "downloaded.json"
+    path.write_text(json.dumps(LLAMA))
+    files = {("some/model", "config.json"): path}
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *where: files[where])
+    assert lr.serve("some/model").parameters == LLAMA_PARAMETERS
+    with pytest.raises(lr.FileError, match="hub gave no config"):
+        lr.serve("some/other")
