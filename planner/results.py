@@ -157,6 +157,8 @@ class Plan:
     @property
     def fits(self) -> bool | None:
         """None without a budget, and where what is known of the peak does not settle it."""
+        if self.max and self.max.value == 0:
+            return False
         least = self.weight_bytes if self.peak_bytes is None else self.peak_bytes
         if self._budget is None or least is None:
             return None
@@ -166,9 +168,10 @@ class Plan:
 
     @property
     def warnings(self) -> list[str]:
-        from liverange.report.caveats import caveats
+        from liverange.report.caveats import caveats, runtime_caveats
 
         found = [*self._usage.lifetimes.graph.warnings, *caveats(self._usage.binding), *self._notes]
+        found += runtime_caveats(self._usage.lifetimes.storage)
         if not self._is_symbolic:
             found.append("some shapes follow only from numbers, so there is no formula.")
         return found

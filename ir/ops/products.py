@@ -102,8 +102,8 @@ class Projection(Typed):
             return 0
         x, inner, outer = node.reads[0].type, self.attrs["K"], self.attrs["N"]
         if self.attrs.get("accuracy_level") == 4:  # The input in int8, with two floats a block.
-            block = self.attrs["block_size"]
-            return product(x.shape[:-1]) * -(-inner // block) * (block + 8)
+            block: int = self.attrs["block_size"]
+            return product(x.shape[:-1]) * -(-int(inner) // block) * (block + 8)
         is_half = x.dtype.bits == 16
         if self.name == "MatMulNBits" and self.attrs.get("bits", 4) == 4:
             return 4 * x.size * is_half

@@ -49,7 +49,7 @@ class Recurrent(Typed):
         if self.name == "RNN":  # Its directions take turns in one buffer.
             return 4 * product(x[:2]) * gates
         # Going backwards, it also holds the input and the output in reverse.
-        backwards = self.attrs.get("direction", "forward") != "forward"
+        backwards: bool = self.attrs.get("direction", "forward") != "forward"
         return 4 * product(x[:2]) * (w[0] * gates + (x[2] + hidden) * backwards)
 
 

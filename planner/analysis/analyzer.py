@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from liverange.analysis.binding import Binding, Dims, may_be_empty, resolve_dims
+from liverange.analysis.binding import Binding, Dims, may_be_empty, resolve_dims, ties_in
 from liverange.analysis.lifetimes import Lifetimes
 from liverange.analysis.orders import SIZED_ORDERS, Order, reordered
 from liverange.analysis.storage import Storage
@@ -35,10 +35,13 @@ class Analyzer:
     def resolve(self, dims: Dims) -> dict[str, Dim]:
         return resolve_dims({**self.graph.dims, **dims}, self.graph.symbols)
 
+    def binding(self, dims: Dims) -> Binding:
+        values, ties = self.resolve(dims), ties_in(dims, self.graph.symbols)
+        return Binding(self._graph_for(values), values, ties)
+
     def usage(self, dims: Dims) -> Usage:
         """Raises a `ShapeError` if the graph does not allow these dimensions."""
-        values = self.resolve(dims)
-        binding = Binding(self._graph_for(values), values)
+        binding = self.binding(dims)
         binding.check()
         usage = self._in_order(self._sharpened(binding))
         if self.order in SIZED_ORDERS:
@@ -47,14 +50,14 @@ class Analyzer:
 
     def unchecked(self, dims: Dims) -> Usage:
         """A quick answer for a search: in the graph's order where ours depends on sizes."""
-        return self._in_order(Binding(self.graph, self.resolve(dims)))
+        return self._in_order(self.binding(dims))
 
     def _in_order(self, binding: Binding) -> Usage:
         graph = binding.graph
         lifetimes = self._lifetimes.get(graph) or Lifetimes(Storage(graph, self.target))
         if graph not in self._lifetimes and self.order not in ("file", *SIZED_ORDERS):
             lifetimes = reordered(Usage(lifetimes, binding), self.order, self.time_limit)
-        if graph is self.graph:
+        if graph is self.graph or graph in self._emptied.values():
             self._lifetimes[graph] = lifetimes
         return Usage(lifetimes, binding)
 
@@ -74,7 +77,7 @@ class Analyzer:
         own = {n: v for n, v in binding.values.items() if n in self.graph.dimensions}
         if binding.accuracy == "exact" or binding.open or origin is None or not own:
             return binding
-        concrete = Binding(origin.reload(own, {}), binding.values)
+        concrete = Binding(origin.reload(own, {}), binding.values, binding.ties)
         if _vagueness(concrete) >= _vagueness(binding):
             return binding
         concrete.check()

@@ -1,5 +1,6 @@
 """Values for a graph's dimensions: reading them, checking them, and what they leave open."""
 
+import math
 import operator
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -10,7 +11,8 @@ from liverange.ir.dim_text import parse_dim
 from liverange.ir.dims import Dim, Expr, Substitution, minimum, symbol, symbols_of
 from liverange.ir.errors import ShapeError, UsageError, unknown_name
 from liverange.ir.graph import Constraint, Graph
-from liverange.ir.polynomial import Atom, from_atom
+from liverange.ir.polynomial import Atom, from_atom, range_of
+from liverange.ir.proofs import never_negative
 from liverange.ir.tensors import Tensor, shape_text
 
 Accuracy = Literal["exact", "upper_bound", "lower_bound"]
@@ -35,6 +37,13 @@ def resolve_dims(given: Dims, symbols: Mapping[str, Atom]) -> dict[str, Dim]:
     raise UsageError("the dimensions are tied in a circle. Give one of them a number.")
 
 
+def ties_in(given: Dims, symbols: Mapping[str, Atom]) -> dict[str, Dim]:
+    """The dimensions that are given in terms of others, whatever values those have."""
+    names = {name: from_atom(found) for name, found in symbols.items()}
+    tied = {n: v for n, v in given.items() if isinstance(_read_value(n, v, names), Expr)}
+    return resolve_dims(tied, symbols)
+
+
 def _refuse_circles(values: Mapping[str, Dim]) -> None:
     for name, value in values.items():
         if name in symbols_of([value]):
@@ -57,7 +66,8 @@ def _read_value(name: str, value: object, names: Mapping[str, Dim]) -> Dim:
 
 def _in_range(name: str, value: Dim) -> Dim:
     if isinstance(value, int) and not 0 <= value <= MAX_DIM:
-        raise UsageError(f"dimension {name!r} must be from 0 to 2^128.")
+        found = f", not {value}" if abs(value) <= MAX_DIM else ""
+        raise UsageError(f"dimension {name!r} must be from 0 to 2^128{found}.")
     return value
 
 
@@ -70,8 +80,12 @@ def may_be_empty(graph: Graph, values: Mapping[str, Dim]) -> dict[str, Dim]:
 class Binding:
     """Turns symbolic sizes into numbers, and knows how far those can be trusted."""
 
-    def __init__(self, graph: Graph, values: Mapping[str, Dim]) -> None:
+    def __init__(
+        self, graph: Graph, values: Mapping[str, Dim], ties: Mapping[str, Dim] | None = None
+    ) -> None:
         self.graph, self.values = graph, values
+        self.ties = ties or {}
+        """The dimensions that were given in terms of others, as those terms."""
         self.substitute = Substitution(values)
         """A size with the given dimensions in place, and those that data decides left open."""
         self.open = [name for name in graph.dimensions if name not in values]
@@ -79,22 +93,51 @@ class Binding:
         self.has_unsized = any(kind.nbytes is None for kind in graph.types)
         self.accuracy: Accuracy = self._accuracy()
         self._at_bounds = Substitution(self._ends(upper=True))
-        self._assumed = self._at_bounds
-        if self.accuracy == "lower_bound":
-            self._assumed = Substitution(self._ends(upper=False))
 
     def exact(self, size: Dim) -> int | None:
         """The size, if the given dimensions decide it."""
         return _number(self.substitute(size))
 
     def bound(self, size: Dim) -> int | None:
-        """The size with each part that data decides at its upper bound, if each has one."""
-        return _number(self._at_bounds(size))
+        """The most that a size can be whatever the data, if there is such a number."""
+        return self._extreme(size, self._at_bounds, 1)
 
     def assumed(self, size: Dim) -> int | None:
         """The size that totals use, as `accuracy` describes. None while a dimension is open."""
-        number = _number(self._assumed(size))
+        if self.accuracy == "lower_bound":
+            number = self._extreme(size, self._at_least, -1)
+        else:
+            number = self.bound(size)
         return None if number is None else max(number, 0)
+
+    def _extreme(self, size: Dim, at_end: Substitution, sign: int) -> int | None:
+        """Most sizes rise with each count that data decides. What is left over, `n - k`, falls."""
+        number = _number(at_end(size))
+        if number is None or not self.data_dependent or isinstance(size, int):
+            return number
+        ranged = self._in_ranges(size)
+        if isinstance(ranged, int):
+            return ranged
+        end = ranged.high if sign > 0 else max(ranged.low, 0)
+        if end == number or never_negative(sign * (number - ranged)):
+            return number
+        return end if isinstance(end, int) else None
+
+    @cached_property
+    def _at_least(self) -> Substitution:
+        return Substitution(self._ends(upper=False))
+
+    @cached_property
+    def _in_ranges(self) -> Substitution:
+        """The given dimensions, and for each that data decides a symbol with numbers as ends."""
+        ranges = dict(self.values)
+        for found in self.data_dependent:  # A bound names only sizes that come before it.
+            bound = found.unknown.bound if found.unknown else None
+            high = math.inf if bound is None else range_of(Substitution(ranges)(bound))[1]
+            low = int(found.low)
+            limit = max(high, low) if isinstance(high, int) else None
+            ranges[found.name] = symbol(found.name, low, limit)
+        return Substitution(ranges)
 
     @cached_property
     def first_unsized(self) -> Tensor | None:

@@ -37,7 +37,9 @@ def largest_fitting(
 
 def _largest(analyzer: Analyzer, dims: Dims, name: str, budget: int) -> int | None:
     def binding_at(value: int) -> Binding:
-        return Binding(analyzer.graph, analyzer.resolve({**dims, name: value}))
+        return analyzer.binding({**dims, name: value})
+
+    least = _least_in_range(binding_at)
 
     def fits_quickly(value: int) -> bool:
         try:
@@ -47,29 +49,43 @@ def _largest(analyzer: Analyzer, dims: Dims, name: str, budget: int) -> int | No
         return peak is not None and peak <= budget
 
     def fits(value: int) -> bool:
-        allowed = _largest_allowed(binding_at, value)
         try:
+            allowed = _largest_allowed(binding_at, least, value)
             return not allowed or (analyzer.usage({**dims, name: allowed}).peak or 0) <= budget
-        except ShapeError:
+        except (ShapeError, UsageError):
             return False
 
-    first = binding_at(1)
+    first = binding_at(least)
     if first.open:
         flags = " ".join(f"--dim {other}=N" for other in first.open)
         raise UsageError(f"the largest {name} depends on the other dimensions. Give them: {flags}")
     if first.accuracy != "exact" and analyzer.graph.origin:  # Numbers may settle more shapes.
-        value = last_true(fits, 0, _reach(fits_quickly))
+        value = last_true(fits, least - 1, _reach(fits_quickly, least))
     else:
-        value = _past_dips(fits_quickly, last_true(fits_quickly, 0, LARGEST_TRIED))
+        value = _past_dips(fits_quickly, last_true(fits_quickly, least - 1, LARGEST_TRIED))
         if analyzer.order in ("greedy", "best") and value < LARGEST_TRIED:
-            value = last_true(fits, value if fits(value) else 0, LARGEST_TRIED)
-    allowed = _largest_allowed(binding_at, value)
+            value = last_true(fits, value if fits(value) else least - 1, LARGEST_TRIED)
+    allowed = _largest_allowed(binding_at, least, value)
     return None if allowed > LARGEST_TRIED - _LONGEST_STRIDE else allowed
 
 
-def _reach(fits_quickly: Callable[[int], bool]) -> int:
+def _least_in_range(binding_at: Callable[[int], Binding]) -> int:
+    """Where a search starts: at 1, or higher under a tie such as `past=total-seq`."""
+
+    def is_out_of_range(value: int) -> bool:
+        try:
+            binding_at(value)
+        except UsageError:
+            return True
+        return False
+
+    last = last_true(is_out_of_range, 0, LARGEST_TRIED)
+    return last + 1 if last < LARGEST_TRIED else 1  # The first binding then says what is wrong.
+
+
+def _reach(fits_quickly: Callable[[int], bool], least: int) -> int:
     """How far a search need look, where the quick figure may be a loose bound either way."""
-    return min(last_true(fits_quickly, 0, LARGEST_TRIED) * 1024 + 1024, LARGEST_TRIED)
+    return min(last_true(fits_quickly, least - 1, LARGEST_TRIED) * 1024 + 1024, LARGEST_TRIED)
 
 
 def _past_dips(fits: Callable[[int], bool], value: int) -> int:
@@ -82,25 +98,25 @@ def _past_dips(fits: Callable[[int], bool], value: int) -> int:
     return value
 
 
-def _largest_allowed(binding_at: Callable[[int], Binding], value: int) -> int:
-    """The largest value up to this one at which the graph's shapes agree, or 0."""
-    while value:
+def _largest_allowed(binding_at: Callable[[int], Binding], least: int, value: int) -> int:
+    """The largest value from `least` to this one at which the graph's shapes agree, or 0."""
+    while value >= least:
         rule = binding_at(value).violation()
         if rule is None:
-            break
-        value = max(_previous_zero(binding_at, zero, value) for zero in rule.zeros)
-    return value
+            return value
+        value = max(_previous_zero(binding_at, zero, least, value) for zero in rule.zeros)
+    return 0
 
 
-def _previous_zero(binding_at: Callable[[int], Binding], size: Dim, value: int) -> int:
+def _previous_zero(binding_at: Callable[[int], Binding], size: Dim, least: int, value: int) -> int:
     """Where a size that is not 0 at `value` last was: nearby, or where it changes its sign."""
 
     def at(point: int) -> int:
         return binding_at(point).exact(size) or 0
 
-    for lower in range(value - 1, max(value - _LONGEST_STRIDE - 1, 0), -1):
+    for lower in range(value - 1, max(value - _LONGEST_STRIDE, least) - 1, -1):
         if at(lower) == 0:
             return lower
     side = 1 if at(value) > 0 else -1
-    crossing = last_true(lambda point: at(point) * side <= 0, 0, value - 1)
-    return crossing if crossing and at(crossing) == 0 else 0
+    crossing = last_true(lambda point: at(point) * side <= 0, least - 1, value - 1)
+    return crossing if crossing >= least and at(crossing) == 0 else 0

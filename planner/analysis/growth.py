@@ -6,9 +6,12 @@ from typing import NamedTuple
 from liverange.analysis.binding import Binding
 from liverange.analysis.fit import last_true
 from liverange.analysis.peaks import Term
-from liverange.ir.dims import Substitution, symbols_of
+from liverange.ir.dims import Dim, Substitution, symbols_of
+from liverange.ir.polynomial import range_of
 
-_FARTHEST = 2**24
+_FARTHEST = 1024
+"""A takeover is looked for up to this many times a dimension's value, or times `_TYPICAL`."""
+_TYPICAL = 64
 
 
 class Takeover(NamedTuple):
@@ -23,35 +26,65 @@ def ruling_term(terms: Sequence[Term], binding: Binding) -> Term:
     return max(terms, key=lambda term: binding.assumed(term.size) or 0)
 
 
+def leading_terms(terms: Sequence[Term], binding: Binding) -> list[Term]:
+    """The terms that rule where the open dimensions are all alike, or one is far larger."""
+    alike = [dict.fromkeys(binding.open, value) for value in (_TYPICAL, _TYPICAL**2)]
+    points = [*alike, *({**alike[0], name: _TYPICAL**2} for name in binding.open)]
+    sizes = [{**at, **_tied(binding.values, at)} for at in points]
+    return list(dict.fromkeys(ruling_term(terms, Binding(binding.graph, at)) for at in sizes))
+
+
+def undominated(sizes: Sequence[Dim]) -> list[Dim]:
+    """The sizes, in their order, without those that another plainly always reaches."""
+    kept: list[Dim] = []
+    for size in sizes:
+        if not any(range_of(other - size)[0] >= 0 for other in kept):
+            kept = [*(other for other in kept if range_of(size - other)[0] < 0), size]
+    return kept
+
+
 def takeovers(terms: Sequence[Term], binding: Binding) -> list[Takeover]:
-    """For each dimension, the first larger value at which the peak moves by more than a little."""
-    values = {name: v for name, v in binding.values.items() if isinstance(v, int)}
-    names = symbols_of(term.size for term in terms)
-    if len(terms) < 2 or not names.keys() <= values.keys():
+    """For each dimension, the first larger value at which the peak moves by more than a little.
+
+    Dimensions that are tied to it grow with it.
+    """
+    given = binding.values.items()
+    free = {name: v for name, v in given if isinstance(v, int) and name not in binding.ties}
+    if len(terms) < 2 or not symbols_of(t.size for t in terms).keys() <= binding.values.keys():
         return []
     ruling = ruling_term(terms, binding)
-    found = (_takeover(terms, ruling, values, name) for name in names)
-    return [t for t in found if t and _is_allowed(binding, {**values, t.dimension: t.value})]
+    found = (_takeover(terms, ruling, binding, free, name) for name in free)
+    return [takeover for takeover in found if takeover]
+
+
+def _tied(ties: Mapping[str, Dim], free: Mapping[str, int]) -> dict[str, Dim]:
+    return {name: Substitution(free)(size) for name, size in ties.items()}
 
 
 def _takeover(
-    terms: Sequence[Term], ruling: Term, values: Mapping[str, int], name: str
+    terms: Sequence[Term], ruling: Term, binding: Binding, free: Mapping[str, int], name: str
 ) -> Takeover | None:
+    def values_at(value: int) -> dict[str, Dim]:
+        changed = {**free, name: value}
+        return {**changed, **_tied(binding.ties, changed)}
+
     def heights(value: int) -> dict[Term, int]:
-        at = Substitution({**values, name: value})
+        at = Substitution(values_at(value))
         return {term: size for term in terms if isinstance(size := at(term.size), int)}
 
     def lead(value: int) -> tuple[int, int]:
         sizes = heights(value)
         return max(sizes.values()) - sizes[ruling], sizes[ruling]
 
-    last = last_true(lambda value: lead(value)[0] == 0, values[name], _FARTHEST)
+    farthest = _FARTHEST * max(free[name], _TYPICAL)
+    last = last_true(lambda value: lead(value)[0] == 0, free[name], farthest)
     gap, size = lead(4 * (last + 1))
-    if last >= _FARTHEST or 100 * gap <= size:
+    if last >= farthest or 100 * gap <= size or not _is_allowed(binding, values_at(last + 1)):
         return None
     beyond = heights(last + 1)
     return Takeover(name, last + 1, max(beyond, key=beyond.__getitem__))
 
 
-def _is_allowed(binding: Binding, values: Mapping[str, int]) -> bool:
-    return Binding(binding.graph, values).violation() is None
+def _is_allowed(binding: Binding, values: Mapping[str, Dim]) -> bool:
+    in_range = all(isinstance(value, int) and value >= 0 for value in values.values())
+    return in_range and Binding(binding.graph, values).violation() is None

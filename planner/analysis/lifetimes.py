@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from liverange.analysis.peaks import Span, Term, peak_terms
 from liverange.analysis.storage import Storage
 from liverange.ir.dims import Dim, maximum
 from liverange.ir.graph import Graph, Node
-from liverange.ir.tensors import Role, Tensor
+from liverange.ir.tensors import Role, Tensor, Undetermined
 
 ACTIVATION_ROLES = frozenset({Role.INPUT, Role.INTERMEDIATE, Role.OUTPUT})
 
@@ -137,10 +137,15 @@ class Lifetimes:
         self._adopt_body_weights()
 
     def _scratch_of(self, node: Node) -> Dim:
-        scratch = node.op.scratch(node, self.storage.target.name)
+        try:
+            scratch = node.op.scratch(node, self.storage.target.name)
+        except Undetermined:  # A rank is not known, which makes the plan a lower bound already.
+            scratch = 0
         if not node.bodies:
             return scratch
-        bodies = [Lifetimes(Storage(body, self.storage.target)) for body in node.bodies]
+        # A body's inputs belong to the graph around it, so no result may take their place.
+        target = replace(self.storage.target, holds_inputs=True)
+        bodies = [Lifetimes(Storage(body, target)) for body in node.bodies]
         self.bodies[node] = bodies
         peaks = [body._own_peak(node.op.returns_body_outputs) for body in bodies]
         return scratch + node.op.body_bytes(node, peaks)

@@ -1,5 +1,6 @@
 """Orders of a graph's nodes. This is where tensors become the integers that `schedule` sees."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -100,13 +101,14 @@ def _runtime_order(storage: Storage) -> list[int]:
 def _checked(storage: Storage, names: Sequence[str]) -> list[Node]:
     """A user's order. It may name nodes that the target folds or drops."""
     known = {node.name for node in storage.graph.nodes}
-    position: dict[str, int] = {}
+    position: dict[str, float] = {}
     for name in names:
         if name not in known:
             raise unknown_name("node", str(name), known)
         if name in position:
             raise UsageError(f"the order names node {name!r} twice. Name each node once.")
         position[name] = len(position)
+    _place_added_casts(storage, position)
     if missing := [node.name for node in storage.nodes if node.name not in position]:
         raise UsageError(f"the order leaves out {len(missing):,} nodes, first {missing[0]!r}.")
     for node, before in zip(storage.nodes, predecessors(storage)):
@@ -116,3 +118,18 @@ def _checked(storage: Storage, names: Sequence[str]) -> list[Node]:
                     f"the order runs {node.name!r} before {earlier!r}, which it needs."
                 )
     return sorted(storage.nodes, key=lambda node: position[node.name])
+
+
+def _place_added_casts(storage: Storage, position: dict[str, float]) -> None:
+    """An order need not name the casts that a target adds. Each runs just before it is needed."""
+    if not storage.target.widens_float16:
+        return
+    from liverange.analysis.ort_casts import AddedCast
+
+    needed_at: dict[Tensor, float] = {}
+    for node in reversed(storage.nodes):
+        if isinstance(node.op, AddedCast):
+            position.setdefault(node.name, needed_at.get(node.writes[0], math.inf) - 0.5)
+        for tensor in node.reads:
+            at = position.get(node.name, math.inf)
+            needed_at[tensor] = min(at, needed_at.get(tensor, at))

@@ -4,15 +4,17 @@ The bytes alive at a step are a polynomial. A step is dropped only on proof that
 always at least as high, so the maximum of what is left is exact.
 """
 
+import random
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from operator import ge, mul
+from typing import NamedTuple, cast
 
-from liverange.ir.dims import Dim
+from liverange.ir.dims import Dim, Substitution, maximum, minimum, symbols_of
 from liverange.ir.graph import Node
-from liverange.ir.polynomial import Monomial, from_terms, terms_of
-from liverange.ir.proofs import never_negative, sample
+from liverange.ir.polynomial import Atom, Monomial, from_terms, terms_of
+from liverange.ir.proofs import never_negative
 
 Span = tuple[int, int, Dim]
 """A size that is alive from one step to another, both included."""
@@ -20,6 +22,8 @@ Row = tuple[int, ...]
 """A polynomial, as the coefficient of each monomial."""
 
 _MAX_RIVALS = 200
+_MAX_ROUNDED = 8
+_MAX_FAILURES = 60
 
 
 class Term(NamedTuple):
@@ -89,28 +93,56 @@ def _drop_midpoints(crests: dict[Row, int], steps: Sequence[Node]) -> dict[Row, 
 
 
 def _drop_dominated(crests: dict[Row, int], monomials: list[Monomial]) -> list[Term]:
-    samples = [[sample(from_terms({m: 1}), point) for m in monomials] for point in range(3)]
-    heights = {
-        row: tuple(sum(c * value for c, value in zip(row, values) if c) for values in samples)
-        for row in crests
-    }
+    samples = _samples(monomials)
+    heights = {row: [sum(map(mul, row, values)) for values in samples] for row in crests}
+    prover = _Prover(monomials)
     kept: list[Row] = []
-    for row in sorted(crests, key=lambda row: heights[row][::-1], reverse=True):
-        low, middle, high = heights[row]
+    for row in sorted(crests, key=heights.__getitem__, reverse=True):
         rivals = (
-            other
-            for other in kept[:_MAX_RIVALS]
-            if heights[other][0] >= low
-            and heights[other][1] >= middle
-            and heights[other][2] >= high
+            other for other in kept[:_MAX_RIVALS] if all(map(ge, heights[other], heights[row]))
         )
-        if not any(_covers(other, row, monomials) for other in rivals):
+        if not any(prover.covers(other, row) for other in rivals):
             kept.append(row)
     return [Term(crests[row], from_terms(dict(zip(monomials, row)))) for row in kept]
 
 
-def _covers(upper: Row, lower: Row, monomials: list[Monomial]) -> bool:
-    gap = {monomial: a - b for monomial, a, b in zip(monomials, upper, lower) if a != b}
-    if all(value > 0 and all(f.low >= 0 for f in monomial) for monomial, value in gap.items()):
-        return True
-    return never_negative(from_terms(gap))
+def _samples(monomials: list[Monomial]) -> list[list[int]]:
+    """Each monomial's value at a few points, which refute most claims without a proof."""
+    sizes = [from_terms({monomial: 1}) for monomial in monomials]
+    symbols = symbols_of(sizes).values()
+    chance = random.Random(0)
+    points = [dict.fromkeys(symbols, 10**6 + 3), dict.fromkeys(symbols, 0)]
+    points += [{s: chance.randrange(2**bits) for s in symbols} for bits in (2, 3, 4, 6, 9)]
+    points += [{s: chance.randrange(2 ** chance.randrange(20)) for s in symbols} for _ in range(5)]
+    return [list(map(_at(point), sizes)) for point in points]
+
+
+def _at(offsets: dict[Atom, int]) -> Callable[[Dim], int]:
+    """Sizes with each symbol this far above its least value, within its range and its bound."""
+    values: dict[str, Dim] = {s.name: int(min(s.low + by, s.high)) for s, by in offsets.items()}
+    for found in offsets:
+        if found.unknown and found.unknown.bound is not None:
+            bound = Substitution(values)(found.unknown.bound)
+            fitting = minimum(values[found.name], bound if isinstance(bound, int) else 0)
+            values[found.name] = maximum(fitting, int(found.low))
+    substitute = Substitution(values)
+    return lambda size: cast(int, substitute(size))
+
+
+class _Prover:
+    """Rounding can make a proof slow. Once too many have failed, only the easy ones are tried."""
+
+    def __init__(self, monomials: list[Monomial]) -> None:
+        self.monomials = monomials
+        self.failures = 0
+
+    def covers(self, upper: Row, lower: Row) -> bool:
+        gap = {monomial: a - b for monomial, a, b in zip(self.monomials, upper, lower) if a != b}
+        if all(value > 0 and all(f.low >= 0 for f in monomial) for monomial, value in gap.items()):
+            return True
+        rounded = {factor for monomial in gap for factor in monomial if factor.args}
+        if len(rounded) > _MAX_ROUNDED or (rounded and self.failures >= _MAX_FAILURES):
+            return False
+        proven = never_negative(from_terms(gap))
+        self.failures += bool(rounded) and not proven
+        return proven

@@ -17,6 +17,10 @@ class Storage:
     """
 
     def __init__(self, graph: Graph, target: Target) -> None:
+        if target.widens_float16:
+            from liverange.analysis.ort_casts import with_casts
+
+            graph = with_casts(graph)
         self.graph, self.target = graph, target
         self._owners: dict[Tensor, Tensor] = {}
         self._sizes: dict[TensorType, Dim] = {}
@@ -92,6 +96,10 @@ class Storage:
         for node in self.nodes:
             if node.overwrites is not None and self.target.overwrites:
                 self._share(node.writes[:1], node.reads[node.overwrites])
+            elif self.target.copies_outputs and _returns_copy(node):
+                continue
+            elif self.target.skips_no_ops and _does_nothing(node):
+                self._share(node.writes[:1], node.reads[0])
             elif node.op.view in self.target.views and node.reads:
                 source = node.reads[0]
                 if node.op.view is View.STRIDED or (source in strided and _keeps_strides(node)):
@@ -104,6 +112,22 @@ class Storage:
         for tensor in tensors:
             if tensor.type.nbytes is not None and source.type.nbytes is not None:
                 self._owners[tensor] = self.owner(source)
+
+
+def _does_nothing(node: Node) -> bool:
+    if node.op.name in ("Cast", "CastLike"):
+        return node.reads[0].dtype == node.writes[0].dtype
+    if node.op.name == "Dropout" and len(node.writes) == 1:
+        training = node.inputs[2] if len(node.inputs) > 2 else None
+        return training is None or training.type.value == (0,)
+    return False
+
+
+def _returns_copy(node: Node) -> bool:
+    """Only an Identity after another node is spared: that node writes the output itself."""
+    if not any(tensor.role is Role.OUTPUT for tensor in node.writes):
+        return False
+    return node.op.name != "Identity" or node.reads[0].role is not Role.INTERMEDIATE
 
 
 def _keeps_strides(node: Node) -> bool:

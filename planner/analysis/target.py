@@ -29,6 +29,12 @@ class Target:
     """Python variables keep tensors past their last reader."""
     align: int = 1
     order: str = "file"
+    copies_outputs: bool = False
+    """An output of the graph gets storage of its own, even where it is a view."""
+    skips_no_ops: bool = False
+    """A cast to the same dtype and a dropout outside training pass their input on."""
+    widens_float16: bool = False
+    """Nodes for which ONNX Runtime has no float16 kernel run in float32, between casts."""
 
 
 PLAIN = Target("plain", "a buffer for every tensor, freed after its last reader")
@@ -45,13 +51,16 @@ STATIC = Target(
 )
 ONNXRUNTIME = Target(
     "onnxruntime",
-    "ONNX Runtime on the CPU, with its views, folding and kernel scratch",
-    "its fusions, and its arena, which can multiply the heap",
+    "ONNX Runtime on the CPU, with its views, folding and scratch",
+    "its fusions, and its arena, which is on by default and can take 1.3 to 5 times this",
     views=frozenset({View.FLAT}),
     folds=True,
     never_folds=frozenset({"DequantizeLinear"}),
     holds_inputs=True,
     order="onnxruntime",
+    copies_outputs=True,
+    skips_no_ops=True,
+    widens_float16=True,
 )
 PYTORCH = Target(
     "pytorch",

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from liverange.analysis.growth import ruling_term, takeovers
+from liverange.analysis.growth import leading_terms, ruling_term, takeovers, undominated
 from liverange.analysis.lifetimes import Buffer
 from liverange.analysis.peaks import Term
-from liverange.ir.dims import Dim, maximum
+from liverange.ir.dims import Dim
 from liverange.ir.tensors import Tensor, shape_text
 from liverange.loading import model_name
 from liverange.report import text
@@ -13,8 +13,10 @@ from liverange.results import Plan
 from liverange.units import format_size
 
 _LARGEST_SHOWN = 5
-_LONGEST_FORMULA = 400
-_MOST_TERMS = 40
+_TERMS_SHOWN = 4
+_MOST_TERMS = 60
+_TAKEOVERS_SHOWN = 2
+_LONGEST_FORMULA = 180
 _QUALIFIERS = {"exact": "", "upper_bound": "at most ", "lower_bound": "at least "}
 
 
@@ -56,7 +58,7 @@ def _figures(plan: Plan) -> list[str]:
         ("Peak", plan.peak_bytes, "weights and all that is alive at the worst step"),
         ("  weights", None, ""),
         ("  activations", plan.activation_peak_bytes, "inputs, intermediates, outputs and scratch"),
-        ("Arena", plan.arena_bytes, "the activations at fixed offsets, packed quickly"),
+        ("Packed", plan.arena_bytes, "the activations at fixed offsets in one arena"),
         ("Total", plan.total_bytes, "weights and every tensor, nothing reused"),
     ]
     cells = [
@@ -70,6 +72,8 @@ def verdict(plan: Plan) -> list[str]:
     if plan._budget is None or (plan.sweep and plan.peak_bytes is None):
         return []
     room, where = plan._budget.size - (plan.peak_bytes or 0), text.budget_text(plan._budget)
+    if plan.max and plan.max.value == 0:
+        return text.paragraph(f"No {plan.max.name} that the model allows fits in {where}.")
     if plan.fits:
         line = f"Fits in {where}, with {format_size(room)} to spare."
     elif plan.fits is None:
@@ -90,7 +94,8 @@ def largest_text(plan: Plan) -> str:
     if value is None:
         return f"Memory sets {name} no limit."
     hedge = "at most " if plan.accuracy == "lower_bound" else ""
-    return f"The largest {name} is {hedge}{value:,}." if value else f"No {name} fits."
+    hedge = "at least " if plan.accuracy == "upper_bound" else hedge
+    return f"The largest {name} is {hedge}{value:,}."
 
 
 def sweep_table(plan: Plan) -> list[str]:
@@ -161,19 +166,32 @@ def growth(plan: Plan, activations_only: bool = True) -> list[str]:
         return lifetimes.unpadded(term.step, activations_only) if is_padded else term.size
 
     if plan.peak_bytes is None:
-        whole = maximum(*(binding.substitute(shown(term)) for term in terms[:_MOST_TERMS]))
+        ranked = dict.fromkeys([*leading_terms(terms, binding), *terms[:_MOST_TERMS]])
+        sizes = undominated([binding.substitute(shown(term)) for term in ranked])
         hint = text.paragraph(f"For figures, add {text.dim_flags(binding.open)}")
-        formula = _formula(whole) if len(terms) <= _MOST_TERMS else "a long formula; see --json"
-        return [*text.paragraph(f"{what}, {unit}: {formula}"), *([] if plan.sweep else hint)]
+        lines = _highest_of(f"{what}, {unit}", sizes, is_all=len(ranked) == len(terms))
+        return [*lines, *([] if plan.sweep else hint)]
     lines = text.paragraph(f"{what} here, {unit}: {_formula(shown(ruling_term(terms, binding)))}")
+    starts: dict[Term, list[str]] = {}
     for name, value, term in takeovers(terms, binding):
-        node = text.shortened(lifetimes.steps[term.step].name, 50)
-        lines += text.paragraph(f"From {name}={value:,} {node} takes over: {_formula(shown(term))}")
+        starts.setdefault(term, []).append(f"{name}={value:,}")
+    for term, places in list(starts.items())[:_TAKEOVERS_SHOWN]:
+        node = text.shortened(lifetimes.steps[term.step].name, 40)
+        where = " or ".join(places)
+        lines += text.paragraph(f"From {where}, {node} takes over: {_formula(shown(term))}")
     return lines
+
+
+def _highest_of(title: str, sizes: list[Dim], is_all: bool) -> list[str]:
+    """Of many terms, most rule only at odd sizes. Those are left to the JSON."""
+    if is_all and len(sizes) == 1:
+        return text.paragraph(f"{title}: {_formula(sizes[0])}")
+    others = "" if is_all and len(sizes) <= _TERMS_SHOWN else ", and of others that --json has"
+    formulas = dict.fromkeys(map(_formula, sizes[:_TERMS_SHOWN]))
+    lines = text.paragraph(f"{title}, the highest of these{others}:")
+    return lines + [line for formula in formulas for line in text.paragraph(formula, "  ")]
 
 
 def _formula(size: Dim) -> str:
     formula = str(size)
-    if len(formula) <= _LONGEST_FORMULA:
-        return formula
-    return f"{formula[:_LONGEST_FORMULA]}… (--json has all of it)"
+    return formula if len(formula) <= _LONGEST_FORMULA else "a long formula, which --json has"
