@@ -1,7 +1,7 @@
 """Lowering one piece of a packing, a short try at a time."""
 
 from collections.abc import Iterator
-from itertools import count, cycle
+from itertools import count, cycle, islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,8 +52,8 @@ class Improver:
             yield from greedy
         for turn, offsets in enumerate(self._exact_searches(random)):
             yield offsets
-            if turn % 3 == 2:
-                yield next(greedy)
+            # The larger the piece, the less likely an exact search is to finish.
+            yield from islice(greedy, len(self.sections) // 500 or int(turn % 3 == 2))
 
     def _greedy_retries(self, random: np.random.Generator) -> Iterator[Integers]:
         """Pack again and again, each time ranking the blocks that stood too high earlier."""
