@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from liverange.packing import Arena, pack
     from liverange.planning import plan
     from liverange.results import Plan
+    from liverange.scenarios.phase_plan import PhasePlan
+    from liverange.scenarios.phase_planning import phases
     from liverange.scenarios.serving import serve
     from liverange.scenarios.serving_plan import ServingPlan
     from liverange.scenarios.training import train
@@ -63,6 +65,8 @@ _EXPORTS = {
     "packing": ["Arena", "pack"],
     "planning": ["plan"],
     "results": ["Plan"],
+    "scenarios.phase_plan": ["PhasePlan"],
+    "scenarios.phase_planning": ["phases"],
 }
 
 __all__ = [
@@ -79,6 +83,7 @@ __all__ = [
     "LiverangeError",
     "Op",
     "Operand",
+    "PhasePlan",
     "Plan",
     "ServingPlan",
     "ShapeError",
@@ -91,6 +96,7 @@ __all__ = [
     "load",
     "make_op",
     "pack",
+    "phases",
     "plan",
     "register",
     "serve",

@@ -1,0 +1,24 @@
+"""`liverange phases`"""
+
+from typing import Any
+
+import click
+
+import liverange
+from liverange.cli import options
+from liverange.cli.output import Result, delivering
+
+
+@click.command("phases")
+@click.argument("file")
+@click.option("--log", metavar="FILE", help="Times of real steps: JSON Lines, JSON or CSV.")
+@click.option("--bandwidth", metavar="RATE", help="Between host and device, such as 25GB/s.")
+@options.budget
+@delivering
+def command(file: str, **given: Any) -> Result:
+    """Whether an engine and a trainer fit when they take turns on one device.
+
+    FILE is a TOML file that names tenants, each a serve or a train plan, and the phases of one
+    step. The options take the place of what it says.
+    """
+    return liverange.phases(file, **given)

@@ -1,0 +1,170 @@
+"""The phases of one step on one screen, and as CSV."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+from liverange.ir.files import PathLike
+from liverange.report import text
+from liverange.report.csv_table import write_csv
+from liverange.report.phase_lanes import lanes
+from liverange.scenarios.phase_memory import Handoff, Phase
+from liverange.scenarios.phase_plan import PhasePlan
+from liverange.units import format_size
+
+_PARTS = ("weights", "kv_cache", "gradients", "optimizer")
+_NAME_WIDTH = 20
+
+
+def phases_text(plan: PhasePlan) -> str:
+    return text.sections(
+        _heading(plan),
+        _tenant_table(plan),
+        _phase_table(plan),
+        [line for sentence in _verdicts(plan) for line in text.paragraph(sentence)],
+        lanes(plan),
+        text.paragraph(" ".join(_times(plan))),
+        text.warning_lines(plan.warnings),
+    )
+
+
+def write_phase_table(plan: PhasePlan, path: PathLike) -> None:
+    columns = ("device_bytes", "host_bytes", "to_device_bytes", "to_host_bytes", "seconds")
+    rows = []
+    for phase, handoff in zip(plan.phases, plan.handoffs):
+        between = f"{handoff.after} to {handoff.before}"
+        for kind, name, moment in (("phase", phase.name, phase), ("handoff", between, handoff)):
+            rows.append([kind, name, *(getattr(moment, column, None) for column in columns)])
+    write_csv(path, ["kind", "name", *columns], rows)
+
+
+def _heading(plan: PhasePlan) -> list[str]:
+    subject = f"{os.path.basename(plan._file.places.source)}: one step, for each device"
+    shared = ". Host and device are one memory, so offloading frees nothing" * plan.unified
+    return [
+        *text.paragraph(f"{subject}{shared}."),
+        *text.paragraph("Not counted: each process's CUDA context and the allocator's slack."),
+    ]
+
+
+def _tenant_table(plan: PhasePlan) -> list[str]:
+    tenants = plan._memory.tenants.values()
+    shown = [name for name in _PARTS if any(p.name == name for t in tenants for p in t.parts)]
+    rows = [["tenant", "", "peak", *shown]]
+    for found in tenants:
+        sizes = {part.name: size for part, size in found.parts.items()}
+        model = text.shortened(found.plan._run.model.name, _NAME_WIDTH)
+        cells = (format_size(size) for size in (found.peak_bytes, *map(sizes.get, shown)))
+        rows.append([_name(found.tenant.name), f"{found.tenant.kind} {model}", *cells])
+    return text.table(rows, "<<" + ">" * (1 + len(shown)))
+
+
+def _phase_table(plan: PhasePlan) -> list[str]:
+    rows, actions = [["phase", "device", "host", "time"]], [""]
+    for phase, handoff in zip(plan.phases, plan.handoffs):
+        rows.append([_name(phase.name), *_figures(phase)])
+        actions.append(_doing(phase))
+        if changes := _changes(handoff):
+            rows.append(["  hand-off", *_figures(handoff)])
+            actions.append(changes)
+    kept = [0, 1, *[2] * (not plan.unified), *[3] * any(row[3] for row in rows[1:])]
+    rows, align = [[row[column] for column in kept] for row in rows], "<>>>"[: len(kept)]
+    lines = text.table(rows, align)
+    width = max(map(text._cells, lines))
+    leads = (line + " " * (width + 2 - text._cells(line)) for line in lines)
+    wrapped = (text.paragraph(action, lead) or [lead] for action, lead in zip(actions, leads))
+    return [line.rstrip() for part in wrapped for line in part]
+
+
+def _figures(moment: Phase | Handoff) -> list[str]:
+    return [format_size(moment.device_bytes), format_size(moment.host_bytes), _s(moment.seconds)]
+
+
+def _doing(phase: Phase) -> str:
+    parts = (phase.run and f"runs {phase.run}", phase.hold and f"holds {', '.join(phase.hold)}")
+    return "; ".join(map(str, filter(None, parts))) or "holds nothing"
+
+
+def _changes(handoff: Handoff) -> str:
+    parts = (
+        handoff.to_host and f"{format_size(handoff.to_host_bytes)} out",
+        handoff.dropped and f"drops {', '.join(handoff.dropped)}",
+        handoff.to_device and f"{format_size(handoff.to_device_bytes)} in",
+        handoff.allocated and f"makes {', '.join(handoff.allocated)}",
+    )
+    return "; ".join(map(str, filter(None, parts)))
+
+
+def _verdicts(plan: PhasePlan) -> Iterator[str]:
+    budget = plan._file.budget
+    peak = f"The peak is {format_size(plan.peak_bytes)}, in {plan.peak_phase}."
+    yield (
+        f"{peak} {_fit(plan.peak_bytes, budget.size, text.budget_text(budget))}" if budget else peak
+    )
+    for name, engine in plan._starved.items():
+        yield (
+            f"Does not fit: {name}'s pool has {format_size(engine.kv_cache_bytes)}, and its batch "
+            f"needs {format_size(engine.kv_needed_bytes)}."
+        )
+    if not plan.unified:
+        host, room = plan.host_peak_bytes, plan.host_budget_bytes
+        fit = "" if room is None else _fit(host, room, f"its budget of {format_size(room)}")
+        yield f"The host holds up to {format_size(host)}. {fit}"
+    resident = f"Keeping every tenant resident would need {format_size(plan.resident_bytes)}"
+    if budget:
+        resident += ", which fits" if plan.resident_bytes <= budget.size else ", which does not fit"
+    yield f"{resident}."
+    for name, share in plan.max_utilization.items():
+        if share is None:
+            yield f"No utilization of {name} both fits and has room for its batch."
+        else:
+            kept = plan.resident_max_utilization[name]
+            yield (
+                f"The largest utilization of {name} that fits is {share:.2f}. With every tenant "
+                f"resident, {f'it is {kept:.2f}' if kept else 'none fits'}."
+            )
+
+
+def _fit(size: int, room: int, where: str) -> str:
+    if size <= room:
+        return f"Fits in {where}, with {format_size(room - size)} to spare."
+    return f"Does not fit in {where}: {format_size(size - room)} over."
+
+
+def _times(plan: PhasePlan) -> Iterator[str]:
+    log, link, step = plan._log, plan._file.bandwidth, plan.step_seconds
+    if step is not None:
+        yield f"A step takes {_s(step)}."
+    if plan.handoff_seconds:
+        on = f" at {format_size(link)}/s" if link and not log else ""
+        yield f"Hand-offs take {_s(plan.handoff_seconds)}{on}{_of(plan.handoff_seconds, step)}."
+    if log:
+        if log.untimed_seconds >= 0.005:
+            yield f"No timer covers {_s(log.untimed_seconds)}{_of(log.untimed_seconds, step)}."
+        left = [(log.incomplete, "incomplete"), (log.paused, "paused")]
+        yield f"These are medians over {_steps(len(log.steps))}{_leaving(left)}."
+    elif step is None:
+        link_hint = ", and --bandwidth for the hand-offs" if plan.handoff_seconds is None else ""
+        yield f"For a step's time add --log FILE, or give running phases their seconds{link_hint}."
+
+
+def _leaving(counts: Sequence[tuple[int, str]]) -> str:
+    listed = " and ".join(f"{count:,} {why}" for count, why in counts if count)
+    return f", leaving out {listed}" if listed else ""
+
+
+def _steps(count: int) -> str:
+    return f"{count:,} step{'s' * (count != 1)}"
+
+
+def _of(seconds: float, step: float | None) -> str:
+    return f", {seconds / step:.1%} of it" if step else ""
+
+
+def _s(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    return f"{seconds * 1000:.2g} ms" if 0 < seconds < 0.01 else f"{seconds:,.2f} s"
+
+
+def _name(name: str) -> str:
+    return text.shortened(name, _NAME_WIDTH)
