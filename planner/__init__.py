@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from liverange.packing import Arena, pack
     from liverange.planning import plan
     from liverange.results import Plan
+    from liverange.scenarios.check import check
+    from liverange.scenarios.check_result import CrossCheck
     from liverange.scenarios.phase_plan import PhasePlan
     from liverange.scenarios.phase_planning import phases
     from liverange.scenarios.serving import serve
@@ -43,6 +45,8 @@ if TYPE_CHECKING:
     from liverange.scenarios.training_plan import TrainingPlan
 
 _EXPORTS = {
+    "scenarios.check": ["check"],
+    "scenarios.check_result": ["CrossCheck"],
     "scenarios.serving_plan": ["ServingPlan"],
     "scenarios.serving": ["serve"],
     "scenarios.training_plan": ["TrainingPlan"],
@@ -72,6 +76,7 @@ _EXPORTS = {
 __all__ = [
     "Arena",
     "Comparison",
+    "CrossCheck",
     "DType",
     "Dim",
     "EinsumBuilder",
@@ -91,6 +96,7 @@ __all__ = [
     "TensorType",
     "TrainingPlan",
     "UsageError",
+    "check",
     "compare",
     "dtype",
     "load",
