@@ -62,6 +62,9 @@ class Architecture:
     windows: tuple[int | None, ...] = ()
     """Each layer's sliding window, if any layer has one."""
     rotary_tables: int = 1
+    rotation: Literal["whole", "joined", "paired"] = "whole"
+    """`joined` concatenates the part that turns and the rest, and `paired` the two turned halves.
+    Either leaves each head's tokens contiguous, where a projection leaves each token's heads."""
     sinks: bool = False
     softmax_fp32: bool = True
     caps_scores: bool = False

@@ -22,32 +22,36 @@ def attention(net: Net, x: Tensor, layer: int, shared: Shared) -> tuple[Tensor, 
     with net.inside("attention"):
         entered = net.enter(x)
         if model.latent:
-            q, k, v = _latent_heads(net, entered, model.latent, shared.tables[window])
+            q, k, v, *named = _latent_heads(net, entered, model.latent, shared.tables[window])
         else:
-            q, k, v = _heads(net, entered, window, shared.tables[window])
+            q, k, v, *named = _heads(net, entered, window, shared.tables[window])
         sinks = (
             [net.parameter("sinks", [model.heads], [net.part(model.heads)])] if model.sinks else []
         )
         mixed, weights = _mix(net, (q, k, v, *sinks), window, shared.masks.get(window))
         flat = net.reshape(mixed, net.rows, net.tokens, mixed.shape[2] * mixed.shape[3])
+        net.variables(q, k, v)
         whole = (
             model.hidden,
             model.heads * (model.latent.value_dim if model.latent else model.head_dim),
         )
         y = net.linear("o", flat, whole, cut="inputs", bias=model.output_bias)
-        net.variables(x, q, k, v)
+        net.variables(x, *named, *((q, k, v) if model.causal else ()))  # BERT's `o` stands apart.
         return y, weights
 
 
 def _heads(net: Net, x: Tensor, window: int | None, tables: tuple[Tensor, ...]) -> list[Tensor]:
+    """The query, key and value, and then whatever else variables keep to the block's end."""
     q, k, v = _projections(net, x)
+    named = [v] if net.model.fused_qkv else []
     if tables:
         with net.inside("rotary"):
             plain, (q, k) = (q, k), (rotated(net, q, tables), rotated(net, k, tables))
             net.variables(*plain)
             if net.model.fused_qkv and net.recipe.kernels == "megatron":
                 v = net.apply(Copy(), v)  # Or this view would keep the unrotated q and k too.
-    return [q, through_cache(net, "key", k, window), through_cache(net, "value", v, window)]
+    k, v = through_cache(net, "key", k, window), through_cache(net, "value", v, window)
+    return [q, k, v, *named]
 
 
 def _projections(net: Net, x: Tensor) -> list[Tensor]:
@@ -86,15 +90,16 @@ def _latent_heads(net: Net, x: Tensor, latent: Latent, tables: tuple[Tensor, ...
     short, k_turning = net.split(packed, 3, latent.kv_rank, model.rotary_dim)
     short = through_cache(net, "latent", net.norm("kv_norm", short, True), None)
     with net.inside("rotary"):
-        q = net.apply(Concat(axis=3), q_plain, rotated(net, q_turning, tables))
-        k_turning = rotated(net, k_turning, tables)
+        q_turning, k_turning = rotated(net, q_turning, tables), rotated(net, k_turning, tables)
+        q = net.apply(Concat(axis=3), q_plain, q_turning)
     k_turning = through_cache(net, "rotary", k_turning, None)
     per_head = latent.plain_dim + latent.value_dim
     both = net.linear("kv", short, (model.heads * per_head, latent.kv_rank), kinds=["k", "v"])
     both = net.reshape(both, *short.shape[:2], heads, per_head)
     k_plain, v = net.split(both, 3, latent.plain_dim, latent.value_dim)
     spread = net.apply(Expand(shape=(*k_plain.shape[:3], model.rotary_dim)), k_turning)
-    return [q, net.apply(Concat(axis=3), k_plain, net.cast(spread, k_plain.dtype)), v]
+    k = net.apply(Concat(axis=3), k_plain, net.cast(spread, k_plain.dtype))
+    return [q, k, v, flat, packed, q_turning, short, k_turning]
 
 
 def _mix(
@@ -103,11 +108,15 @@ def _mix(
     if net.recipe.flash:
         with net.inside("flash"):
             op = FlashAttention(causal=net.model.causal, window=window)
-            return net.apply(op, *(net.cast(x, net.recipe.compute) for x in inputs)), None
+            mixed = net.apply(op, *(net.cast(x, net.recipe.compute) for x in inputs))
+            # The result is laid out as the query is, and the next product wants whole tokens.
+            return net.apply(Copy(), mixed) if _is_head_by_head(net) else mixed, None
     q, k, v, *sinks = inputs
     with net.inside(SCORES):
         keys, values = (_for_each_head(net, x, q) for x in (k, v))
-        scores = net.apply(Einsum(equation="bshd,bthd->bhst"), _for_each_head(net, q, q), keys)
+        is_joined = _is_head_by_head(net)
+        operands = _batched(net, q, is_joined), _batched(net, keys, is_joined or keys is not k)
+        scores = net.apply(Einsum(equation="bshd,bthd->bhst"), *operands)
         if net.recipe.fused and not (sinks or net.model.caps_scores):
             softmax = ScaledSoftmax(
                 factor=net.model.head_dim**-0.5, causal=net.model.causal, window=window
@@ -116,26 +125,34 @@ def _mix(
         else:
             weights = _probabilities(net, scores, window, mask, sinks)
         weights = net.dropout(weights, net.model.attention_dropout)
-        mixed = net.apply(
-            Einsum(equation="bhst,bthd->bshd"), net.cast(weights, values.dtype), values
-        )
+        operands = net.cast(weights, net.recipe.compute), _batched(net, values, values is not v)
+        mixed = net.apply(Einsum(equation="bhst,bthd->bshd"), *operands)
         if not net.recipe.fused:
             mixed = net.apply(Copy(), mixed)
         net.variables(keys, values)
         return mixed, weights
 
 
+def _is_head_by_head(net: Net) -> bool:
+    """Whether rotation leaves each head of the query and the key contiguous."""
+    return net.model.rotation != "whole" and not net.recipe.fused
+
+
+def _batched(net: Net, x: Tensor, is_contiguous: bool) -> Tensor:
+    """An operand of a batched product, which copies it unless each of its heads is contiguous."""
+    narrow = net.cast(x, net.recipe.compute)
+    is_ready = is_contiguous or narrow is not x or net.recipe.fused or x.role is Role.KV_CACHE
+    return narrow if is_ready else net.apply(Copy(), x)
+
+
 def _for_each_head(net: Net, x: Tensor, q: Tensor) -> Tensor:
-    """A batched product wants as many heads as the query has, each of them contiguous."""
+    """Keys or values, repeated for as many heads as the query has."""
     rows, tokens, heads, width = x.shape
     if heads == q.shape[2]:
-        narrow = net.cast(x, net.recipe.compute)
-        is_ready = narrow is not x or net.recipe.fused or x.role is Role.KV_CACHE
-        return narrow if is_ready else net.apply(Copy(), x)
+        return x
     groups = (rows, tokens, heads, q.shape[2] // heads, width)
     spread = net.apply(Expand(shape=groups), net.reshape(x, rows, tokens, heads, 1, width))
-    repeated = net.reshape(net.apply(Copy(), spread), rows, tokens, q.shape[2], width)
-    return net.cast(repeated, net.recipe.compute)
+    return net.reshape(net.apply(Copy(), spread), rows, tokens, q.shape[2], width)
 
 
 def _probabilities(

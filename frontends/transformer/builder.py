@@ -27,6 +27,8 @@ class Forward:
     """In the order of a PyTorch module's, which is the order that an optimizer takes."""
     received: Tensor | None
     """The empty input of a later pipeline stage's `Receive`."""
+    embedded: Tensor | None
+    """The tokens' embeddings, on the first stage."""
 
 
 def build_forward(model: Architecture, recipe: Recipe, layers: range | None = None) -> Forward:
@@ -34,8 +36,13 @@ def build_forward(model: Architecture, recipe: Recipe, layers: range | None = No
     layers = range(model.layers) if layers is None else layers
     net = Net(model, recipe)
     shared = shared_tensors(net, layers)
-    received = net.input(f"from_stage.{layers.start}", [0]) if layers.start else None
-    x, kept = _receive(net, received, layers) if received else _embed(net, shared)
+    received = embedded = None
+    if layers.start:
+        received = net.input(f"from_stage.{layers.start}", [0])
+        x, kept = _receive(net, received, layers)
+    else:
+        embedded = _embed_tokens(net)
+        x, kept = _embed(net, embedded, shared)
     for layer in layers:
         with net.inside(f"layers.{layer}"):
             x = _layer(net, x, layer, shared)
@@ -50,7 +57,7 @@ def build_forward(model: Architecture, recipe: Recipe, layers: range | None = No
             result = net.apply(Send(), x)
     net.hold(*net.outliving)
     graph = replace(net.build(result, target="pytorch"), warnings=model.notes)
-    return Forward(graph, tuple(net.parameters.values()), received)
+    return Forward(graph, tuple(net.parameters.values()), received, embedded)
 
 
 def _receive(net: Net, mark: Tensor, layers: range) -> tuple[Tensor, list[Tensor]]:
@@ -59,16 +66,18 @@ def _receive(net: Net, mark: Tensor, layers: range) -> tuple[Tensor, list[Tensor
         return net.apply(Receive(types=(kind,)), mark), []
 
 
-def _embed(net: Net, shared: Shared) -> tuple[Tensor, list[Tensor]]:
-    """The first layer's input, and the embeddings that variables keep through all the layers."""
-    model = net.model
+def _embed_tokens(net: Net) -> Tensor:
     ids = net.input("input_ids", (net.rows, net.tokens), dtypes.INT64)
     with net.inside("embedding"):
         x = net.apply(Rows(sharded=net.recipe.tp > 1), vocabulary_table(net, "weight"), ids)
         x = net.cast(net.leave(x), net.recipe.stored)
-        if model.scales_embeddings:
-            x = net.scale(x, model.hidden**0.5)
-        kept = [x]
+        return net.scale(x, net.model.hidden**0.5) if net.model.scales_embeddings else x
+
+
+def _embed(net: Net, x: Tensor, shared: Shared) -> tuple[Tensor, list[Tensor]]:
+    """The first layer's input, and the embeddings that variables keep through all the layers."""
+    model, kept = net.model, [x]
+    with net.inside("embedding"):
         if model.token_types:
             kinds = net.filled("zeros", dtypes.INT64, 1, net.own_tokens)
             x = net.apply("Add", x, _look_up(net, "token_types", model.token_types, kinds))
@@ -108,7 +117,11 @@ def _layer(net: Net, x: Tensor, layer: int, shared: Shared) -> Tensor:
 
     def joined(name: str, residual: Tensor, y: Tensor) -> Tensor:
         total = net.apply("Add", residual, y)
-        return net.norm(f"norm.{name}", total) if block == "post" else total
+        if block != "post":
+            return total
+        normed = net.norm(f"norm.{name}", total)
+        net.variables(residual, y)
+        return normed
 
     attended, weights = branch("attention", x)
     if block == "parallel":
@@ -119,6 +132,8 @@ def _layer(net: Net, x: Tensor, layer: int, shared: Shared) -> Tensor:
         result = joined("feed_forward", middle, branch("feed_forward", middle)[0])
     # GPT-2's block has a variable for each result, where Llama's assigns to one again and again.
     net.variables(x, weights, attended if net.model.norm == "layer" and block != "post" else None)
+    net.variables(*net.until_layer_ends)
+    net.until_layer_ends.clear()
     return result
 
 

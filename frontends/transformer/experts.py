@@ -39,8 +39,7 @@ def _route(net: Net, tokens: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     weights = [net.replicated(weight) for weight in weights]
     choose = Choose(count=experts.per_token)
     if experts.router == "sigmoid":
-        wide = (net.cast(operand, dtypes.FLOAT32) for operand in (tokens, *weights))
-        scores = net.apply("Sigmoid", net.apply(Linear(), *wide))
+        scores = net.apply("Sigmoid", _wide_product(net, tokens, weights))
     elif experts.router == "top_then_softmax":
         top, chosen = net.add(choose, [net.product(tokens, *weights)]).writes
         return net.apply("Softmax", top), chosen
@@ -50,6 +49,13 @@ def _route(net: Net, tokens: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     shares = net.apply("Div", top, net.apply(ReduceSum(axes=(-1,)), top))
     is_narrow = experts.router == "softmax_narrow"
     return net.cast(shares, net.recipe.compute) if is_narrow else shares, chosen
+
+
+def _wide_product(net: Net, tokens: Tensor, weights: list[Tensor]) -> Tensor:
+    """In fp32, unless autocast narrows it again."""
+    if net.recipe.stored != net.recipe.compute and not net.recipe.fused:
+        return net.product(tokens, *weights)
+    return net.apply(Linear(), *(net.cast(x, dtypes.FLOAT32) for x in (tokens, *weights)))
 
 
 def _stack(net: Net, name: str, experts: Experts) -> list[Tensor]:
@@ -72,16 +78,25 @@ def _sorted_rows(
     sorting = net.add(SortByExpert(experts=experts.count), [chosen]).writes
     sources, places, owners, ends = sorting
 
+    # PyTorch's autocast passes over grouped products, so transformers runs them as stored.
+    dtype = net.recipe.compute if net.recipe.fused else net.recipe.stored
+    offsets: list[Tensor] = []
+
+    def operand(weight: Tensor) -> Tensor:
+        """Quantised experts are expanded one at a time inside the kernel, not all at once."""
+        if weight.dtype.block:
+            return weight
+        return net.operand(weight) if dtype == net.recipe.compute else net.cast(weight, dtype)
+
     def grouped(name: str, x: Tensor) -> Tensor:
         matrices, *biases = _stack(net, name, experts)
-        # Quantised experts are expanded one at a time inside the kernel, not all at once.
-        matrices = matrices if matrices.dtype.block else net.operand(matrices)
-        y = net.apply(GroupedLinear(), net.cast(x, net.recipe.compute), matrices, ends)
         for bias in biases:
             if name == "down" and net.recipe.tp > 1:  # The ranks' results are about to be summed.
                 bias = net.scale(net.replicated(bias), 1 / net.recipe.tp)
-            y = net.apply("Add", y, net.apply(Rows(), net.operand(bias), owners))
-        return y
+            offsets.append(net.apply(Rows(), operand(bias), owners))
+            net.variables(*offsets)
+        y = net.apply(GroupedLinear(), net.cast(x, dtype), operand(matrices), ends)
+        return net.apply("Add", y, offsets[-1], overwrites=0) if biases else y
 
     rows = sent = net.apply(Rows(), tokens, sources)
     if net.recipe.ep > 1:
@@ -95,7 +110,7 @@ def _sorted_rows(
     each = net.reshape(unsorted, *shares.shape, net.model.hidden)
     weighted = net.apply("Mul", each, net.reshape(shares, *shares.shape, 1))
     mixed = net.cast(net.apply(ReduceSum(axes=(1,), keepdims=0), weighted), tokens.dtype)
-    net.variables(rows, unsorted, shares, chosen, *sorting)
+    net.variables(rows, unsorted, shares, chosen, *sorting, *offsets[-1:])
     return mixed
 
 

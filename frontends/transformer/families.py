@@ -218,6 +218,7 @@ def _phi3(keys: Keys) -> Architecture:
         rotary_dim=_rotary_share(keys, model, "partial_rotary_factor", 1.0),
         fused_qkv=True,
         fused_gate=True,
+        rotation="joined",
         residual_dropout=keys.number("resid_pdrop", 0),
     )
 
@@ -250,6 +251,7 @@ def _deepseek_v3(keys: Keys) -> Architecture:
         kv_heads=model.heads,
         head_dim=latent.plain_dim + rotary,
         rotary_dim=rotary,
+        rotation="paired",
         latent=latent,
         experts=experts,
         notes=("the multi-token-prediction module is left out.",) if predicts else (),
@@ -273,6 +275,7 @@ def _gpt_oss(keys: Keys) -> Architecture:
         _windowed(model, keys, window, lambda layer: layer % 2 == 0),
         activation="clamped_swiglu",
         norm="rms_fp32",
+        rotation="paired",
         sinks=True,
         softmax_fp32=False,
         experts=experts,
@@ -363,4 +366,4 @@ def _gpt_neox(keys: Keys) -> Architecture:
         residual_dropout=dropout,
     )
     rotary_dim = _rotary_share(keys, model, "rotary_pct", 0.25)
-    return replace(_biased(model, keys, default=True), rotary_dim=rotary_dim)
+    return replace(_biased(model, keys, default=True), rotary_dim=rotary_dim, rotation="joined")

@@ -14,7 +14,7 @@ _ONE_KERNEL = {"silu": "Swish", "swish": "Swish", "relu": "Relu"}
 def dense_block(net: Net, x: Tensor, width: int) -> Tensor:
     """`x` has entered the block already."""
     model, bias = net.model, net.model.ffn_bias
-    up = (width, model.hidden)
+    up, both = (width, model.hidden), None
     if not model.gated:
         inner = activation(net, net.linear("up", x, up, bias=bias))
     elif model.fused_gate or net.recipe.kernels == "vllm":
@@ -25,7 +25,11 @@ def dense_block(net: Net, x: Tensor, width: int) -> Tensor:
         value = net.linear("up", x, up, bias=bias)
         with net.inside("gating"):
             inner = net.apply("Mul", gate, value)
-    return net.linear("down", inner, (model.hidden, width), cut="inputs", bias=bias)
+    y = net.linear("down", inner, (model.hidden, width), cut="inputs", bias=bias)
+    net.variables(both)
+    if model.block == "post":
+        net.until_layer_ends.append(inner)
+    return y
 
 
 def gated(net: Net, both: Tensor) -> Tensor:
@@ -34,19 +38,26 @@ def gated(net: Net, both: Tensor) -> Tensor:
         return net.apply(GatedActivation(), both)
     half = both.shape[-1] // 2
     gate, value = net.split(both, -1, half, half)
+    if net.model.activation == "clamped_swiglu":
+        return _clamped_swiglu(net, gate, value)
     gate = activation(net, gate)
     with net.inside("gating"):
-        if net.model.activation == "clamped_swiglu":
-            value = net.apply(Scale(offset=1.0), net.apply(Clip(min=-7.0, max=7.0), value))
         return net.apply("Mul", gate, value)
+
+
+def _clamped_swiglu(net: Net, gate: Tensor, value: Tensor) -> Tensor:
+    with net.inside("activation"):
+        clamped = net.apply(Clip(max=7.0), gate), net.apply(Clip(min=-7.0, max=7.0), value)
+        glu = net.apply("Mul", clamped[0], net.apply("Sigmoid", net.scale(clamped[0], 1.702)))
+    with net.inside("gating"):
+        result = net.apply("Mul", net.apply(Scale(offset=1.0), clamped[1]), glu)
+        net.variables(gate, *clamped)
+        return result
 
 
 def activation(net: Net, x: Tensor) -> Tensor:
     kind = net.model.activation
     with net.inside("activation"):
-        if kind == "clamped_swiglu":
-            x = net.apply(Clip(max=7.0), x)
-            return net.apply("Mul", x, net.apply("Sigmoid", net.scale(x, 1.702)))
         if kind == "gelu_new" and not net.recipe.fused:
             return _spelled_out_gelu(net, x)
         return net.apply(_ONE_KERNEL.get(kind, "Gelu"), x)

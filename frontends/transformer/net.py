@@ -61,6 +61,8 @@ class Net(GraphBuilder):
         elif recipe.cache and model.causal:
             self.tokens = symbol("new_tokens")
         self.autocast_cache: list[Tensor] = []
+        self.until_layer_ends: list[Tensor] = []
+        """What the layer's own variables keep."""
         self.outliving: list[Tensor] = []
         """What stays until the run ends."""
 

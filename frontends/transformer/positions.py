@@ -47,6 +47,8 @@ def _rotary_tables(net: Net) -> tuple[Tensor, ...]:
         return (
             net.weight(f"{net.scope}.table_{len(net.resident)}", [net.model.context, width], dtype),
         )
+    if net.model.sinks and not net.recipe.fused:  # gpt-oss does not repeat the angles.
+        width //= 2
     return tuple(net.filled(wave, dtype, 1, net.tokens, 1, width) for wave in ("cos", "sin"))
 
 
@@ -57,7 +59,9 @@ def rotated(net: Net, x: Tensor, tables: tuple[Tensor, ...]) -> Tensor:
             Rotate(), x, *tables, overwrites=0 if net.recipe.kernels == "vllm" else None
         )
     width, whole = net.model.rotary_dim, x.shape[-1]
-    if width == whole:
+    if net.model.rotation == "paired":
+        return _rotated_pairs(net, x, tables)
+    if net.model.rotation == "whole":
         return _rotated_whole(net, x, *tables)
     turning, passing = _columns(net, x, 0, width), _columns(net, x, width, whole)
     return net.apply(Concat(axis=-1), _rotated_whole(net, turning, *tables), passing)
@@ -69,6 +73,15 @@ def _rotated_whole(net: Net, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second = _columns(net, x, 0, half), _columns(net, x, half, whole)
     swapped = net.apply(Concat(axis=-1), net.apply("Neg", second), first)
     return net.apply("Add", straight, net.apply("Mul", swapped, sin))
+
+
+def _rotated_pairs(net: Net, x: Tensor, tables: tuple[Tensor, ...]) -> Tensor:
+    half = x.shape[-1] // 2
+    first, second = net.split(x, -1, half, half)
+    cos, sin = (_columns(net, table, 0, half) for table in tables)
+    left = net.apply("Sub", net.apply("Mul", first, cos), net.apply("Mul", second, sin))
+    right = net.apply("Add", net.apply("Mul", second, cos), net.apply("Mul", first, sin))
+    return net.apply(Concat(axis=-1), left, right)
 
 
 def _columns(net: Net, x: Tensor, start: object, end: object) -> Tensor:

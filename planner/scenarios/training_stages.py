@@ -32,7 +32,9 @@ class Stage:
         """Before any recomputation."""
         report_progress(f"Building stage {self.index + 1} of {self.setup.pp}")
         recipe = self.setup.recipe(self.model)
-        return [Passes.of(build_forward(self.model, recipe, part)) for part in self.layers]
+        # transformers asks for the embeddings' gradient when it turns checkpointing on.
+        asks = bool(self.setup.lora) and self.setup.recompute == "full" and not recipe.fused
+        return [Passes.of(build_forward(self.model, recipe, part), asks) for part in self.layers]
 
     @cached_property
     def in_flight(self) -> list[tuple[int, ...]]:

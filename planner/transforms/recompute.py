@@ -8,7 +8,10 @@ from liverange.ir.graph import Graph, Node
 from liverange.ir.tensors import Tensor
 
 Dropped = Mapping[Tensor, Hashable]
-"""The forward tensors that are not saved. Those with one key are made again in one go."""
+"""The forward tensors that are not saved. Those with one key are made again in one go.
+
+A key that is a string names a checkpointed region.
+"""
 
 
 def inside_regions(graph: Graph, region_of: Callable[[Node], str | None]) -> dict[Tensor, Hashable]:
@@ -38,23 +41,45 @@ def recompute(graph: Graph, dropped: Dropped) -> Graph:
     if not dropped:
         return graph
     needed: dict[Hashable, list[Tensor]] = defaultdict(list)
+    last_reader: dict[Hashable, Node] = {}
     for node in (node for node in graph.nodes if node.phase != "forward"):
         for tensor in (tensor for tensor in node.reads if tensor in dropped):
             needed[dropped[tensor]].append(tensor)
+            last_reader[dropped[tensor]] = node
+    held = _arguments(graph, dropped, last_reader)
     position = {node: index for index, node in enumerate(graph.nodes)}
+    last_hold = {t: position[n] for n in graph.nodes if n.phase == "forward" for t in n.holds}
     copies: dict[Tensor, Tensor] = {}
     nodes: list[Node] = []
     for node in graph.nodes:
         if node.phase != "forward":
             groups = [dropped[t] for t in node.reads if t in dropped and t not in copies]
             wanted = [tensor for group in groups for tensor in needed.pop(group, ())]
-            for original in sorted(
-                _makers(graph, wanted, dropped, copies), key=position.__getitem__
-            ):
-                nodes.append(_repeated(original, dropped, copies))
+            originals = sorted(_makers(graph, wanted, dropped, copies), key=position.__getitem__)
+            nodes += [_repeated(original, dropped, copies) for original in originals]
+            if originals and isinstance(groups[0], str):
+                # A checkpoint stops at the last tensor it needs, with its variables still set.
+                stop, made = position[originals[-1]], (t for n in originals for t in n.writes)
+                named = [copies[t] for t in made if t in copies and last_hold.get(t, 0) > stop]
+                nodes[-1].holds += tuple(named)
+            if node in held:
+                node = replace(node, holds=(*node.holds, *held[node]))
             node = _reading_copies(node, dropped, copies)
         nodes.append(node)
     return replace(graph, nodes=tuple(nodes))
+
+
+def _arguments(
+    graph: Graph, dropped: Dropped, last_reader: Mapping[Hashable, Node]
+) -> dict[Node, dict[Tensor, None]]:
+    """A checkpoint keeps what its region was called with for as long as it keeps any result."""
+    held: dict[Node, dict[Tensor, None]] = defaultdict(dict)
+    for node in (node for node in graph.nodes if node.phase == "forward"):
+        region = dropped.get(node.writes[0])
+        if isinstance(region, str) and region in last_reader:
+            given = (t for t in node.reads if t in graph.producers and t not in dropped)
+            held[last_reader[region]].update(dict.fromkeys(given))
+    return held
 
 
 def _makers(

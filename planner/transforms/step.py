@@ -29,10 +29,15 @@ class Passes:
     gradients: Mapping[Tensor, Tensor]
 
     @staticmethod
-    def of(forward: Forward) -> "Passes":
+    def of(forward: Forward, from_embeddings: bool = False) -> "Passes":
+        """With `from_embeddings` those want a gradient, although their table is frozen."""
         sources = [parameter.tensor for parameter in forward.parameters if parameter.trainable]
         sources += [forward.received] if forward.received else []
-        graph, gradients = differentiate(forward.graph, sources)
+        leaves = [forward.embedded] if from_embeddings and forward.embedded else []
+        graph, gradients = differentiate(forward.graph, sources + leaves)
+        if leaves:
+            last = replace(graph.nodes[-1], holds=(*graph.nodes[-1].holds, *leaves))
+            graph = replace(graph, nodes=(*graph.nodes[:-1], last))
         return Passes(graph, forward.parameters, gradients)
 
     def without(self, dropped: Dropped) -> "Passes":
