@@ -160,13 +160,12 @@ class ModelContext:
         """Optional work stops well before the limit, and leaves the rest for what is needed."""
         return self._repeated_nodes < MAX_REPEATED_NODES // 2
 
-    def count_repeat(self, subgraph: str, nodes: int) -> None:
-        self._repeated_nodes += nodes + NODES_PER_BODY
+    def count_repeat(self, nodes: int, depth: int) -> None:
+        self._repeated_nodes += nodes + NODES_PER_BODY * depth
         if self._repeated_nodes > MAX_REPEATED_NODES:
             raise LimitError(
                 f"following the model's loops means inferring more than {MAX_REPEATED_NODES:,} "
-                f"nodes again, which is the limit; it was reached in {subgraph[-100:]!r}. "
-                "Plan the loop's body as a model by itself."
+                "nodes again, which is the limit. Plan a loop's body as a model by itself."
             )
 
 

@@ -39,6 +39,8 @@ class Frame:
     """Within a function: the attributes that it was called with."""
     results: Mapping[str, str] | None = None
     """For a function's own nodes: the caller's names for its outputs."""
+    depth: int = 0
+    """How many subgraphs it lies within."""
     is_repeated: bool = False
     """Whether its nodes have been inferred before, with other shapes."""
     tensors: dict[str, Tensor | None] = field(default_factory=dict)
@@ -163,6 +165,7 @@ class Frame:
             {**self.opsets, **opsets_of(function)},
             f"{name}/",
             arguments={given.name: given for given in (*function.attribute_proto, *attributes)},
+            depth=self.depth,
             is_repeated=self.is_repeated,
             tensors=dict.fromkeys(map(text, function.input)),
         )
@@ -255,16 +258,17 @@ class Subgraph:
         return self.caller.model.can_repeat
 
     def build(self, inputs: Sequence[TensorType], tag: str = "") -> Graph:
-        model, graph = self.caller.model, self.proto
+        model, graph, depth = self.caller.model, self.proto, self.caller.depth + 1
         is_repeated = self.caller.is_repeated or self.builds > 0
         self.builds += 1
         if is_repeated:
-            model.count_repeat(self.name, len(graph.node))
+            model.count_repeat(len(graph.node), depth)
         frame = replace(
             self.caller,
             builder=GraphBuilder(self.name),
             prefix=f"{self.name}{tag}/",
             results=None,
+            depth=depth,
             is_repeated=is_repeated,
             tensors={},
             declared={},

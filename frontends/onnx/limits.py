@@ -7,7 +7,7 @@ MAX_SUBGRAPH_DEPTH = 24
 MAX_CALL_DEPTH = 64
 
 # A loop's body is inferred a few times, and a loop within it each time again. This many nodes
-# may be inferred again, where starting on a body counts as some nodes.
+# may be inferred again, where a body counts as some more nodes for each level of its depth.
 MAX_REPEATED_NODES = 200_000
 NODES_PER_BODY = 10
 

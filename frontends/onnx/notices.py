@@ -18,7 +18,7 @@ def import_warnings(model: ModelContext) -> Iterator[str]:
         if is_sized:
             yield f"{start} its outputs have the shapes that the file declares."
         elif model.trusts_declared:
-            yield f"{start} its size is not known. Declare it in value_info, or register a rule."
+            yield f"{start} it has no rule, and the file does not declare its size."
         else:
             yield f"{start} the declared shapes are stale. Correct them, or register a rule."
     if model.stale and not model.dimensions.overridden:

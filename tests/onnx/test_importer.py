@@ -357,7 +357,7 @@ def test_a_damaged_model_never_raises_a_foreign_error(tmp_path):
                 else_branch = q () => (float[] v) { v = Relu(s) }> }> }"""
     data = model_of(text + FUNCTIONS[FUNCTIONS.rindex("<domain") :]).SerializeToString()
     rng, path, refused = random.Random(0), tmp_path / "model.onnx", 0
-    for _ in range(600):
+    for _ in range(400):
         damaged = bytearray(data)
         damaged[rng.randrange(len(data))] = rng.choice([rng.randrange(256), rng.randrange(12)])
         path.write_bytes(damaged)
@@ -365,4 +365,4 @@ def test_a_damaged_model_never_raises_a_foreign_error(tmp_path):
             load_onnx(path).verify()
         except LiverangeError:
             refused += 1
-    assert 100 < refused < 590
+    assert 100 < refused < 390

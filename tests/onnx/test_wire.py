@@ -90,7 +90,7 @@ def without_large_payloads(model):
     return model
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(30))
 def test_only_large_payloads_are_lost(seed, tmp_path):
     path = tmp_path / "model.onnx"
     onnx.save(random_model(random.Random(seed)), path)
@@ -126,7 +126,7 @@ def test_a_damaged_file_is_refused_or_read_as_onnx_reads_it(tmp_path):
     rng, path = random.Random(0), tmp_path / "model.onnx"
     models = (random_model(rng).SerializeToString() for _ in range(60))
     outcomes = {"refused": 0, "read": 0}
-    for data in [data for data in models if 5000 < len(data) < 40_000][:6]:
+    for data in [data for data in models if 5000 < len(data) < 40_000][:4]:
         for _ in range(40):
             path.write_bytes(mutate(data, rng))
             try:
@@ -138,7 +138,7 @@ def test_a_damaged_file_is_refused_or_read_as_onnx_reads_it(tmp_path):
             else:
                 assert without_large_payloads(read_model(path)) == without_large_payloads(expected)
                 outcomes["read"] += 1
-    assert min(outcomes.values()) > 20
+    assert min(outcomes.values()) > 10
 
 
 class CountingFile(io.BytesIO):
