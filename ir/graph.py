@@ -63,6 +63,13 @@ class Origin(Protocol):
     @property
     def path(self) -> Path | None: ...
 
+    @property
+    def dims(self) -> Mapping[str, Dim]:
+        """What earlier calls of `reload` have put in the place of the model's own sizes."""
+
+    @property
+    def inputs(self) -> Mapping[str, Sequence[int]]: ...
+
     def reload(self, dims: Mapping[str, Dim], inputs: Mapping[str, Sequence[int]]) -> Graph:
         """The graph with these sizes in the place of named dimensions, and these input shapes."""
 
@@ -111,6 +118,15 @@ class Graph:
             dim for kind in self.types for dim in (*(kind.known_shape or ()), kind.nbytes or 0)
         ]
         return symbols_of(sizes + [zero for rule in self.constraints for zero in rule.zeros])
+
+    @cached_property
+    def counts_worst_case(self) -> bool:
+        """Whether it has a branch, at any depth, that data decides."""
+        return any(
+            node.op.counts_worst_case(node) or any(body.counts_worst_case for body in node.bodies)
+            for node in self.nodes
+            if node.bodies
+        )
 
     @property
     def dimensions(self) -> list[str]:

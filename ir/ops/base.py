@@ -87,6 +87,10 @@ class Op:
         """Bytes that a node's bodies hold while it runs, given the peak of each."""
         return dims.maximum(*peaks)
 
+    def counts_worst_case(self, node: Node) -> bool:
+        """Whether data decides what the node runs, so that a run may need less than is counted."""
+        return False
+
     def flops(self, node: Node) -> Dim:
         """Floating-point operations. Without a better rule, one for each element written."""
         return 0 if self.view else sum(tensor.type.size for tensor in node.writes)

@@ -84,6 +84,9 @@ class If(ControlFlow):
             return dims.select(condition, *peaks)
         return dims.maximum(*peaks)
 
+    def counts_worst_case(self, node: Node) -> bool:
+        return len(node.bodies) == 2 and truth(node.reads[0].type) is None
+
 
 def _build_both(branches: Iterable[Body]) -> list[Graph | ShapeError]:
     built: list[Graph | ShapeError] = []

@@ -163,7 +163,8 @@ class SplitToSequence(Op):
         def part(*size: Dim) -> TensorType:
             return x.like(replaced(x.shape, axis, *size))
 
-        if split is None:
+        # The specification ignores `keepdims` beside a split. onnxruntime does not for a scalar 1.
+        if split is None or (split.known_shape == () and split.value == (1,)):
             each = part(1) if self.attrs.get("keepdims", 1) else part()
             if not x.value or not isinstance(whole, int):
                 return [(each, whole)]

@@ -28,7 +28,7 @@ def resolve_dims(given: Dims, symbols: Mapping[str, Atom]) -> dict[str, Dim]:
     values = {name: _read_value(name, value, names) for name, value in given.items()}
     for _ in range(len(values) + 1):
         if not symbols_of(values.values()).keys() & values.keys():
-            return {name: _in_range(name, value) for name, value in values.items()}
+            return {name: _in_range(symbols[name], value) for name, value in values.items()}
         _refuse_circles(values)
         try:
             values = {name: Substitution(values)(value) for name, value in values.items()}
@@ -64,10 +64,17 @@ def _read_value(name: str, value: object, names: Mapping[str, Dim]) -> Dim:
     return size
 
 
-def _in_range(name: str, value: Dim) -> Dim:
-    if isinstance(value, int) and not 0 <= value <= MAX_DIM:
-        found = f", not {value}" if abs(value) <= MAX_DIM else ""
-        raise UsageError(f"dimension {name!r} must be from 0 to 2^128{found}.")
+def _in_range(found: Atom, value: Dim) -> Dim:
+    """Shapes were simplified for a symbol's range, and say nothing outside it."""
+    if not isinstance(value, int):
+        return value
+    if not 0 <= value <= MAX_DIM:
+        shown = f", not {value}" if abs(value) <= MAX_DIM else ""
+        raise UsageError(f"dimension {found.name!r} must be from 0 to 2^128{shown}.")
+    if value > found.high:
+        raise UsageError(f"dimension {found.name!r} can be at most {found.high}, not {value}.")
+    if 0 < value < found.low:  # For 0, `may_be_empty` widens the range.
+        raise UsageError(f"dimension {found.name!r} must be at least {found.low}, not {value}.")
     return value
 
 
@@ -144,9 +151,14 @@ class Binding:
         """The first tensor whose rank or element width is not known, in a body if need be."""
         return next((t for t in _all_tensors(self.graph) if t.type.nbytes is None), None)
 
+    @property
+    def rules(self) -> list[Constraint]:
+        """What the graph asks of its dimensions."""
+        return _rules(self.graph)
+
     def violation(self) -> Constraint | None:
         """The first thing that the graph asks of its dimensions and does not get."""
-        for rule in _rules(self.graph):
+        for rule in self.rules:
             if all(self.exact(zero) for zero in rule.zeros):
                 return rule
         return None
@@ -170,7 +182,7 @@ class Binding:
         causes = [found.unknown for found in self.data_dependent if found.unknown]
         if self.has_unsized or any(cause.bound is None for cause in causes):
             return "lower_bound"
-        return "upper_bound" if causes else "exact"
+        return "upper_bound" if causes or self.graph.counts_worst_case else "exact"
 
     def _ends(self, upper: bool) -> dict[str, Dim]:
         """The given dimensions, and the others at one end of their range where there is one."""

@@ -294,6 +294,7 @@ def test_a_branchs_own_peak_counts_where_it_is_taken():
     either = plain_plan(on_data(wide, "b = ReduceSum(x)"), 3)
     assert either.activation_peak_bytes == 3 * row + flag + result + 4 * 3 * row
     assert any("the larger is counted" in warning for warning in either.warnings)
+    assert either.accuracy == "upper_bound"
 
 
 def test_a_growing_loop_peaks_in_its_last_trip():

@@ -16,6 +16,7 @@ INPUTS = "(float[b,n] x, float[b,m] y, int64 index)"
         case("SplitToSequence", "float[b,n]", axis=1),
         case("SplitToSequence", "float[b,n]", axis=-1, keepdims=0),
         case("SplitToSequence", "float[b,n]", np.int64(3), axis=1),
+        case("SplitToSequence", "float[b,n]", np.int64(1), axis=1, keepdims=0),
         case("SplitToSequence", "float[b,n]", ints(2, 3), axis=1),
         case("SplitToSequence", ints(4, 5, 6), keepdims=0),
         case("SequenceConstruct", "float[b]", "float[b]", "float[n,m]"),
