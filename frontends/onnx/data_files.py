@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
-from liverange.frontends.onnx.external import _inside_folder
+from liverange.frontends.onnx.external import inside_folder
 from liverange.frontends.onnx.values import text
 from liverange.ir.errors import FileError, UsageError
 from liverange.ir.files import atomic_file
@@ -96,7 +96,7 @@ def is_same_file(first: Path, second: Path) -> bool:
 
 def _find(model: Path | None, location: str) -> Path | None:
     try:
-        return model and _inside_folder(model, location)
+        return model and inside_folder(model, location)
     except (OSError, ValueError):
         return None
 

@@ -15,7 +15,7 @@ def read_external(tensor: onnx.TensorProto, size: int, model: Path) -> bytes | N
     entries = {entry.key: entry.value for entry in tensor.external_data}
     try:
         offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
-        path = _inside_folder(model, entries.get("location", ""))
+        path = inside_folder(model, entries.get("location", ""))
         if path is None or length != size or offset < 0:
             return None
         with open(path, "rb") as file:
@@ -26,7 +26,7 @@ def read_external(tensor: onnx.TensorProto, size: int, model: Path) -> bytes | N
     return data if len(data) == size else None
 
 
-def _inside_folder(model: Path, location: str) -> Path | None:
+def inside_folder(model: Path, location: str) -> Path | None:
     if os.path.isabs(location) or ".." in Path(location).parts:
         return None
     path = Path(os.path.realpath(model.parent / location))

@@ -41,7 +41,7 @@ def read_model(path: PathLike) -> onnx.ModelProto:
         with open(path, "rb") as file:
             head = file.read(foreign.HEAD_BYTES)
             _refuse_foreign(path, head)
-            model = _read_text_form(path) if _is_text(head) else _read_binary(path, file)
+            model = _read_text_form(path) if is_text_form(head) else _read_binary(path, file)
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}. Check the path.") from None
     if not model.HasField("graph"):
@@ -75,7 +75,7 @@ def _not_a_model(path: Path, otherwise: str) -> FileError:
     return FileError(f"{otherwise} {_AGAIN}")
 
 
-def _is_text(head: bytes) -> bool:
+def is_text_form(head: bytes) -> bool:
     # A binary model starts with control bytes: the tags of its version, producer and graph.
     return head.startswith(_WIDE_TEXT_MARKS) or not _CONTROL_BYTES.search(head)
 

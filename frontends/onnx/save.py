@@ -20,8 +20,8 @@ from liverange.frontends.onnx import foreign
 from liverange.frontends.onnx.data_files import DataFiles, copy_range, is_same_file
 from liverange.frontends.onnx.importer import OnnxOrigin
 from liverange.frontends.onnx.order import entries
-from liverange.frontends.onnx.reader import SUFFIXES, _is_text, read_model
-from liverange.frontends.onnx.wire import _DELIMITED, _encode, _Field, _Walk
+from liverange.frontends.onnx.reader import SUFFIXES, is_text_form, read_model
+from liverange.frontends.onnx.wire import DELIMITED, Field, Walk, encode_varint
 from liverange.ir.errors import FileError, LimitError, UsageError
 from liverange.ir.files import PathLike, atomic_file
 from liverange.ir.graph import Graph
@@ -112,7 +112,7 @@ def _serialised(origin: OnnxOrigin) -> Iterator[BinaryIO]:
         if read_model(origin.path).SerializeToString() != origin.model.SerializeToString():
             raise FileError(f"{origin.path} has changed since it was loaded. Load it again.")
         with open(origin.path, "rb") as file:
-            if not _is_text(file.read(foreign.HEAD_BYTES)):
+            if not is_text_form(file.read(foreign.HEAD_BYTES)):
                 yield file
                 return
 
@@ -128,11 +128,11 @@ def _serialised(origin: OnnxOrigin) -> Iterator[BinaryIO]:
 
 
 def _write(source: BinaryIO, order: Sequence[int], output: BinaryIO) -> None:
-    walk = _Walk(source, short=0)
+    walk = Walk(source, short=0)
 
-    def find(number: int, start: int, end: int) -> list[_Field]:
+    def find(number: int, start: int, end: int) -> list[Field]:
         fields = walk.fields(start, end, longer_than=-1)
-        return [f for f in fields if f.number == number and f.wire_type == _DELIMITED]
+        return [f for f in fields if f.number == number and f.wire_type == DELIMITED]
 
     # Protobuf merges a message that is given twice, so a graph may come in several parts.
     parts = find(_MODEL_GRAPH, 0, walk.size)
@@ -144,7 +144,7 @@ def _write(source: BinaryIO, order: Sequence[int], output: BinaryIO) -> None:
         moved = list(islice(arrivals, len(row)))
         length = part.end - part.body + _length(moved) - _length(row)
         copy_range(source, position, part.start, output)
-        output.write(_encode(_MODEL_GRAPH << 3 | _DELIMITED) + _encode(length))
+        output.write(encode_varint(_MODEL_GRAPH << 3 | DELIMITED) + encode_varint(length))
         position = part.body
         for slot, node in zip(row, moved):
             copy_range(source, position, slot.start, output)
@@ -153,5 +153,5 @@ def _write(source: BinaryIO, order: Sequence[int], output: BinaryIO) -> None:
     copy_range(source, position, walk.size, output)
 
 
-def _length(fields: list[_Field]) -> int:
+def _length(fields: list[Field]) -> int:
     return sum(field.end - field.start for field in fields)

@@ -22,7 +22,7 @@ _MAX_PAYLOAD_BYTES = 64 * MAX_VALUES
 _WINDOW_BYTES = 2**14
 _MAX_HEADER_BYTES = 20
 
-_VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
+_VARINT, _FIXED64, DELIMITED, _FIXED32 = 0, 1, 2, 5
 
 # For each message of onnx.proto that can hold a tensor, the field numbers that lead to one.
 _CHILDREN: dict[str, dict[int, str]] = {
@@ -45,7 +45,7 @@ class WireError(Exception):
         self.missing = missing
 
 
-class _Field(NamedTuple):
+class Field(NamedTuple):
     number: int
     wire_type: int
     start: int
@@ -55,7 +55,7 @@ class _Field(NamedTuple):
 
 def strip_weights(file: BinaryIO, short: int = SHORT_MESSAGE_BYTES) -> bytes:
     """The model in `file`, serialised without the values of its large tensors."""
-    walk = _Walk(file, short)
+    walk = Walk(file, short)
     return walk.message("model", 0, walk.size, depth=0)
 
 
@@ -66,7 +66,7 @@ def nested_too_deeply() -> LimitError:
     )
 
 
-class _Walk:
+class Walk:
     def __init__(self, file: BinaryIO, short: int) -> None:
         self.file = file
         self.short = short
@@ -83,10 +83,14 @@ class _Walk:
         children = _CHILDREN[kind]
         parts = []
         for field in self.fields(start, end, longer_than=self.short):
-            if field.wire_type == _DELIMITED and field.number in children:
+            if field.wire_type == DELIMITED and field.number in children:
                 parts.append(self.copy(start, field.start))
                 body = self.message(children[field.number], field.body, field.end, depth)
-                parts += (_encode(field.number << 3 | _DELIMITED), _encode(len(body)), body)
+                parts += (
+                    encode_varint(field.number << 3 | DELIMITED),
+                    encode_varint(len(body)),
+                    body,
+                )
                 start = field.end
         parts.append(self.copy(start, end))
         return b"".join(parts)
@@ -100,13 +104,13 @@ class _Walk:
                 payload_bytes += field.end - field.start
                 continue
             kept.append(self.copy(field.start, field.end))
-            if field.number == _TENSOR_DIMS and field.wire_type in (_VARINT, _DELIMITED):
+            if field.number == _TENSOR_DIMS and field.wire_type in (_VARINT, DELIMITED):
                 dims += _decode_all(kept[-1][field.body - field.start :])
         if payload_bytes <= _MAX_PAYLOAD_BYTES and _is_small(dims):
             return self.copy(start, end)
         return b"".join(kept)
 
-    def fields(self, position: int, end: int, longer_than: int) -> Iterator[_Field]:
+    def fields(self, position: int, end: int, longer_than: int) -> Iterator[Field]:
         """The fields between two offsets whose bodies are longer than so many bytes.
 
         This loop runs once for every node, so it decodes one-byte numbers in line.
@@ -120,7 +124,7 @@ class _Walk:
             try:
                 tag = window[at]
                 tag, at = (tag, at + 1) if tag < 0x80 else _decode(window, at)
-                if tag & 7 == _DELIMITED:
+                if tag & 7 == DELIMITED:
                     length = window[at]
                     length, at = (length, at + 1) if length < 0x80 else _decode(window, at)
                 else:
@@ -131,7 +135,7 @@ class _Walk:
             if tag < 8 or body + length > end:
                 raise WireError(missing=max(0, body + length - self.size))
             if length > longer_than:
-                yield _Field(tag >> 3, tag & 7, position, body, body + length)
+                yield Field(tag >> 3, tag & 7, position, body, body + length)
             position = body + length
 
     def copy(self, start: int, end: int) -> bytes:
@@ -180,7 +184,7 @@ def _decode_all(data: bytes) -> Iterator[int]:
         yield value
 
 
-def _encode(value: int) -> bytes:
+def encode_varint(value: int) -> bytes:
     encoded = bytearray()
     while value >= 0x80:
         encoded.append(value & 0x7F | 0x80)
