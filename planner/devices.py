@@ -28,10 +28,14 @@ def known_devices() -> dict[str, Device]:
     }
 
 
+def _bare(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", name.lower())
+
+
 def find_device(name: str) -> Device:
     """A device by its name, or by its model alone where only one size of it is known."""
-    known, key = known_devices(), re.sub(r"[\s_]+", "-", str(name).strip().lower())
-    matches = [key] if key in known else [n for n in known if n.rpartition("-")[0] == key]
+    known, key = known_devices(), _bare(str(name))
+    matches = [n for n in known if key in (_bare(n), _bare(n.rpartition("-")[0]))]
     if len(matches) != 1:
         raise unknown_name("device", str(name), matches or known)
     return known[matches[0]]

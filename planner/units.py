@@ -27,7 +27,8 @@ def format_size(size: int | None) -> str:
     """Bytes in binary units, or a dash for a figure that is not known."""
     if size is None:
         return "-"
-    power = min(max(abs(size).bit_length() - 1, 0) // 10, len(_PREFIXES))
+    rounded = abs(size) + abs(size) // 204_799  # What would print as 1,024.00 takes the next unit.
+    power = min(max(rounded.bit_length() - 1, 0) // 10, len(_PREFIXES))
     if abs(size) >> 100:
         return f"{size >> 60:,} EiB"
     return f"{size / 1024**power:,.2f} {_PREFIXES[power - 1]}iB" if power else f"{size} B"

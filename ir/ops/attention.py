@@ -91,16 +91,9 @@ class Attention(Attending):
         past_key, past_value = past or (None, None)
         return query, _after(ctx, past_key, key), _after(ctx, past_value, value)
 
-
-@register(domain="ai.onnx.preview")
-class FlexAttention(Attention):
-    """Further inputs are what its subgraphs read. Those only change scores, in a fused kernel."""
-
-    operands = (0, 1, 2)
-
     def scratch(self, node: Node, runtime: str) -> Dim:
         """The scores, and a mask of floats unless it is given one that it need not change."""
-        if runtime != "onnxruntime" or self.name != "Attention":
+        if runtime != "onnxruntime" or self.domain:
             return 0
         query, key, _ = self.node_parts(node)
         mask = node.inputs[3] if len(node.inputs) > 3 else None
@@ -108,6 +101,13 @@ class FlexAttention(Attention):
         if self.attrs.get("is_causal") or (mask and mask.dtype.kind == "bool"):
             values += mask.type.size if mask else query.length * key.length
         return node.reads[0].dtype.nbytes(values)
+
+
+@register(domain="ai.onnx.preview")
+class FlexAttention(Attention):
+    """Further inputs are what its subgraphs read. Those only change scores, in a fused kernel."""
+
+    operands = (0, 1, 2)
 
 
 @register(domain=MICROSOFT)

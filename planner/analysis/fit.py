@@ -10,6 +10,7 @@ from liverange.ir.errors import ShapeError, UsageError, unknown_name
 LARGEST_TRIED = 2**62
 _LONGEST_STRIDE = 4096
 """Allowed values, such as the multiples of a window, are looked for this far apart."""
+_NEARBY = 32
 
 
 def last_true(holds: Callable[[int], bool], low: int, high: int) -> int:
@@ -91,7 +92,7 @@ def _reach(fits_quickly: Callable[[int], bool], least: int) -> int:
 def _past_dips(fits: Callable[[int], bool], value: int) -> int:
     """Padding can make a larger size need less, so look a little beyond the first that fails."""
     while value < LARGEST_TRIED:
-        further = next((v for v in range(value + 2, value + 34) if fits(v)), None)
+        further = next((v for v in range(value + 2, value + 2 + _NEARBY) if fits(v)), None)
         if further is None:
             break
         value = last_true(fits, further, LARGEST_TRIED)
@@ -114,7 +115,9 @@ def _previous_zero(binding_at: Callable[[int], Binding], size: Dim, least: int, 
     def at(point: int) -> int:
         return binding_at(point).exact(size) or 0
 
-    for lower in range(value - 1, max(value - _LONGEST_STRIDE, least) - 1, -1):
+    repeats = "//" in str(size) or "%" in str(size)
+    reach = _LONGEST_STRIDE if repeats else _NEARBY
+    for lower in range(value - 1, max(value - reach, least) - 1, -1):
         if at(lower) == 0:
             return lower
     side = 1 if at(value) > 0 else -1

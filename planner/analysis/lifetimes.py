@@ -144,7 +144,7 @@ class Lifetimes:
         if not node.bodies:
             return scratch
         # A body's inputs belong to the graph around it, so no result may take their place.
-        target = replace(self.storage.target, holds_inputs=True)
+        target = replace(self.storage.target, holds_inputs=True, folds_shapes=False)
         bodies = [Lifetimes(Storage(body, target)) for body in node.bodies]
         self.bodies[node] = bodies
         peaks = [body._own_peak(node.op.returns_body_outputs) for body in bodies]

@@ -1,6 +1,7 @@
 """What a target makes of a graph before any order is chosen: nodes run, weights, and views."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 from liverange.analysis.target import Target
 from liverange.ir.dims import Dim, ceil_divide
@@ -71,7 +72,16 @@ class Storage:
             (self.folded if is_folded else running).append(node)
         return running
 
+    @cached_property
+    def _folds_shapes(self) -> bool:
+        """A runtime does not know the sizes that were given to us for a dynamic model."""
+        origin = self.graph.origin
+        given = origin and (origin.inputs or any(isinstance(v, int) for v in origin.dims.values()))
+        return self.target.folds_shapes and not given
+
     def _is_foldable(self, node: Node) -> bool:
+        if node.op.name == "Shape" and self._folds_shapes and _has_fixed_shape(node.reads[0]):
+            return True
         if not self.constants.issuperset(node.reads) or node.overwrites is not None:
             return False
         if node.op.name == "Constant":
@@ -112,6 +122,11 @@ class Storage:
         for tensor in tensors:
             if tensor.type.nbytes is not None and source.type.nbytes is not None:
                 self._owners[tensor] = self.owner(source)
+
+
+def _has_fixed_shape(tensor: Tensor) -> bool:
+    shape = tensor.type.known_shape
+    return shape is not None and all(isinstance(size, int) for size in shape)
 
 
 def _does_nothing(node: Node) -> bool:

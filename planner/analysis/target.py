@@ -33,6 +33,8 @@ class Target:
     """An output of the graph gets storage of its own, even where it is a view."""
     skips_no_ops: bool = False
     """A cast to the same dtype and a dropout outside training pass their input on."""
+    folds_shapes: bool = False
+    """The shape of a tensor is a weight too, where the model itself fixes it."""
     widens_float16: bool = False
     """Nodes for which ONNX Runtime has no float16 kernel run in float32, between casts."""
 
@@ -60,6 +62,7 @@ ONNXRUNTIME = Target(
     order="onnxruntime",
     copies_outputs=True,
     skips_no_ops=True,
+    folds_shapes=True,
     widens_float16=True,
 )
 PYTORCH = Target(

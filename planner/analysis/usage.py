@@ -7,6 +7,9 @@ from itertools import accumulate
 from liverange.analysis.binding import Binding
 from liverange.analysis.lifetimes import Buffer, Lifetimes
 from liverange.ir.dims import Dim
+from liverange.ir.errors import LimitError
+
+MAX_SIZE_BITS = 4096
 
 
 class Usage:
@@ -18,7 +21,13 @@ class Usage:
 
     def number(self, size: Dim) -> int | None:
         if size not in self._numbers:
-            self._numbers[size] = self.binding.assumed(size)
+            number = self.binding.assumed(size)
+            if number and number.bit_length() > MAX_SIZE_BITS:
+                raise LimitError(
+                    f"a tensor has more than 2^{MAX_SIZE_BITS} bytes, which is the limit. "
+                    "Check the dimensions."
+                )
+            self._numbers[size] = number
         return self._numbers[size]
 
     def total(self, sizes: Iterable[Dim]) -> int | None:

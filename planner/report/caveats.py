@@ -50,5 +50,5 @@ def runtime_caveats(storage: Storage) -> Iterator[str]:
     if fused := next((name for name in _FUSED_OPERATORS if name in names), None):
         yield (
             f"ONNX Runtime fuses {fused} with its neighbours, which can move the peak. To count "
-            "that, plan the graph that it saves to SessionOptions.optimized_model_filepath."
+            "that, plan the graph that it saves to optimized_model_filepath, with --order file."
         )

@@ -17,7 +17,7 @@ _TERMS_SHOWN = 4
 _MOST_TERMS = 60
 _TAKEOVERS_SHOWN = 2
 _LONGEST_FORMULA = 180
-_QUALIFIERS = {"exact": "", "upper_bound": "at most ", "lower_bound": "at least "}
+QUALIFIERS = {"exact": "", "upper_bound": "at most ", "lower_bound": "at least "}
 
 
 def plan_text(plan: Plan) -> str:
@@ -48,7 +48,7 @@ def heading(plan: Plan, subject: str) -> list[str]:
 
 def qualified(plan: Plan, size: int | None) -> str:
     """A figure with "at least" or "at most" where it is a bound."""
-    return f"{_QUALIFIERS[plan.accuracy]}{format_size(size)}"
+    return f"{QUALIFIERS[plan.accuracy]}{format_size(size)}"
 
 
 def _figures(plan: Plan) -> list[str]:
@@ -58,12 +58,13 @@ def _figures(plan: Plan) -> list[str]:
         ("Peak", plan.peak_bytes, "weights and all that is alive at the worst step"),
         ("  weights", None, ""),
         ("  activations", plan.activation_peak_bytes, "inputs, intermediates, outputs and scratch"),
-        ("Packed", plan.arena_bytes, "the activations at fixed offsets in one arena"),
+        ("Arena", plan.arena_bytes, "the activations at fixed offsets, packed quickly"),
         ("Total", plan.total_bytes, "weights and every tensor, nothing reused"),
     ]
     cells = [
         (name, format_size(plan.weight_bytes) if size is None else qualified(plan, size), what)
         for name, size, what in rows
+        if name != "Arena" or plan.target != "onnxruntime"  # Its own arena is another thing.
     ]
     return text.table(cells, "<><")
 
