@@ -1,0 +1,147 @@
+"""The largest value that fits, beside trying every value; sweeps and budgets."""
+
+import random
+
+import pytest
+
+import liverange as lr
+
+from support.onnx_text import model_of
+from support.replay import random_program
+
+CHAIN = "g (float[n, 16] x) => (float[] y) { y = Neg(x) }"
+RESHAPED = """g (float[n, 16] x) => (float[] y) <int64[2] s = {%s}> {
+    r = Reshape(x, s) y = Neg(r) }"""
+CACHE = """g (float[past, 4] old, float[seq, 4] new, float[total, 4] mask) => (float[] y) {
+    all = Concat <axis = 0> (old, new) y = Concat <axis = 1> (all, mask) }"""
+TABLE = f"""g (float[n] x) => (float[] y)
+    <float[40] table = {{{", ".join("0" * 40)}}}, int64[1] zero = {{0}}> {{
+    n = Shape(x) part = Slice(table, zero, n) y = Add(x, part) }}"""
+WINDOW = """g (float[1, 1, n] x) => (float[] y) <float[1, 1, 9] w = {1, 1, 1, 1, 1, 1, 1, 1, 1}> {
+    y = Conv <strides = [2]> (x, w) }"""
+PADDED = """g (float[n] x) => (float[] y) <int64[1] block = {8}> {
+    n = Shape(x) minus = Neg(n) gap = Mod(minus, block) s = Concat <axis = 0> (gap, gap)
+    z = ConstantOfShape(s) y = Neg(z) }"""
+
+
+def largest(graph, name, budget, dims=None, **options):
+    return lr.plan(graph, dims, max=name, budget=budget, **options).max.value
+
+
+def allowed_peaks(graph, name, dims, values, **options):
+    peaks = {}
+    for value in values:
+        try:
+            peaks[value] = lr.plan(graph, {**dims, name: value}, **options).peak_bytes
+        except (lr.ShapeError, lr.UsageError):
+            continue
+    return peaks
+
+
+@pytest.mark.parametrize("target", ["plain", "static", "onnxruntime"])
+def test_random_graphs(target):
+    rng = random.Random(0)
+    for _ in range(12):
+        graph = random_program(rng)[0]
+        peaks = allowed_peaks(graph, "n", {"m": 3}, range(1, 50), target=target)
+        budget = peaks[rng.randint(1, 30)] - rng.randint(0, 1)
+        if peaks[49] > budget:
+            want = max((n for n, peak in peaks.items() if peak <= budget), default=0)
+            assert largest(graph, "n", budget, {"m": 3}, target=target) == want
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "dims"),
+    [
+        pytest.param(CHAIN, "n", {}, id="free"),
+        pytest.param(RESHAPED % "4, 16", "n", {}, id="frozen"),
+        pytest.param(RESHAPED % "-1, 112", "n", {}, id="multiples of 7"),
+        pytest.param(TABLE, "n", {}, id="a table's length"),
+        pytest.param(WINDOW, "n", {}, id="a least size"),
+        pytest.param(PADDED, "n", {}, id="dips"),
+        pytest.param(CACHE, "seq", {"past": 5, "total": "past+seq"}, id="tied"),
+        pytest.param(CACHE, "seq", {"past": 0, "total": "past+seq"}, id="tied and empty"),
+        pytest.param(CACHE, "seq", {"total": 30, "past": "total-seq"}, id="tied from above"),
+        pytest.param(CACHE, "total", {"seq": 9, "past": "total-seq"}, id="tied from below"),
+        pytest.param(CACHE, "seq", {"past": 5, "total": 12}, id="decided by the others"),
+    ],
+)
+def test_what_the_shapes_allow(text, name, dims):
+    graph = lr.load(model_of(text))
+    peaks = allowed_peaks(graph, name, dims, range(1, 130), target="plain")
+    levels = sorted({peak for value, peak in peaks.items() if value < 45})
+    for budget in {level - less for level in levels[:: len(levels) // 4 + 1] for less in (0, 1)}:
+        want = max((value for value, peak in peaks.items() if peak <= budget), default=0)
+        plan = lr.plan(graph, dims, max=name, budget=budget, target="plain")
+        assert (plan.max.value, plan.fits) == (want, want > 0), budget
+        assert not want or plan.peak_bytes == peaks[want]
+
+
+@pytest.mark.parametrize(("text", "want"), [(RESHAPED % "4, 16", 4), (TABLE, 40)])
+def test_the_shapes_limit_a_dimension_that_memory_does_not(text, want):
+    assert largest(model_of(text), "n", "80GB") == want
+
+
+def test_sizes_past_64_bits():
+    assert largest(model_of(CHAIN), "n", 2**66, target="plain") == 2**66 // 128
+
+
+def test_no_limit():
+    graph = lr.load(model_of("g (float[n, m] x) => (float[] y) { y = Neg(x) }"))
+    plan = lr.plan(graph, {"m": 0}, max="n", budget=1)
+    assert (plan.max.value, plan.fits) == (None, True)
+    assert "no limit" in str(plan)
+
+
+def test_a_better_order_makes_room():
+    b = lr.GraphBuilder()
+    x = b.input("x", ["n", 1])
+    wide = [b.apply("MatMul", x, b.weight(f"w{i}", [1, 99])) for i in range(3)]
+    graph = b.build(*(b.apply(lr.make_op("ReduceSum", axes=(1,)), t) for t in wide))
+    room = {"budget": 3 * 396 + 120_000, "target": "plain"}
+    assert largest(graph, "n", **room) == 120_000 // (4 * (3 * 99 + 1))
+    assert largest(graph, "n", order="best", **room) == 120_000 // (4 * (99 + 3))
+
+
+def test_a_sweep_has_a_row_for_each_combination():
+    options = {"dims": {"total": "past+seq"}, "target": "plain", "budget": 500}
+    rows = lr.plan(model_of(CACHE), sweep={"past": [0, 6], "seq": [1, 4]}, **options).sweep
+    assert [row.dims["total"] for row in rows] == [1, 4, 7, 10]
+    assert [row.peak_bytes for row in rows] == [64, 256, 448, 640]
+    assert [row.fits for row in rows] == [True, True, True, False]
+
+
+def test_a_search_in_each_row_of_a_sweep():
+    options = {"dims": {"total": "past+seq"}, "target": "plain", "budget": 640}
+    rows = lr.plan(model_of(CACHE), sweep={"past": [0, 6, 10]}, max="seq", **options).sweep
+    assert [(row.max.value, row.fits) for row in rows] == [(10, True), (4, True), (0, False)]
+
+
+def test_the_budget_has_no_hidden_reserve():
+    fits = [lr.plan(model_of(CHAIN), {"n": 2}, budget=size).fits for size in (127, 128, None)]
+    assert fits == [False, True, None]
+
+
+def test_with_a_dimension_open_only_the_weights_can_fail():
+    assert [lr.plan(model_of(WINDOW), budget=size).fits for size in (10, "1GB")] == [False, None]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max": "seq"}, "--budget SIZE"),
+        ({"max": "seq", "budget": 9}, "--dim past=N --dim total=N"),
+        ({"max": "sequ", "budget": 9}, "Did you mean 'seq'"),
+        ({"max": "seq", "budget": 9, "sweep": {"seq": [1]}}, "both swept and searched"),
+        ({"max": "seq", "budget": 9, "dims": {"past": -1, "total": 3}}, "'past' must be from 0"),
+        ({"sweep": {"seq": []}}, "no values"),
+        ({"sweep": {"seq": range(200), "past": range(200)}}, "up to 10,000 rows"),
+        ({"budget": 9, "device": "t4"}, "not both"),
+        ({"order": "best"}, "depends on the dimensions"),
+        ({"align": 0}, "alignment"),
+        ({"time_limit": float("nan")}, "time limit"),
+    ],
+)
+def test_questions_without_an_answer(options, message):
+    with pytest.raises(lr.LiverangeError, match=message):
+        lr.plan(model_of(CACHE), **options)
