@@ -19,6 +19,7 @@ from liverange.ir.files import PathLike
 from liverange.ir.graph import Graph
 from liverange.ir.progress import report_progress
 from liverange.loading import Inputs, Model, Overrides, load
+from liverange.report.html.mixin import HtmlReport
 from liverange.report.text import dim_flags
 from liverange.results import FORMAT, Plan, Step
 from liverange.schedule.heuristics import breadth_first, depth_first, greedy
@@ -71,7 +72,7 @@ def compare(
     return comparison
 
 
-class Comparison:
+class Comparison(HtmlReport):
     """A `Plan` for each order. A figure is None if it needs a dimension with no value."""
 
     def __init__(self, plans: dict[str, Plan], baseline: str, search: Schedule | None) -> None:

@@ -23,6 +23,7 @@ from liverange.ir.errors import FileError, UsageError
 from liverange.ir.files import PathLike, write_text
 from liverange.loading import Inputs, Model, Overrides, model_name
 from liverange.planning import plan
+from liverange.report.html.mixin import HtmlReport
 from liverange.report.text import dim_flags
 from liverange.results import FORMAT, Plan, as_dict
 from liverange.units import parse_size
@@ -101,7 +102,7 @@ class PlacedBuffer:
     """The tensors that live in it. There are none in scratch, or in a buffer from a list."""
 
 
-class Arena:
+class Arena(HtmlReport):
     """Buffers at offsets, checked. A figure is None if it needs a dimension with no value."""
 
     def __init__(self, contents: _Contents, packing: Packing | None, room: _Room) -> None:

@@ -14,6 +14,7 @@ from liverange.ir.dims import Dim, Expr
 from liverange.ir.files import PathLike
 from liverange.ir.graph import Graph
 from liverange.ir.tensors import Role, Tensor, TensorType
+from liverange.report.html.mixin import HtmlReport
 
 FORMAT = 1
 
@@ -58,7 +59,7 @@ def as_dict(record: Any) -> dict[str, Any]:
     return {name: getattr(record, name) for name in record.__slots__}
 
 
-class Plan:
+class Plan(HtmlReport):
     """How much memory one run needs. A figure is None if it needs a dimension with no value."""
 
     def __init__(self, graph: Graph, usage: Usage, order: str, budget: Budget | None) -> None:

@@ -26,19 +26,25 @@ class Result(Protocol):
 
     def write_csv(self, path: str) -> None: ...
 
+    def write_html(self, path: str) -> None: ...
+
 
 def delivering(run: Callable[..., Result]) -> Callable[..., int]:
     """Turn a function from the options that were set to a result into a command's body."""
 
     @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, nothing else.")
     @click.option("--csv", metavar="FILE", help="Write the main table, such as the tensors.")
+    @click.option("--html", metavar="FILE", help="Write the report as one page that works offline.")
     @functools.wraps(run)
-    def command(as_json: bool, csv: str | None, **options: Any) -> int:
-        _protect_inputs([csv], options)
+    def command(as_json: bool, csv: str | None, html: str | None, **options: Any) -> int:
+        _protect_inputs([csv, html], options)
+        _expect_distinct([csv, html, options.get("save")])
         with _progress_line():
             result = run(**given(options))
             if csv:
                 result.write_csv(csv)
+            if html:
+                result.write_html(html)
             shown = json.dumps(result.to_dict()) if as_json else str(result)
         click.echo(shown)
         failed = any(getattr(result, verdict, None) is False for verdict in ("fits", "agrees"))
@@ -52,6 +58,12 @@ def _protect_inputs(outputs: list[str | None], options: dict[str, Any]) -> None:
     for output in (path for path in outputs if path and os.path.exists(path)):
         if any(s and os.path.exists(s) and os.path.samefile(s, output) for s in sources):
             raise UsageError(f"{output} is an input, and would be lost. Write to another file.")
+
+
+def _expect_distinct(outputs: list[str | None]) -> None:
+    paths = [os.path.realpath(path) for path in outputs if path]
+    for path in (path for path in paths if paths.count(path) > 1):
+        raise UsageError(f"two outputs would be written to {path}. Give each its own file.")
 
 
 @contextmanager

@@ -14,7 +14,7 @@ def arena_text(arena: Arena) -> str:
     return text.sections(
         _heading(arena),
         _without_sizes(arena) if arena.arena_bytes is None else _figures(arena),
-        text.paragraph(f"{_verdict(arena)} {_conclusion(arena)}".strip()),
+        text.paragraph(f"{verdict_text(arena)} {conclusion_text(arena)}".strip()),
         _largest(arena),
         _saved(arena),
         text.warning_lines(arena.warnings),
@@ -54,7 +54,7 @@ def _without_sizes(arena: Arena) -> list[str]:
     return [*text.paragraph(lead), *(growth(arena.plan) or text.paragraph(f"Add {flags}"))]
 
 
-def _verdict(arena: Arena) -> str:
+def verdict_text(arena: Arena) -> str:
     capacity, budget = arena.capacity_bytes, arena._room.budget
     if capacity is None:
         return ""
@@ -76,7 +76,7 @@ def _verdict(arena: Arena) -> str:
     return f"Does not fit in {where}: no packing can, and {over}."
 
 
-def _conclusion(arena: Arena) -> str:
+def conclusion_text(arena: Arena) -> str:
     if arena.arena_bytes is None:
         return ""
     if arena.accuracy == "lower_bound":

@@ -21,16 +21,20 @@ def check_text(result: CrossCheck) -> str:
     return text.sections(
         [*text.paragraph(title), *text.paragraph(settings)],
         text.table([("", "graph", "formula", "difference"), *cells], "<>>>"),
-        text.paragraph(_verdict(result, stages)),
+        text.paragraph(verdict_text(result, stages)),
         text.warning_lines(plan.warnings),
     )
 
 
-def _cells(row: CheckRow, has_stages: bool) -> list[tuple[str, ...]]:
+def row_label(row: CheckRow, has_stages: bool) -> str:
     name = row.name.rpartition(".")[2].replace("_", " ").replace("kv", "KV")
-    label = f"stage {row.stage}: {name}" if has_stages else name
+    return f"stage {row.stage}: {name}" if has_stages else name
+
+
+def _cells(row: CheckRow, has_stages: bool) -> list[tuple[str, ...]]:
+    label = row_label(row, has_stages)
     sizes = format_size(row.graph_bytes), format_size(row.formula_bytes)
-    lines = [(label, *sizes, _signed(row.graph_bytes - row.formula_bytes))]
+    lines: list[tuple[str, ...]] = [(label, *sizes, _signed(row.graph_bytes - row.formula_bytes))]
     terms = [(difference.what, _signed(difference.bytes)) for difference in row.differences]
     terms += [("UNEXPLAINED", f"{row.unexplained_bytes:+,} B")] if row.unexplained_bytes else []
     for what, size in terms:
@@ -43,7 +47,7 @@ def _signed(size: int) -> str:
     return f"{'+' * (size > 0)}{format_size(size)}" if size else "none"
 
 
-def _verdict(result: CrossCheck, stages: int) -> str:
+def verdict_text(result: CrossCheck, stages: int) -> str:
     if result.agrees:
         where = f", on all {stages} stages" if stages > 1 else ""
         return f"The graph and the closed forms agree to the byte{where}."

@@ -28,7 +28,7 @@ def comparison_text(comparison: Comparison) -> str:
     return text.sections(
         _heading(comparison),
         _table(comparison) if best else _without_sizes(comparison),
-        _conclusion(comparison, best) if best else [],
+        text.paragraph(conclusion_text(comparison, best)) if best else [],
         verdict(best or comparison._base),
         *contraction_tables(comparison._base, comparison.contractions),
         _saved(comparison),
@@ -94,7 +94,7 @@ def _node(step: Step | None, width: int) -> str:
     return f"{op} {text.shortened(step.node, width - len(op) - 1)}"
 
 
-def _conclusion(comparison: Comparison, best: Plan) -> list[str]:
+def conclusion_text(comparison: Comparison, best: Plan) -> str:
     base = comparison._base
     saved = (base.peak_bytes or 0) - (best.peak_bytes or 0)
     gap = (best.peak_bytes or 0) - (comparison.peak_lower_bound_bytes or 0)
@@ -111,7 +111,7 @@ def _conclusion(comparison: Comparison, best: Plan) -> list[str]:
             f"optimal: another could save up to {format_size(gap)} more. "
             "A longer --time-limit may tell."
         )
-    return text.paragraph(line + _PROVISOS[comparison.accuracy])
+    return line + _PROVISOS[comparison.accuracy]
 
 
 def _without_sizes(comparison: Comparison) -> list[str]:

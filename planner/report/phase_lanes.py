@@ -7,8 +7,8 @@ from liverange.report import text
 from liverange.scenarios.phase_memory import Handoff, Phase
 from liverange.scenarios.phase_plan import PhasePlan
 
-_RUNS, _HOLDS, _MOVES, _AWAY, _UNTIMED = "█", "▒", "≈", "·", "?"
-_LEGEND = {_RUNS: "runs", _HOLDS: "holds memory", _MOVES: "moves", _AWAY: "offloaded"}
+RUNS, HOLDS, MOVES, AWAY, _UNTIMED = "█", "▒", "≈", "·", "?"
+_LEGEND = {RUNS: "runs", HOLDS: "holds memory", MOVES: "moves", AWAY: "offloaded"}
 _NAME_WIDTH = 16
 
 
@@ -53,22 +53,22 @@ def column_counts(seconds: Sequence[float], room: int) -> list[int]:
 def _stretches(plan: PhasePlan, to_scale: bool) -> Iterator[_Stretch]:
     names = list(plan.tenants)
     for phase, handoff in zip(plan.phases, plan.handoffs):
-        marks = [_in_phase(phase, name) for name in names]
+        marks = [in_phase(phase, name) for name in names]
         yield _Stretch(phase.name, (phase.seconds or 0) if to_scale else 1, marks)
         if to_scale and handoff.seconds:
-            yield _Stretch("", handoff.seconds, [_between(phase, handoff, name) for name in names])
+            yield _Stretch("", handoff.seconds, [between(phase, handoff, name) for name in names])
     if to_scale:
         yield _Stretch("", plan.untimed_seconds or 0, _UNTIMED * len(names))
 
 
-def _in_phase(phase: Phase, tenant: str) -> str:
-    return _RUNS if phase.run == tenant else _HOLDS if _owns(tenant, phase.hold) else _AWAY
+def in_phase(phase: Phase, tenant: str) -> str:
+    return RUNS if phase.run == tenant else HOLDS if _owns(tenant, phase.hold) else AWAY
 
 
-def _between(after: Phase, handoff: Handoff, tenant: str) -> str:
+def between(after: Phase, handoff: Handoff, tenant: str) -> str:
     if _owns(tenant, [*handoff.to_host, *handoff.to_device]):
-        return _MOVES
-    return _AWAY if _in_phase(after, tenant) == _AWAY else _HOLDS
+        return MOVES
+    return AWAY if in_phase(after, tenant) == AWAY else HOLDS
 
 
 def _owns(tenant: str, parts: Sequence[str]) -> bool:

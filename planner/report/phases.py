@@ -22,7 +22,7 @@ def phases_text(plan: PhasePlan) -> str:
         _phase_table(plan),
         [line for sentence in _verdicts(plan) for line in text.paragraph(sentence)],
         lanes(plan),
-        text.paragraph(" ".join(_times(plan))),
+        text.paragraph(" ".join(time_sentences(plan))),
         text.warning_lines(plan.warnings),
     )
 
@@ -62,8 +62,8 @@ def _phase_table(plan: PhasePlan) -> list[str]:
     rows, actions = [["phase", "device", "host", "time"]], [""]
     for phase, handoff in zip(plan.phases, plan.handoffs):
         rows.append([_name(phase.name), *_figures(phase)])
-        actions.append(_doing(phase))
-        if changes := _changes(handoff):
+        actions.append(doing_text(phase))
+        if changes := changes_text(handoff):
             rows.append(["  hand-off", *_figures(handoff)])
             actions.append(changes)
     kept = [0, 1, *[2] * (not plan.unified), *[3] * any(row[3] for row in rows[1:])]
@@ -76,15 +76,19 @@ def _phase_table(plan: PhasePlan) -> list[str]:
 
 
 def _figures(moment: Phase | Handoff) -> list[str]:
-    return [format_size(moment.device_bytes), format_size(moment.host_bytes), _s(moment.seconds)]
+    return [
+        format_size(moment.device_bytes),
+        format_size(moment.host_bytes),
+        time_text(moment.seconds),
+    ]
 
 
-def _doing(phase: Phase) -> str:
+def doing_text(phase: Phase) -> str:
     parts = (phase.run and f"runs {phase.run}", phase.hold and f"holds {', '.join(phase.hold)}")
     return "; ".join(map(str, filter(None, parts))) or "holds nothing"
 
 
-def _changes(handoff: Handoff) -> str:
+def changes_text(handoff: Handoff) -> str:
     parts = (
         handoff.to_host and f"{format_size(handoff.to_host_bytes)} out",
         handoff.dropped and f"drops {', '.join(handoff.dropped)}",
@@ -98,21 +102,31 @@ def _verdicts(plan: PhasePlan) -> Iterator[str]:
     budget = plan._file.budget
     peak = f"The peak is {format_size(plan.peak_bytes)}, in {plan.peak_phase}."
     yield (
-        f"{peak} {_fit(plan.peak_bytes, budget.size, text.budget_text(budget))}" if budget else peak
+        f"{peak} {fit_sentence(plan.peak_bytes, budget.size, text.budget_text(budget))}"
+        if budget
+        else peak
     )
-    for name, engine in plan._starved.items():
-        yield (
-            f"Does not fit: {name}'s pool has {format_size(engine.kv_cache_bytes)}, and its batch "
-            f"needs {format_size(engine.kv_needed_bytes)}."
-        )
+    yield from starved_sentences(plan)
     if not plan.unified:
         host, room = plan.host_peak_bytes, plan.host_budget_bytes
-        fit = "" if room is None else _fit(host, room, f"its budget of {format_size(room)}")
+        fit = "" if room is None else fit_sentence(host, room, f"its budget of {format_size(room)}")
         yield f"The host holds up to {format_size(host)}. {fit}"
     resident = f"Keeping every tenant resident would need {format_size(plan.resident_bytes)}"
     if budget:
         resident += ", which fits" if plan.resident_bytes <= budget.size else ", which does not fit"
     yield f"{resident}."
+    yield from utilization_sentences(plan)
+
+
+def starved_sentences(plan: PhasePlan) -> Iterator[str]:
+    for name, engine in plan._starved.items():
+        yield (
+            f"Does not fit: {name}'s pool has {format_size(engine.kv_cache_bytes)}, and its batch "
+            f"needs {format_size(engine.kv_needed_bytes)}."
+        )
+
+
+def utilization_sentences(plan: PhasePlan) -> Iterator[str]:
     for name, share in plan.max_utilization.items():
         if share is None:
             yield f"No utilization of {name} both fits and has room for its batch."
@@ -124,22 +138,24 @@ def _verdicts(plan: PhasePlan) -> Iterator[str]:
             )
 
 
-def _fit(size: int, room: int, where: str) -> str:
+def fit_sentence(size: int, room: int, where: str) -> str:
     if size <= room:
         return f"Fits in {where}, with {format_size(room - size)} to spare."
     return f"Does not fit in {where}: {format_size(size - room)} over."
 
 
-def _times(plan: PhasePlan) -> Iterator[str]:
+def time_sentences(plan: PhasePlan) -> Iterator[str]:
     log, link, step = plan._log, plan._file.bandwidth, plan.step_seconds
     if step is not None:
-        yield f"A step takes {_s(step)}."
+        yield f"A step takes {time_text(step)}."
     if plan.handoff_seconds:
         on = f" at {format_size(link)}/s" if link and not log else ""
-        yield f"Hand-offs take {_s(plan.handoff_seconds)}{on}{_of(plan.handoff_seconds, step)}."
+        share = _of(plan.handoff_seconds, step)
+        yield f"Hand-offs take {time_text(plan.handoff_seconds)}{on}{share}."
     if log:
         if log.untimed_seconds >= 0.005:
-            yield f"No timer covers {_s(log.untimed_seconds)}{_of(log.untimed_seconds, step)}."
+            share = _of(log.untimed_seconds, step)
+            yield f"No timer covers {time_text(log.untimed_seconds)}{share}."
         left = [(log.incomplete, "incomplete"), (log.paused, "paused")]
         yield f"These are medians over {_steps(len(log.steps))}{_leaving(left)}."
     elif step is None:
@@ -160,7 +176,7 @@ def _of(seconds: float, step: float | None) -> str:
     return f", {seconds / step:.1%} of it" if step else ""
 
 
-def _s(seconds: float | None) -> str:
+def time_text(seconds: float | None) -> str:
     if seconds is None:
         return ""
     return f"{seconds * 1000:.2g} ms" if 0 < seconds < 0.01 else f"{seconds:,.2f} s"

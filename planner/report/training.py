@@ -124,7 +124,9 @@ def _recomputation(plan: TrainingPlan) -> list[str]:
     verdict = "To fit" if plan.fits else "Nothing fits. For the lowest peak"
     lines = [f"{verdict}, recompute these, for {fraction:.3%} more FLOPs:"]
     for group in plan.recomputed:
-        lines += text.paragraph(f"layers {_ranges(group.layers)}: {', '.join(group.modules)}", "  ")
+        lines += text.paragraph(
+            f"layers {ranges_text(group.layers)}: {', '.join(group.modules)}", "  "
+        )
     curve = plan.recompute_curve or []
     rows = [
         (
@@ -137,7 +139,7 @@ def _recomputation(plan: TrainingPlan) -> list[str]:
     return [*lines, "", *text.table([("FLOPs", "peak", ""), *rows], ">><")]
 
 
-def _ranges(numbers: Sequence[int]) -> str:
+def ranges_text(numbers: Sequence[int]) -> str:
     runs = ([n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0]))
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
@@ -156,7 +158,7 @@ def _stages(plan: TrainingPlan) -> list[str]:
             rows.append(
                 (
                     s.stage,
-                    text.shortened(_ranges(s.layers), 24),
+                    text.shortened(ranges_text(s.layers), 24),
                     s.in_flight,
                     *map(format_size, sizes),
                 )

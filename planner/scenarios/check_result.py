@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from liverange.ir.files import PathLike
+from liverange.report.html.mixin import HtmlReport
 from liverange.results import FORMAT, as_dict
 from liverange.scenarios.serving_plan import ServingPlan
 from liverange.scenarios.training_plan import TrainingPlan
@@ -31,7 +32,7 @@ class CheckRow:
         return self.graph_bytes - self.formula_bytes - named
 
 
-class CrossCheck:
+class CrossCheck(HtmlReport):
     """A plan's bytes beside closed forms, with a named term for each way in which they differ."""
 
     def __init__(self, plan: TrainingPlan | ServingPlan, rows: Sequence[CheckRow]) -> None:

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from liverange.ir.files import PathLike
+from liverange.report.html.mixin import HtmlReport
 from liverange.results import FORMAT, Plan, as_dict
 from liverange.scenarios.phase_file import Part, PhaseFile
 from liverange.scenarios.phase_memory import Handoff, Memory, Phase
@@ -21,7 +22,7 @@ _FIGURES = (
 )
 
 
-class PhasePlan:
+class PhasePlan(HtmlReport):
     """One step of tenants that take turns. A time is None if nothing gives it."""
 
     def __init__(self, file: PhaseFile, memory: Memory, log: StepLog | None) -> None:

@@ -48,12 +48,17 @@ class StageUsage:
     auto: AutoRecompute | None
 
     @cached_property
-    def saved(self) -> list[Saved]:
-        """What is alive when a forward pass ends, at the moment when that is most."""
+    def saved_moments(self) -> list[list[Saved]]:
+        """What is alive when each forward pass ends."""
         lifetimes = self.usage.lifetimes
         if list(lifetimes.steps) != lifetimes.storage.nodes:  # Another order mixes the passes.
             lifetimes = Lifetimes(lifetimes.storage)
-        moments = [saved_after(lifetimes, step) for step in forward_ends(lifetimes)]
+        return [saved_after(lifetimes, step) for step in forward_ends(lifetimes)]
+
+    @cached_property
+    def saved(self) -> list[Saved]:
+        """The same at the moment when it is most."""
+        moments = self.saved_moments
         return max(moments, key=lambda saved: self.usage.bytes_of(s.buffer for s in saved) or 0)
 
     @property

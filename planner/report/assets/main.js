@@ -1,0 +1,23 @@
+// Unpacks the page's data and starts its views.
+
+async function readData() {
+  const packed = atob(document.getElementById("data").textContent);
+  const bytes = new Uint8Array(packed.length).map((_, index) => packed.charCodeAt(index));
+  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
+  return new Response(stream).json();
+}
+
+const model = new Model(await readData());
+for (const root of document.querySelectorAll("[data-view]")) {
+  model.redraws.push(views[root.dataset.view](root, model));
+}
+model.redraw();
+document.getElementById("unscripted").remove();
+
+let drawnWidth = document.body.clientWidth;
+new ResizeObserver(() => {
+  if (document.body.clientWidth === drawnWidth) return;
+  drawnWidth = document.body.clientWidth;
+  requestAnimationFrame(() => model.redraw());
+}).observe(document.body);
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => model.redraw());

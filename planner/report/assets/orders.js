@@ -1,0 +1,79 @@
+// Orders laid over each other, with a row of figures for each.
+
+const LINE_STYLES = 6;
+
+views.orders = (root, model) => {
+  const { rows, baseline, bound } = model.data.orders;
+  const [run] = model.runs;
+  const distinct = model.data.orders.distinct.map((order) => ({
+    ...withLifetimes(order),
+    steps: runningSums(order.steps),
+  }));
+  // The best order gets the boldest line and the baseline the next. Orders that coincide share one.
+  const ranked = [...new Set([rows.at(-1), rows[baseline], ...rows].map((row) => row.order))];
+  const styleOf = (order) => Math.min(ranked.indexOf(order), LINE_STYLES - 1);
+  const chart = html("div", { class: "chart", role: "img", "aria-label": "Memory over the steps in each order" });
+  const table = html("div");
+  const boxes = rows.map(() => html("input", { type: "checkbox", checked: "", onchange: drawChart }));
+  const hint =
+    "A dot marks each order's peak. Weights are included, and the axis starts at the lowest step. " +
+    "Untick an order to hide it.";
+  root.append(chart, table, html("p", { class: "hint" }, hint));
+  let timelines;
+
+  function drawChart() {
+    const shown = ranked.filter((order) => rows.some((row, i) => row.order === order && boxes[i].checked));
+    const scaled = (shown.length ? shown : ranked).map((order) => timelines[order]);
+    const low = scaled.map((timeline) => timeline.reduce(smaller)).reduce(smaller);
+    const peak = scaled.map((timeline) => timeline.reduce(larger)).reduce(larger);
+    const range = [Number(low), ceilingFor(low, peak, model.budget)];
+    const frame = new Frame(chart.clientWidth, 300, [0, run.stepCount], range);
+    const lines = shown.toReversed().map((order) => {
+      const columns = frame.columns(timelines[order], 4);
+      const middle = ({ step }) => `${frame.x(step + 0.5)},${frame.y(timelines[order][step])}`;
+      const heights = columns.map(({ step }) => timelines[order][step]);
+      const points = columns.length < 60 ? frame.stairs(columns, heights) : columns.map(middle);
+      const style = `line-${styleOf(order)}`;
+      const isMinor = styleOf(order) > 1 && shown.length > 3;
+      const step = indexOfLargest(timelines[order]);
+      const top = { cx: frame.x(step + 0.5), cy: frame.y(timelines[order][step]), r: 3.5 };
+      return [
+        svg("polyline", { class: `line ${style}${isMinor ? " minor" : ""}`, points: points.join(" ") }),
+        svg("circle", { class: "dot", ...top }),
+      ];
+    });
+    const levels = [
+      bound !== null && !model.moved && frame.level(BigInt(bound), "lower bound", "guide", "end"),
+      model.budget !== null && frame.level(model.budget, model.data.budget.text),
+    ];
+    fill(chart, frame.draw(frame.yAxis(), frame.stepAxis(0.5), lines, levels));
+  }
+
+  function cells({ name, order }, index) {
+    const step = indexOfLargest(timelines[order]);
+    const peak = timelines[order][step];
+    const saving = timelines[rows[baseline].order].reduce(larger) - peak;
+    const node = run.node(distinct[order].steps[step]);
+    const fits = model.budget === null ? null : model.fitsPeak(peak);
+    return [
+      html("label", {}, boxes[index], lineKey(`line line-${styleOf(order)}`), name),
+      sizeElement(peak, model.qualifier),
+      index === baseline ? "baseline" : saving ? sizeElement(saving) : "none",
+      nameElement(`${node.op} ${node.name}`),
+      fits !== null && markElement(fits, fits ? "fits" : "does not fit"),
+    ];
+  }
+
+  const columns = [
+    { label: "Order" },
+    { label: "Peak", number: true },
+    { label: "Saving", number: true },
+    { label: "Peak at" },
+    { label: "" },
+  ];
+  return () => {
+    timelines = distinct.map((order) => timelineOf(order, run.stepCount, model.binding));
+    fill(table, plainTable("The orders", columns, rows.map(cells)));
+    drawChart();
+  };
+};

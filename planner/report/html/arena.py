@@ -1,0 +1,80 @@
+"""The page of `pack`. Offsets hold at one set of dimensions, so it has no sliders."""
+
+from liverange.packing import Arena, pack
+from liverange.report import summary, text
+from liverange.report.arena import conclusion_text, verdict_text
+from liverange.report.html import plan as common
+from liverange.report.html.page import Answer, Bytes, Figure, Json, Mark, Page, Section
+
+_SEARCH_SECONDS = 1.0
+"""For a packing at values that the page chose itself."""
+
+
+def arena_page(asked: Arena) -> Page:
+    arena, start = _with_numbers(asked)
+    plan, count = arena.plan, len(arena.buffers)
+    aligned = f", aligned to {arena.align:,} bytes" if arena.align > 1 else ""
+    notes = list(arena.warnings)
+    if start:
+        notes.insert(0, f"for offsets at your own sizes, add {text.dim_flags(start)}")
+    assumptions = common.assumptions(plan) if plan else []
+    if plan and plan.dims:
+        at = f"{text.dims_text(plan.dims)}. Offsets hold at no others, so there are no sliders."
+        assumptions.insert(0, ("Dimensions", at))
+    lead = "Each rectangle is a buffer: as wide as it lives, and as high as it is large."
+    views = [Section("The arena", lead, view="arena"), Section("Buffers", view="buffers")]
+    return Page(
+        "pack",
+        arena._contents.name,
+        f"{count:,} buffer{'s' * (count != 1)}{aligned}",
+        _answer(
+            arena, f"Arena at {text.dims_text(start)} (this page's choice)" if start else "Arena"
+        ),
+        assumptions,
+        notes,
+        views if count else [],
+        {"arena": _arena_json(arena)} if count else {},
+    )
+
+
+def _with_numbers(arena: Arena) -> tuple[Arena, dict[str, int]]:
+    if arena.plan is None or arena.arena_bytes is not None:
+        return arena, {}
+    plan, start = common.with_numbers(arena.plan)
+    packed = pack(plan, time_limit=_SEARCH_SECONDS)
+    return Arena(packed._contents, packed._packing, arena._room), start
+
+
+def _answer(arena: Arena, label: str) -> Answer:
+    size = Bytes(arena.arena_bytes, summary.QUALIFIERS[arena.accuracy])
+    verdict, remark = verdict_text(arena), conclusion_text(arena)
+    if arena.plan and arena.arena_bytes is None:
+        remark = f"Offsets depend on the dimensions. Add {text.dim_flags(arena.plan.unbound_dims)}"
+    figures = [
+        Figure(
+            "lower_bound_bytes",
+            "Lower bound",
+            Bytes(arena.lower_bound_bytes),
+            "no packing is smaller",
+        ),
+        Figure("waste_bytes", "Waste", Bytes(arena.waste_bytes), "above the bound"),
+    ]
+    if arena.resident_bytes:
+        outside = "such as weights, outside the arena"
+        figures.append(Figure("resident_bytes", "Resident", Bytes(arena.resident_bytes), outside))
+    verdicts = [Mark(arena.fits, verdict)] if verdict else []
+    return Answer(Figure("arena_bytes", label, size), verdicts, remark, figures)
+
+
+def _arena_json(arena: Arena) -> Json:
+    buffers, capacity = arena.buffers, arena.capacity_bytes
+    return {
+        "name": [text.printable(buffer.id) for buffer in buffers],
+        "lower": [str(buffer.lower) for buffer in buffers],
+        "length": [str(buffer.upper - buffer.lower) for buffer in buffers],
+        "size": [str(buffer.size) for buffer in buffers],
+        "offset": [str(buffer.offset) for buffer in buffers],
+        "height": str(arena.arena_bytes),
+        "bound": str(arena.lower_bound_bytes),
+        "capacity": None if capacity is None else str(capacity),
+    }

@@ -1,0 +1,90 @@
+"""The page of `compare`: the orders laid over each other, then the best of them in full."""
+
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+from liverange.analysis.lifetimes import Lifetimes
+from liverange.analysis.orders import SIZED_ORDERS
+from liverange.comparison import Comparison
+from liverange.loading import model_name
+from liverange.report import text
+from liverange.report.comparison import conclusion_text
+from liverange.report.html import plan as common
+from liverange.report.html.page import Bytes, Code, Json, Page, Section, Table, fit_mark
+from liverange.report.html.runs import Pool, differences, run_json, spans_json
+from liverange.report.html.sizes import Sizes
+from liverange.report.html.start import start_values
+
+
+def comparison_page(comparison: Comparison) -> Page:
+    plan = comparison.best or comparison._base
+    lifetimes, start = plan._usage.lifetimes, start_values(plan._usage.binding)
+    sizes = Sizes([plan._usage.binding], start, is_symbolic=plan._is_symbolic)
+    bound = comparison.peak_lower_bound_bytes
+    figures = [
+        common.ACTIVATION_PEAK,
+        *common.planned_figure(
+            "peak_lower_bound_bytes", "Lower bound", bound, "no order has a lower peak"
+        ),
+    ]
+    run = run_json(lifetimes, sizes) | {"figures": figures, "about": f"the {plan.order} order"}
+    remark = f"Only fixed orders are compared. For a search, add {text.dim_flags(start)}"
+    if comparison.best:
+        remark = conclusion_text(comparison, comparison.best)
+    fixed = (
+        f"The {' and '.join(SIZED_ORDERS)} orders and the lower bound were found at "
+        f"{text.dims_text(sizes.free)}. The sliders resize each order, but search for no other."
+    )
+    orders = _orders_json(comparison, lifetimes, sizes)
+    return Page(
+        "compare",
+        model_name(plan.graph),
+        f"{len(lifetimes.steps):,} steps",
+        assumptions=common.assumptions(plan, with_order=False),
+        notes=comparison.warnings,
+        sections=[
+            Section("Orders", view="orders", fixed=fixed if sizes.sliders and not start else ""),
+            *(_contractions(einsum, sizes) for einsum in comparison.contractions),
+            Section(f"Memory in the {plan.order} order", view="timeline"),
+            common.TREEMAP,
+            common.TENSORS,
+        ],
+        data={"orders": orders, **common.plan_json(plan, sizes, [run], remark)},
+    )
+
+
+def _orders_json(comparison: Comparison, shown: Lifetimes, sizes: Sizes) -> Json:
+    """Orders often coincide. Each distinct one is kept once, and names its nodes by position."""
+    position = {node: step for step, node in enumerate(shown.steps)}
+    distinct, bound = Pool[Lifetimes](), comparison.peak_lower_bound_bytes
+    rows = [
+        {"name": text.printable(name), "order": distinct(plan._usage.lifetimes)}
+        for name, plan in comparison.plans.items()
+    ]
+    return {
+        "rows": rows,
+        "baseline": list(comparison.plans).index(comparison.baseline),
+        "bound": None if bound is None else str(bound),
+        "distinct": [
+            spans_json(order, sizes) | {"steps": differences(position[n] for n in order.steps)}
+            for order in distinct.indices
+        ],
+    }
+
+
+def _contractions(einsum: Mapping[str, Any], sizes: Sizes) -> Section:
+    rows = [
+        (
+            order["name"],
+            Bytes(order["peak_bytes"]),
+            Bytes(order["largest_intermediate_bytes"]),
+            f"{Decimal(order['flops']):.3g}",
+            Code(order["grouping"]),
+            fit_mark(order.get("fits")),
+        )
+        for order in einsum["orders"]
+    ]
+    head = ("Contraction", "Peak", "Largest intermediate", "FLOPs", "Grouping", "")
+    title = f"Ways to contract {text.shortened(einsum['node'], 60)}"
+    return Section(title, table=Table(head, "<>>><<", rows), fixed=sizes.fixed_note)

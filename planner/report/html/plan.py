@@ -1,0 +1,147 @@
+"""The page of `analyze`, and the parts that every page of a plan has."""
+
+from collections.abc import Sequence
+
+from liverange.analysis.analyzer import Analyzer
+from liverange.analysis.lifetimes import Lifetimes
+from liverange.analysis.orders import SIZED_ORDERS
+from liverange.ir.errors import ShapeError, UsageError
+from liverange.ir.tensors import Role
+from liverange.loading import model_name
+from liverange.report import summary, text
+from liverange.report.html.page import Bytes, Cell, Code, Json, Page, Section, Table, fit_mark
+from liverange.report.html.runs import run_json
+from liverange.report.html.sizes import Sizes
+from liverange.report.html.start import dims_at, start_values
+from liverange.results import Plan
+
+TIMELINE = Section("Memory over the steps", view="timeline")
+TREEMAP = Section("What the memory holds", view="treemap")
+TENSORS = Section("Tensors", view="tensors")
+ACTIVATION_PEAK: Json = {
+    "key": "activation_peak_bytes",
+    "label": "Activations",
+    "note": "the most that inputs, intermediates, outputs and scratch take",
+    "highest_of": ["inputs", "intermediates", "outputs", "scratch"],
+}
+
+
+def plan_page(asked: Plan) -> Page:
+    plan, start = with_numbers(asked)
+    lifetimes = plan._usage.lifetimes
+    sizes = Sizes([plan._usage.binding], start, is_symbolic=plan._is_symbolic)
+    arena = "the activations at fixed offsets, packed quickly"
+    figures = [
+        ACTIVATION_PEAK,
+        *planned_figure("arena_bytes", "Arena", plan.arena_bytes, arena),
+        figure("total_bytes", "Total", _total(lifetimes, sizes), "every tensor, nothing reused"),
+    ]
+    run = run_json(lifetimes, sizes) | {"figures": figures}
+    return Page(
+        "analyze",
+        model_name(plan.graph),
+        f"{len(lifetimes.steps):,} steps",
+        assumptions=assumptions(plan),
+        notes=plan.warnings,
+        sections=[TIMELINE, TREEMAP, *sweep_section(asked, sizes), TENSORS],
+        data=plan_json(plan, sizes, [run], remark=summary.largest_text(asked)),
+    )
+
+
+def with_numbers(plan: Plan) -> tuple[Plan, dict[str, int]]:
+    """The plan with a value for every dimension, and the values that had to be chosen."""
+    binding, lifetimes = plan._usage.binding, plan._usage.lifetimes
+    start = start_values(binding)
+    if not start:
+        return plan, {}
+    order = [node.name for node in lifetimes.steps] if plan.order == "given" else plan.order
+    analyzer = Analyzer(plan.graph, lifetimes.storage.target, order)
+    try:
+        usage = analyzer.usage(dims_at(binding, start))
+    except (ShapeError, UsageError):  # The page opens on the rule that these values break.
+        return plan, start
+    return Plan(plan.graph, usage, plan.order, plan._budget), start
+
+
+def figure(key: str, label: str, size: int, note: str = "") -> Json:
+    """A figure that follows the sliders. `size` is an index of `Sizes`."""
+    return {"key": key, "label": label, "note": note, "size": size}
+
+
+def planned_figure(key: str, label: str, value: int | str | None, note: str = "") -> list[Json]:
+    """A count of bytes, or a text, that holds only at the values that the page opens at."""
+    shown = {"bytes": str(value)} if isinstance(value, int) else {"text": value}
+    return [] if value is None else [{"key": key, "label": label, "note": note, **shown}]
+
+
+def plan_json(
+    plan: Plan, sizes: Sizes, runs: Sequence[Json], remark: str = "", moved: Sequence[str] = ()
+) -> Json:
+    """`remark` is about the values that were planned, and `moved` is said at any others."""
+    budget, caveats = plan._budget, list(moved)
+    if plan.order in SIZED_ORDERS:
+        caveats.append(
+            f"The {plan.order} order was chosen at {text.dims_text(sizes.free)}, and is kept "
+            "here. Another may need less at these values."
+        )
+    if sizes.accuracy != "exact":
+        caveats.append("Planning again at these values may give a tighter bound.")
+    return {
+        "runs": runs,
+        "accuracy": sizes.accuracy,
+        "budget": budget and {"bytes": str(budget.size), "text": text.budget_text(budget)},
+        "remark": text.printable(remark),
+        "caveats": caveats,
+        "sizes": sizes.to_json(),
+    }
+
+
+def assumptions(plan: Plan, settings: str = "", with_order: bool = True) -> list[tuple[str, str]]:
+    target = plan._usage.lifetimes.storage.target
+    order = f", {plan.order} order" if with_order else ""
+    return [
+        ("Target", f"{target.name}{order}{': ' if target.assumes else ''}{target.assumes}."),
+        *([("Settings", settings.removeprefix("Settings: "))] if settings else []),
+        ("Not counted", f"{target.leaves_out}."),
+    ]
+
+
+def sweep_section(plan: Plan, sizes: Sizes) -> list[Section]:
+    rows = plan.sweep or []
+    if not rows:
+        return []
+    names = [n for n in rows[0].dims if any(row.dims[n] != plan.dims.get(n) for row in rows)]
+    largest = rows[0].max.name if rows[0].max else None
+    head = [f"largest {name}" if name == largest else name for name in names]
+    table = Table(
+        [*head, "Peak", "Activations", "Peak at", ""],
+        ">" * (len(names) + 2) + "<<",
+        [_sweep_row(row, names) for row in rows],
+    )
+    fixed = "Each row was planned at its own values. They do not follow the sliders."
+    return [Section("Sweep", table=table, fixed=fixed if sizes.sliders else "")]
+
+
+def _sweep_row(row: Plan, names: Sequence[str]) -> list[Cell]:
+    values = (row.max.value if row.max and n == row.max.name else row.dims[n] for n in names)
+    return [
+        *(f"{v:,}" if isinstance(v, int) else v or "no limit" for v in values),
+        hedged(row, row.peak_bytes),
+        hedged(row, row.activation_peak_bytes),
+        Code(row.peak_step.node if row.peak_step else ""),
+        fit_mark(row.fits),
+    ]
+
+
+def hedged(plan: Plan, size: int | None) -> Bytes:
+    return Bytes(size, summary.QUALIFIERS[plan.accuracy])
+
+
+def role_total(lifetimes: Lifetimes, sizes: Sizes, role: Role) -> int:
+    return sizes.total(buffer.size for buffer in lifetimes.buffers if buffer.role is role)
+
+
+def _total(lifetimes: Lifetimes, sizes: Sizes) -> int:
+    weights = (buffer.size for buffer in lifetimes.buffers if buffer.role is Role.WEIGHT)
+    others = (t for t in lifetimes.buffer_of if lifetimes.role(t) is not Role.WEIGHT)
+    return sizes.total([*weights, *map(lifetimes.storage.size, others)])
