@@ -20,6 +20,8 @@ def through_cache(net: Net, name: str, new: Tensor, window: int | None) -> Tenso
         return new
     kept = net.seq if window is None else minimum(net.seq, window)
     slots = [net.batch, ceil_divide(kept, cache.block) * cache.block]
+    if net.recipe.kernels == "vllm" and window is not None and window <= cache.block:
+        net.input(f"{net.scope}.{name}_lengths", (net.seq, 0))  # No other size depends on `seq`.
     if cache.pooled:
         slots = [symbol("pool", low=0)]
     kind = TensorType(cache.dtype, (*slots, *new.shape[2:]))

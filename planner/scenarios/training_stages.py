@@ -8,6 +8,7 @@ from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.attention import SCORES
 from liverange.frontends.transformer.builder import build_forward
 from liverange.frontends.transformer.head import CHUNKS
+from liverange.ir.dims import Substitution
 from liverange.ir.errors import UsageError
 from liverange.ir.graph import Node
 from liverange.ir.progress import report_progress
@@ -38,9 +39,12 @@ class Stage:
 
     @cached_property
     def in_flight(self) -> list[tuple[int, ...]]:
+        return self._in_flight([len(part) for part in self.layers])
+
+    def _in_flight(self, weights: Sequence[int]) -> list[tuple[int, ...]]:
         setup = self.setup
         schedule = setup.schedule if setup.pp > 1 else "1f1b"
-        return in_flight(self.layers, self.index, setup.pp, setup.microbatches, schedule)
+        return in_flight(weights, self.index, setup.pp, setup.microbatches, schedule)
 
     @cached_property
     def step(self) -> TrainingStep:
@@ -49,11 +53,14 @@ class Stage:
             {}, "full" if self.setup.recompute == "auto" else self.setup.recompute
         )
 
+    def passes_without(self, chosen: Dropped, recompute: str = "none") -> list[Passes]:
+        return [chunk.without({**_dropped(chunk, recompute), **chosen}) for chunk in self.chunks]
+
     def step_without(self, chosen: Dropped, recompute: str = "none") -> TrainingStep:
-        chunks = [chunk.without({**_dropped(chunk, recompute), **chosen}) for chunk in self.chunks]
-        return training_step(
-            chunks, self.in_flight, self.setup.data_parallel(), self.setup.stepper()
-        )
+        chunks = self.passes_without(chosen, recompute)
+        # Chunks of as many layers can differ, as where dense layers come before experts.
+        held = self._in_flight(list(map(_weight, chunks))) if len(chunks) > 1 else self.in_flight
+        return training_step(chunks, held, self.setup.data_parallel(), self.setup.stepper())
 
     @property
     def kind(self) -> Hashable:
@@ -75,6 +82,12 @@ def parameter_counts(stages: Sequence[Stage]) -> tuple[int, int]:
     if not trained:
         raise UsageError("no layer of this model is among the LoRA targets. Try q,k,v,o.")
     return sum(p.count for p in found.values() if not p.is_adapter), trained
+
+
+def _weight(chunk: Passes) -> int:
+    """What it saves at a usual size. The graph is built before any dimension has a value."""
+    sizes = map(Substitution({"batch": 1, "seq": 4096}), (t.type.nbytes or 0 for t in chunk.saved))
+    return sum(size for size in sizes if isinstance(size, int))
 
 
 def _dropped(chunk: Passes, recompute: str) -> dict[Tensor, Hashable]:

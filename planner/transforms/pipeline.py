@@ -17,11 +17,12 @@ def split_layers(layers: int, stages: int, interleave: int) -> list[list[range]]
 
 
 def in_flight(
-    chunks: Sequence[range], stage: int, stages: int, microbatches: int, schedule: str
+    chunks: Sequence[int], stage: int, stages: int, microbatches: int, schedule: str
 ) -> list[tuple[int, ...]]:
     """For each chunk, the micro-batches that every chunk holds at its worst backward pass.
 
-    The counts include the micro-batch that is being worked on.
+    `chunks` has the weight of one micro-batch in each. The counts include the micro-batch that is
+    being worked on.
     """
     if schedule == "gpipe":  # The later chunks have been emptied by then.
         count = len(chunks)
@@ -30,7 +31,7 @@ def in_flight(
         return [(min(stages - stage, microbatches),)]
 
     def weight(state: tuple[int, ...]) -> tuple[int, int]:
-        return sum(held * len(chunk) for held, chunk in zip(state, chunks)), state[0]
+        return sum(held * size for held, size in zip(state, chunks)), state[0]
 
     worst = [(0,) * len(chunks)] * len(chunks)
     for chunk, state in _interleaved(len(chunks), stage, stages, microbatches):
