@@ -28,7 +28,9 @@ def expert_parameters(model: Model) -> int:
     return each * experts.count * sum(bool(experts_of(model, i)) for i in range(model.layers))
 
 
-def lora_parameters(model: Model, rank: int, targets: Collection[str] = "qkvo") -> int:
+def lora_parameters(
+    model: Model, rank: int, targets: Collection[str] = ("q", "k", "v", "o")
+) -> int:
     """`rank * (inputs + outputs)` for each matrix among the targets. Routed experts get none."""
     expect_counts(0, rank=rank)
     for target in targets:

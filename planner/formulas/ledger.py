@@ -20,9 +20,9 @@ INPUT_COPIES = "a cast input for each product under autocast"
 
 
 class Ledger:
-    def __init__(self, model: Design, setup: Training) -> None:
+    def __init__(self, model: Design, setup: Training, terms: Terms | None = None) -> None:
         self.model, self.setup = model, setup
-        self.terms = Terms()
+        self.terms = terms or Terms()
         self.narrow, self.stream = setup.computed.bits // 8, setup.stored.bits // 8
         """Bytes of a value in a product, and in the residual stream."""
         self.autocast = self.narrow != self.stream

@@ -98,6 +98,9 @@ class Design(Model):
     """How RMSNorm applies its weight: to `narrow` values, to `wide` ones, or with an `offset`."""
     router: str = "softmax"
     rotary_dim: int = 0
+    rotation: str = "whole"
+    """transformers turns a `whole` head, or a part that is `joined` to the rest, or two `paired`
+    halves. The last two leave the result head by head."""
     table_per_window: bool = False
     context: int = 0
     windows: tuple[int | None, ...] = ()
@@ -115,6 +118,10 @@ class Design(Model):
 
     def window(self, layer: int) -> int | None:
         return self.windows[layer] if self.windows else None
+
+    def table_width(self, is_fused: bool) -> int:
+        """Of the cosines, and of the sines. Only gpt-oss's code does not repeat the angles."""
+        return self.rotary_dim // 2 if self.sinks and not is_fused else self.rotary_dim
 
     def tables(self, windows: set[int | None]) -> int:
         """How many rotary tables serve layers with these windows."""

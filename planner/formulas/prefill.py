@@ -86,7 +86,11 @@ def _shared(step: Step, layers: range) -> dict[str, int]:
     has_masks = step.setup.attention == "eager" and model.causal
     return {
         _POSITIONS: 8 * step.length,
-        "the rotary tables": 2 * model.tables(windows) * step.length * model.rotary_dim * step.size,
+        "the rotary tables": 2
+        * model.tables(windows)
+        * step.length
+        * model.table_width(False)
+        * step.size,
         "the attention mask": step.of_width(sum(map(step.visible, windows))) * has_masks,
     }
 
@@ -125,7 +129,8 @@ def _layer(step: Step, layer: int, stream: int, lasting: dict[str, int]) -> _Pla
     # Variables keep the layer's input, and in GPT's blocks attention's result too.
     keeps_result = step.holds and model.norm_bias and model.block != "post"
     kept = {STREAM: stream * step.holds, SCORES: probabilities(step, window)}
-    yield from norm({**kept, STREAM: stream, RESULT: size}, ("sandwich", "post"))
+    yield from norm({**kept, STREAM: stream, RESULT: size}, ("sandwich",))
+    yield from norm({**kept, STREAM: stream + size, RESULT: size}, ("post",))
     if model.block == "parallel":
         waiting = {**kept, STREAM: stream, RESULT: size}
     else:
@@ -139,8 +144,11 @@ def _layer(step: Step, layer: int, stream: int, lasting: dict[str, int]) -> _Pla
     else:
         yield from at("feed-forward block", waiting, feed_forward.dense(step, matrices, source))
     yield from norm({**waiting, RESULT: size}, ("sandwich",))
-    yield from at("residual sum", waiting, [{RESULT: size, STREAM: size}])
-    yield from norm(waiting, ("post",))
+    summed = {RESULT: size, STREAM: size}
+    if model.block == "post":  # BERT's layer has the activation in a variable of its own.
+        summed[WIDE] = step.of_width(matrices["down"].own_inputs)
+        yield from at("norms", waiting, beside(summed, step.norm(step.tokens, model.hidden)))
+    yield from at("residual sum", waiting, [summed])
 
 
 def _head(step: Step) -> Moments:

@@ -46,14 +46,17 @@ def attention(
     else:
         yield from beside(source, _projections(step, matrices))
         yield from beside(held, _rotation_and_caching(step, window))
-    operands = {QKV: _operands(step), PAST_WINDOW: past_window(step, window)}
+    operands = {**_operands(step), PAST_WINDOW: past_window(step, window)}
     mixed = {_MIXED: step.of_width(matrices["o"].own_inputs)}
     if step.setup.attention == "flash":
         sums = 4 * step.tokens * model.heads // step.setup.tp
         yield {**held, **operands, **mixed, "flash attention's log-sum-exp": sums}
+        if model.rotation != "whole" and step.holds:  # It is copied, to lie token by token.
+            yield {**held, **operands, _MIXED: 2 * mixed[_MIXED]}
     else:
         yield from beside({**held, **operands}, _eager(step, window))
-    waiting = {**held, **operands, SCORES: probabilities(step, window)} if step.holds else {}
+    waiting = {**held, SCORES: probabilities(step, window)}
+    waiting |= operands if step.holds and model.causal else {}
     yield from beside(waiting, step.closing(matrices["o"], mixed))
 
 
@@ -64,14 +67,22 @@ def _widths(step: Step) -> tuple[int, int]:
     return head * model.heads // tp, head * part(model.kv_heads, tp)
 
 
-def _operands(step: Step) -> int:
-    """What attention reads, apart from the cache."""
+def _operands(step: Step) -> Moment:
+    """What attention reads apart from the cache, and what variables keep of its making."""
     model, (q, k) = step.model, _widths(step)
     if latent := model.latent:  # Keys, and the product that they and the values come from.
         width = 2 * model.head_dim - latent.rotary_dim + latent.value_dim
-        return q + _for_all_heads(step, None, width)
-    are_views = model.fused_qkv and not (model.rotary_dim and step.holds)
-    return q + 2 * k if are_views or not model.causal else q
+        return {**_named_latents(step, latent), QKV: q + _for_all_heads(step, None, width)}
+    if model.fused_qkv:  # Views keep the whole product.
+        return {QKV: q + 2 * k + (q if model.rotary_dim and step.holds else 0)}
+    return {QKV: q if model.causal else q + 2 * k}
+
+
+def _named_latents(step: Step, latent: Latent) -> Moment:
+    """The query before rotation, its turned part, and the product that the cache is filled from."""
+    heads = step.model.heads // step.setup.tp
+    width = heads * (step.model.head_dim + latent.rotary_dim) + latent.kv_rank + latent.rotary_dim
+    return {_LATENT: step.of_width(width) * step.holds}
 
 
 def _for_all_heads(step: Step, window: int | None, width: int) -> int:
@@ -93,6 +104,8 @@ def _projections(step: Step, matrices: Mapping[str, Matrix]) -> Moments:
 def _rotated(step: Step, heads: int, width: int) -> int:
     """transformers has two products and their sum, and then joins what does not turn to that."""
     turning = step.of_width(heads * step.model.rotary_dim)
+    if step.model.rotation == "paired":  # Two halves, and their concatenation.
+        return 2 * turning
     return max(3 * turning, turning + step.of_width(heads * width))
 
 
@@ -118,23 +131,30 @@ def _latent(step: Step, matrices: Mapping[str, Matrix], latent: Latent, source: 
     held = source if step.holds else {}
     both = {**held, _LATENT: packed, QKV: q}
     yield from beside(both, step.norm(step.tokens, latent.kv_rank))
-    rotated = _rotated(step, model.heads // step.setup.tp, model.head_dim)
-    yield {**both, _ROTATION: rotated if step.holds else q}
+    turned = step.of_width(latent.rotary_dim) * step.holds
+    queries = turned * model.heads // step.setup.tp
+    yield {**both, _ROTATION: max(2 * queries, queries + 2 * turned, queries + turned + q)}
     values = _for_all_heads(step, None, model.head_dim - latent.rotary_dim + latent.value_dim)
-    yield {**held, QKV: q + values, **step.copy(matrices["kv"].own)}
+    yield {**held, **_named_latents(step, latent), QKV: q + values, **step.copy(matrices["kv"].own)}
 
 
 def _eager(step: Step, window: int | None) -> Moments:
     model, tp, q = step.model, step.setup.tp, _widths(step)[0]
-    is_ready = model.heads // tp == part(model.kv_heads, tp) and model.causal and not model.latent
-    copies = 0 if is_ready else _for_all_heads(step, window, model.head_dim + value_dim(model))
+    keys, values = (_for_all_heads(step, window, w) for w in (model.head_dim, value_dim(model)))
+    is_grouped = model.heads // tp > part(model.kv_heads, tp)
+    # A batched product copies an operand that does not lie head by head, as a cache does.
+    for_scores = q * (model.rotation == "whole") + keys * (not model.causal)
+    for_mixing = values * (not model.causal or bool(model.latent))
     rows = step.tokens * model.heads // tp
     count, result = rows * step.visible(window), probabilities(step, window)
-    moments = [{QKV: q, SCORES: count * step.size}, {SCORES: 2 * count * step.size}]
+    moments = [{QKV: for_scores, SCORES: count * step.size}, {SCORES: 2 * count * step.size}]
     if model.sinks:  # Scores, the same with the sinks' column, row maxima, and the difference.
         last = max(result, 8 * rows)
         moments.append({SCORES: (count + rows) * step.size + result + last})
     elif model.softmax_fp32 and step.size < 4:
         moments.append({SCORES: count * (step.size + 4 + 4)})
-    moments.append({SCORES: result, _MIXED: 2 * rows * value_dim(model) * step.size})
-    yield from beside({"keys and values copied for each head": copies}, moments)
+    mixed = rows * value_dim(model) * step.size
+    moments.append({SCORES: result, _MIXED: mixed, QKV: for_mixing})
+    moments.append({SCORES: result, _MIXED: 2 * mixed})
+    repeated = {"keys and values repeated for each head": (keys + values) * is_grouped}
+    yield from beside(repeated, moments)

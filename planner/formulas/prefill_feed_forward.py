@@ -8,6 +8,7 @@ from liverange.formulas.tensors import Matrix
 
 WORKSPACE = "vLLM's workspace for experts"
 _ROUTER = "the router's scores and choices"
+_BIASES = "each row's expert's bias"
 _ROWS = "a row for each token and each of its experts"
 
 
@@ -37,14 +38,15 @@ def dense(step: Step, matrices: Mapping[str, Matrix], source: Moment) -> Moments
     if model.gated and not is_one_product:
         yield {**held, WIDE: 2 * wide, **step.copy(down.own)}
         yield {**held, WIDE: 3 * wide}
-    yield from beside(held, step.closing(down, {WIDE: wide}))
+    named = {**held, WIDE: 2 * wide * (is_one_product and step.holds)}
+    yield from beside(named, step.closing(down, {WIDE: wide}))
 
 
 def _gated(step: Step) -> int:
     """Tensors of the block's width at once, where one product gives both gate and factor."""
     if not step.holds:
         return 3
-    return 2 + (3 if step.model.activation == "clamped_swiglu" else max(activation(step), 2))
+    return 2 + (5 if step.model.activation == "clamped_swiglu" else max(activation(step), 2))
 
 
 def router(step: Step, experts: Experts) -> Moments:
@@ -79,13 +81,12 @@ def _sorted_rows(step: Step, experts: Experts, share: int) -> Moments:
     hidden, width = step.model.hidden, experts.ffn // step.setup.tp
     rows, wide = experts.per_token * step.stream, step.of_width(experts.per_token * width)
     matrices = experts.count * hidden * width
-    yield {_ROWS: rows, WIDE: 2 * wide, **step.copy(2 * matrices, "expert")}
-    yield {_ROWS: rows, WIDE: _gated(step) * wide}
-    yield {_ROWS: 2 * rows, WIDE: wide, **step.copy(matrices, "expert")}
-    if experts.bias:  # A product, each row's bias, and their sum.
-        yield {_ROWS: rows, WIDE: 3 * 2 * wide}
-        yield {_ROWS: 4 * rows}
+    up, down = ({_BIASES: size * experts.bias} for size in (2 * wide, rows))
+    yield {_ROWS: rows, WIDE: 2 * wide, **up, **step.copy(2 * matrices, "expert")}
+    yield {_ROWS: rows, WIDE: _gated(step) * wide, **up}
+    yield {_ROWS: 2 * rows, WIDE: wide, **down, **step.copy(matrices, "expert")}
+    if experts.bias:  # Across ranks the second is divided first, since their results are summed.
         scaled = experts.count * hidden * step.size * (step.setup.tp > 1)
-        yield {_ROWS: 3 * rows, "the experts' biases, divided among the ranks": scaled}
+        yield {_ROWS: rows, WIDE: wide, _BIASES: 2 * wide + rows + scaled}
     weighted = step.tokens * hidden * share
-    yield {_ROWS: 2 * rows + experts.per_token * weighted, RESULT: weighted}
+    yield {_ROWS: 2 * rows + experts.per_token * weighted, RESULT: weighted, **down}

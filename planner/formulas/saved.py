@@ -91,9 +91,8 @@ def _chunk(model: Design, setup: Training, layers: range) -> _Chunk:
         return book, (_recomputed if setup.recompute == "full" else _layer)(book, layer, flows)
 
     chunk, ends = _Chunk(layers), Ledger(model, setup)
-    if layers.start == 0:
-        saved_ends.embedding(ends)
-    flows = ends.trains_all or layers.start > 0  # A stage always sends a gradient back.
+    # A later stage always sends a gradient back.
+    flows = layers.start > 0 or saved_ends.embedding(ends, chunk.inside)
     examples = {bool(experts_of(model, layer)): layer for layer in layers}
     rotated, masked = set[int | None](), set[int | None]()
     for layer in layers:
@@ -101,7 +100,7 @@ def _chunk(model: Design, setup: Training, layers: range) -> _Chunk:
         chunk.inside.include(book.terms)
         rotated |= {model.window(layer)} if book.rotates else set()
         masked |= {model.window(layer)} if book.masks else set()
-    tables = 2 * model.tables(rotated) * setup.seq * model.rotary_dim
+    tables = 2 * model.tables(rotated) * setup.seq * model.table_width(setup.fused)
     ends.keep("the rotary tables", tables * ends.stream)
     if setup.attention == "eager" and model.causal and not setup.fused:
         masks = len(masked) * ends.tokens * setup.seq

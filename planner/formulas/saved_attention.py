@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from liverange.formulas.arguments import part
-from liverange.formulas.ledger import NO_DROPOUT, Ledger
+from liverange.formulas.ledger import NO_DROPOUT, WEIGHT_COPIES, Ledger
 from liverange.formulas.model import Latent, value_dim
 from liverange.formulas.tensors import Matrix
 
@@ -33,15 +33,22 @@ def attention(book: Ledger, matrices: Mapping[str, Matrix], flows: bool) -> bool
         _operands(book, _Flows(any(to), any(to), any(to)))
         heads = book.tokens * model.heads // setup.tp
         book.keep("flash attention's log-sum-exp", 4 * heads, any(to))
+        sinks = model.sinks * model.heads // setup.tp
+        book.keep(WEIGHT_COPIES, sinks * setup.cast_bytes("small"), any(to))
     elif setup.recompute == "selective":
         book.masks = any(to)
-        _operands(book, _Flows(any(to), any(to), to.scores))
+        # Where the values go straight into the last product, only the scores' gradient needs them.
+        is_direct = setup.fused and model.heads // setup.tp == part(model.kv_heads, setup.tp)
+        _operands(book, _Flows(any(to), any(to), to.scores if is_direct else any(to)))
         _before_casts(book, any(to))
     else:
         _operands(book, _Flows(q=to.k, k=to.q, v=to.scores), is_repeated=True)
         _scores(book, to)
-    is_kept = book.is_trained(matrices["o"]) or (setup.attention == "flash" and any(to))
-    _heads(book, value_dim(model), is_kept)
+    for_flash, for_output = setup.attention == "flash" and any(to), book.is_trained(matrices["o"])
+    _heads(book, value_dim(model), for_flash or for_output)
+    if model.rotation != "whole" and not setup.fused:
+        size = book.tokens * matrices["o"].own_inputs * book.narrow
+        book.keep("flash attention's result, and its copy by token", size, for_flash and for_output)
     return book.linear(matrices["o"], any(to))
 
 

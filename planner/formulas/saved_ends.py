@@ -4,17 +4,28 @@ from liverange.formulas.arguments import part
 from liverange.formulas.ledger import FP32_STREAM, WEIGHT_COPIES, Ledger
 from liverange.formulas.saved_feed_forward import gelu_steps
 from liverange.formulas.tensors import PADDING
+from liverange.formulas.terms import Terms
 
 _MASKED_HEAD = "the masked head's dense layer and norm"
 
 
-def embedding(book: Ledger) -> None:
-    model, flows = book.model, book.trains_all
+def embedding(book: Ledger, first_layer: Terms) -> bool:
+    """When transformers turns checkpointing on, it asks for frozen embeddings' gradient too."""
+    model, setup = book.model, book.setup
+    is_asked = not book.trains_all and setup.recompute == "full" and not setup.fused
+    flows, has_gradient_step = (
+        book.trains_all or is_asked,
+        model.embedding_dropout or model.block == "post",
+    )
+    if is_asked and (has_gradient_step or model.positions):  # Or they are the layer's own input.
+        last_reader = book.terms if has_gradient_step else first_layer
+        last_reader.add("the embeddings, kept for their gradient", book.between * book.stream)
     book.dropout(model.embedding_dropout, book.between, flows)
     indices = 8 * book.own_seq * (bool(model.positions) + bool(model.token_types))
-    book.keep("indices of positions and token types", indices, flows)
+    book.keep("indices of positions and token types", indices, book.trains_all)
     if model.block == "post":
         book.inner_norm("the input of the embedding's norm", book.own_tokens, model.hidden, flows)
+    return flows
 
 
 def head(book: Ledger, flows: bool) -> None:

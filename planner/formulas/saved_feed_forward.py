@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from fractions import Fraction
 
 from liverange.formulas.arguments import part
@@ -81,7 +82,8 @@ def _gated(
 def _router(book: Ledger, experts: Experts, readers: list[bool], flows: bool) -> None:
     hidden, kind = book.model.hidden, book.model.router
     choices, matrix = book.tokens * experts.per_token, experts.count * hidden
-    if kind != "sigmoid":
+    is_narrowed = kind == "sigmoid" and book.autocast and not book.setup.fused
+    if kind != "sigmoid" or is_narrowed:
         book.block_input([book.trains_all, *readers])
         book.keep(WEIGHT_COPIES, matrix * book.setup.cast_bytes("small"), flows)
     elif book.stream == 4:
@@ -94,18 +96,26 @@ def _router(book: Ledger, experts: Experts, readers: list[bool], flows: bool) ->
     if kind == "top_then_softmax":
         book.keep(_ROUTER, choices * (8 + book.narrow), flows)
     else:  # All scores, then the chosen ones with their places, their sum, and their shares.
-        share = book.narrow if kind == "softmax_narrow" else 4
-        book.keep(_ROUTER, 4 * book.tokens * (experts.count + 1) + choices * (12 + share), flows)
+        score = book.narrow if is_narrowed else 4
+        share = book.narrow if kind == "softmax_narrow" else score
+        scores = score * book.tokens * (experts.count + 1)
+        book.keep(_ROUTER, scores + choices * (score + 8 + share), flows)
 
 
 def _routed(book: Ledger, experts: Experts, flows: bool) -> None:
     model, setup = book.model, book.setup
     sent = book.tokens * experts.per_token
     rows = math.ceil(sent * Fraction(setup.imbalance).limit_denominator(1000))
-    width, row = experts.ffn // setup.tp, model.hidden * book.narrow
+    width = experts.ffn // setup.tp
     values = rows * width + book.tokens * (experts.shared_ffn // setup.tp)
     dense = book.tokens * part(model.ffn, setup.tp)
     book.terms.add(_ROUTED, FFN_TENSORS["swiglu"] * book.narrow * (values - dense))
+    if book.autocast and not setup.fused:  # PyTorch's autocast passes over grouped products.
+        widened = FFN_TENSORS["swiglu"] * rows * width * (book.stream - book.narrow)
+        book.terms.add("experts run in fp32 under autocast", widened)
+        setup = replace(setup, precision="fp32")
+        book = Ledger(model, setup, book.terms)
+    row = model.hidden * book.narrow
     _gated(book, rows * width, flows, flows, book.trains_all, is_one_tensor=True)
     book.keep("the experts' inputs, sorted by expert", rows * row, book.trains_all)
     book.keep("the experts' results, before they are weighted", sent * row, flows)

@@ -44,7 +44,7 @@ class Matrix:
         return self.own_outputs * self.own_inputs
 
     def is_among(self, targets: Collection[str]) -> bool:
-        return any(target in list(targets) for target in self.targets)
+        return any(target in targets for target in self.targets)
 
 
 def layer_matrices(model: Model, layer: int, tp: int) -> dict[str, Matrix]:

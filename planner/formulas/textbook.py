@@ -154,6 +154,6 @@ def kv_cache(
 def prefill_activations(
     *, tokens: int, hidden: int, ffn: int, value_bytes: int = 2, tp: int = 1
 ) -> int:
-    """The rule of thumb for a chunk of `c` tokens, `c * w * max(2f/t, 4h)`. Real code takes more."""
+    """The rule of thumb for a chunk of `c` tokens, `c * w * max(2f/t, 4h)`."""
     expect_counts(tokens=tokens, hidden=hidden, ffn=ffn, value_bytes=value_bytes, tp=tp)
     return tokens * value_bytes * max(2 * part(ffn, tp), 4 * hidden)

@@ -49,10 +49,10 @@ def _signed(size: int) -> str:
 
 def verdict_text(result: CrossCheck, stages: int) -> str:
     if result.agrees:
-        where = f", on all {stages} stages" if stages > 1 else ""
+        where = ", on every stage" if stages > 1 else ""
         return f"The graph and the closed forms agree to the byte{where}."
     failed = ", ".join(row.name for row in result.rows if row.unexplained_bytes)
     return (
-        f"The graph and the closed forms disagree in {failed}. One of them is wrong: "
-        "do not rely on this plan for more than the unexplained bytes allow."
+        f"The graph and the closed forms disagree in {failed}. One of the two is wrong, "
+        "so this plan may be off by the unexplained bytes."
     )

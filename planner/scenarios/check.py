@@ -50,8 +50,8 @@ def check(
         raise UsageError(f"the cross-check compares numbers of bytes. Add {flags}.")
     if stray := sorted(sizes.keys() - {"batch", "seq"}):
         raise UsageError(f"the closed forms know only batch and seq. Leave out --dim {stray[0]}.")
-    question = {"set": set, "dims": sizes, "budget": budget, "device": device, "max": max}
-    question |= _with_closed_forms(setup, serve)
+    question = _with_closed_forms(setup, serve)
+    question |= {"set": set, "dims": sizes, "budget": budget, "device": device, "max": max}
     plan = serving.serve(model, **question) if serve else training.train(model, **question)
     stages = list(_serving(plan) if isinstance(plan, ServingPlan) else _training(plan))
     shown = (0, plan.stage, len(stages) - 1)

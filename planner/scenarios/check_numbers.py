@@ -14,7 +14,7 @@ _SAME_NAMES = (
     *("layers", "hidden", "heads", "kv_heads", "head_dim", "ffn", "vocab", "gated", "tied"),
     *("token_types", "block", "qkv_bias", "output_bias", "ffn_bias", "fused_qkv", "fused_gate"),
     *("qk_norm", "sinks", "activation", "rotary_dim", "context", "windows", "softmax_fp32"),
-    *("caps_scores", "caps_logits", "scales_embeddings"),
+    *("caps_scores", "caps_logits", "scales_embeddings", "rotation"),
 )
 
 
@@ -61,17 +61,18 @@ def _latent(model: Architecture) -> Latent | None:
 
 def training(run: TrainingRun, batch: int, seq: int) -> Training:
     weights = _format(run.model, run.setup.weights) if run.setup.lora else None
-    return Training(**_options(Training, run.setup) | {"weights": weights}, batch=batch, seq=seq)
+    return Training(**_options(Training, run.setup), weights=weights, batch=batch, seq=seq)
 
 
 def serving(run: ServingRun, batch: int, seq: int) -> Serving:
-    options = _options(Serving, run.setup) | {"weights": _format(run.model, run.setup.weights)}
+    options, weights = _options(Serving, run.setup), _format(run.model, run.setup.weights)
     room = run.allowance.size if run.setup.utilization and run.allowance else None
-    return Serving(**options, batch=batch, seq=seq, pool_room=room)
+    return Serving(**options, weights=weights, batch=batch, seq=seq, pool_room=room)
 
 
 def _options(kind: type[Training | Serving], setup: object) -> dict[str, Any]:
-    return {f.name: getattr(setup, f.name) for f in fields(kind) if hasattr(setup, f.name)}
+    names = (field.name for field in fields(kind) if field.name != "weights")
+    return {name: getattr(setup, name) for name in names if hasattr(setup, name)}
 
 
 def _format(model: Architecture, name: str | None) -> Format | None:

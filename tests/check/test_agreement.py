@@ -1,0 +1,75 @@
+"""No byte is unexplained, whatever the family and the options."""
+
+import random
+
+import pytest
+
+import liverange as lr
+from liverange.frontends.transformer import families
+
+from support.random_transformers import FAMILIES, random_config, random_serving, random_training
+
+
+def unexplained(result):
+    assert all(d.what and d.bytes for row in result.rows for d in row.differences)
+    return {row.name: row.unexplained_bytes for row in result.rows if row.unexplained_bytes}
+
+
+def test_the_random_configs_have_every_family():
+    assert {families.FAMILIES[name] for name in FAMILIES} == set(families.FAMILIES.values())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_random_training_steps_agree(family):
+    rng = random.Random(family)
+    for _ in range(12):
+        config = random_config(rng, family, most_layers=4)
+        options = random_training(rng, config)
+        assert unexplained(lr.check(config, **options)) == {}, (config, options)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_random_prefill_steps_agree(family):
+    rng = random.Random(family)
+    for _ in range(16):
+        config = random_config(rng, family, most_layers=3)
+        options = random_serving(rng, config)
+        assert unexplained(lr.check(config, serve=True, **options)) == {}, (config, options)
+
+
+def test_an_interleaved_stage_is_planned_when_its_heavier_chunk_holds_most():
+    """Below the first adapter nothing is kept, so the first chunk is lighter than the second."""
+    layout = {"pp": 2, "interleave": 2, "microbatches": 8, "set": {"num_hidden_layers": 4}}
+    assert (
+        unexplained(lr.check("tiny", batch=1, seq=16, lora=2, lora_targets="down", **layout)) == {}
+    )
+
+
+def test_vllm_plans_a_window_within_one_page():
+    sizes = {"batch": 2, "seq": 64, "set": {"num_hidden_layers": 1, "sliding_window": 8}}
+    cache = lr.check("mistral-7b", serve=True, kernels="vllm", **sizes).rows[1]
+    assert (cache.graph_bytes, cache.unexplained_bytes) == (2 * 16 * 2 * 8 * 128 * 2, 0)
+
+
+def test_llamas_differences_are_what_its_kernels_keep():
+    result = lr.check("llama-3-8b", batch=1, seq=4096)
+    row = next(row for row in result.rows if row.name == "layer_activations")
+    tokens, hidden = 32 * 4096, 4096
+    assert result.agrees
+    assert row.formula_bytes == 24_696_061_952
+    assert {d.what: d.bytes for d in row.differences} == {
+        "RMSNorm keeps its input in fp32": 2 * tokens * hidden * (4 - 2),
+        "RMSNorm's normalised values, before its weight": 2 * tokens * hidden * 2,
+        "narrower grouped-query keys and values": -2 * tokens * (32 - 8) * 128 * 2,
+        "no dropout, so no masks": -2 * tokens * hidden,
+        "flash attention's log-sum-exp": tokens * 32 * 4,
+        "norm statistics": 2 * tokens * 4,
+    }
+
+
+def test_the_papers_gpt_differs_only_by_norm_statistics():
+    result = lr.check("gpt2", batch=8, seq=1024, kernels="megatron", attention="eager")
+    row = next(row for row in result.rows if row.name == "layer_activations")
+    assert row.formula_bytes == 8_606_711_808
+    assert [(d.what, d.bytes) for d in row.differences] == [("norm statistics", 24 * 8192 * 8)]
+    assert result.agrees
