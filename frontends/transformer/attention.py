@@ -1,9 +1,10 @@
 """Self-attention: grouped-query or latent, eager or flash."""
 
-from liverange.frontends.transformer.architecture import Latent
+from liverange.frontends.transformer.architecture import Architecture, Latent
 from liverange.frontends.transformer.cache import through_cache
 from liverange.frontends.transformer.net import Net
 from liverange.frontends.transformer.positions import Shared, rotated
+from liverange.frontends.transformer.recipe import Recipe
 from liverange.ir import dtypes
 from liverange.ir.ops.einsum import Einsum
 from liverange.ir.ops.kernels import FlashAttention, ScaledSoftmax
@@ -38,6 +39,17 @@ def attention(net: Net, x: Tensor, layer: int, shared: Shared) -> tuple[Tensor, 
         y = net.linear("o", flat, whole, cut="inputs", bias=model.output_bias)
         net.variables(x, *named, *((q, k, v) if model.causal else ()))  # BERT's `o` stands apart.
         return y, weights
+
+
+def window_notes(model: Architecture, recipe: Recipe, seq: object) -> list[str]:
+    """A caution where transformers' two fused attentions need different memory."""
+    window = min(filter(None, model.windows), default=None)
+    if recipe.fused or not recipe.flash or not (window and isinstance(seq, int) and seq >= window):
+        return []
+    return [
+        f"the sliding window of {window:,} tokens is taken to be the flash kernel's own. "
+        "transformers' sdpa needs more: a seq x seq mask, and keys and values for every head."
+    ]
 
 
 def _heads(net: Net, x: Tensor, window: int | None, tables: tuple[Tensor, ...]) -> list[Tensor]:
@@ -113,9 +125,9 @@ def _mix(
             return net.apply(Copy(), mixed) if _is_head_by_head(net) else mixed, None
     q, k, v, *sinks = inputs
     with net.inside(SCORES):
-        keys, values = (_for_each_head(net, x, q) for x in (k, v))
-        is_joined = _is_head_by_head(net)
-        operands = _batched(net, q, is_joined), _batched(net, keys, is_joined or keys is not k)
+        keys, are_keys_ready = _for_each_head(net, k, q, _is_head_by_head(net))
+        values, are_values_ready = _for_each_head(net, v, q, False)
+        operands = _batched(net, q, _is_head_by_head(net)), _batched(net, keys, are_keys_ready)
         scores = net.apply(Einsum(equation="bshd,bthd->bhst"), *operands)
         if net.recipe.fused and not (sinks or net.model.caps_scores):
             softmax = ScaledSoftmax(
@@ -125,7 +137,7 @@ def _mix(
         else:
             weights = _probabilities(net, scores, window, mask, sinks)
         weights = net.dropout(weights, net.model.attention_dropout)
-        operands = net.cast(weights, net.recipe.compute), _batched(net, values, values is not v)
+        operands = net.cast(weights, net.recipe.compute), _batched(net, values, are_values_ready)
         mixed = net.apply(Einsum(equation="bhst,bthd->bshd"), *operands)
         if not net.recipe.fused:
             mixed = net.apply(Copy(), mixed)
@@ -145,14 +157,16 @@ def _batched(net: Net, x: Tensor, is_contiguous: bool) -> Tensor:
     return narrow if is_ready else net.apply(Copy(), x)
 
 
-def _for_each_head(net: Net, x: Tensor, q: Tensor) -> Tensor:
-    """Keys or values, repeated for as many heads as the query has."""
+def _for_each_head(net: Net, x: Tensor, q: Tensor, is_contiguous: bool) -> tuple[Tensor, bool]:
+    """Keys or values for as many heads as the query has, and whether each head is contiguous."""
     rows, tokens, heads, width = x.shape
     if heads == q.shape[2]:
-        return x
+        return x, is_contiguous
+    if heads == 1 and not net.recipe.fused:  # One head is repeated by a stride of 0.
+        return net.apply(Expand(shape=(rows, tokens, q.shape[2], width)), x), False
     groups = (rows, tokens, heads, q.shape[2] // heads, width)
     spread = net.apply(Expand(shape=groups), net.reshape(x, rows, tokens, heads, 1, width))
-    return net.reshape(net.apply(Copy(), spread), rows, tokens, q.shape[2], width)
+    return net.reshape(net.apply(Copy(), spread), rows, tokens, q.shape[2], width), True
 
 
 def _probabilities(

@@ -204,6 +204,8 @@ class Net(GraphBuilder):
         rank = self.recipe.lora_rank
         down = self.parameter("lora_a", (rank, whole[1]), (rank, own[1]), is_adapter=True)
         up = self.parameter("lora_b", (whole[0], rank), (own[0], rank), is_adapter=True)
+        if not self.recipe.fused:  # peft casts to the adapter's dtype, and autocast back again.
+            x = self.cast(x, down.dtype)
         narrow = self.product(x, self.replicated(down, cut != "inputs"))
         return self.scale(self.product(narrow, self.replicated(up, cut != "outputs")), 2.0)
 

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from liverange.analysis.usage import Usage
+from liverange.frontends.transformer.attention import window_notes
 from liverange.ir.progress import report_progress
 from liverange.ir.tensors import Role
 from liverange.results import Plan, as_dict
@@ -74,6 +75,7 @@ class ServingPlan(Plan):
         found = {p.tensor.name: p.count for forward in run.forwards for p in forward.parameters}
         self.parameters = sum(found.values())
         self._notes += context_notes(run.model, self.dims)
+        self._notes += window_notes(run.model, run.setup.recipe(run.model), self.dims.get("seq"))
         if run.setup.pp > 1 and self.peak_bytes is None:
             self._notes.append(
                 "which stage is fullest depends on the dimensions. This is the first."

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from liverange.analysis.lifetimes import Buffer, Lifetimes
 from liverange.analysis.usage import Usage
+from liverange.frontends.transformer.attention import window_notes
 from liverange.ir.tensors import Role
 from liverange.results import Plan, as_dict
 from liverange.scenarios.auto_recompute import (
@@ -219,6 +220,7 @@ class TrainingPlan(Plan):
 
     def _setup_notes(self) -> Iterator[str]:
         setup, model = self._run.setup, self._run.model
+        yield from window_notes(model, setup.recipe(model), self.dims.get("seq"))
         if setup.microbatches < setup.pp:
             yield f"the pipeline is not full. For a full one, add --microbatches {setup.pp}."
         if setup.pp > 1 and self.peak_bytes is None:
@@ -231,5 +233,10 @@ class TrainingPlan(Plan):
             yield "these are the figures of recomputing whole layers."
         if model.stored_as and not setup.lora:
             yield "the checkpoint is quantised, but training all of it needs it unquantised."
+        if setup.lora and setup.kernels == "transformers" and setup.precision in ("bf16", "mixed"):
+            yield (
+                "adapters take 16 bits, as with peft's autocast_adapter_dtype=False. By default "
+                "it makes them fp32, and each then saves a copy of its input."
+            )
         if setup.lora and model.experts and {"gate", "up", "down"} & {*setup.lora_targets}:
             yield "routed experts get no adapters."
