@@ -207,10 +207,11 @@ class Where(Elementwise):
 
 @register(domain=KERNELS)
 class Masked(Elementwise):
-    """The first input where the mask equals `keep`, and `fill` (0 by default) elsewhere."""
+    """The first input times `factor` where the mask equals `keep`, and `fill` or 0 elsewhere."""
 
     def gradient(self, back: Backward, index: int) -> Tensor:
-        return back.emit(Masked(keep=self.attrs["keep"]), back.grad, back.inputs[1])
+        slope = {key: value for key, value in self.attrs.items() if key != "fill"}
+        return back.emit(Masked(**slope), back.grad, back.inputs[1])
 
 
 @register(domain=KERNELS)
