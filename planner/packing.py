@@ -297,11 +297,8 @@ def _of_list(given: Any, align: int | None) -> _Contents:
 def _of_plan(planned: Plan) -> _Contents:
     usage, lifetimes = planned._usage, planned._usage.lifetimes
     moving = [buffer for buffer in lifetimes.buffers if not buffer.resident]
-    spans = [(buffer.name, buffer.first, buffer.last, buffer.size) for buffer in moving]
-    for step, size in lifetimes.scratch.items():
-        spans.append((f"{lifetimes.steps[step].name}:scratch", step, step, size))
     blocks: dict[str, Block] = {}
-    for name, first, last, size in spans:
+    for name, first, last, size in lifetimes.transients():
         while name in blocks:
             name += "+"
         blocks[name] = Block(first, last + 1, usage.number(size) or 0)

@@ -146,9 +146,8 @@ class Plan(HtmlReport):
         usage, lifetimes = self._usage, self._usage.lifetimes
         if usage.peak is None:
             return None
-        spans = [(b.first, b.last, b.size) for b in lifetimes.buffers if not b.resident]
-        spans += [(step, step, size) for step, size in lifetimes.scratch.items()]
-        blocks = [Block(first, last + 1, usage.number(size) or 0) for first, last, size in spans]
+        spans = lifetimes.transients()
+        blocks = [Block(first, last + 1, usage.number(size) or 0) for _, first, last, size in spans]
         return quick_pack(blocks, lifetimes.storage.target.align).height
 
     @property

@@ -78,6 +78,12 @@ class Lifetimes:
         """The same for inputs, intermediates, outputs and scratch alone."""
         return self._terms([buffer for buffer in self.buffers if buffer.is_activation])
 
+    def transients(self) -> list[tuple[str, int, int, Dim]]:
+        """What an arena holds, by name, first step, last step and size: buffers, then scratch."""
+        spans = [(b.name, b.first, b.last, b.size) for b in self.buffers if not b.resident]
+        steps, scratch = self.steps, self.scratch.items()
+        return spans + [(f"{steps[step].name}:scratch", step, step, size) for step, size in scratch]
+
     def unpadded(self, step: int, activations_only: bool) -> Dim:
         """What is alive at a step, before alignment. It reads better than the exact term."""
         alive = (b for b in self.buffers if b.first <= step <= b.last)

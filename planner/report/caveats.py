@@ -1,13 +1,20 @@
-"""Why a plan is a bound: the first node responsible, and what to do about it."""
+"""Why a plan is a bound or may mislead: the first node responsible, and what to do about it."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 from liverange.analysis.binding import Binding
+from liverange.analysis.lookups import overruns
 from liverange.analysis.storage import Storage
 from liverange.report.text import dim_flags
 
 
 def caveats(binding: Binding) -> Iterator[str]:
+    for lookup, rows, needed in islice(overruns(binding), 1):
+        yield (
+            f"node {lookup.name!r} looks up {needed:,} positions in a table of {rows:,}, so the "
+            "model cannot run at these dimensions. The figures are those of a run that could."
+        )
     if binding.has_unsized and (tensor := binding.first_unsized):
         node = binding.graph.producers.get(tensor)
         if tensor.dtype.name == "string":
