@@ -96,8 +96,10 @@ class TrainingRun:
 
     def _stage_usage(self, stage: Stage, dims: Dims) -> StageUsage:
         usage = self.analyzers[stage.index].usage(dims)
+        if (step := stage.step_at(usage.binding.values)) is not stage.step:
+            usage = self._analyzer(step.graph).usage(dims)
         if self.setup.recompute != "auto" or self.budget is None or usage.peak is None:
-            return StageUsage(stage, stage.step, usage, None)
+            return StageUsage(stage, step, usage, None)
 
         def measure(graph: Graph) -> Usage:
             return Analyzer(graph, self.target).usage(dims)
@@ -105,5 +107,5 @@ class TrainingRun:
         auto = AutoRecompute(stage, measure, self.budget.size)
         chosen = self._analyzer(auto.step.graph).usage(dims)
         if (chosen.peak or 0) > max(self.budget.size, usage.peak):  # Whole layers do better.
-            return StageUsage(stage, stage.step, usage, None)
+            return StageUsage(stage, step, usage, None)
         return StageUsage(stage, auto.step, chosen, auto)

@@ -1,6 +1,6 @@
 """The graph of each pipeline stage of a training run. Without a pipeline there is one stage."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,7 +8,7 @@ from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.attention import SCORES
 from liverange.frontends.transformer.builder import build_forward
 from liverange.frontends.transformer.head import CHUNKS
-from liverange.ir.dims import Substitution
+from liverange.ir.dims import Dim, Substitution
 from liverange.ir.errors import UsageError
 from liverange.ir.graph import Node
 from liverange.ir.progress import report_progress
@@ -18,6 +18,9 @@ from liverange.transforms.data_parallel import unit_of
 from liverange.transforms.pipeline import in_flight, split_layers
 from liverange.transforms.recompute import Dropped, inside_regions, never_saved
 from liverange.transforms.step import Passes, TrainingStep, training_step
+
+_USUAL_SIZE = {"batch": 1, "seq": 4096}
+"""At which a stage's chunks are weighed while the dimensions have no values."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,18 +52,34 @@ class Stage:
     @cached_property
     def step(self) -> TrainingStep:
         """Under `auto`, which chooses for given dimensions, this is the step under `full`."""
-        return self.step_without(
-            {}, "full" if self.setup.recompute == "auto" else self.setup.recompute
-        )
+        return self._step(self._passes, _USUAL_SIZE)
+
+    def step_at(self, dims: Mapping[str, Dim]) -> TrainingStep:
+        """`step`, unless another moment of an interleaved schedule is fuller at these sizes."""
+        sizes = _USUAL_SIZE | {name: size for name, size in dims.items() if isinstance(size, int)}
+        is_usual = self._held(self._passes, sizes) == self._held(self._passes, _USUAL_SIZE)
+        return self.step if is_usual else self._step(self._passes, sizes)
+
+    @cached_property
+    def _passes(self) -> list[Passes]:
+        recompute = self.setup.recompute
+        return self.passes_without({}, "full" if recompute == "auto" else recompute)
 
     def passes_without(self, chosen: Dropped, recompute: str = "none") -> list[Passes]:
         return [chunk.without({**_dropped(chunk, recompute), **chosen}) for chunk in self.chunks]
 
     def step_without(self, chosen: Dropped, recompute: str = "none") -> TrainingStep:
-        chunks = self.passes_without(chosen, recompute)
-        # Chunks of as many layers can differ, as where dense layers come before experts.
-        held = self._in_flight(list(map(_weight, chunks))) if len(chunks) > 1 else self.in_flight
+        return self._step(self.passes_without(chosen, recompute), _USUAL_SIZE)
+
+    def _step(self, chunks: Sequence[Passes], sizes: Mapping[str, int]) -> TrainingStep:
+        held = self._held(chunks, sizes)
         return training_step(chunks, held, self.setup.data_parallel(), self.setup.stepper())
+
+    def _held(self, chunks: Sequence[Passes], sizes: Mapping[str, int]) -> list[tuple[int, ...]]:
+        """Chunks of as many layers can differ, as where dense layers come before experts."""
+        if len(chunks) == 1:
+            return self.in_flight
+        return self._in_flight([_saved_bytes(chunk, sizes) for chunk in chunks])
 
     @property
     def kind(self) -> Hashable:
@@ -84,9 +103,8 @@ def parameter_counts(stages: Sequence[Stage]) -> tuple[int, int]:
     return sum(p.count for p in found.values() if not p.is_adapter), trained
 
 
-def _weight(chunk: Passes) -> int:
-    """What it saves at a usual size. The graph is built before any dimension has a value."""
-    sizes = map(Substitution({"batch": 1, "seq": 4096}), (t.type.nbytes or 0 for t in chunk.saved))
+def _saved_bytes(chunk: Passes, dims: Mapping[str, int]) -> int:
+    sizes = map(Substitution(dims), (t.type.nbytes or 0 for t in chunk.saved))
     return sum(size for size in sizes if isinstance(size, int))
 
 

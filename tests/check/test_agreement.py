@@ -45,6 +45,17 @@ def test_an_interleaved_stage_is_planned_when_its_heavier_chunk_holds_most():
     )
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_interleaved_chunks_of_unlike_layers_agree(seed):
+    rng = random.Random(seed)
+    config = random_config(rng, "deepseek_v3") | {
+        "num_hidden_layers": 5,
+        "first_k_dense_replace": 2,
+    }
+    layout = {"pp": 2, "interleave": 2, "microbatches": 8, "schedule": "1f1b"}
+    assert unexplained(lr.check(config, **random_training(rng, config) | layout)) == {}
+
+
 def test_vllm_plans_a_window_within_one_page():
     sizes = {"batch": 2, "seq": 64, "set": {"num_hidden_layers": 1, "sliding_window": 8}}
     cache = lr.check("mistral-7b", serve=True, kernels="vllm", **sizes).rows[1]
