@@ -1,0 +1,211 @@
+"""Real PyTorch steps of every family, measured afresh beside liverange's plans.
+
+    python benchmarks/pytorch_peaks.py [--only WORD ...] [--every-step]
+
+Needs torch, transformers and peft. The models are tiny and have a small vocabulary, so that the
+layers set the peak and not the loss: an error in any one of their tensors shows. The last table
+counts parameters on the meta device, for configs that rely on defaults or set rare options.
+"""
+
+import argparse
+import itertools
+import statistics
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import transformers
+from pytorch_steps import Measured, Step, build_model, measure
+
+import liverange
+
+Config = dict[str, Any]
+
+SIZES = {
+    "hidden_size": 64,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "intermediate_size": 176,
+    "vocab_size": 200,
+}
+GROUPED = SIZES | {"num_key_value_heads": 2}
+WINDOWED = GROUPED | {"sliding_window": 48}
+ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 48}
+LATENT = {"q_lora_rank": 48, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8}
+GROUPS = {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
+FAMILIES: dict[str, Config] = {
+    "gpt2": {"n_embd": 64, "n_layer": 3, "n_head": 4, "n_positions": 256, "vocab_size": 200},
+    "bert": SIZES,
+    "gpt_neox": SIZES,
+    "llama": GROUPED,
+    "mistral": WINDOWED,
+    "qwen2": GROUPED,
+    "qwen3": GROUPED | {"head_dim": 32},
+    "gemma2": WINDOWED | {"head_dim": 32},
+    "gemma3_text": WINDOWED | {"head_dim": 32, "sliding_window_pattern": 2},
+    "phi3": SIZES | {"pad_token_id": 0},
+    "mixtral": GROUPED | {"num_local_experts": 4},
+    "qwen3_moe": GROUPED | ROUTED | {"num_experts": 8, "norm_topk_prob": True},
+    "deepseek_v3": SIZES | ROUTED | LATENT | GROUPS | {"v_head_dim": 24, "num_key_value_heads": 4},
+    "gpt_oss": WINDOWED | {"head_dim": 32, "num_local_experts": 8, "intermediate_size": 64},
+}
+DROPOUTS = {
+    "gpt2": ("attn_pdrop", "embd_pdrop", "resid_pdrop"),
+    "bert": ("attention_probs_dropout_prob", "hidden_dropout_prob"),
+    "gpt_neox": ("attention_dropout", "hidden_dropout"),
+    "phi3": ("attention_dropout", "resid_pdrop"),
+}
+
+LARGE = SIZES | {"hidden_size": 256, "num_attention_heads": 32, "num_hidden_layers": 7}
+OPTIONS: list[Config] = [
+    {},
+    {"tie_word_embeddings": True},
+    {"tie_word_embeddings": False},
+    {"attention_bias": True, "mlp_bias": True},
+    {"attention_bias": False},
+    {"head_dim": 48},
+    {"num_key_value_heads": None},
+    {"q_lora_rank": None, "attention_bias": True},
+    {"n_shared_experts": 2, "first_k_dense_replace": 0},
+    {"mlp_only_layers": [1, 3]},
+    {"decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    {"n_inner": 96, "type_vocab_size": 1, "max_position_embeddings": 96},
+]
+
+
+@dataclass(frozen=True)
+class Row:
+    family: str
+    step: Step
+    real: Measured
+    planned: Measured
+
+    def error(self, figure: str) -> float:
+        real, planned = getattr(self.real, figure), getattr(self.planned, figure)
+        return float((planned - real) / max(real, 1))
+
+
+def steps(family: str) -> Iterator[Step]:
+    """transformers has no sdpa for two families, and the CPU's is not fused with dropout."""
+    for attention in ("eager",) if family in ("gemma2", "gpt_oss") else ("eager", "sdpa"):
+        usual = Step(attention=attention)
+        for precision, checkpointing in itertools.product(("fp32", "bf16", "autocast"), (0, 1)):
+            yield replace(usual, precision=precision, checkpointing=bool(checkpointing))
+        yield replace(usual, batch=1)
+        yield replace(usual, lora=8)
+        yield replace(usual, lora=8, checkpointing=True)
+        yield replace(usual, mode="prefill")
+        yield replace(usual, mode="prefill", precision="fp32")
+    yield Step(attention="eager", dropout=0.1)
+    yield Step(attention="eager", precision="autocast", lora=8)
+
+
+def config_for(family: str, step: Step) -> Config:
+    config = {"model_type": family, **FAMILIES[family]}
+    config |= dict.fromkeys(DROPOUTS.get(family, ["attention_dropout"]), step.dropout)
+    if step.attention == "sdpa" and "sliding_window" in config:
+        # Unlike a flash kernel, sdpa would take a shorter window as a dense mask.
+        config["sliding_window"] = 2 * step.seq
+    return config
+
+
+def plan(config: Config, step: Step) -> Any:
+    shared: dict[str, Any] = {
+        name: getattr(step, name) for name in ("batch", "seq", "precision", "attention")
+    }
+    if step.mode == "prefill":
+        logits = "all" if config["model_type"] == "bert" else "last"
+        return liverange.serve(config, logits=logits, **shared)
+    recompute = "full" if step.checkpointing else "none"
+    return liverange.train(
+        config, recompute=recompute, lora=step.lora, optimizer_impl="loop", **shared
+    )
+
+
+def compare(family: str, step: Step) -> Row:
+    config = config_for(family, step)
+    ours = plan(config, step)
+    saved = ours.saved_bytes if step.mode == "train" else ours.kv_cache_bytes
+    planned = Measured(ours.parameters, saved, ours.peak_bytes)
+    return Row(family, step, measure(config, step), planned)
+
+
+def label(step: Step) -> str:
+    extras = {
+        "checkpointing": step.checkpointing,
+        "LoRA": step.lora,
+        "dropout": step.dropout,
+        "batch 1": step.batch == 1,
+    }
+    return " ".join([step.mode, step.precision, step.attention, *filter(extras.get, extras)])
+
+
+def print_steps(rows: list[Row]) -> None:
+    print("| Family | Step | Saved or cached bytes | Error | Peak bytes | Error |")
+    print("|---|---|--:|--:|--:|--:|")
+    for row in rows:
+        saved = f"{row.real.saved_bytes:,} | {row.error('saved_bytes'):+.2%}"
+        peak = f"{row.real.peak_bytes:,} | {row.error('peak_bytes'):+.2%}"
+        print(f"| {row.family} | {label(row.step)} | {saved} | {peak} |")
+
+
+def print_families(rows: list[Row]) -> None:
+    print("| Family | Steps | Parameters | Saved, median | worst | Peak, median | worst |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
+    groups = {row.family: [r for r in rows if r.family == row.family] for row in rows}
+    for family, group in (groups | {"all": rows}).items():
+        cells = [family, str(len(group)), f"{max(abs(r.error('parameters')) for r in group):.2%}"]
+        for figure in ("saved_bytes", "peak_bytes"):
+            errors = [row.error(figure) for row in group]
+            cells += [f"{statistics.median(map(abs, errors)):.2%}", f"{max(errors, key=abs):+.2%}"]
+        print(f"| {' | '.join(cells)} |")
+
+
+def print_parameter_counts(families: list[str]) -> None:
+    print("| Family | Configs | Exact parameter counts | Wrong with |\n|---|--:|--:|---|")
+    for family in families:
+        counted, wrong = 0, []
+        for options in OPTIONS:
+            config = {"model_type": family, **LARGE, "pad_token_id": 0, **options}
+            try:
+                with torch.device("meta"):
+                    model = build_model(config, Step(attention="eager"))
+            except Exception:  # Its validators raise errors of several libraries.
+                continue
+            counted += 1
+            if liverange.serve(config).parameters != sum(p.numel() for p in model.parameters()):
+                wrong.append(options)
+        print(f"| {family} | {counted} | {counted - len(wrong)} | {wrong or ''} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", default=[], help="words of a family's or step's name")
+    parser.add_argument("--every-step", action="store_true", help="list those within 1%% too")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    transformers.logging.set_verbosity_error()
+    warnings.simplefilter("ignore")
+    rows = [
+        compare(family, step)
+        for family in FAMILIES
+        for step in steps(family)
+        if {family, *label(step).split()}.issuperset(arguments.only)
+    ]
+    if not rows:
+        parser.error("no step has all of those words.")
+    print(f"torch {torch.__version__}, transformers {transformers.__version__}\n")
+    print_families(rows)
+    least = 0 if arguments.every_step else 0.01
+    figures = ("saved_bytes", "peak_bytes")
+    if listed := [row for row in rows if max(abs(row.error(f)) for f in figures) >= least]:
+        print()
+        print_steps(listed)
+    print()
+    print_parameter_counts(list(dict.fromkeys(row.family for row in rows)))
+
+
+if __name__ == "__main__":
+    main()
