@@ -27,6 +27,8 @@ class Ledger:
         """Bytes of a value in a product, and in the residual stream."""
         self.autocast = self.narrow != self.stream
         self.trains_all = not setup.lora
+        self.recasts = bool(setup.lora) and self.autocast and not setup.fused
+        """peft widens an adapter's input and autocast narrows it again, which makes a copy."""
         self.tokens = setup.batch * setup.seq
         self.own_seq = part(setup.seq, setup.tp if setup.sequence_parallel else 1)
         self.own_tokens = setup.batch * self.own_seq

@@ -141,10 +141,12 @@ def _latent(step: Step, matrices: Mapping[str, Matrix], latent: Latent, source: 
 def _eager(step: Step, window: int | None) -> Moments:
     model, tp, q = step.model, step.setup.tp, _widths(step)[0]
     keys, values = (_for_all_heads(step, window, w) for w in (model.head_dim, value_dim(model)))
-    is_grouped = model.heads // tp > part(model.kv_heads, tp)
+    kv_heads = part(model.kv_heads, tp)
+    is_grouped = model.heads // tp > kv_heads > 1
+    is_strided = not model.causal or model.heads // tp > kv_heads == 1  # One head repeats for free.
     # A batched product copies an operand that does not lie head by head, as a cache does.
-    for_scores = q * (model.rotation == "whole") + keys * (not model.causal)
-    for_mixing = values * (not model.causal or bool(model.latent))
+    for_scores = q * (model.rotation == "whole") + keys * is_strided
+    for_mixing = values * (is_strided or bool(model.latent))
     rows = step.tokens * model.heads // tp
     count, result = rows * step.visible(window), probabilities(step, window)
     moments = [{QKV: for_scores, SCORES: count * step.size}, {SCORES: 2 * count * step.size}]

@@ -46,9 +46,9 @@ def attention(book: Ledger, matrices: Mapping[str, Matrix], flows: bool) -> bool
         _scores(book, to)
     for_flash, for_output = setup.attention == "flash" and any(to), book.is_trained(matrices["o"])
     _heads(book, value_dim(model), for_flash or for_output)
-    if model.rotation != "whole" and not setup.fused:
+    if book.recasts or (model.rotation != "whole" and not setup.fused):
         size = book.tokens * matrices["o"].own_inputs * book.narrow
-        book.keep("flash attention's result, and its copy by token", size, for_flash and for_output)
+        book.keep("a copy of flash attention's result", size, for_flash and for_output)
     return book.linear(matrices["o"], any(to))
 
 

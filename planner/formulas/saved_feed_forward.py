@@ -6,7 +6,7 @@ from dataclasses import replace
 from fractions import Fraction
 
 from liverange.formulas.arguments import part
-from liverange.formulas.ledger import INPUT_COPIES, WEIGHT_COPIES, Ledger
+from liverange.formulas.ledger import FROZEN, INPUT_COPIES, WEIGHT_COPIES, Ledger
 from liverange.formulas.model import Design, Experts
 from liverange.formulas.tensors import Matrix
 from liverange.formulas.textbook import FFN_TENSORS
@@ -14,6 +14,7 @@ from liverange.formulas.textbook import FFN_TENSORS
 _GELU_STEPS = "gelu_new's steps, an operator at a time"
 _ROUTED = "the experts' activations against a dense block's"
 _ROUTER = "the router's scores and choices"
+_WIDE_ROUTER = "the router's operands in fp32"
 
 
 def textbook_activation(model: Design) -> str:
@@ -41,14 +42,15 @@ def _dense(book: Ledger, ups: list[Matrix], down: Matrix, flows: bool) -> bool:
     else:
         is_relu = book.model.activation == "relu"  # Its gradient needs only its result.
         _slots(book, count, keeps_result or (is_relu and to[0]), *([] if is_relu else to))
+        is_kept_twice = book.recasts and is_relu and to[0] and keeps_result
+        book.keep(INPUT_COPIES, count * book.narrow, is_kept_twice)
         gelu_steps(book, count, to[0])
     return book.linear(down, any(to))
 
 
 def _slots(book: Ledger, count: int, *needed: bool) -> None:
     """Tensors of the block's width that the paper counts too."""
-    for is_needed in needed:
-        book.keep("", count * book.narrow, is_needed, instead_of=count * book.narrow)
+    book.omit(FROZEN, count * book.narrow * needed.count(False))
 
 
 def is_spelled_out(book: Ledger) -> bool:
@@ -83,16 +85,16 @@ def _router(book: Ledger, experts: Experts, readers: list[bool], flows: bool) ->
     hidden, kind = book.model.hidden, book.model.router
     choices, matrix = book.tokens * experts.per_token, experts.count * hidden
     is_narrowed = kind == "sigmoid" and book.autocast and not book.setup.fused
-    if kind != "sigmoid" or is_narrowed:
+    if kind != "sigmoid" or is_narrowed or book.narrow == 4:
         book.block_input([book.trains_all, *readers])
         book.keep(WEIGHT_COPIES, matrix * book.setup.cast_bytes("small"), flows)
-    elif book.stream == 4:
-        book.block_input(readers if book.autocast else [book.trains_all, *readers])
-        book.keep(INPUT_COPIES, 4 * book.between, book.autocast and book.trains_all)
+    elif book.autocast:
+        _shared_input(book, readers)
+        book.keep(_WIDE_ROUTER, 4 * book.between, book.trains_all)
     else:
-        book.block_input(readers)
-        book.keep("the router's operands in fp32", 4 * book.tokens * hidden, book.trains_all)
-        book.keep("the router's operands in fp32", 4 * matrix, flows)
+        _shared_input(book, readers)
+        book.keep(_WIDE_ROUTER, 4 * book.tokens * hidden, book.trains_all)
+        book.keep(_WIDE_ROUTER, 4 * matrix, flows)
     if kind == "top_then_softmax":
         book.keep(_ROUTER, choices * (8 + book.narrow), flows)
     else:  # All scores, then the chosen ones with their places, their sum, and their shares.
@@ -100,6 +102,14 @@ def _router(book: Ledger, experts: Experts, readers: list[bool], flows: bool) ->
         share = book.narrow if kind == "softmax_narrow" else score
         scores = score * book.tokens * (experts.count + 1)
         book.keep(_ROUTER, scores + choices * (score + 8 + share), flows)
+
+
+def _shared_input(book: Ledger, readers: list[bool]) -> None:
+    """Beside a router that works in fp32, only a shared expert keeps the block's narrow input."""
+    if readers:
+        book.block_input(readers)
+    else:
+        book.omit(_WIDE_ROUTER, book.slot)
 
 
 def _routed(book: Ledger, experts: Experts, flows: bool) -> None:

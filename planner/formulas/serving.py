@@ -18,7 +18,7 @@ from liverange.formulas.terms import Estimate, Terms
 def serving_stages(model: Design, setup: Serving) -> list[dict[str, Estimate]]:
     layers = [stage_layers(model.layers, setup.pp, 1, stage)[0] for stage in range(setup.pp)]
     weights = [serving_state(model, setup, stage) for stage in range(setup.pp)]
-    peaks = [prefill_peak(Step(model, setup), part) for part in layers]
+    peaks = [prefill_peak(Step(model, setup), own) for own in layers]
     pool = None
     if setup.pool_room is not None:  # Every stage has as many pages as the tightest has room for.
         rooms = (setup.pool_room - w.total - peak.total for w, peak in zip(weights, peaks))

@@ -25,7 +25,9 @@ def test_random_training_steps_agree(family):
     for _ in range(12):
         config = random_config(rng, family, most_layers=4)
         options = random_training(rng, config)
-        assert unexplained(lr.check(config, **options)) == {}, (config, options)
+        result = lr.check(config, **options)
+        assert unexplained(result) == {}, (config, options)
+        assert "lora" in options or "frozen" not in str(result)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
