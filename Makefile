@@ -3,13 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test lint types format
+.PHONY: demo test test-browser lint types format benchmarks
 
 demo: $(READY)
 	$(BIN)/liverange analyze examples/encoder.onnx --dim batch=8 --dim seq=512 --device t4-16gb
 
 test: $(READY)
 	$(BIN)/python -m pytest -q
+
+# The report in a real browser: Chromium or Chrome on PATH, or the one that CHROMIUM names.
+test-browser: $(VENV)/.installed-browser
+	$(BIN)/python -m pytest -q tests/browser
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -25,7 +29,28 @@ format: $(READY)
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
+$(VENV)/.installed-browser: $(READY)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e '.[browser]'
+	touch $@
+
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e '.[dev]'
+	touch $@
+
+# The benchmarks need torch and the peers, so they have an environment of their own. To run some,
+# or with options: make benchmarks BENCHMARKS="orders packing" orders_ARGS="--seeds 1"
+BENCHMARKS ?= shapes scale orders packing onnxruntime_heap pytorch_peaks cold_start large_training
+BENCHMARK_VENV ?= .venv-benchmarks
+
+benchmarks: $(BENCHMARK_VENV)/.installed
+	@failed=; $(foreach name,$(BENCHMARKS), \
+	printf '\n## %s\n\n' $(name); \
+	$(BENCHMARK_VENV)/bin/python benchmarks/$(name).py $($(name)_ARGS) || failed="$$failed $(name)";) \
+	test -z "$$failed" || { echo "Failed:$$failed" >&2; exit 1; }
+
+$(BENCHMARK_VENV)/.installed: pyproject.toml benchmarks/requirements.txt
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check \
+	-e . -r benchmarks/requirements.txt
 	touch $@

@@ -30,10 +30,12 @@ def plan_page(asked: Plan) -> Page:
     plan, start = with_numbers(asked)
     lifetimes = plan._usage.lifetimes
     sizes = Sizes([plan._usage.binding], start, is_symbolic=plan._is_symbolic)
-    arena = "the activations at fixed offsets, packed quickly"
+    arena = None if plan.target == "onnxruntime" else plan.arena_bytes  # Its own is another thing.
     figures = [
         ACTIVATION_PEAK,
-        *planned_figure("arena_bytes", "Arena", plan.arena_bytes, arena),
+        *planned_figure(
+            "arena_bytes", "Arena", arena, "the activations at fixed offsets, packed quickly"
+        ),
         figure("total_bytes", "Total", _total(lifetimes, sizes), "every tensor, nothing reused"),
     ]
     run = run_json(lifetimes, sizes) | {"figures": figures}
@@ -44,14 +46,14 @@ def plan_page(asked: Plan) -> Page:
         assumptions=assumptions(plan),
         notes=plan.warnings,
         sections=[TIMELINE, TREEMAP, *sweep_section(asked, sizes), TENSORS],
-        data=plan_json(plan, sizes, [run], remark=summary.largest_text(asked)),
+        data=plan_json(plan, sizes, [run], largest_remark(asked)),
     )
 
 
 def with_numbers(plan: Plan) -> tuple[Plan, dict[str, int]]:
     """The plan with a value for every dimension, and the values that had to be chosen."""
     binding, lifetimes = plan._usage.binding, plan._usage.lifetimes
-    start = start_values(binding)
+    start = start_values(binding, swept(plan))
     if not start:
         return plan, {}
     order = [node.name for node in lifetimes.steps] if plan.order == "given" else plan.order
@@ -61,6 +63,18 @@ def with_numbers(plan: Plan) -> tuple[Plan, dict[str, int]]:
     except (ShapeError, UsageError):  # The page opens on the rule that these values break.
         return plan, start
     return Plan(plan.graph, usage, plan.order, plan._budget), start
+
+
+def swept(plan: Plan) -> dict[str, int]:
+    """A sweep leaves its dimensions open, and its last row is where the page starts them."""
+    last = plan.sweep[-1].dims if plan.sweep else {}
+    return {name: value for name, value in last.items() if isinstance(value, int)}
+
+
+def largest_remark(plan: Plan) -> str:
+    if plan.max and plan.max.value == 0:
+        return f"No {plan.max.name} that the model allows fits."
+    return summary.largest_text(plan)
 
 
 def figure(key: str, label: str, size: int, note: str = "") -> Json:

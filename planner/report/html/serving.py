@@ -2,7 +2,7 @@
 
 from liverange.analysis.usage import Usage
 from liverange.ir.tensors import Role
-from liverange.report import summary, text
+from liverange.report import text
 from liverange.report.html import plan as common
 from liverange.report.html.page import Json, Page, Section
 from liverange.report.html.runs import run_json
@@ -21,7 +21,7 @@ _POOL_MOVES = (
 
 def serving_page(asked: ServingPlan) -> Page:
     run, open_binding = asked._run, asked._needs[0].binding
-    start = start_values(open_binding, usual_sizes(run.model))
+    start = start_values(open_binding, usual_sizes(run.model) | common.swept(asked))
     plan = run.plan_at(dims_at(open_binding, start)) if start else asked
     sizes = _sizes(plan, start)
     stages = [_stage_json(plan, index, sizes) for index in range(len(plan._usages))]
@@ -43,7 +43,7 @@ def serving_page(asked: ServingPlan) -> Page:
         data={
             **views,
             "overhead": str(plan.overhead_bytes),
-            **common.plan_json(plan, sizes, stages, summary.largest_text(asked)),
+            **common.plan_json(plan, sizes, stages, common.largest_remark(asked)),
         },
     )
 

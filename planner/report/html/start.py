@@ -6,8 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from liverange.analysis.binding import Binding, resolve_dims, ties_in
 from liverange.ir.dims import Dim, Substitution, symbols_of
 
-_USUAL = (("batch|beam|^[bn]$", 1), ("height|width|^[hw]$", 224), ("channel", 3))
 _OTHERWISE = 128
+_USUAL = {
+    "batch|beam|^[bn]$|_dim0$": 1,
+    "height|width|^[hw]$": 224,
+    "channel": 3,
+    "samples": 16_000,
+    "total": 2 * _OTHERWISE,  # A past and a new sequence.
+}
 _NEARBY = 1024
 _MOST_REPAIRS = 20
 
@@ -46,7 +52,8 @@ def bound_at(binding: Binding, start: Mapping[str, int]) -> Binding:
 
 
 def _usual(name: str) -> int:
-    return next((n for pattern, n in _USUAL if re.search(pattern, name.lower())), _OTHERWISE)
+    found = (value for pattern, value in _USUAL.items() if re.search(pattern, name.lower()))
+    return next(found, _OTHERWISE)
 
 
 def _unmet(binding: Binding, values: Mapping[str, int]) -> list[Dim]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from liverange.analysis.lifetimes import Buffer, Lifetimes
-from liverange.report import summary, text
+from liverange.report import text
 from liverange.report.html import plan as common
 from liverange.report.html.page import Bytes, Code, Json, Page, Section, Table, fit_mark
 from liverange.report.html.runs import run_json
@@ -18,7 +18,7 @@ from liverange.transforms.saved import Saved, module_of
 
 def training_page(asked: TrainingPlan) -> Page:
     run, open_binding = asked._run, asked._usage.binding
-    start = start_values(open_binding, usual_sizes(run.model))
+    start = start_values(open_binding, usual_sizes(run.model) | common.swept(asked))
     plan = run.plan_at(dims_at(open_binding, start)) if start else asked
     sizes = Sizes([stage.usage.binding for stage in plan._stages], start)
     limit_context(sizes, run.model)
@@ -45,7 +45,7 @@ def training_page(asked: TrainingPlan) -> Page:
             *common.sweep_section(asked, sizes),
             common.TENSORS,
         ],
-        data=common.plan_json(plan, sizes, stages, summary.largest_text(asked), moved),
+        data=common.plan_json(plan, sizes, stages, common.largest_remark(asked), moved),
     )
 
 

@@ -1,0 +1,187 @@
+"""At any values of the sliders, the page gives the figures that planning at them gives."""
+
+import random
+
+import pytest
+
+import liverange as lr
+from liverange.ir.dims import maximum, minimum, symbol
+from liverange.report.summary import verdict
+from liverange.units import format_size
+
+from support import pages
+from support.pages import EXAMPLES, LLAMA
+
+BINDINGS = [
+    {"batch": 2, "seq": 64},
+    {"batch": 1, "seq": 1},
+    {"batch": 7, "seq": 333},
+    {"batch": 10**12 + 1, "seq": 511},  # Far past 2^53 bytes.
+]
+
+
+def assert_same_answer(report, plan):
+    assert report.figure("peak_bytes") == plan.peak_bytes
+    assert sum(report.parts(".meter").values()) == plan.peak_bytes
+    assert report.sizes(".trail") == [plan.peak_bytes]
+    assert sum(report.parts(".alive").values()) == plan.peak_bytes
+    assert f"step {plan.peak_step.index:,}" in report.text(".alive h3")
+    assert plan.peak_step.node in report.text(".alive h3")
+    if plan.budget_bytes is not None:
+        assert report.fits == plan.fits
+
+
+@pytest.mark.parametrize("target", ["plain", "static", "onnxruntime"])
+def test_analyze(show, target):
+    graph = lr.load(EXAMPLES / "encoder.onnx")
+    report = show(lr.plan(graph, BINDINGS[0], target=target, budget="500MiB"))
+    for dims in BINDINGS:
+        plan = lr.plan(graph, dims, target=target, budget="500MiB")
+        report.set(**dims)
+        assert_same_answer(report, plan)
+        assert report.text(".verdict") == " ".join(" ".join(verdict(plan)).split())
+        assert report.figure("activation_peak_bytes") == plan.activation_peak_bytes
+        assert report.figure("total_bytes") == plan.total_bytes
+        assert sum(report.sizes(".alive ol")) == plan.peak_bytes - plan.weight_bytes
+        largest = sorted(plan.tensors, key=lambda tensor: -tensor.bytes)[:15]
+        assert [(row[0], row[1], row[4]) for row in report.rows("tensors")] == [
+            (tensor.name, format_size(tensor.bytes), str(tensor.shape)) for tensor in largest
+        ]
+
+
+def test_every_step_of_the_timeline(show):
+    report = show(lr.plan(pages.branches(), {"batch": 2}))
+    report.set(batch=37)
+    chart = report.page.get_by_role("slider", name="Step")
+    chart.press("Home")
+    for step in lr.plan(pages.branches(), {"batch": 37}).steps:
+        assert report.sizes(".alive h3") == [step.resident_bytes]
+        assert sum(report.sizes(".alive ol")) == step.live_bytes
+        chart.press("ArrowRight")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"attention": "eager", "recompute": "selective"},
+        {"dp": 4, "zero": 3, "tp": 2, "sequence_parallel": True, "recompute": "full"},
+        {"pp": 2, "interleave": 2, "microbatches": 4, "lora": 4, "weights": "nf4"},
+    ],
+)
+def test_train(show, options):
+    report = show(lr.train(LLAMA, **BINDINGS[0], budget="40MiB", **options))
+    report.page.get_by_role("button", name="Each layer").click()
+    for dims in BINDINGS:
+        plan = lr.train(LLAMA, **dims, budget="40MiB", **options)
+        report.set(**dims)
+        assert_same_answer(report, plan)
+        assert report.parts(".meter") == {k: size for k, size in plan.at_peak.items() if size}
+        assert report.figure("saved_bytes") == plan.saved_bytes
+        assert report.figure("gradient_bytes") == plan.gradient_bytes
+
+
+def test_the_treemap_of_what_is_saved_goes_down_to_a_layers_parts(show):
+    report = show(lr.train(LLAMA, batch=2, seq=64))
+    report.set(batch=3, seq=100)
+    for name in ("Saved for backward", "Each layer"):
+        report.page.get_by_role("button", name=name).click()
+    report.page.get_by_role("button", name="layers.2:").press("Enter")
+    layer = lr.train(LLAMA, batch=3, seq=100).saved_by_layer["layers.2"]
+    assert report.sizes(".trail") == [sum(layer.values())]
+    assert sorted(report.sizes(".tile.top")) == sorted(layer.values())
+
+
+def test_another_stage_becomes_the_fullest(show):
+    config, options = {**LLAMA, "vocab_size": 100}, {"pp": 2, "microbatches": 2}
+    report, fullest = show(lr.train(config, **BINDINGS[0], **options)), set()
+    for dims in BINDINGS:
+        plan = lr.train(config, **dims, **options)
+        report.set(**dims)
+        assert_same_answer(report, plan)
+        assert report.sizes("[data-view=stages]") == [stage.peak_bytes for stage in plan.stages]
+        assert f"on stage {plan.stage}" in report.text(".headline")
+        fullest.add(plan.stage)
+    assert fullest == {0, 1}
+    report.page.get_by_label("The views below show").select_option(str(1 - plan.stage))
+    assert report.sizes(".alive h3") == [plan.stages[1 - plan.stage].peak_bytes]
+    assert report.figure("peak_bytes") == plan.peak_bytes
+
+
+@pytest.mark.parametrize("options", [{}, {"chunk": 48, "pp": 2}, {"kernels": "vllm", "tp": 2}])
+def test_serve(show, options):
+    report = show(lr.serve(LLAMA, **BINDINGS[0], budget="4MiB", **options))
+    for dims in BINDINGS:
+        plan = lr.serve(LLAMA, **dims, budget="4MiB", **options)
+        report.set(**dims)
+        assert_same_answer(report, plan)
+        assert report.figure("kv_needed_bytes") == plan.kv_cache_bytes
+        assert report.sizes("[data-view=precisions]") == [r.peak_bytes for r in plan.precisions]
+        marks = report.page.locator("[data-view=precisions] .mark").all_inner_texts()
+        assert marks == ["fits" if row.fits else "out of memory" for row in plan.precisions]
+    assert [row[1] for row in report.rows("frontier")] == [
+        f"{point.max_seq:,}" if point.max_seq else "none" for point in plan.frontier
+    ]
+
+
+def test_a_pool_stays_and_the_verdict_follows(show):
+    options = {"kernels": "vllm", "utilization": 0.9, "budget": "1GiB"}
+    report, verdicts = show(lr.serve(LLAMA, **BINDINGS[0], **options)), set()
+    for dims in BINDINGS:
+        plan = lr.serve(LLAMA, **dims, **options)
+        report.set(**dims)
+        assert_same_answer(report, plan)
+        assert report.figure("kv_needed_bytes") == plan.kv_needed_bytes
+        verdicts.add(plan.fits)
+    assert verdicts == {True, False}
+
+
+def test_compare_resizes_each_order(show):
+    comparison = lr.compare(pages.branches(), {"batch": 100})
+    report = show(comparison)
+    assert comparison.peak_bytes < comparison.plans["file"].peak_bytes
+    for batch in (100, 1, 12_345):
+        report.set(batch=batch)
+        orders = ([step.node for step in plan.steps] for plan in comparison.plans.values())
+        plans = [lr.plan(pages.branches(), {"batch": batch}, order=order) for order in orders]
+        assert report.sizes("[data-view=orders] td:nth-child(2)") == [p.peak_bytes for p in plans]
+        nodes = [row[3].split()[1] for row in report.rows("orders")]
+        assert nodes == [plan.peak_step.node for plan in plans]
+        assert_same_answer(report, plans[-1])
+
+
+def test_pack(show):
+    arena = lr.pack(pages.branches(), {"batch": 16}, capacity="1KiB")
+    report = show(arena)
+    assert (report.figure("arena_bytes"), report.fits) == (arena.arena_bytes, False)
+    assert sorted(map(tuple, report.rows("buffers"))) == sorted(
+        (b.id, format_size(b.size), f"{b.offset:,}", str(b.lower), str(b.upper))
+        for b in arena.buffers
+    )
+
+
+def test_a_bound_is_called_one(show):
+    report = show(lr.plan(pages.with_nonzero(), {"n": 10}, budget=1000))
+    report.set(n=1000)
+    assert_same_answer(report, lr.plan(pages.with_nonzero(), {"n": 1000}, budget=1000))
+    assert report.text(".headline strong").startswith("at most")
+    assert report.text(".verdict").startswith("May not fit")
+    assert ["y", "[2, ?]"] in [[row[0], row[4]] for row in report.rows("tensors")]
+
+
+def test_division_rounds_down_as_in_python(show):
+    def size(a, b, low=minimum, high=maximum):
+        return 500 + (a - b) // 3 + (a - b) % 7 + (2 * a - 3 * b) // b + low(a, b) * high(a - b, 2)
+
+    report, rng = show(lr.plan(pages.of_size(size), {"a": 1, "b": 1})), random.Random(0)
+    for a, b in ((rng.randint(1, 90), rng.randint(1, 90)) for _ in range(12)):
+        report.set(a=a, b=b)
+        shapes = {row[0]: row[4] for row in report.rows("tensors")}
+        assert shapes["x"] == f"[{size(a, b, min, max)}]"
+
+
+def test_sizes_are_written_as_on_the_command_line(show):
+    b = lr.GraphBuilder()
+    report = show(lr.plan(b.build(b.input("x", [symbol("n")], "uint8")), {"n": 1}, target="plain"))
+    for n in (1023, 1024, 1152, 1408, 2**20 - 6, 2**20 - 5, 1001 * 2**30, 2**70 + 1, 2**100):
+        report.set(n=n)
+        assert report.text(".headline strong") == format_size(n)
