@@ -13,7 +13,7 @@ from liverange.frontends.transformer.keys import Keys
 from liverange.ir.errors import LimitError, UsageError
 
 MAX_LAYERS = 2_000
-ACTIVATIONS = ("silu", "swish", "relu", "gelu", "gelu_new", "gelu_pytorch_tanh")
+ACTIVATIONS = ("silu", "swish", "relu", "gelu", "gelu_fast", "gelu_new", "gelu_pytorch_tanh")
 
 Family = Callable[[Keys], Architecture]
 FAMILIES: dict[str, Family] = {}

@@ -60,7 +60,19 @@ def activation(net: Net, x: Tensor) -> Tensor:
     with net.inside("activation"):
         if kind == "gelu_new" and not net.recipe.fused:
             return _spelled_out_gelu(net, x)
+        if kind == "gelu_fast" and not net.recipe.fused:
+            return _factored_gelu(net, x)
         return net.apply(_ONE_KERNEL.get(kind, "Gelu"), x)
+
+
+def _factored_gelu(net: Net, x: Tensor) -> Tensor:
+    """GPT-NeoX-20B's `gelu_fast`: the tanh formula with products in the place of its power."""
+    half, outer = net.scale(x, 0.5), net.scale(x, math.sqrt(2 / math.pi))
+    inner = net.apply(Scale(offset=1.0), net.apply("Mul", net.scale(x, 0.044715), x))
+    curve = net.apply("Tanh", net.apply("Mul", outer, inner))
+    result = net.apply("Mul", half, net.apply(Scale(offset=1.0), curve))
+    net.variables(x)
+    return result
 
 
 def _spelled_out_gelu(net: Net, x: Tensor) -> Tensor:

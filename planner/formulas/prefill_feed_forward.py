@@ -14,7 +14,7 @@ _ROWS = "a row for each token and each of its experts"
 
 def activation(step: Step) -> int:
     """How many tensors an activation has at once, besides its input."""
-    return 3 if step.model.activation == "gelu_new" and step.holds else 1
+    return {"gelu_new": 3, "gelu_fast": 4}.get(step.model.activation, 1) if step.holds else 1
 
 
 def workspace(step: Step, experts: Experts) -> int:

@@ -61,6 +61,8 @@ def gelu_steps(book: Ledger, count: int, flows: bool) -> None:
     """Half the input, a tanh and one plus it. Autocast widens two of them, and the input too."""
     if is_spelled_out(book):
         book.keep(_GELU_STEPS, 3 * count * book.stream, flows)
+    elif book.model.activation == "gelu_fast" and not book.setup.fused:  # And three factors.
+        book.keep("gelu_fast's steps, an operator at a time", 6 * count * book.narrow, flows)
 
 
 def _gated(

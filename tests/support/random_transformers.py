@@ -40,7 +40,7 @@ def random_config(rng, family, most_layers=5):
         "attn_logit_softcapping": some(0, 50),
         "final_logit_softcapping": some(0, 30),
     }
-    activation = some("silu", "silu", "relu", "gelu", "gelu_new")
+    activation = some("silu", "silu", "relu", "gelu", "gelu_new", "gelu_fast")
     config |= dict.fromkeys(("hidden_act", "hidden_activation", "activation_function"), activation)
     for key in ("attention_bias", "mlp_bias", "use_parallel_residual"):
         config[key] = some(True, False)
