@@ -52,9 +52,12 @@ def test_analyze(show, target):
 def test_every_step_of_the_timeline(show):
     report = show(lr.plan(pages.branches(), {"batch": 2}))
     report.set(batch=37)
+    plan = lr.plan(pages.branches(), {"batch": 37})
+    report.page.get_by_role("button", name="Without what is resident").click()
+    assert report.sizes(".trail") == [plan.activation_peak_bytes]
     chart = report.page.get_by_role("slider", name="Step")
     chart.press("Home")
-    for step in lr.plan(pages.branches(), {"batch": 37}).steps:
+    for step in plan.steps:
         assert report.sizes(".alive h3") == [step.resident_bytes]
         assert sum(report.sizes(".alive ol")) == step.live_bytes
         chart.press("ArrowRight")
@@ -133,6 +136,7 @@ def test_a_pool_stays_and_the_verdict_follows(show):
         assert report.figure("kv_needed_bytes") == plan.kv_needed_bytes
         verdicts.add(plan.fits)
     assert verdicts == {True, False}
+    assert "do not follow the sliders" in report.text("#sliders")
 
 
 def test_compare_resizes_each_order(show):

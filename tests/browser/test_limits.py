@@ -91,6 +91,10 @@ def test_automatic_recomputation_is_not_chosen_again(show):
     report.set(batch=2)
     assert "What to recompute was chosen at batch=8, seq=512" in report.text("#sliders")
     assert "It does not follow the sliders." in report.text(".fixed")
+    report.set(batch=9)
+    assert report.figure("peak_bytes") > budget
+    assert report.fits is None
+    assert report.text(".verdict").endswith("Planning again may fit.")
 
 
 def test_a_graph_without_nodes_or_dimensions(show):

@@ -10,6 +10,8 @@ import liverange as lr
 from support import pages
 from support.pages import HOSTILE, RESULTS
 
+NARROW = {"width": 320, "height": 560}
+
 
 @cache
 def result_of(command):
@@ -34,11 +36,11 @@ def luminance(colour):
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 @pytest.mark.parametrize("command", RESULTS)
 def test_a_narrow_page_leads_with_a_legible_answer(show, command, scheme):
-    report = show(result_of(command), color_scheme=scheme, viewport={"width": 320, "height": 560})
+    report = show(result_of(command), color_scheme=scheme, viewport=NARROW)
     page = report.page
-    assert page.evaluate("document.documentElement.scrollWidth") <= 320
+    assert page.evaluate("document.documentElement.scrollWidth") <= NARROW["width"]
     verdict = page.locator(".verdict").first.bounding_box()
-    assert verdict["y"] + verdict["height"] < 560
+    assert verdict["y"] + verdict["height"] < NARROW["height"]
     assert all(page.locator("[data-view]").evaluate_all("all => all.map(e => e.children.length)"))
     assert not re.search("NaN|undefined|Infinity|object ", page.locator("main").inner_html())
     paper = luminance(page.evaluate("getComputedStyle(document.body).backgroundColor"))
@@ -131,7 +133,8 @@ def test_the_arena_by_pointer_and_keyboard(show):
 def test_names_stay_text(show, name):
     graph = pages.named(name)
     results = (lr.plan(graph), lr.compare(graph, {name: 3}), lr.pack(graph, {name: 3}))
-    for report in map(show, results):
+    for report in (show(result, viewport=NARROW) for result in results):
+        assert report.page.evaluate("document.documentElement.scrollWidth") <= NARROW["width"]
         assert report.page.title().startswith(name)
         assert report.page.locator("script").count() == 2
         assert report.page.locator("img").count() == 0

@@ -16,7 +16,12 @@ function refusal(model) {
 
 function leadRow(label, value, verdict) {
   const figure = html("strong", { "data-figure": "peak_bytes" }, value);
-  const headline = html("p", { class: "headline" }, html("span", { class: "label" }, label), figure);
+  const headline = html(
+    "p",
+    { class: "headline" },
+    html("span", { class: "label" }, label),
+    figure,
+  );
   const verdicts = html("div", { class: "verdicts" }, verdict);
   return html("div", { class: "lead-row" }, headline, verdicts);
 }
@@ -30,7 +35,12 @@ function answer(model) {
   const planned = model.moved ? `At ${data.sizes.planned}: ` : "";
   return [
     leadRow(peakLabel(model), peak, verdict && markElement(verdict.fits, verdict.text, "p")),
-    html("div", { class: "meter" }, meter, legend(parts, budget !== null && limitKey(data.budget.text))),
+    html(
+      "div",
+      { class: "meter" },
+      meter,
+      legend(parts, budget !== null && limitKey(data.budget.text)),
+    ),
     data.remark && html("p", { class: "remark" }, planned, data.remark),
     html("dl", { class: "figures" }, figures),
   ];

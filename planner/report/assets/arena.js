@@ -40,12 +40,21 @@ class ArenaMap {
     this.arena = arena;
     this.boxes = arena.name.map((_, index) => {
       const [from, low] = [Number(arena.lower[index]), Number(arena.offset[index])];
-      return { index, from, to: from + Number(arena.length[index]), low, high: low + Number(arena.size[index]) };
+      return {
+        index,
+        from,
+        to: from + Number(arena.length[index]),
+        low,
+        high: low + Number(arena.size[index]),
+      };
     });
     this.boxes.sort((a, b) => a.from - b.from || a.low - b.low);
     const end = this.boxes.reduce((most, box) => Math.max(most, box.to), this.boxes[0].from + 1);
     const capacity = arena.capacity === null ? null : BigInt(arena.capacity);
-    this.whole = [[this.boxes[0].from, end], [0, Math.max(ceilingFor(0n, BigInt(arena.height), capacity), 1)]];
+    this.whole = [
+      [this.boxes[0].from, end],
+      [0, Math.max(ceilingFor(0n, BigInt(arena.height), capacity), 1)],
+    ];
     this.window = this.whole;
     this.chosen = null;
     this.canvas = html("canvas");
@@ -62,8 +71,16 @@ class ArenaMap {
     });
     this.caption = html("p", { class: "caption", role: "status" });
     this.timeOnly = html("input", { type: "checkbox" });
-    const zoom = zoomButtons((factor) => this.zoom(factor), () => this.zoom(Infinity));
-    const toolbar = html("div", { class: "toolbar" }, html("label", {}, this.timeOnly, "Zoom in time only"), zoom);
+    const zoom = zoomButtons(
+      (factor) => this.zoom(factor),
+      () => this.zoom(Infinity),
+    );
+    const toolbar = html(
+      "div",
+      { class: "toolbar" },
+      html("label", {}, this.timeOnly, "Zoom in time only"),
+      zoom,
+    );
     const hint =
       "Drag to move; double-click, or Ctrl and the wheel, to zoom. With the map in focus: " +
       "the arrows move, + and − zoom, 0 shows all, and N and P go from buffer to buffer.";
@@ -129,7 +146,8 @@ class ArenaMap {
   }
 
   chooseAt([step, offset]) {
-    const holds = (box) => box.from <= step && step < box.to && box.low <= offset && offset < box.high;
+    const holds = (box) =>
+      box.from <= step && step < box.to && box.low <= offset && offset < box.high;
     this.choose(this.boxes.find(holds) ?? this.chosen);
   }
 
@@ -179,9 +197,15 @@ class ArenaMap {
     for (const box of this.visible) {
       const { x, y, width, height } = this.rectangle(box);
       const gap = (extent) => (extent > 4 ? 1 : 0);
-      const isNamed = width > 84 && height > 17;
+      const isNamed =
+        width > Math.min(84, 10 + 7 * this.arena.name[box.index].length) && height > 17;
       context.globalAlpha = MAP_SHADES[box.index % MAP_SHADES.length];
-      context.fillRect(x, y, Math.max(width - gap(width), 0.5), Math.max(height - gap(height), 0.5));
+      context.fillRect(
+        x,
+        y,
+        Math.max(width - gap(width), 0.5),
+        Math.max(height - gap(height), 0.5),
+      );
       if (isNamed) labels.push([this.arena.name[box.index], x, y, Math.floor((width - 8) / 6.7)]);
     }
     Object.assign(context, { globalAlpha: 1, fillStyle: style.color });
@@ -202,7 +226,9 @@ class ArenaMap {
     const marks = [
       inSight(height) && frame.level(height, `arena ${formatSize(height)}`, "guide", "end"),
       inSight(bound) && isApart && frame.level(bound, "lower bound", "guide", "end"),
-      capacity !== null && capacity >= 0n && frame.level(capacity, `room for ${formatSize(capacity)}`),
+      capacity !== null &&
+        capacity >= 0n &&
+        frame.level(capacity, `room for ${formatSize(capacity)}`),
       box && box.width > 0 && box.height >= 0 && svg("rect", { class: "chosen", ...box }),
     ];
     this.marks?.remove();

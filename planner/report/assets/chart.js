@@ -145,7 +145,11 @@ class Frame {
     if (Number(bytes) > this.high) return label(11, `↑ ${text}`);
     if (Number(bytes) < this.low) return label(this.box.bottom - 5, `↓ ${text}`);
     const y = this.y(bytes);
-    return [kind === "limit" && this.across(y, "underlay"), this.across(y, kind), label(y - 6, text)];
+    return [
+      kind === "limit" && this.across(y, "underlay"),
+      this.across(y, kind),
+      label(y - 6, text),
+    ];
   }
 
   /** For each column of pixels, its highest step, so that no peak is lost. */
@@ -171,6 +175,11 @@ class Frame {
     const size = { width: this.width, height: this.height };
     return svg("svg", { ...size, "aria-hidden": true }, children.flat(3));
   }
+}
+
+/** The bottom of an axis that shows what changes, with a little of what does not. */
+function floorUnder(lowest, peak) {
+  return lowest === peak ? 0n : larger(lowest - (peak - lowest) / 5n - 1n, 0n);
 }
 
 /** The top of an axis: the budget is drawn only if the chart stays readable with it. */

@@ -71,7 +71,11 @@ function markElement(holds, text, tag = "span") {
 
 /** A name from the model, which wraps after its dots and slashes before it wraps elsewhere. */
 function nameElement(name) {
-  return html("code", {}, name.split(/(?<=[./])/).map((piece) => [piece, html("wbr")]));
+  return html(
+    "code",
+    {},
+    name.split(/(?<=[./])/).map((piece) => [piece, html("wbr")]),
+  );
 }
 
 function plural(count, noun) {

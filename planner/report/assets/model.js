@@ -72,9 +72,14 @@ class Model {
     const fits = this.fitsPeak(this.fullest.peak);
     const room = this.budget - this.fullest.peak;
     const where = this.data.budget.text;
+    if (fits === false && this.moved && this.data.revisable) {
+      const over = `${this.qualifier}${formatSize(-room)} over ${where}`;
+      return { fits: null, text: `As it was planned, this is ${over}. Planning again may fit.` };
+    }
     let text = `Does not fit in ${where}: ${this.qualifier}${formatSize(-room)} over.`;
     if (fits) text = `Fits in ${where}, with ${formatSize(room)} to spare.`;
-    else if (fits === null) text = `Whether it fits in ${where} is not known, since the peak is not.`;
+    else if (fits === null)
+      text = `Whether it fits in ${where} is not known, since the peak is not.`;
     else if (this.data.accuracy === "upper_bound") {
       text = `May not fit in ${where}: the worst case is ${formatSize(-room)} over.`;
     }

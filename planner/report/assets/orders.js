@@ -12,20 +12,29 @@ views.orders = (root, model) => {
   // The best order gets the boldest line and the baseline the next. Orders that coincide share one.
   const ranked = [...new Set([rows.at(-1), rows[baseline], ...rows].map((row) => row.order))];
   const styleOf = (order) => Math.min(ranked.indexOf(order), LINE_STYLES - 1);
-  const chart = html("div", { class: "chart", role: "img", "aria-label": "Memory over the steps in each order" });
+  const chart = html("div", {
+    class: "chart",
+    role: "img",
+    "aria-label": "Memory over the steps in each order",
+  });
   const table = html("div");
-  const boxes = rows.map(() => html("input", { type: "checkbox", checked: "", onchange: drawChart }));
+  const boxes = rows.map(() =>
+    html("input", { type: "checkbox", checked: "", onchange: drawChart }),
+  );
   const hint =
-    "A dot marks each order's peak. Weights are included, and the axis starts at the lowest step. " +
-    "Untick an order to hide it.";
+    "A dot marks each order's peak. Weights are included, and the axis need not start at zero. " +
+    "Orders that are the same share a line. Untick an order to hide it.";
   root.append(chart, table, html("p", { class: "hint" }, hint));
   let timelines;
 
   function drawChart() {
-    const shown = ranked.filter((order) => rows.some((row, i) => row.order === order && boxes[i].checked));
+    const shown = ranked.filter((order) =>
+      rows.some((row, i) => row.order === order && boxes[i].checked),
+    );
     const scaled = (shown.length ? shown : ranked).map((order) => timelines[order]);
-    const low = scaled.map((timeline) => timeline.reduce(smaller)).reduce(smaller);
     const peak = scaled.map((timeline) => timeline.reduce(larger)).reduce(larger);
+    const lowest = scaled.map((timeline) => timeline.reduce(smaller)).reduce(smaller);
+    const low = floorUnder(lowest, peak);
     const range = [Number(low), ceilingFor(low, peak, model.budget)];
     const frame = new Frame(chart.clientWidth, 300, [0, run.stepCount], range);
     const lines = shown.toReversed().map((order) => {
@@ -38,7 +47,10 @@ views.orders = (root, model) => {
       const step = indexOfLargest(timelines[order]);
       const top = { cx: frame.x(step + 0.5), cy: frame.y(timelines[order][step]), r: 3.5 };
       return [
-        svg("polyline", { class: `line ${style}${isMinor ? " minor" : ""}`, points: points.join(" ") }),
+        svg("polyline", {
+          class: `line ${style}${isMinor ? " minor" : ""}`,
+          points: points.join(" "),
+        }),
         svg("circle", { class: "dot", ...top }),
       ];
     });

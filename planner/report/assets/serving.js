@@ -7,7 +7,12 @@ views.precisions = (root, model) => {
     const { at } = model.binding;
     const { weights, cache, peak } = stages[indexOfLargest(stages.map((stage) => at(stage.peak)))];
     return {
-      name: html("span", { class: own ? "name own" : "name" }, name, own && html("small", {}, "planned")),
+      name: html(
+        "span",
+        { class: own ? "name own" : "name" },
+        name,
+        own && html("small", {}, "planned"),
+      ),
       parts: [
         { category: "weights", bytes: at(weights) },
         { category: "kv_cache", bytes: at(cache) },
@@ -18,7 +23,8 @@ views.precisions = (root, model) => {
     };
   };
   const categories = ["weights", "kv_cache", "activations"].map((category) => ({ category }));
-  return () => fill(root, barRows(rows.map(row), room, ""), legend(categories, limitKey(limit.text)));
+  return () =>
+    fill(root, barRows(rows.map(row), room, ""), legend(categories, limitKey(limit.text)));
 };
 
 views.frontier = (root, model) => {
@@ -27,13 +33,25 @@ views.frontier = (root, model) => {
   if (chunk) series.push({ label: `in chunks of ${grouped(chunk)} tokens`, column: 2, style: 2 });
   const label = "The longest sequence that fits at each batch size. The figures follow.";
   const chart = html("div", { class: "chart", role: "img", "aria-label": label });
-  const keys = series.map(({ label, style }) => html("li", {}, lineKey(`line line-${style}`), label));
+  const keys = series.map(({ label, style }) =>
+    html("li", {}, lineKey(`line line-${style}`), label),
+  );
   keys.push(html("li", {}, lineKey("guide"), `the model's context limit of ${grouped(context)}`));
   const length = (tokens) => (tokens === null ? "any" : tokens ? grouped(tokens) : "none");
-  const columns = ["Batch", ...series.map((s) => s.label)].map((label) => ({ label, number: true }));
-  const rows = points.map((point) => [grouped(point[0]), ...series.map((s) => length(point[s.column]))]);
+  const columns = ["Batch", ...series.map((s) => s.label)].map((label) => ({
+    label,
+    number: true,
+  }));
+  const rows = points.map((point) => [
+    grouped(point[0]),
+    ...series.map((s) => length(point[s.column])),
+  ]);
   const figures = [html("summary", {}, "As figures"), plainTable("The frontier", columns, rows)];
-  root.append(chart, html("ul", { class: "legend" }, keys), html("details", { class: "hint" }, figures));
+  root.append(
+    chart,
+    html("ul", { class: "legend" }, keys),
+    html("details", { class: "hint" }, figures),
+  );
   return () => fill(chart, frontierChart(model, series, chart.clientWidth));
 };
 
@@ -65,10 +83,18 @@ function frontierChart(model, series, width) {
     ];
   });
   const isLeft = x(batch) < width / 2;
-  const place = { x: x(batch) + (isLeft ? 11 : -11), y: y(seq) - 9, "text-anchor": isLeft ? "start" : "end" };
+  const place = {
+    x: x(batch) + (isLeft ? 11 : -11),
+    y: y(seq) - 9,
+    "text-anchor": isLeft ? "start" : "end",
+  };
   const here = [
     svg("circle", { class: "ring", cx: x(batch), cy: y(seq), r: 6 }),
-    svg("text", { class: "strong haloed", ...place }, `batch ${grouped(batch)}, seq ${grouped(seq)}`),
+    svg(
+      "text",
+      { class: "strong haloed", ...place },
+      `batch ${grouped(batch)}, seq ${grouped(seq)}`,
+    ),
   ];
   const limit = frame.across(y(context), "guide");
   return frame.draw(powerAxes(frame), lines, limit, here);

@@ -1,11 +1,15 @@
 // A slider and an exact field for each free dimension, and what the reader must know about them.
 
 const LARGEST_DIMENSION = 1n << 128n;
-const MOST_THAT_STICK = 4;
+const MOST_THAT_STICK = 3;
+const POOL_NOTE =
+  "The pool is sized before any request comes, so the peak, the timeline and the treemap do " +
+  "not follow the sliders. The verdict and the bars do.";
 
 views.sliders = (root, model) => {
   const { sliders, frozen, chosen } = model.data.sizes;
-  const startNote = chosen && `Some dimensions were given no value. The page starts from ${chosen}.`;
+  const startNote =
+    chosen && `Some dimensions were given no value. The page starts from ${chosen}.`;
   if (!sliders.length) {
     if (model.data.sizes.planned) root.append(html("p", {}, [startNote, frozen].join(" ").trim()));
     return () => {};
@@ -15,8 +19,16 @@ views.sliders = (root, model) => {
   const reset = button("Reset", () => model.bind(model.start));
   const notes = html("div", { role: "status" });
   root.classList.toggle("few", sliders.length <= MOST_THAT_STICK);
-  const row = [controls.map((control) => control.element), readout, reset];
-  root.append(html("div", { class: "slider-row" }, row), notes);
+  const grid = html(
+    "div",
+    { class: "slider-grid" },
+    controls.map((control) => control.element),
+  );
+  const end = html("div", { class: "slider-end" }, readout, reset);
+  root.append(html("div", { class: "slider-row" }, grid, end), notes);
+  const longest = Math.max(...sliders.map(({ name }) => name.length));
+  root.classList.toggle("long-names", longest > 8);
+  root.style.setProperty("--name-width", `${Math.min(longest, 24)}ch`);
 
   const redraw = () => {
     for (const control of controls) control.update();
@@ -34,7 +46,7 @@ function readoutOf(model) {
   const { verdict } = model;
   const peak = `${model.qualifier}${formatSize(model.fullest.peak)}`;
   if (verdict === null) return peak;
-  const word = verdict.fits === null ? "may fit" : verdict.fits ? "fits" : "over";
+  const word = verdict.fits === null ? "not settled" : verdict.fits ? "fits" : "over";
   return markElement(verdict.fits, model.data.pool ? word : `${peak}, ${word}`);
 }
 
@@ -42,8 +54,9 @@ function remarks({ data, binding, moved }) {
   const ties = data.sizes.tied.map(({ name, formula, size }) =>
     html("p", { class: "hint" }, html("code", {}, `${name} = ${formula} = ${binding.at(size)}`)),
   );
+  const pool = data.pool && html("p", { class: "hint" }, POOL_NOTE);
   const cautions = [...binding.advice.map((rule) => rule.reason), ...(moved ? data.caveats : [])];
-  return [ties, cautions.map((text) => html("p", { class: "notice" }, text))];
+  return [ties, pool, cautions.map((text) => html("p", { class: "notice" }, text))];
 }
 
 function repairs(model, controls) {

@@ -4,7 +4,11 @@ const PAGE_ROWS = 15;
 
 function tableRow(columns, cells) {
   const kind = (column) => (column.number ? "number" : column.plain ? "plain" : null);
-  return html("tr", {}, cells.map((cell, at) => html("td", { class: kind(columns[at]) }, cell)));
+  return html(
+    "tr",
+    {},
+    cells.map((cell, at) => html("td", { class: kind(columns[at]) }, cell)),
+  );
 }
 
 function headCell(column, content = column.label) {
@@ -17,8 +21,20 @@ function scrolling(label, table) {
 }
 
 function plainTable(label, columns, rows) {
-  const head = html("thead", {}, html("tr", {}, columns.map((column) => headCell(column))));
-  const body = html("tbody", {}, rows.map((cells) => tableRow(columns, cells)));
+  const head = html(
+    "thead",
+    {},
+    html(
+      "tr",
+      {},
+      columns.map((column) => headCell(column)),
+    ),
+  );
+  const body = html(
+    "tbody",
+    {},
+    rows.map((cells) => tableRow(columns, cells)),
+  );
   return scrolling(label, html("table", {}, head, body));
 }
 
@@ -78,7 +94,10 @@ class PagedTable {
     const from = this.page * PAGE_ROWS;
     const shown = this.rows.slice(from, from + PAGE_ROWS);
     const cells = (row) => this.columns.map((column) => column.cell(row));
-    fill(this.body, shown.map((row) => tableRow(this.columns, cells(row))));
+    fill(
+      this.body,
+      shown.map((row) => tableRow(this.columns, cells(row))),
+    );
     const range = `${grouped(from + 1)} to ${grouped(from + shown.length)}`;
     const all = plural(this.rows.length, this.noun);
     this.status.textContent = shown.length ? `${range} of ${all}` : `No ${this.noun} matches.`;

@@ -43,7 +43,9 @@ views.tensors = (root, model) => {
   });
   return () => {
     ({ run } = model.shown);
-    bytes = run.tensors.types.map((kind) => (kind.bytes === null ? -1n : model.binding.at(kind.bytes)));
+    bytes = run.tensors.types.map((kind) =>
+      kind.bytes === null ? -1n : model.binding.at(kind.bytes),
+    );
     stage.textContent = model.onStage;
     table.show(run.tensors.name.length, (row) => !select.value || role(row) === select.value);
   };

@@ -32,7 +32,10 @@ class Timeline {
     const toolbar = [
       html("label", {}, this.zeroBox, "Axis from zero"),
       this.axisNote,
-      zoomButtons((factor) => this.zoom(factor), () => this.zoom(Infinity)),
+      zoomButtons(
+        (factor) => this.zoom(factor),
+        () => this.zoom(Infinity),
+      ),
     ];
     const hint =
       "Point at a step, or click to keep it. " +
@@ -65,7 +68,7 @@ class Timeline {
     return this.pointed ?? this.pinned ?? this.usage.peakStep;
   }
 
-  /** Where a pixel holds many steps, it stands for the one that is drawn. */
+  /** Where a column holds many steps, it stands for the one that is drawn. */
   stepAt(event) {
     const [x] = this.frame.valuesAt(event, this.chart);
     return (this.columns.find((column) => x < column.to) ?? this.columns.at(-1)).step;
@@ -104,8 +107,7 @@ class Timeline {
     const { total, peak } = this.usage;
     const lowest = total.reduce(smaller);
     this.zeroBox.checked = this.fromZero ?? (lowest * 10n < peak * 8n || lowest === peak);
-    const floor = this.zeroBox.checked ? 0n : larger(lowest - (peak - lowest) / 4n - 1n, 0n);
-    this.axisNote.textContent = floor ? `It starts at ${formatSize(floor)}.` : "";
+    const floor = this.zeroBox.checked ? 0n : floorUnder(lowest, peak);
     return floor;
   }
 
@@ -120,15 +122,25 @@ class Timeline {
     const range = [Number(low), ceilingFor(low, this.usage.peak, model.budget)];
     const width = this.chart.clientWidth;
     const frame = (this.frame = new Frame(width, width < 560 ? 270 : 310, this.window, range, 38));
-    this.columns = frame.columns(this.usage.total);
+    this.columns = frame.columns(this.usage.total, 2);
+    this.axisNote.textContent = this.scaleNote(low);
     this.cursor = frame.upright(0, "cursor");
     const peakIsLeft = frame.x(this.usage.peakStep) < (frame.box.left + frame.box.right) / 2;
     const side = peakIsLeft ? "end" : "start";
-    const budget = model.budget !== null && frame.level(model.budget, model.data.budget.text, "limit", side);
+    const budget =
+      model.budget !== null && frame.level(model.budget, model.data.budget.text, "limit", side);
     const marks = [this.phases(), budget, this.cursor, this.peakMark(peakIsLeft)];
     fill(this.chart, frame.draw(frame.yAxis(), this.bands(), frame.stepAxis(0.5), marks));
     this.chart.setAttribute("aria-valuemax", this.usage.run.stepCount - 1);
     this.drawStep();
+  }
+
+  scaleNote(floor) {
+    const steps = Math.round((this.frame.right - this.frame.left) / this.columns.length);
+    const start = floor ? `It starts at ${formatSize(floor)}. ` : "";
+    return (
+      start + (steps > 1 ? `Each column is the highest of about ${grouped(steps)} steps.` : "")
+    );
   }
 
   bands() {
@@ -183,9 +195,20 @@ class Timeline {
     this.chart.setAttribute("aria-valuetext", `${title}${formatSize(total)}, ${op} ${name}`);
     fill(
       this.alive,
-      html("h3", {}, title, sizeElement(total), " ", html("code", { title: name }, `${op} ${name}`)),
+      html(
+        "h3",
+        {},
+        title,
+        sizeElement(total),
+        " ",
+        html("code", { title: name }, `${op} ${name}`),
+      ),
       legend(usage.partsAt(step)),
-      html("ol", { "aria-label": "The largest buffers alive" }, aliveRows(usage, step)),
+      html(
+        "ol",
+        { "aria-label": "The largest buffers alive, of those that are not resident" },
+        aliveRows(usage, step),
+      ),
     );
   }
 }
@@ -199,7 +222,9 @@ function aliveRows(usage, step) {
     const tensor = run.occupant(buffer, step);
     const type = tensor === undefined ? null : run.typeOf(tensor);
     const [name, module] = [run.bufferName(buffer, step), run.bufferModule(buffer)];
-    const label = [module.split(".")[0], "/"].some((start) => name.startsWith(start)) ? name : `${module}: ${name}`;
+    const label = [module.split(".")[0], "/"].some((start) => name.startsWith(start))
+      ? name
+      : `${module}: ${name}`;
     return html(
       "li",
       {},
@@ -210,6 +235,6 @@ function aliveRows(usage, step) {
     );
   });
   const rest = moving.slice(ALIVE_ROWS).map((buffer) => usage.bytesOf(buffer));
-  const more = html("span", { class: "note" }, `${grouped(rest.length)} more that come and go`);
+  const more = html("span", { class: "note" }, `${grouped(rest.length)} more`);
   return [rows, rest.length && html("li", {}, sizeElement(sumOf(rest)), html("span"), more)];
 }

@@ -3,6 +3,7 @@
 const MOST_TILES = 130;
 const TILE_HEADER = 22;
 const TILE_LEVELS = 3;
+const SUBJECTS = { peak: "The peak", moving: "Not resident at the peak", saved: "Saved" };
 
 views.treemap = (root, model) => {
   const treemap = new Treemap(root, model);
@@ -49,7 +50,11 @@ class Group {
     children.sort((a, b) => compare(b.bytes, a.bytes));
     if (children.length <= MOST_TILES) return children;
     const rest = children.splice(MOST_TILES - 1);
-    const others = new Group(`${grouped(rest.length)} more`, rest.flatMap((g) => g.items), this.depth);
+    const others = new Group(
+      `${grouped(rest.length)} more`,
+      rest.flatMap((g) => g.items),
+      this.depth,
+    );
     return [...children, Object.assign(others, { isRest: true })];
   }
 
@@ -100,10 +105,20 @@ function nextRow(weights, side, length, total) {
     return Math.max(...ratios.map((ratio) => Math.max(ratio, 1 / ratio)));
   };
   let count = 1;
-  while (count < weights.length && worst(weights.slice(0, count + 1)) <= worst(weights.slice(0, count))) {
+  while (
+    count < weights.length &&
+    worst(weights.slice(0, count + 1)) <= worst(weights.slice(0, count))
+  ) {
     count += 1;
   }
   return weights.slice(0, count);
+}
+
+/** A size is shown whole or not at all, since part of a number reads as another number. */
+function tileLines(name, size, width, isOneLine) {
+  const holds = (text) => 6.8 * text.length + 16 <= width;
+  if (!isOneLine) return holds(size.textContent) ? [name, size] : [name];
+  return holds(`${name} ${size.textContent}`) ? [[name, " ", size]] : [name];
 }
 
 class Treemap {
@@ -113,7 +128,9 @@ class Treemap {
       Object.assign(this, { [name]: value, trail: [] });
       this.draw();
     };
-    const subjects = { peak: "At the peak", saved: "Saved for backward" };
+    const { saved } = model.runs[0];
+    const second = saved ? { saved: "Saved for backward" } : { moving: "Without what is resident" };
+    const subjects = { peak: "At the peak", ...second };
     const groupings = { part: "Layers together", layer: "Each layer" };
     const hasLayers = model.runs.some((run) => run.modules.some((m) => /[./]\d+([./]|$)/.test(m)));
     this.nav = html("nav", { class: "trail", "aria-label": "Where in the treemap" });
@@ -122,11 +139,15 @@ class Treemap {
     const toolbar = [
       this.nav,
       html("span", { class: "end" }),
-      model.runs[0].saved && choice("What to show", subjects, set("subject")),
+      choice("What to show", subjects, set("subject")),
       hasLayers && choice("Grouping", groupings, set("grouping")),
     ];
     const hint = "Click a box, or press Enter on it, to look inside. Escape goes back.";
-    root.append(html("div", { class: "toolbar" }, toolbar), this.map, html("p", { class: "hint" }, hint));
+    root.append(
+      html("div", { class: "toolbar" }, toolbar),
+      this.map,
+      html("p", { class: "hint" }, hint),
+    );
   }
 
   items() {
@@ -138,10 +159,11 @@ class Treemap {
       category: run.category(buffer),
       bytes: usage.bytesOf(buffer),
     });
+    const counts = (buffer) => this.subject === "peak" || !run.resident.has(buffer);
     const items =
       this.subject === "saved"
         ? usage.saved.items.map((item) => ({ ...item, category: "activations" }))
-        : run.aliveAt(peakStep).map(atPeak);
+        : run.aliveAt(peakStep).filter(counts).map(atPeak);
     for (const item of items) {
       const { label } = CATEGORIES[item.category];
       item.path = [label, ...modulePath(item.module, this.grouping === "layer")];
@@ -157,10 +179,12 @@ class Treemap {
 
   /** The groups from the top to the one that is open, as far as they exist at these values. */
   opened() {
-    const name = `${this.subject === "saved" ? "Saved" : "The peak"}${this.model.onStage}`;
+    const name = `${SUBJECTS[this.subject]}${this.model.onStage}`;
     const groups = [new Group(name, this.items(), this.subject === "saved" ? 1 : 0)];
     for (const step of this.trail) {
-      const next = groups.at(-1).children.find((child) => child.name === step && child.depth !== null);
+      const next = groups
+        .at(-1)
+        .children.find((child) => child.name === step && child.depth !== null);
       if (!next) break;
       groups.push(next);
     }
@@ -171,24 +195,40 @@ class Treemap {
   draw() {
     const groups = this.opened();
     const current = groups.at(-1);
-    const above = groups.slice(0, -1).map((group, depth) => [
-      button(group.name, () => this.open(this.trail.slice(0, depth))),
-      html("span", { "aria-hidden": true }, "›"),
-    ]);
-    const here = html("span", { "aria-current": true }, `${current.name}: `, sizeElement(current.bytes));
+    const above = groups
+      .slice(0, -1)
+      .map((group, depth) => [
+        button(group.name, () => this.open(this.trail.slice(0, depth))),
+        html("span", { "aria-hidden": true }, "›"),
+      ]);
+    const here = html(
+      "span",
+      { "aria-current": true },
+      `${current.name}: `,
+      sizeElement(current.bytes),
+    );
     fill(this.nav, above, here);
     const box = { x: 0, y: 0, width: this.map.clientWidth, height: this.map.clientHeight };
     fill(this.map, this.tiles(current, box, this.trail, 1));
   }
 
   tiles(group, box, trail, level) {
-    const boxes = squarified(group.children.map((child) => Number(child.bytes)), box);
+    const boxes = squarified(
+      group.children.map((child) => Number(child.bytes)),
+      box,
+    );
     return group.children.flatMap((child, index) => {
       const { x, y, width, height } = boxes[index];
       const path = child.depth === null ? trail : [...trail, child.name];
       const hasRoom = level < TILE_LEVELS && width > 70 && height > 2.6 * TILE_HEADER;
-      const isSplit = hasRoom && !child.isRest && child.children.length > 0 && child.items.length > 1;
-      const inner = { x: x + 4, y: y + TILE_HEADER, width: width - 8, height: height - TILE_HEADER - 4 };
+      const isSplit =
+        hasRoom && !child.isRest && child.children.length > 0 && child.items.length > 1;
+      const inner = {
+        x: x + 4,
+        y: y + TILE_HEADER,
+        width: width - 8,
+        height: height - TILE_HEADER - 4,
+      };
       if (level > 1 && Math.min(width, height) < 2) return [];
       const tile = this.tile(child, boxes[index], path, level, isSplit);
       return [tile, ...(isSplit ? this.tiles(child, inner, path, level + 1) : [])];
@@ -199,10 +239,10 @@ class Treemap {
   tile(group, { x, y, width, height }, path, level, isSplit) {
     const { fill: tint } = CATEGORIES[group.category];
     const label = `${group.name}: ${formatSize(group.bytes)}`;
-    const isTiny = width < 40 || height < 19;
+    const isTiny = width < 48 || height < 19;
     const size = sizeElement(group.bytes);
     size.removeAttribute("title");
-    const lines = isSplit || height < 38 ? [[group.name, " ", size]] : [group.name, size];
+    const lines = tileLines(group.name, size, width, isSplit || height < 38);
     const depth = level === 1 ? "top" : level === TILE_LEVELS ? "inner leaf" : "inner";
     const attributes = {
       class: `tile ${depth}${isTiny ? " tiny" : ""}`,

@@ -21,7 +21,7 @@ def arena_page(asked: Arena) -> Page:
     if plan and plan.dims:
         at = f"{text.dims_text(plan.dims)}. Offsets hold at no others, so there are no sliders."
         assumptions.insert(0, ("Dimensions", at))
-    lead = "Each rectangle is a buffer: as wide as it lives, and as high as it is large."
+    lead = "A buffer is as wide as its life and as high as its size. Shades mean nothing."
     views = [Section("The arena", lead, view="arena"), Section("Buffers", view="buffers")]
     return Page(
         "pack",

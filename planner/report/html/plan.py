@@ -89,15 +89,19 @@ def planned_figure(key: str, label: str, value: int | str | None, note: str = ""
 
 
 def plan_json(
-    plan: Plan, sizes: Sizes, runs: Sequence[Json], remark: str = "", moved: Sequence[str] = ()
+    plan: Plan, sizes: Sizes, runs: Sequence[Json], remark: str = "", kept: Sequence[str] = ()
 ) -> Json:
-    """`remark` is about the values that were planned, and `moved` is said at any others."""
-    budget, caveats = plan._budget, list(moved)
+    """`remark` is about the values that were planned.
+
+    `kept` tells of choices that were made for those values, and that the page cannot make again.
+    """
+    budget, caveats = plan._budget, list(kept)
     if plan.order in SIZED_ORDERS:
         caveats.append(
             f"The {plan.order} order was chosen at {text.dims_text(sizes.free)}, and is kept "
             "here. Another may need less at these values."
         )
+    is_revisable = bool(caveats)
     if sizes.accuracy != "exact":
         caveats.append("Planning again at these values may give a tighter bound.")
     return {
@@ -106,6 +110,7 @@ def plan_json(
         "budget": budget and {"bytes": str(budget.size), "text": text.budget_text(budget)},
         "remark": text.printable(remark),
         "caveats": caveats,
+        "revisable": is_revisable,
         "sizes": sizes.to_json(),
     }
 

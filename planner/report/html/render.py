@@ -14,7 +14,7 @@ from liverange.report.html.page import Bytes, Code, Json, Mark, Page
 from liverange.report.text import printable
 from liverange.units import format_size
 
-_STYLES = ("page.css", "views.css", "lanes.css")
+_STYLES = ("page.css", "controls.css", "views.css", "lanes.css")
 # They run as one module, in this order, and each may use what those before it define.
 _SCRIPTS = (
     *("dom", "sizes", "run", "model", "chart", "table", "answer", "sliders", "timeline"),

@@ -33,7 +33,7 @@ def serving_page(asked: ServingPlan) -> Page:
         assumptions=common.assumptions(plan, settings_text(plan)),
         notes=lasting_notes(plan, sizes, run.model),
         sections=[
-            *_budget_sections(plan, sizes),
+            *_budget_sections(plan),
             *([Section("Pipeline stages", view="stages")] if len(stages) > 1 else []),
             Section("Memory over the worst prefill step", view="timeline"),
             common.TREEMAP,
@@ -89,17 +89,12 @@ def _pool_json(plan: ServingPlan, sizes: Sizes) -> Json:
     return {"pool": {"text": f"The pool holds {holds}.", "stages": stages}}
 
 
-def _budget_sections(plan: ServingPlan, sizes: Sizes) -> list[Section]:
+def _budget_sections(plan: ServingPlan) -> list[Section]:
     if plan._budget is None:
         lead = "Add --device or --budget for a bar for each precision, and the longest sequences."
         return [Section("What fits", lead)]
-    fixed = "The lines hold at any batch and seq. Only the marker follows the sliders."
-    frontier = Section(
-        "The longest sequences that fit",
-        "Everything on or under a line fits.",
-        view="frontier",
-        fixed=fixed if sizes.sliders else "",
-    )
+    marked = "The longest that fit at each power of two, and a ring at the batch and seq above."
+    frontier = Section("Batch against sequence length", marked, view="frontier")
     lead = "The fullest device's peak, with a cache for exactly these sequences."
     return [
         Section("By precision", lead, view="precisions"),

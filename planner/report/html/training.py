@@ -24,11 +24,11 @@ def training_page(asked: TrainingPlan) -> Page:
     limit_context(sizes, run.model)
     stages = [_stage_json(*pair, sizes) for pair in zip(plan._stages, plan.stages)]
     trained = f", {plan.trained_parameters:,} trained" if run.setup.lora else ""
-    kept = (
+    choice = (
         f"What to recompute was chosen at {text.dims_text(sizes.free)}, and is kept here. "
         "--recompute auto would choose again at these values."
     )
-    moved = [kept] if run.setup.recompute == "auto" else []
+    kept = [choice] if run.setup.recompute == "auto" else []
     return Page(
         "train",
         plan.graph.name,
@@ -45,7 +45,7 @@ def training_page(asked: TrainingPlan) -> Page:
             *common.sweep_section(asked, sizes),
             common.TENSORS,
         ],
-        data=common.plan_json(plan, sizes, stages, common.largest_remark(asked), moved),
+        data=common.plan_json(plan, sizes, stages, common.largest_remark(asked), kept),
     )
 
 
