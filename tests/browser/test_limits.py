@@ -61,6 +61,20 @@ def test_context_limits(show):
     assert "context limit" not in rotary.text("#answer, #sliders")
 
 
+def test_a_sequence_is_no_shorter_than_its_new_tokens(show):
+    report = show(lr.serve(LLAMA, batch=1, seq=64, dims={"new_tokens": 16}))
+    report.set(seq=16)
+    assert report.figure("peak_bytes") == lr.serve(LLAMA, batch=1, seq=16).peak_bytes
+    report.set(seq=15)
+    assert report.figure("peak_bytes") is None
+
+
+def test_notes_that_depend_on_the_sizes_say_so(show):
+    report = show(lr.serve(LLAMA, batch=1, seq=64, kernels="vllm"))
+    report.set(batch=5000)
+    assert "The notes are for batch=1, seq=64." in report.text("#sliders")
+
+
 def test_open_dimensions_start_from_values_that_the_page_names(show):
     report = show(lr.plan(pages.branches()))
     assert "The page starts from batch=1." in report.text("#sliders")

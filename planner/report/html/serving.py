@@ -1,6 +1,7 @@
 """The page of `serve`."""
 
 from liverange.analysis.usage import Usage
+from liverange.ir.dims import minimum, symbol
 from liverange.ir.tensors import Role
 from liverange.report import text
 from liverange.report.html import plan as common
@@ -26,6 +27,12 @@ def serving_page(asked: ServingPlan) -> Page:
     sizes = _sizes(plan, start)
     stages = [_stage_json(plan, index, sizes) for index in range(len(plan._usages))]
     views = {**_precisions_json(plan, sizes), **_frontier_json(plan), **_pool_json(plan, sizes)}
+    data = common.plan_json(plan, sizes, stages, common.largest_remark(asked))
+    if run.setup.kernels == "vllm" or any(run.model.windows):
+        data["caveats"].append(
+            f"The notes are for {text.dims_text(sizes.free)}. Planning at these values may add "
+            "others, on sliding windows or on vLLM's limits."
+        )
     return Page(
         "serve",
         plan.graph.name,
@@ -40,11 +47,7 @@ def serving_page(asked: ServingPlan) -> Page:
             *common.sweep_section(asked, sizes),
             common.TENSORS,
         ],
-        data={
-            **views,
-            "overhead": str(plan.overhead_bytes),
-            **common.plan_json(plan, sizes, stages, common.largest_remark(asked)),
-        },
+        data={**views, **data, "overhead": str(plan.overhead_bytes)},
     )
 
 
@@ -56,6 +59,9 @@ def _sizes(plan: ServingPlan, start: dict[str, int]) -> Sizes:
     if plan._run.setup.utilization and any({"batch", "seq"} & symbols.keys() for symbols in pooled):
         sizes.frozen = _POOL_MOVES
     limit_context(sizes, plan._run.model)
+    if sizes.sliders and "new_tokens" in bindings[0].values:
+        room = symbol("seq") - symbol("new_tokens")
+        sizes.require([minimum(room, 0)], "seq counts the new tokens too, so it cannot be fewer")
     return sizes
 
 
