@@ -30,7 +30,7 @@ class LimitError(LiverangeError):
 
 def unknown_name(kind: str, name: str, valid: Iterable[str]) -> UsageError:
     """The error for a misspelt name, with the nearest valid ones."""
-    names = list(valid)
+    name, names = str(name), list(valid)
     folded = {candidate.lower(): candidate for candidate in names}
     near = [folded[match] for match in get_close_matches(name.lower(), folded, n=3, cutoff=0.6)]
     near = near or [original for low, original in folded.items() if name.lower() in low][:5]

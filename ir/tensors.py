@@ -53,6 +53,10 @@ class TensorType:
     def __hash__(self) -> int:
         return self._hash
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without the cached hash, which differs in another process."""
+        return TensorType, (self.dtype, self.known_shape, self.value, self.members)
+
     @cached_property
     def _hash(self) -> int:
         return hash((self.dtype, self.known_shape, self.value, self.members))

@@ -98,6 +98,10 @@ class Comparison(HtmlReport):
         return self._base.dims
 
     @property
+    def unbound_dims(self) -> list[str]:
+        return self._base.unbound_dims
+
+    @property
     def accuracy(self) -> Accuracy:
         return self._base.accuracy
 
@@ -159,6 +163,15 @@ class Comparison(HtmlReport):
         return self.best._step(self._search.order.index(self._search.floor_task))
 
     @property
+    def best_order(self) -> list[str] | None:
+        """The nodes' names, as `plan` takes them for its `order`."""
+        return [node.name for node in self.best._usage.lifetimes.steps] if self.best else None
+
+    @property
+    def budget_bytes(self) -> int | None:
+        return self._base.budget_bytes
+
+    @property
     def fits(self) -> bool | None:
         """Whether the best order fits the budget."""
         return (self.best or self._base).fits
@@ -182,12 +195,12 @@ class Comparison(HtmlReport):
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON of this comparison."""
-        base, best = self._base, self.best
+        has_budget = self.budget_bytes is not None
         return {
             "format": self.format,
             "target": self.target,
             "dims": self.dims,
-            "unbound_dims": base.unbound_dims,
+            "unbound_dims": self.unbound_dims,
             "accuracy": self.accuracy,
             "baseline": self.baseline,
             "schedules": self.schedules,
@@ -198,9 +211,9 @@ class Comparison(HtmlReport):
             "lower_bound_bytes": self.lower_bound_bytes,
             "optimal": self.optimal,
             "floor_step": _step_dict(self.floor_step),
-            **({"budget_bytes": base.budget_bytes, "fits": self.fits} if base._budget else {}),
+            **({"budget_bytes": self.budget_bytes, "fits": self.fits} if has_budget else {}),
             "warnings": self.warnings,
-            "best_order": best and [node.name for node in best._usage.lifetimes.steps],
+            "best_order": self.best_order,
         }
 
     def write_csv(self, path: PathLike) -> None:

@@ -1,7 +1,7 @@
 """Any model that liverange reads, as a graph."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from liverange.ir.errors import UsageError
@@ -22,6 +22,7 @@ def load(model: Model, *, inputs: Inputs | None = None, set: Overrides | None = 
 
     `inputs` gives whole shapes for inputs of an ONNX model. `set` overrides keys of a config.
     """
+    _check_inputs({} if inputs is None else inputs)
     if _is_config(model):
         model = _transformer(model, set)
     elif set:
@@ -44,6 +45,14 @@ def load(model: Model, *, inputs: Inputs | None = None, set: Overrides | None = 
 def model_name(graph: Graph) -> str:
     path = graph.origin and graph.origin.path
     return os.path.basename(path) if path else graph.name
+
+
+def _check_inputs(inputs: object) -> None:
+    if not isinstance(inputs, Mapping) or not all(
+        isinstance(shape, Collection) and getattr(shape, "ndim", 1) == 1
+        for shape in inputs.values()
+    ):
+        raise UsageError('inputs takes a shape for each name, as in inputs={"x": [2, 3]}.')
 
 
 def _is_config(model: Model) -> bool:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from liverange import buffer_lists
-from liverange.analysis.analyzer import DEFAULT_TIME_LIMIT
+from liverange.analysis.analyzer import DEFAULT_TIME_LIMIT, check_time_limit
 from liverange.analysis.binding import Accuracy, Dims
 from liverange.analysis.orders import Order
 from liverange.analysis.target import PLAIN, Target, find_target
@@ -53,8 +53,7 @@ def pack(
     within `capacity`, and within what the weights leave of a `budget` or a `device`.
     `save` is as `Arena.save`, with the path checked before the search starts.
     """
-    if not time_limit >= 0:
-        raise UsageError(f"the time limit must be 0 seconds or more, not {time_limit}.")
+    check_time_limit(time_limit)
     room = _Room(None if capacity is None else parse_size(capacity), find_budget(budget, device))
     if save is not None:
         _check_destination(save, model)
@@ -74,7 +73,7 @@ def pack(
     else:
         start = time.monotonic()
         contents = _of_plan(plan(model, **settings, align=align, time_limit=time_limit / 2))
-        if order == "best":  # The two searches share the time.
+        if contents.plan and contents.plan.order == "best":  # The two searches share the time.
             time_limit -= min(time.monotonic() - start, time_limit / 2)
     if save is not None:
         contents.require_sizes()

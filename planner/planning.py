@@ -2,13 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 from liverange.analysis.analyzer import DEFAULT_TIME_LIMIT, Analyzer
-from liverange.analysis.binding import Dims
-from liverange.analysis.fit import largest_fitting
+from liverange.analysis.binding import Dims, expect_dims
+from liverange.analysis.fit import blocking_rule, largest_fitting
 from liverange.analysis.orders import Order
 from liverange.analysis.target import Target, find_target
 from liverange.devices import Budget, find_budget
@@ -58,6 +58,13 @@ def order_name(analyzer: Analyzer) -> str:
     return analyzer.order if isinstance(analyzer.order, str) else "given"
 
 
+def _is_sweep(given: object) -> bool:
+    return isinstance(given, Mapping) and all(
+        isinstance(values, Collection) and not isinstance(values, str | bytes)
+        for values in given.values()
+    )
+
+
 @dataclass(frozen=True)
 class Question:
     """What a user asks about the dimensions."""
@@ -68,6 +75,11 @@ class Question:
     sweep: Sweep | None = None
 
     def __post_init__(self) -> None:
+        expect_dims(self.dims)
+        if not isinstance(self.max, str | None):
+            raise UsageError(f'max cannot be {self.max!r}. Name one dimension, as in max="batch".')
+        if self.sweep is not None and not _is_sweep(self.sweep):
+            raise UsageError('a sweep needs a list for each name, as in sweep={"batch": [1, 2]}.')
         if self.max is not None and self.budget is None:
             raise UsageError("--max needs something to fit in. Add --budget SIZE or --device NAME.")
         if self.max in (self.sweep or {}):
@@ -88,7 +100,8 @@ class Question:
         if not rows:
             raise UsageError("the sweep has no values. Write it as --sweep batch=1,2,4.")
         sized = analyzers[0].order in ("greedy", "best")  # Those orders need every dimension.
-        result = plan_at(rows[-1].dims if sized else self.dims)
+        borrows = sized and analyzers[0].binding(self.dims).open
+        result = plan_at(rows[-1].dims if borrows else self.dims)
         result.sweep = rows
         return result
 
@@ -106,4 +119,10 @@ class Question:
                 raise
             result = plan_at(dims)  # There is no largest value, and the shapes do not allow 1.
         result.max = Largest(self.max, value)
+        beyond = {**dims, self.max: (value or 0) + 1}
+        if value and (rule := blocking_rule(analyzers, beyond, self.budget.size)):
+            result._notes.append(
+                f"{self.max}={value + 1:,} would fit, but node {rule.node.name!r} "
+                f"({rule.node.op.name}) does not allow it: {rule.reason}."
+            )
         return result

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from liverange.ir.dims import Dim, product
 from liverange.ir.graph import Node
-from liverange.ir.ops.base import Context, Op
+from liverange.ir.ops.base import Context, Op, variant
 from liverange.ir.tensors import TensorType
 
 Subscripts = tuple[str | int, ...]
@@ -72,4 +72,4 @@ AnyFunction = TypeVar("AnyFunction", bound=Function)
 @cache
 def named(family: type[AnyFunction], name: str) -> type[AnyFunction]:
     """The operator of a family that reports show under this name."""
-    return type(name, (family,), {})
+    return variant(name, (family,))

@@ -109,7 +109,8 @@ class Dimensions:
             sizes = [self._input_size(name, axis, dim) for axis, dim in enumerate(stated)]
         elif _innermost(value.type).elem_type:
             self.warnings.append(
-                f"input {name!r} declares no shape. Give it with --input {name}=2x3x224x224."
+                f"input {name!r} declares no shape, so it is not counted. "
+                f"Give it with --input {name}=2x3x224x224."
             )
         return read_type(value.type, sizes, lambda: self._unnamed(name, "length"))
 

@@ -11,7 +11,7 @@ from liverange.ir.dims import Dim, symbols_of
 from liverange.ir.dtypes import ONNX_DTYPES
 from liverange.ir.errors import ShapeError
 from liverange.ir.graph import Graph
-from liverange.ir.ops.base import Conflict, Context, Op
+from liverange.ir.ops.base import Conflict, Context, Op, variant
 from liverange.ir.tensors import TensorType
 
 if TYPE_CHECKING:
@@ -109,13 +109,12 @@ def op_class(name: str, domain: str, opset: int) -> type[Op]:
     """The class for an operator that has no rule."""
     import onnx
 
-    members: dict[str, Any] = {"name": name, "domain": domain}
     try:
         schema = onnx.defs.get_schema(name, opset, domain)
     except (onnx.defs.SchemaError, TypeError):
-        return type("UnknownOp", (UnknownOp,), members)
+        return variant("UnknownOp", (UnknownOp,), name=name, domain=domain)
     is_random = "seed" in schema.attributes
-    return type("StandardOp", (StandardOp,), members | {"schema": schema, "random": is_random})
+    return variant(name, (StandardOp,), domain=domain, schema=schema, random=is_random)
 
 
 def _output_types(graph: Graph) -> Types:

@@ -51,6 +51,9 @@ _SUFFIXES = {
     ".data": _WEIGHTS,
     ".pb": "another protobuf message, such as a TensorFlow graph. Convert that with tf2onnx.",
     ".mlmodel": "a Core ML model. Export the original model to ONNX.",
+    ".csv": "a table. `liverange pack` reads a table of buffers.",
+    ".toml": "a TOML file. `liverange phases` reads a file of phases.",
+    ".py": "a Python program. Export its model to ONNX, and give that file.",
     ".engine": "a TensorRT engine. Give the .onnx file that it was built from.",
 }
 

@@ -253,6 +253,10 @@ class Subgraph:
     captures: Mapping[str, Tensor | None]
     builds: int = 0
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Its node has the bodies that it built, so a pickle need not hold the whole importer."""
+        return str, (self.name,)
+
     @property
     def can_repeat(self) -> bool:
         return self.caller.model.can_repeat

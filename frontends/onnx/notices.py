@@ -18,9 +18,15 @@ def import_warnings(model: ModelContext) -> Iterator[str]:
         if is_sized:
             yield f"{start} its outputs have the shapes that the file declares."
         elif model.trusts_declared:
-            yield f"{start} it has no rule, and the file does not declare its size."
+            yield (
+                f"{start} it has no rule, and the file does not declare its size, so the figures "
+                "are lower bounds. Declare it in value_info, or register a rule."
+            )
         else:
-            yield f"{start} the declared shapes are stale. Correct them, or register a rule."
+            yield (
+                f"{start} the declared shapes are stale, so the figures are lower bounds. "
+                "Correct them, or register a rule."
+            )
     if model.stale and not model.dimensions.overridden:
         name, shapes = next(iter(model.stale.items()))
         more = f", and {len(model.stale) - 1:,} more" if len(model.stale) > 1 else ""

@@ -114,6 +114,8 @@ def _read_text_form(path: Path) -> onnx.ModelProto:
     start = text[comments.end() if comments else 0 :][:100]
     if not start:
         raise FileError(f"{path} is empty. {_AGAIN}")
+    if re.match(r"einsum\s+\d", start):
+        raise FileError(f"{path} is an einsum graph. End its name in .einsum.")
     _refuse_deep_brackets(text)
     model = onnx.ModelProto()
     try:
@@ -127,6 +129,8 @@ def _read_text_form(path: Path) -> onnx.ModelProto:
             form = "ONNX's textual syntax"
             model = onnx.parser.parse_model(text)
     except Exception as error:  # The three parsers share no narrower class, least of all C++'s.
+        if foreign.by_suffix(path):
+            raise _not_a_model(path, "") from None
         raise FileError(
             f"{path} is text, but does not parse as {form}: {_brief(error)}. "
             "Correct it, or give the binary .onnx file."

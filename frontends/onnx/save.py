@@ -44,6 +44,8 @@ def check_destination(origin: OnnxOrigin, path: PathLike) -> DataFiles:
         raise FileError(f"cannot write {path}: there is no folder {path.parent}. Create it first.")
     if path.suffix.lower() in _TEXT_SUFFIXES:
         raise UsageError(f"{path} names a text form, and models are saved as binary. Use .onnx.")
+    if path.suffix.lower() in (".csv", ".h", ".html"):
+        raise UsageError(f"{path} would hold an ONNX model. Use .onnx, or --csv for the table.")
     return DataFiles(origin.model, origin.path, path)
 
 

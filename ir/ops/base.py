@@ -71,6 +71,10 @@ class Op:
     def __hash__(self) -> int:
         return self._hash
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle finds a class by its name, which fails for one made by `variant`."""
+        return _restored, (vars(type(self)).get("_recipe", type(self)), self.opset, self.attrs)
+
     def infer(self, ctx: Context, /, *inputs: Any, **_: Any) -> Inferred:
         """The outputs' types from the inputs', which are None where omitted.
 
@@ -106,6 +110,28 @@ class Op:
     def sizes(self, attribute: str, given: TensorType | None) -> tuple[Dim | None, ...] | None:
         """The same for sizes, which may be symbolic or not known."""
         return given.sizes() if given is not None else self.attrs.get(attribute)
+
+
+def variant(name: str, bases: tuple[type[Op], ...], /, **members: Any) -> type[Any]:
+    """A class of operators made at run time. A pickle keeps its bases and its plain members."""
+    plain = tuple(item for item in members.items() if isinstance(item[1], str | bool))
+    recipe = (name, tuple(vars(base).get("_recipe", base) for base in bases), plain)
+    return type(name, bases, {**members, "_recipe": recipe})
+
+
+@cache
+def _class_of(recipe: Any) -> type[Op]:
+    if isinstance(recipe, type):
+        return recipe
+    name, bases, members = recipe
+    return variant(name, tuple(map(_class_of, bases)), **dict(members))
+
+
+def _restored(recipe: Any, opset: int, attrs: dict[str, Any]) -> Op:
+    rule = _class_of(recipe)
+    op = rule.__new__(rule)
+    Op.__init__(op, opset, **attrs)
+    return op
 
 
 class Backward(Protocol):
@@ -257,7 +283,7 @@ def register(*names: str, domain: str = "") -> Callable[[OpClass], OpClass]:
             cls.domain = domain
             _registry[domain, cls.name] = cls
         for name in names:
-            _registry[domain, name] = type(name, (cls,), {"domain": domain, "name": name})
+            _registry[domain, name] = variant(name, (cls,), domain=domain, name=name)
         return cls
 
     return decorate

@@ -11,7 +11,16 @@ from liverange.ir import dims, dtypes
 from liverange.ir.dims import Dim, Expr
 from liverange.ir.errors import ShapeError
 from liverange.ir.graph import Graph, Node
-from liverange.ir.ops.base import Conflict, Context, Inferred, Op, normal_axis, register, replaced
+from liverange.ir.ops.base import (
+    Conflict,
+    Context,
+    Inferred,
+    Op,
+    normal_axis,
+    register,
+    replaced,
+    variant,
+)
 from liverange.ir.ops.bodies import Body, Types, adopt, either, output_types, truth
 from liverange.ir.ops.trips import run_loop
 from liverange.ir.tensors import MAX_VALUES, TensorType, Undetermined
@@ -34,8 +43,9 @@ def ignoring_captures(rule: type[Op]) -> type[Op]:
     def infer(self: ControlFlow, ctx: Context, /, *inputs: Any) -> Inferred:
         return rule.infer(self, ctx, *self.own(inputs))
 
-    members = {"name": rule.name, "domain": rule.domain, "infer": infer}
-    return type(rule.__name__, (rule, ControlFlow), members)
+    return variant(
+        rule.__name__, (rule, ControlFlow), name=rule.name, domain=rule.domain, infer=infer
+    )
 
 
 @register()

@@ -1,18 +1,31 @@
 """One graph under one target, to be asked about at many dimensions."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from numbers import Real
 
-from liverange.analysis.binding import Binding, Dims, may_be_empty, resolve_dims, ties_in
+from liverange.analysis.binding import (
+    Binding,
+    Dims,
+    expect_dims,
+    may_be_empty,
+    resolve_dims,
+    ties_in,
+)
 from liverange.analysis.lifetimes import Lifetimes
-from liverange.analysis.orders import SIZED_ORDERS, Order, reordered
+from liverange.analysis.orders import SIZED_ORDERS, Order, read_order, reordered
 from liverange.analysis.storage import Storage
 from liverange.analysis.target import Target
 from liverange.analysis.usage import Usage
 from liverange.ir.dims import Dim
-from liverange.ir.errors import UsageError
+from liverange.ir.errors import UsageError, unknown_name
 from liverange.ir.graph import Graph
 
 DEFAULT_TIME_LIMIT = 10.0
+
+
+def check_time_limit(seconds: object) -> None:
+    if not isinstance(seconds, Real) or not float(seconds) >= 0:
+        raise UsageError(f"the time limit must be 0 seconds or more, not {seconds!r}.")
 
 
 class Analyzer:
@@ -25,28 +38,53 @@ class Analyzer:
         order: Order | None = None,
         time_limit: float = DEFAULT_TIME_LIMIT,
     ) -> None:
-        if not time_limit >= 0:
-            raise UsageError(f"the time limit must be 0 seconds or more, not {time_limit}.")
+        check_time_limit(time_limit)
         self.graph, self.target, self.time_limit = graph, target, time_limit
-        self.order = target.order if order is None else order
+        self.order = target.order if order is None else read_order(order)
         self._lifetimes: dict[Graph, Lifetimes] = {}
         self._emptied: dict[tuple[str, ...], Graph] = {}
+        self._searched: dict[frozenset[tuple[str, Dim]], tuple[str, ...]] = {}
+        """The best order found at each binding, by the nodes' names."""
+
+    def expect_dimensions(self, names: Iterable[str]) -> None:
+        origin, symbols = self.graph.origin, self.graph.symbols
+        for name in (name for name in names if name not in symbols):
+            error = unknown_name("dimension", name, symbols)
+            if origin and origin.inputs:
+                raise UsageError(f"{error} Those that --input has fixed cannot be set again.")
+            raise error
 
     def resolve(self, dims: Dims) -> dict[str, Dim]:
+        expect_dims(dims)
+        self.expect_dimensions(dims)
         return resolve_dims({**self.graph.dims, **dims}, self.graph.symbols)
 
     def binding(self, dims: Dims) -> Binding:
         values, ties = self.resolve(dims), ties_in(dims, self.graph.symbols)
         return Binding(self._graph_for(values), values, ties)
 
-    def usage(self, dims: Dims) -> Usage:
-        """Raises a `ShapeError` if the graph does not allow these dimensions."""
+    def usage(self, dims: Dims, effort: float = 1) -> Usage:
+        """Raises a `ShapeError` if the graph does not allow these dimensions.
+
+        A search for the best order gets the share `effort` of the time limit.
+        """
         binding = self.binding(dims)
         binding.check()
         usage = self._in_order(self._sharpened(binding))
-        if self.order in SIZED_ORDERS:
-            return Usage(reordered(usage, self.order, self.time_limit), usage.binding)
-        return usage
+        return self._by_sizes(usage, effort) if self.order in SIZED_ORDERS else usage
+
+    def _by_sizes(self, usage: Usage, effort: float) -> Usage:
+        """A search starts from the latest order, and from the one that these dimensions had.
+
+        It ends by the clock, so without them a size that was found to fit might not fit again.
+        """
+        index = {node.name: i for i, node in enumerate(usage.lifetimes.storage.nodes)}
+        key = frozenset(usage.binding.values.items())
+        earlier = (self._searched.get(key, ()), next(reversed(self._searched.values()), ()))
+        starts = [[index[n] for n in names] for names in earlier if index.keys() == set(names)]
+        lifetimes = reordered(usage, self.order, self.time_limit * effort, starts)
+        self._searched[key] = tuple(node.name for node in lifetimes.steps)
+        return Usage(lifetimes, usage.binding)
 
     def unchecked(self, dims: Dims) -> Usage:
         """A quick answer for a search: in the graph's order where ours depends on sizes."""

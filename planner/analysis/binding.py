@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Literal
 from weakref import WeakKeyDictionary
@@ -10,7 +11,7 @@ from weakref import WeakKeyDictionary
 from liverange.ir.dim_text import parse_dim
 from liverange.ir.dims import Dim, Expr, Substitution, minimum, symbol, symbols_of
 from liverange.ir.errors import ShapeError, UsageError, unknown_name
-from liverange.ir.graph import Constraint, Graph
+from liverange.ir.graph import Constraint, Graph, Node
 from liverange.ir.polynomial import Atom, from_atom, range_of
 from liverange.ir.proofs import never_negative
 from liverange.ir.tensors import Tensor, shape_text
@@ -20,6 +21,11 @@ Dims = Mapping[str, int | str]
 """A number for each name, or an expression in other names, such as `"past+seq"`."""
 
 MAX_DIM = 2**128
+
+
+def expect_dims(given: object) -> None:
+    if not isinstance(given, Mapping):
+        raise UsageError(f'dims cannot be {given!r}. Write it as dims={{"batch": 8}}.')
 
 
 def resolve_dims(given: Dims, symbols: Mapping[str, Atom]) -> dict[str, Dim]:
@@ -54,7 +60,8 @@ def _read_value(name: str, value: object, names: Mapping[str, Dim]) -> Dim:
     if name not in names:
         raise unknown_name("dimension", name, names)
     if hasattr(value, "__index__") and not isinstance(value, bool):
-        return operator.index(value)
+        with suppress(TypeError):  # An array has the method whatever its shape.
+            return operator.index(value)
     size = parse_dim(value, names) if isinstance(value, str) else None
     if size is None:
         raise UsageError(
@@ -158,7 +165,8 @@ class Binding:
 
     def violation(self) -> Constraint | None:
         """The first thing that the graph asks of its dimensions and does not get."""
-        for rule in self.rules:
+        limits = (rule for name, rule in _data_limits(self.graph).items() if name in self.values)
+        for rule in (*self.rules, *limits):
             if all(self.exact(zero) for zero in rule.zeros):
                 return rule
         return None
@@ -172,10 +180,12 @@ class Binding:
             f"{t.name}: {shape_text(t.type.known_shape and map(self.substitute, t.shape))}"
             for t in node.reads[:8]
         )
+        remedy = "Choose dimensions that the model allows"
+        if rule not in _data_limits(self.graph).values():
+            remedy += ", or export it again with them dynamic"
         raise ShapeError(
             f"shape conflict at node {node.name!r} ({node.op.name}) with {at}: {rule.reason}. "
-            f"Its inputs: {'; '.join(shapes)}. Choose dimensions that the model allows, or export "
-            "it again with them dynamic."
+            f"Its inputs: {'; '.join(shapes)}. {remedy}."
         )
 
     def _accuracy(self) -> Accuracy:
@@ -229,3 +239,30 @@ def _rules(graph: Graph) -> list[Constraint]:
                     rules.append(Constraint((minimum(size, 0),), reason, node))
         _known_rules[graph] = rules
     return _known_rules[graph]
+
+
+_known_limits: WeakKeyDictionary[Graph, dict[str, Constraint]] = WeakKeyDictionary()
+
+
+def _data_limits(graph: Graph) -> dict[str, Constraint]:
+    """For each size that data decides, that it is within the bound that the dimensions set."""
+    if graph not in _known_limits:
+        limits = _known_limits[graph] = {}
+        causes = [(found, found.unknown) for found in graph.symbols.values() if found.unknown]
+        makers = _outermost_nodes(graph) if causes else {}
+        for found, cause in causes:
+            if isinstance(cause.bound, Expr) and cause.node in makers:
+                # A plain symbol of that name, since the algebra takes the bound for granted.
+                excess = minimum(cause.bound - symbol(found.name, low=0), 0)
+                reason = f"{found.name} can be at most {cause.bound}"
+                limits[found.name] = Constraint((excess,), reason, makers[cause.node])
+    return _known_limits[graph]
+
+
+def _outermost_nodes(graph: Graph) -> dict[str, Node]:
+    """For the name of a node at any depth, the node of this graph that is or holds it."""
+    found = {}
+    for node in graph.nodes:
+        inner = (name for body in node.bodies for name in _outermost_nodes(body))
+        found.update(dict.fromkeys((node.name, *inner), node))
+    return found

@@ -5,12 +5,15 @@ from collections.abc import Callable, Sequence
 from liverange.analysis.analyzer import Analyzer
 from liverange.analysis.binding import Binding, Dims
 from liverange.ir.dims import Dim
-from liverange.ir.errors import ShapeError, UsageError, unknown_name
+from liverange.ir.errors import ShapeError, UsageError
+from liverange.ir.graph import Constraint
 
 LARGEST_TRIED = 2**62
 _LONGEST_STRIDE = 4096
 """Allowed values, such as the multiples of a window, are looked for this far apart."""
 _NEARBY = 32
+_PROBE_EFFORT = 0.1
+"""The share of the time limit for the best order at each value tried, of which there are many."""
 
 
 def last_true(holds: Callable[[int], bool], low: int, high: int) -> int:
@@ -29,11 +32,19 @@ def largest_fitting(
     analyzers: Sequence[Analyzer], dims: Dims, name: str, budget: int
 ) -> int | None:
     """The value at which every graph still fits: 0 if none does, None if memory sets no limit."""
-    symbols = analyzers[0].graph.symbols
-    if name not in symbols:
-        raise unknown_name("dimension", name, symbols)
+    analyzers[0].expect_dimensions([name])
     values = [_largest(analyzer, dims, name, budget) for analyzer in analyzers]
     return min((value for value in values if value is not None), default=None)
+
+
+def blocking_rule(analyzers: Sequence[Analyzer], dims: Dims, budget: int) -> Constraint | None:
+    """What forbids these dimensions, if memory does not."""
+    try:
+        usages = [analyzer.unchecked(dims) for analyzer in analyzers]
+    except UsageError:
+        return None
+    rule = next(filter(None, (usage.binding.violation() for usage in usages)), None)
+    return rule if rule and all((usage.quick_peak() or 0) <= budget for usage in usages) else None
 
 
 def _largest(analyzer: Analyzer, dims: Dims, name: str, budget: int) -> int | None:
@@ -52,7 +63,8 @@ def _largest(analyzer: Analyzer, dims: Dims, name: str, budget: int) -> int | No
     def fits(value: int) -> bool:
         try:
             allowed = _largest_allowed(binding_at, least, value)
-            return not allowed or (analyzer.usage({**dims, name: allowed}).peak or 0) <= budget
+            usage = analyzer.usage({**dims, name: allowed}, _PROBE_EFFORT) if allowed else None
+            return usage is None or (usage.peak or 0) <= budget
         except (ShapeError, UsageError):
             return False
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from liverange.analysis.lifetimes import Lifetimes
 from liverange.analysis.storage import Storage
@@ -17,6 +17,19 @@ SIZED_ORDERS = ("greedy", "best")
 """The orders that depend on the tensors' sizes, and so on the dimensions."""
 Order = str | Sequence[str]
 """The name of an order, or the names of the nodes in the order to run them."""
+
+
+def read_order(order: Order) -> Order:
+    """A name as it is, and any other collection of names as one that can be read again."""
+    if isinstance(order, str):
+        return order
+    names = tuple(order) if isinstance(order, Iterable) else (order,)
+    for odd in (name for name in names if not isinstance(name, str)):
+        raise UsageError(
+            f"an order cannot be made of {type(odd).__name__} objects. Give a list of node names, "
+            f"or one of: {', '.join(ORDERS)}."
+        )
+    return names
 
 
 def predecessors(storage: Storage) -> list[tuple[int, ...]]:
@@ -69,11 +82,13 @@ def ordering_problem(usage: Usage, sized: bool = True) -> Problem:
     return Problem(sizes, tuple(map(task, storage.nodes, predecessors(storage))), kept)
 
 
-def reordered(usage: Usage, order: Order, time_limit: float) -> Lifetimes:
-    """The lifetimes of the same graph in another order."""
+def reordered(
+    usage: Usage, order: Order, time_limit: float, starts: Iterable[Sequence[int]] = ()
+) -> Lifetimes:
+    """The lifetimes of the same graph in another order. `best` is no worse than its `starts`."""
     storage = usage.lifetimes.storage
     if not isinstance(order, str):
-        return Lifetimes(storage, _checked(storage, order))
+        return Lifetimes(storage, _checked(storage, read_order(order)))
     if order not in ORDERS:
         raise unknown_name("order", order, ORDERS)
     if order == "file":
@@ -86,7 +101,9 @@ def reordered(usage: Usage, order: Order, time_limit: float) -> Lifetimes:
         "dfs": heuristics.depth_first,
         "bfs": heuristics.breadth_first,
         "greedy": heuristics.greedy,
-        "best": lambda p: search.best_schedule(p, time_limit, [_runtime_order(storage)]).order,
+        "best": lambda problem: (
+            search.best_schedule(problem, time_limit, [_runtime_order(storage), *starts]).order
+        ),
     }
     indices = rules[order](ordering_problem(usage, order in SIZED_ORDERS))
     return Lifetimes(storage, [storage.nodes[index] for index in indices])

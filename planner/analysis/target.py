@@ -1,6 +1,7 @@
 """A runtime's habits, as data."""
 
 from dataclasses import dataclass, replace
+from numbers import Integral
 
 from liverange.ir.errors import UsageError, unknown_name
 from liverange.ir.ops.base import View
@@ -37,6 +38,13 @@ class Target:
     """The shape of a tensor is a weight too, where the model itself fixes it."""
     widens_float16: bool = False
     """Nodes for which ONNX Runtime has no float16 kernel run in float32, between casts."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.align, Integral) or self.align < 1:
+            raise UsageError(
+                f"the alignment must be a whole number of bytes from 1, not {self.align!r}."
+            )
+        object.__setattr__(self, "align", int(self.align))  # numpy's integers overflow.
 
 
 PLAIN = Target("plain", "a buffer for every tensor, freed after its last reader")
@@ -79,11 +87,7 @@ TARGETS = {target.name: target for target in (PLAIN, STATIC, ONNXRUNTIME, PYTORC
 
 def find_target(target: Target | str, align: int | None = None) -> Target:
     if not isinstance(target, Target):
-        if target not in TARGETS:
+        if str(target) not in TARGETS:
             raise unknown_name("target", str(target), TARGETS)
         target = TARGETS[target]
-    if align is None:
-        return target
-    if not isinstance(align, int) or align < 1:
-        raise UsageError(f"the alignment must be a whole number of bytes from 1, not {align!r}.")
-    return replace(target, align=align)
+    return target if align is None else replace(target, align=align)

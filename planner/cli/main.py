@@ -1,5 +1,6 @@
 """The `liverange` command: finds the subcommand, and turns errors into exit statuses."""
 
+import codecs
 import gc
 import io
 import os
@@ -16,6 +17,8 @@ COMMANDS = ("analyze", "compare", "pack", "train", "serve", "phases", "check")
 
 BAD_INPUT = 2
 INTERRUPTED = 130
+
+_LOOKALIKES = dict(zip("▁▂▃▄▅▆▇█│…", "__..::##|~"))
 
 
 class _Commands(click.Group):
@@ -41,10 +44,19 @@ def _liverange() -> None:
     """
 
 
+def _plainer(error: UnicodeError) -> tuple[str, int]:
+    """Stand-ins for what the output's encoding lacks, as in a pipe on Windows."""
+    if not isinstance(error, UnicodeEncodeError):
+        raise error
+    missing = error.object[error.start : error.end]
+    return "".join(_LOOKALIKES.get(sign, "?") for sign in missing), error.end
+
+
 def main(args: Sequence[str] | None = None) -> int:
+    codecs.register_error("liverange", _plainer)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # Not every terminal can show every name.
-            stream.reconfigure(errors="replace")
+            stream.reconfigure(errors="liverange")
     thresholds = gc.get_threshold()
     gc.set_threshold(200_000, 50, 100)  # Graphs are many small objects, and none is garbage.
     try:

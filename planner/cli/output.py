@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import click
 
 from liverange.cli.options import given
-from liverange.ir.errors import UsageError
+from liverange.ir.errors import FileError, UsageError
 from liverange.ir.progress import listening
 
 DOES_NOT_FIT = 1
@@ -37,6 +37,9 @@ def delivering(run: Callable[..., Result]) -> Callable[..., int]:
     @click.option("--html", metavar="FILE", help="Write the report as one page that works offline.")
     @functools.wraps(run)
     def command(as_json: bool, csv: str | None, html: str | None, **options: Any) -> int:
+        for path in (csv, html, options.get("save")):
+            if path is not None:
+                _expect_writable(path)
         _protect_inputs([csv, html], options)
         _expect_distinct([csv, html, options.get("save")])
         with _progress_line():
@@ -46,11 +49,36 @@ def delivering(run: Callable[..., Result]) -> Callable[..., int]:
             if html:
                 result.write_html(html)
             shown = json.dumps(result.to_dict()) if as_json else str(result)
-        click.echo(shown)
+        _print(shown)
         failed = any(getattr(result, verdict, None) is False for verdict in ("fits", "agrees"))
         return DOES_NOT_FIT if failed else 0
 
     return command
+
+
+def _print(shown: str) -> None:
+    try:
+        click.echo(shown)
+    except OSError as error:
+        # Python would complain again when it flushes.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):  # Under `| head`, the status still counts.
+            raise FileError(f"cannot write the result: {error.strerror}.") from None
+
+
+def _expect_writable(path: str) -> None:
+    """Before the work, so that a mistake costs no search and leaves no other output behind."""
+    if path in ("", "-"):
+        raise UsageError(f"{path!r} is no name for an output file. Give a path.")
+    folder = os.path.dirname(os.path.realpath(path))
+    if os.path.isdir(path):
+        raise FileError(f"cannot write {path}: it is a folder. Name a file in it.")
+    if os.path.exists(path) and not os.path.isfile(path):
+        return  # A pipe or a device is written as it is.
+    if not os.path.isdir(folder):
+        raise FileError(f"cannot write {path}: its folder does not exist. Create it first.")
+    if not os.access(folder, os.W_OK):
+        raise FileError(f"cannot write {path}: its folder is read-only. Choose another path.")
 
 
 def _protect_inputs(outputs: list[str | None], options: dict[str, Any]) -> None:

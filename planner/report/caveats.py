@@ -6,6 +6,8 @@ from itertools import islice
 from liverange.analysis.binding import Binding
 from liverange.analysis.lookups import overruns
 from liverange.analysis.storage import Storage
+from liverange.ir.graph import Graph
+from liverange.ir.tensors import Tensor
 from liverange.report.text import dim_flags
 
 
@@ -15,7 +17,8 @@ def caveats(binding: Binding) -> Iterator[str]:
             f"node {lookup.name!r} looks up {needed:,} positions in a table of {rows:,}, so the "
             "model cannot run at these dimensions. The figures are those of a run that could."
         )
-    if binding.has_unsized and (tensor := binding.first_unsized):
+    tensor = binding.first_unsized if binding.has_unsized else None
+    if tensor and not _is_explained(binding.graph, tensor):
         node = binding.graph.producers.get(tensor)
         if tensor.dtype.name == "string":
             yield f"{tensor.name!r} holds strings, which have no fixed size and are not counted."
@@ -33,12 +36,21 @@ def caveats(binding: Binding) -> Iterator[str]:
         name, cause = next((pair for pair in causes if pair[1].bound is None), causes[0])
         taken = "its bound" if binding.accuracy == "upper_bound" else "its least"
         others = [other for other, _ in causes if other != name]
-        more = f" So are {len(others):,} more: {', '.join(others[:3])}" if others else ""
+        verb = "does" if len(others) == 1 else "do"
+        more = f" So {verb} {len(others):,} more: {', '.join(others[:3])}" if others else ""
         yield (
             f"a size at node {cause.node!r} ({cause.op}) depends on the data, and is taken at "
             f"{taken}. Bind it with {dim_flags([name])}."
             f"{more}{', ...' if len(others) > 3 else '.' if others else ''}"
         )
+
+
+def _is_explained(graph: Graph, unsized: Tensor) -> bool:
+    """Whether the graph's own warnings name the cause already, with its remedy."""
+    node = graph.producers.get(unsized)
+    cause = f"at node {node.name!r}:" if node else f"input {unsized.name!r} declares no shape"
+    told = (warning for warning in graph.warnings if cause in warning)
+    return any(node is None or "lower bounds" in warning for warning in told)
 
 
 # Measured: ONNX Runtime's other fusions leave the peak within about 2%.

@@ -1,6 +1,6 @@
 """A plan on one screen."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from liverange.analysis.growth import leading_terms, ruling_term, takeovers, undominated
 from liverange.analysis.lifetimes import Buffer
@@ -17,14 +17,16 @@ _TERMS_SHOWN = 4
 _MOST_TERMS = 60
 _TAKEOVERS_SHOWN = 2
 _LONGEST_FORMULA = 180
+_SWEPT = {"activations": "activation_peak_bytes"}
 QUALIFIERS = {"exact": "", "upper_bound": "at most ", "lower_bound": "at least "}
 
 
 def plan_text(plan: Plan) -> str:
     lifetimes = plan._usage.lifetimes
     timeline = plan._usage.activation_timeline
+    count = len(lifetimes.steps)
     return text.sections(
-        heading(plan, f"{model_name(plan.graph)}, {len(lifetimes.steps):,} steps"),
+        heading(plan, f"{model_name(plan.graph)}, {count:,} step{'s' * (count != 1)}"),
         _figures(plan),
         verdict(plan),
         sweep_table(plan),
@@ -37,7 +39,10 @@ def plan_text(plan: Plan) -> str:
 
 def heading(plan: Plan, subject: str) -> list[str]:
     target = plan._usage.lifetimes.storage.target
-    at = f", at {text.dims_text(plan.dims)}" if plan.dims else ""
+    shapes = plan.graph.origin.inputs if plan.graph.origin else {}
+    given = {name: "x".join(map(str, shape)) or "[]" for name, shape in shapes.items()}
+    at = ", ".join(filter(None, [text.dims_text(given), text.dims_text(plan.dims)]))
+    at = at and f", at {at}"
     assumes = f": {target.assumes}" if target.assumes else ""
     return [
         *text.paragraph(f"{subject}{at}"),
@@ -54,12 +59,13 @@ def qualified(plan: Plan, size: int | None) -> str:
 def _figures(plan: Plan) -> list[str]:
     if plan.peak_bytes is None:
         return text.table([("Weights", format_size(plan.weight_bytes))], "<>")
+    unlisted = ", no scratch" if plan._usage.lifetimes.scratch else ""  # So it may be below Peak.
     rows = [
         ("Peak", plan.peak_bytes, "weights and all that is alive at the worst step"),
         ("  weights", None, ""),
         ("  activations", plan.activation_peak_bytes, "inputs, intermediates, outputs and scratch"),
         ("Arena", plan.arena_bytes, "the activations at fixed offsets, packed quickly"),
-        ("Total", plan.total_bytes, "weights and every tensor, nothing reused"),
+        ("Total", plan.total_bytes, f"weights and every tensor, nothing reused{unlisted}"),
     ]
     cells = [
         (name, format_size(plan.weight_bytes) if size is None else qualified(plan, size), what)
@@ -92,6 +98,8 @@ def largest_text(plan: Plan) -> str:
     if plan.max is None:
         return ""
     name, value = plan.max.name, plan.max.value
+    if value is None and plan.accuracy == "lower_bound":
+        return f"The sizes that are known set {name} no limit. The others may."
     if value is None:
         return f"Memory sets {name} no limit."
     hedge = "at most " if plan.accuracy == "lower_bound" else ""
@@ -99,23 +107,25 @@ def largest_text(plan: Plan) -> str:
     return f"The largest {name} is {hedge}{value:,}."
 
 
-def sweep_table(plan: Plan) -> list[str]:
+def sweep_table(plan: Plan, columns: Mapping[str, str] = _SWEPT) -> list[str]:
+    """`columns` maps the titles of those after the peak to the figures that they show."""
     rows = plan.sweep or []
     if not rows:
         return []
     largest = rows[0].max.name if rows[0].max else None
     names = [n for n in rows[0].dims if any(row.dims[n] != plan.dims.get(n) for row in rows)]
+    names += [largest] if largest and largest not in names else []
     head = [f"largest {name}" if name == largest else name for name in names]
     cells: list[Sequence[object]] = [
-        [*head, "peak", "activations", "peak at", "fits" * bool(plan._budget)]
+        [*head, "peak", *columns, "peak at", "fits" * bool(plan._budget)]
     ]
     for row in rows:
         values = [row.max.value if row.max and n == largest else row.dims[n] for n in names]
-        sizes = (qualified(row, size) for size in (row.peak_bytes, row.activation_peak_bytes))
+        sizes = (qualified(row, getattr(row, name)) for name in ("peak_bytes", *columns.values()))
         node = text.shortened(row.peak_step.node, 40) if row.peak_step else "-"
         fits = {True: "yes", False: "no", None: ""}[row.fits]
         cells.append([*("no limit" if v is None else v for v in values), *sizes, node, fits])
-    return text.table(cells, ">" * (len(names) + 2) + "<<")
+    return text.table(cells, ">" * (len(names) + len(columns) + 1) + "<<")
 
 
 def at_peak(plan: Plan) -> list[str]:
@@ -131,13 +141,22 @@ def at_peak(plan: Plan) -> list[str]:
         tensor = _occupant(plan, buffer, step.index)
         shape = tensor.type.known_shape and map(usage.binding.exact, tensor.shape)
         kind = text.shortened(f"{tensor.dtype}{shape_text(shape)}", 36)
-        rows.append((format_size(usage.number(buffer.size)), kind, _label(tensor, room)))
+        rows.append((_buffer_size(plan, buffer), kind, _label(tensor, room)))
     if rest := alive[_LARGEST_SHOWN:]:
         rows.append((format_size(usage.bytes_of(rest)), f"{len(rest):,} more", ""))
     if step.index in usage.lifetimes.scratch:
         rows.append((format_size(usage.number(usage.lifetimes.scratch[step.index])), "scratch", ""))
     title = f"The peak is at step {step.index:,}, {step.op} {text.shortened(step.node, 60)}:"
     return [text.printable(title), *text.table(rows, "><<")]
+
+
+def _buffer_size(plan: Plan, buffer: Buffer) -> str:
+    """A size that is not known counts as its least in the sums, and must not read as empty."""
+    usage, declared = plan._usage, buffer.tensors[0].type.nbytes
+    number = usage.number(buffer.size)
+    if declared is not None and usage.binding.exact(buffer.size) is not None:
+        return format_size(number)
+    return qualified(plan, number) if number else "not known"
 
 
 def _occupant(plan: Plan, buffer: Buffer, step: int) -> Tensor:
@@ -162,6 +181,7 @@ def growth(plan: Plan, activations_only: bool = True) -> list[str]:
     is_padded = lifetimes.storage.target.align > 1
     what = "Activations" if activations_only else "The peak"
     unit = "in bytes before alignment" if is_padded else "in bytes"
+    unit += ", as far as sizes are known" if plan.accuracy == "lower_bound" else ""
 
     def shown(term: Term) -> Dim:
         return lifetimes.unpadded(term.step, activations_only) if is_padded else term.size
@@ -169,9 +189,10 @@ def growth(plan: Plan, activations_only: bool = True) -> list[str]:
     if plan.peak_bytes is None:
         ranked = dict.fromkeys([*leading_terms(terms, binding), *terms[:_MOST_TERMS]])
         sizes = undominated([binding.substitute(shown(term)) for term in ranked])
-        hint = text.paragraph(f"For figures, add {text.dim_flags(binding.open)}")
+        still_open = plan.sweep[0].unbound_dims if plan.sweep else binding.open
+        hint = text.paragraph(f"For figures, add {text.dim_flags(still_open)}")
         lines = _highest_of(f"{what}, {unit}", sizes, is_all=len(ranked) == len(terms))
-        return [*lines, *([] if plan.sweep else hint)]
+        return [*lines, *(hint if still_open else [])]
     lines = text.paragraph(f"{what} here, {unit}: {_formula(shown(ruling_term(terms, binding)))}")
     starts: dict[Term, list[str]] = {}
     for name, value, term in takeovers(terms, binding):
