@@ -13,6 +13,7 @@ from liverange.analysis.binding import (
 )
 from liverange.analysis.lifetimes import Lifetimes
 from liverange.analysis.orders import SIZED_ORDERS, Order, read_order, reordered
+from liverange.analysis.rounding import scales_in_floats, sizes_differ
 from liverange.analysis.storage import Storage
 from liverange.analysis.target import Target
 from liverange.analysis.usage import Usage
@@ -110,13 +111,17 @@ class Analyzer:
         return self._emptied[tuple(empty)]
 
     def _sharpened(self, binding: Binding) -> Binding:
-        """Some shapes follow only from numbers. Infer again with them, if that leaves less open."""
+        """Some shapes follow only from numbers. Infer again with them, if that is any better."""
         origin = self.graph.origin
         own = {n: v for n, v in binding.values.items() if n in self.graph.dimensions}
-        if binding.accuracy == "exact" or binding.open or origin is None or not own:
+        if binding.open or origin is None or not own:
+            return binding
+        rounds = scales_in_floats(self.graph)
+        if binding.accuracy == "exact" and not rounds:
             return binding
         concrete = Binding(origin.reload(own, {}), binding.values, binding.ties)
-        if _vagueness(concrete) >= _vagueness(binding):
+        before, after = _vagueness(binding), _vagueness(concrete)
+        if not (after < before or (after == before and rounds and sizes_differ(binding, concrete))):
             return binding
         concrete.check()
         return concrete

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from liverange.analysis.analyzer import Analyzer
 from liverange.analysis.binding import Binding, Dims
+from liverange.analysis.rounding import scales_in_floats
 from liverange.ir.dims import Dim
 from liverange.ir.errors import ShapeError, UsageError
 from liverange.ir.graph import Constraint
@@ -76,7 +77,8 @@ def _largest(analyzer: Analyzer, dims: Dims, name: str, budget: int) -> int | No
         value = last_true(fits, least - 1, _reach(fits_quickly, least))
     else:
         value = _past_dips(fits_quickly, last_true(fits_quickly, least - 1, LARGEST_TRIED))
-        if analyzer.order in ("greedy", "best") and value < LARGEST_TRIED:
+        may_differ = analyzer.order in ("greedy", "best") or scales_in_floats(analyzer.graph)
+        if may_differ and value < LARGEST_TRIED:
             value = last_true(fits, value if fits(value) else least - 1, LARGEST_TRIED)
     allowed = _largest_allowed(binding_at, least, value)
     return None if allowed > LARGEST_TRIED - _LONGEST_STRIDE else allowed
