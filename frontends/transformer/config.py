@@ -51,7 +51,10 @@ def names_a_config(source: str) -> bool:
 def read_architecture(config: Config, overrides: Mapping[str, Any] | None = None) -> Architecture:
     """`overrides` replaces keys of the config. Their values may be text, as typed."""
     name, values = _find(config)
+    if not isinstance(overrides or {}, Mapping):
+        raise UsageError(f'set must be a dict such as {{"vocab_size": 8}}, not {overrides!r:.60}.')
     changes = {key: _typed(value) for key, value in (overrides or {}).items()}
+    classes = values.get("architectures")
     values, notes = _text_model(values)
     keys = Keys(values, changes, name)
     model_type = keys.raw("model_type")
@@ -72,8 +75,21 @@ def read_architecture(config: Config, overrides: Mapping[str, Any] | None = None
     if keys.defaulted:
         taken = ", ".join(f"{key}={value}" for key, value in keys.defaulted.items())
         notes.append(f"the config leaves out keys, which take {model_type}'s defaults: {taken}.")
+    notes += _other_heads(classes, model)
     stored = stored_format(quantization) if isinstance(quantization, dict) else None
     return replace(model, name=name, stored_as=stored, notes=(*notes, *model.notes))
+
+
+def _other_heads(classes: object, model: Architecture) -> list[str]:
+    """A classifier has no logits over the vocabulary, which often set a language model's peak."""
+    name = str(classes[0]) if isinstance(classes, list) and classes else ""
+    if not name or re.search("LM|Generation|PreTraining", name):
+        return []
+    head = "causal" if model.causal else "masked"
+    return [
+        f"the config is for {name:.60}, but a {head} language model is planned. "
+        "Its head and its logits can take much more."
+    ]
 
 
 def _typed(value: Any) -> Any:

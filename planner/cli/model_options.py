@@ -49,6 +49,7 @@ training = options.together(
 )
 serving = options.together(
     _option("--chunk", "N", "Prefill tokens in one step, over the whole batch."),
+    _option("--max-seqs", "N", "vLLM's limit on the sequences in one step. Default: its own."),
     _option("--kv-dtype", "NAME", "fp32, bf16, fp16 or fp8. Default: the precision."),
     _option("--logits", "WHICH", "For the last token (default) or for all."),
     _option("--block-size", "N", "Tokens in a page of the cache. Default: 16 for vllm, else 1."),

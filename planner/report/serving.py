@@ -7,6 +7,7 @@ from liverange.scenarios.serving_plan import ServingPlan
 from liverange.units import format_size
 
 _FRONTIER_COLUMNS = 7
+_SWEPT = {"sequences' cache": "kv_needed_bytes", "activations": "activation_peak_bytes"}
 
 
 def serving_text(plan: ServingPlan) -> str:
@@ -16,7 +17,7 @@ def serving_text(plan: ServingPlan) -> str:
         [*summary.heading(plan, subject), *text.paragraph(settings_text(plan))],
         _figures(plan),
         _verdict(plan),
-        summary.sweep_table(plan),
+        summary.sweep_table(plan, _SWEPT),
         _precisions(plan),
         _frontier(plan),
         [] if has_tables else summary.at_peak(plan),
@@ -42,6 +43,8 @@ def settings_text(plan: ServingPlan) -> str:
         "logits for all tokens" if setup.logits == "all" else "logits for the last token",
         f"tp {setup.tp}, pp {setup.pp}" if setup.tp * setup.pp > 1 else "one device",
     ]
+    if setup.max_seqs:
+        parts.append(f"up to {setup.max_seqs:,} sequences a step")
     if model.causal:
         pages = f" in pages of {setup.block_size} tokens" if setup.block_size != 1 else ""
         parts.append(f"{'latent ' if model.latent else ''}{setup.kv_dtype} cache{pages}")
@@ -83,7 +86,9 @@ def _verdict(plan: ServingPlan) -> list[str]:
         )
         return [*summary.verdict(plan), *room, *_overhead_warning(plan)]
     line = f"The pool holds {capacity:,} tokens, at {share:g} of {text.budget_text(plan._budget)}."
-    if plan.kv_needed_bytes is not None:
+    if not capacity:
+        line += " Weights, activations and overhead leave no room for a cache."
+    elif plan.kv_needed_bytes is not None:
         outcome = "fit" if plan.fits else "do not fit"
         line += f" These sequences take {format_size(plan.kv_needed_bytes)}, and {outcome}."
     return text.paragraph(f"{line} {summary.largest_text(plan)}")
@@ -117,8 +122,10 @@ def _precisions(plan: ServingPlan) -> list[str]:
         "a token",
         "max batch",
         "max seq",
+        "pool",
     )
-    rows: list[Sequence[object]] = [head]
+    rows: list[Sequence[str]] = [head]
+    has_pool = plan._run.setup.utilization is not None
     for row in plan.precisions:
         sizes = (row.weight_bytes, row.kv_cache_bytes, row.activation_peak_bytes, row.peak_bytes)
         rows.append(
@@ -129,9 +136,13 @@ def _precisions(plan: ServingPlan) -> list[str]:
                 format_size(row.kv_bytes_per_token),
                 f"{row.max_batch:,}" if row.max_batch else "-",
                 _length(plan, row.max_seq) if "batch" in plan.dims else "-",
+                f"{row.kv_capacity_tokens:,}" if has_pool and row.kv_capacity_tokens else "-",
             )
         )
-    return text.table(rows, "<>>>><>>>")
+    # Without batch and seq, many columns have nothing to say.
+    kept = [i for i in range(len(head)) if any(row[i] != "-" for row in rows[1:])]
+    alignment = "".join("<" if head[i] in ("", "fits") else ">" for i in kept)
+    return text.table([[row[i] for i in kept] for row in rows], alignment)
 
 
 def _frontier(plan: ServingPlan) -> list[str]:

@@ -25,9 +25,9 @@ def training_text(plan: TrainingPlan) -> str:
     return text.sections(
         [*summary.heading(plan, subject), *text.paragraph(settings_text(plan))],
         _figures(plan),
-        summary.verdict(plan),
+        _verdict(plan),
         _alternatives("With one change:", plan.suggestions),
-        summary.sweep_table(plan),
+        summary.sweep_table(plan, {"activations": "saved_bytes"}),
         _saved(plan),
         _recomputation(plan),
         _stages(plan),
@@ -85,7 +85,19 @@ def _figures(plan: TrainingPlan) -> list[str]:
     stage = f" on stage {plan.stage}" if len(plan.stages) > 1 else ""
     where = f"{_PHASES.get(plan.peak_phase or '', 'the pipeline')}, at {step.node}"
     title = f"Peak {format_size(plan.peak_bytes)}{stage}, in {where}:"
-    return [*text.paragraph(title), *text.table(rows, "<><>")]
+    lines = [*text.paragraph(title), *text.table(rows, "<><>")]
+    if plan.peak_phase == "optimizer" and at_peak["gradients"] > (plan.gradient_bytes or 0):
+        lines.append("  The optimizer takes the gradients as fp32 copies.")
+    return lines
+
+
+def _verdict(plan: TrainingPlan) -> list[str]:
+    if plan._budget is None or plan.peak_bytes is not None or plan.fits is not False:
+        return summary.verdict(plan)
+    return text.paragraph(
+        f"Does not fit in {text.budget_text(plan._budget)} at any size: parameters, gradients and "
+        "optimizer state alone are larger."
+    )
 
 
 def _saved(plan: TrainingPlan) -> list[str]:

@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+import numbers
 import operator
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 from liverange.analysis.binding import Dims
+from liverange.analysis.target import Target, find_target
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.quantization import WeightFormat, weight_format
 from liverange.ir.errors import UsageError, unknown_name
@@ -24,7 +26,14 @@ def make_setup(kind: type[Setup], options: Mapping[str, Any]) -> Setup:
     names = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
     for name in options.keys() - names:
         raise unknown_name("option", name, names)
-    return kind(**{name: value for name, value in options.items() if value is not None})
+    return kind(**{name: _plain(value) for name, value in options.items() if value is not None})
+
+
+def _plain(value: Any) -> Any:
+    """numpy's numbers, as from a loop over `arange`, become Python's."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return value
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
 
 
 def expect_choice(name: str, value: object, choices: Collection[str]) -> None:
@@ -47,6 +56,8 @@ def expect_switch(name: str, value: object) -> None:
 
 def with_sizes(dims: Dims | None, **sizes: int | None) -> dict[str, int | str]:
     """`--batch` and `--seq` are dimensions like any other."""
+    if not isinstance(dims or {}, Mapping):
+        raise UsageError(f'dims must be a dict such as {{"seq": 512}}, not {dims!r:.60}.')
     merged = dict(dims or {})
     for name, size in sizes.items():
         if size is not None:
@@ -54,6 +65,15 @@ def with_sizes(dims: Dims | None, **sizes: int | None) -> dict[str, int | str]:
             if str(merged.setdefault(name, size)) != str(size):
                 raise UsageError(f"{name} is given twice, as {flag(name)} and with --dim.")
     return merged
+
+
+def stateful_target(target: Target | str, align: int | None) -> Target:
+    """Under any target, an update of the weights or the cache makes no second copy of them."""
+    found = find_target(target, align)
+    if found.overwrites:
+        return found
+    assumes = "; ".join(filter(None, (found.assumes, "updates are in place")))
+    return dataclasses.replace(found, overwrites=True, assumes=assumes)
 
 
 def listed(values: Iterable[int]) -> str:
@@ -84,9 +104,11 @@ def expect_layout(model: Architecture, tp: int, pp: int, interleave: int = 1) ->
         )
 
 
-def expect_context(model: Architecture, dims: Dims) -> None:
-    seq = dims.get("seq")
-    if not model.rotary_dim and isinstance(seq, int) and seq > model.context:
+def expect_context(model: Architecture, dims: Dims, sweep: object = None) -> None:
+    swept = sweep.get("seq") if isinstance(sweep, Mapping) else None
+    given = map(str, [dims.get("seq"), *(swept if isinstance(swept, Collection) else ())])
+    seq = max((int(size) for size in given if size.isdecimal() and len(size) < 20), default=0)
+    if not model.rotary_dim and seq > model.context:
         raise UsageError(
             f"{model.name} has learned only {model.context:,} positions, so seq cannot be {seq:,}. "
             f"For a model with more, add --set max_position_embeddings={seq}."

@@ -1,10 +1,12 @@
 """`phases`: whether tenants fit when they take turns on one device."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from liverange.devices import Budget, find_budget
+from liverange.ir.errors import UsageError
 from liverange.ir.files import PathLike
 from liverange.scenarios.phase_file import PhaseFile, parse_bandwidth, read_phase_file
 from liverange.scenarios.phase_memory import Memory
@@ -26,6 +28,8 @@ def phases(
     `file` is a TOML file of tenants and phases, or a dict of the same form. `log` is a log of real
     steps, which gives the times. The other keywords take the place of the file's.
     """
+    if not isinstance(log, str | os.PathLike | None):
+        raise UsageError(f"a {type(log).__name__} is no log. Give the path of its file.")
     stated = _overridden(read_phase_file(file), find_budget(budget, device), bandwidth)
     steps = None if log is None else read_step_log(log, [turn.name for turn in stated.turns])
     plans = {name: plan_tenant(stated, t, stated.budget) for name, t in stated.tenants.items()}

@@ -10,7 +10,7 @@ from liverange.analysis.analyzer import DEFAULT_TIME_LIMIT, Analyzer
 from liverange.analysis.binding import Dims
 from liverange.analysis.fit import largest_fitting
 from liverange.analysis.orders import Order
-from liverange.analysis.target import Target, find_target
+from liverange.analysis.target import Target
 from liverange.analysis.usage import Usage
 from liverange.devices import Budget, find_budget
 from liverange.frontends.transformer.architecture import Architecture
@@ -45,17 +45,25 @@ def serve(
 
     `model` is a preset, a config.json, a folder, a hub id or a dict, and `set` overrides its keys.
     The other keywords are the command's options: `chunk`, `precision`, `weights`, `kv_dtype`,
-    `logits`, `kernels`, `attention`, `block_size`, `tp`, `pp`, `utilization` and `overhead`.
+    `logits`, `kernels`, `attention`, `max_seqs`, `block_size`, `tp`, `pp`, `utilization` and
+    `overhead`.
     """
     sizes = options.with_sizes(dims, batch=batch, seq=seq)
     architecture = read_architecture(model, set)
-    options.expect_context(architecture, sizes)
+    options.expect_context(architecture, sizes, sweep)
     asked = options.make_setup(ServingSetup, setup)
-    where = find_target(target, align)
+    where = options.stateful_target(target, align)
     run = ServingRun(architecture, asked, where, order, time_limit, find_budget(budget, device))
     if run.setup.utilization and run.budget is None:
         raise UsageError("--utilization is a fraction of something. Add --device or --budget.")
-    return Question(sizes, run.allowance, max, sweep).answer(run.analyzers, run.plan_at)
+    if max in ("new_tokens", "step_tokens", "sampled"):
+        raise UsageError(f"{max} follows from batch, seq and --chunk. Ask for --max batch or seq.")
+    plan = Question(sizes, run.allowance, max, sweep).answer(run.analyzers, run.plan_at)
+    if max == "seq" and max not in sizes and plan.max and plan.max.value is None:
+        # Any length fits, so show the longest that the model is made for.
+        largest, plan = plan.max, run.plan_at({**sizes, "seq": architecture.context})
+        plan.max = largest
+    return plan
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +79,7 @@ class ServingRun:
 
     @cached_property
     def setup(self) -> ServingSetup:
-        return self.asked.checked(self.model)
+        return self.asked.checked(self.model, self.budget.device if self.budget else None)
 
     @cached_property
     def allowance(self) -> Budget | None:
@@ -92,6 +100,12 @@ class ServingRun:
 
     def plan_at(self, dims: Dims) -> ServingPlan:
         needs = [analyzer.usage(dims) for analyzer in self.analyzers]
+        new, seq = map(needs[0].binding.values.get, ("new_tokens", "seq"))
+        if isinstance(new, int) and isinstance(seq, int) and new > seq:
+            raise UsageError(f"seq counts the new tokens too, so new_tokens can be up to {seq:,}.")
+        return self.plan_of(needs)
+
+    def plan_of(self, needs: list[Usage]) -> ServingPlan:
         pools = self._pools(needs) if self.setup.utilization else None
         return ServingPlan(self, needs, pools, order_name(self.analyzers[0]))
 

@@ -14,7 +14,7 @@ from liverange.ir.progress import report_progress
 from liverange.ir.tensors import Role
 from liverange.results import Plan, as_dict
 from liverange.scenarios.options import context_notes
-from liverange.scenarios.serving_setup import VLLM_SEQUENCES
+from liverange.scenarios.serving_notes import vllm_notes
 
 if TYPE_CHECKING:
     from liverange.scenarios.serving import ServingRun
@@ -32,7 +32,9 @@ def bytes_per_token(usage: Usage) -> int:
 
 
 def cache_bytes(usage: Usage) -> int | None:
-    return usage.bytes_of(b for b in usage.lifetimes.buffers if b.role is Role.KV_CACHE)
+    """A target without views makes passing copies of the cache. Those are no part of it."""
+    buffers = usage.lifetimes.buffers
+    return usage.bytes_of(b for b in buffers if b.resident and b.role is Role.KV_CACHE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,7 @@ class PrecisionRow:
     kv_bytes_per_token: int
     max_batch: int | None
     max_seq: int | None
+    kv_capacity_tokens: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +79,7 @@ class ServingPlan(Plan):
         self.parameters = sum(found.values())
         self._notes += context_notes(run.model, self.dims)
         self._notes += window_notes(run.model, run.setup.recipe(run.model), self.dims.get("seq"))
+        self._notes += vllm_notes(run.model, run.setup, self.dims)
         if run.setup.pp > 1 and self.peak_bytes is None:
             self._notes.append(
                 "which stage is fullest depends on the dimensions. This is the first."
@@ -138,8 +142,7 @@ class ServingPlan(Plan):
         """The peak of a step that adds one token to each sequence, with the cache as above."""
         if self.peak_bytes is None or self._run.setup.utilization or not self._run.model.causal:
             return None
-        most = f"min(batch, {VLLM_SEQUENCES})"
-        dims = {**self.dims, "new_tokens": 1, "step_tokens": most, "sampled": most}
+        dims = {**self.dims, **self._run.setup.decode_sizes()}
         usages = (a.unchecked(self._run.step_dims(a, dims)) for a in self._run.analyzers)
         return max(usage.peak or 0 for usage in usages)
 
@@ -199,14 +202,17 @@ class ServingPlan(Plan):
         plan = ServingPlan(run, needs, None, self.order)
         room = run.allowance.size if run.allowance else 0
         least = plan.weight_bytes if plan.peak_bytes is None else plan.peak_bytes
+        fits = False if (least or 0) > room else None if plan.peak_bytes is None else True
+        pooled = run.plan_of(needs) if run.setup.utilization else plan
         return PrecisionRow(
             name,
             plan.weight_bytes,
             plan.kv_cache_bytes,
             plan.activation_peak_bytes,
             plan.peak_bytes,
-            False if (least or 0) > room else None if plan.peak_bytes is None else True,
+            pooled.fits if fits is None else fits,
             plan.kv_bytes_per_token,
             run.largest("batch", dims) if "seq" in dims else None,
             run.largest("seq", dims) if "batch" in dims else None,
+            pooled.kv_capacity_tokens,
         )

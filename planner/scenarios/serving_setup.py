@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from liverange.devices import Device
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.quantization import WEIGHT_FORMATS
 from liverange.frontends.transformer.recipe import Cache, Recipe
@@ -12,9 +13,6 @@ from liverange.units import parse_size
 
 FLOATS = ("fp32", "bf16", "fp16")
 
-# The defaults of vLLM's server on an H100: max_num_batched_tokens, max_num_seqs and block_size.
-VLLM_CHUNK = 8192
-VLLM_SEQUENCES = 1024
 VLLM_BLOCK = 16
 
 # Memory that CUDA libraries take outside PyTorch's allocator, as vLLM 0.19 reports it on H100s.
@@ -30,6 +28,12 @@ _CHOICES = {
 }
 
 
+def vllm_limits(device: Device | None) -> tuple[int, int]:
+    """The max_num_batched_tokens and max_num_seqs of vLLM 0.19's server. No device is an H100."""
+    is_small = device and (device.memory_bytes < 70 * 2**30 or "a100" in device.name)
+    return (2048, 256) if is_small else (8192, 1024)
+
+
 @dataclass(frozen=True)
 class ServingSetup:
     """Each field is the option of `serve` that has its name."""
@@ -41,22 +45,25 @@ class ServingSetup:
     attention: str = "flash"
     logits: str = "last"
     chunk: int | None = None
+    max_seqs: int | None = None
     block_size: int | None = None
     tp: int = 1
     pp: int = 1
     utilization: float | None = None
     overhead: int | str | None = None
 
-    def checked(self, model: Architecture) -> "ServingSetup":
+    def checked(self, model: Architecture, device: Device | None = None) -> "ServingSetup":
         """The same setup with its defaults filled in. Raises a `UsageError` if it cannot be run."""
         is_vllm = self.kernels == "vllm"
         precision = self.precision or (self.weights if self.weights in FLOATS else "bf16")
+        chunk, max_seqs = vllm_limits(device) if is_vllm else (None, None)
         setup = replace(
             self,
             precision=precision,
             kv_dtype=self.kv_dtype or precision,
             attention="flash" if self.attention == "sdpa" else self.attention,
-            chunk=VLLM_CHUNK if self.chunk is None and is_vllm else self.chunk,
+            chunk=chunk if self.chunk is None else self.chunk,
+            max_seqs=max_seqs if self.max_seqs is None else self.max_seqs,
             block_size=(VLLM_BLOCK if is_vllm else 1)
             if self.block_size is None
             else self.block_size,
@@ -65,8 +72,9 @@ class ServingSetup:
             options.expect_choice(name, getattr(setup, name), choices)
         if setup.weights is not None:
             options.expect_choice("weights", setup.weights, WEIGHT_FORMATS)
-        for name in ("tp", "pp", "block_size", *(() if setup.chunk is None else ["chunk"])):
-            options.expect_count(name, getattr(setup, name))
+        for name in ("tp", "pp", "block_size", "chunk", "max_seqs"):
+            if getattr(setup, name) is not None:
+                options.expect_count(name, getattr(setup, name))
         options.expect_layout(model, setup.tp, setup.pp)
         setup._check_combinations(model)
         return setup
@@ -77,6 +85,8 @@ class ServingSetup:
             raise UsageError(f"--utilization is a fraction above 0 and up to 1, not {share!r}.")
         if self.kernels == "vllm" and self.attention == "eager":
             raise UsageError("vLLM has no eager attention. Leave out --attention.")
+        if self.kernels != "vllm" and self.max_seqs:
+            raise UsageError("--max-seqs is a limit of vLLM's. Add --kernels vllm.")
         if not model.causal and (self.chunk or share):
             raise UsageError(
                 f"{model.name} is an encoder: it has no cache and reads a sequence at once. "
@@ -107,11 +117,16 @@ class ServingSetup:
         vLLM sizes its pool from a run at its limits, whatever the requests will be.
         """
         if chunk is None:
-            sampled = f"min(batch, {VLLM_SEQUENCES})"
+            sampled = f"min(batch, {self.max_seqs})" if self.max_seqs else "batch"
             return {"new_tokens": "seq", "step_tokens": "batch*seq", "sampled": sampled}
-        sequences = min(VLLM_SEQUENCES, chunk)
+        sequences = min(self.max_seqs or chunk, chunk)
         return {
             "new_tokens": f"min(seq, max(1, {chunk}//batch))",
             "step_tokens": chunk if self.utilization else f"min(batch*seq, {chunk})",
             "sampled": sequences if self.utilization else f"min(batch, {sequences})",
         }
+
+    def decode_sizes(self) -> dict[str, int | str]:
+        """The same for a step that adds one token to each sequence that it has room for."""
+        most = f"min(batch, {min(self.max_seqs, self.chunk or 1)})" if self.max_seqs else "batch"
+        return {"new_tokens": 1, "step_tokens": most, "sampled": most}

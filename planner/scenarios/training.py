@@ -3,19 +3,21 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from liverange.analysis.analyzer import DEFAULT_TIME_LIMIT, Analyzer
 from liverange.analysis.binding import Dims
+from liverange.analysis.fit import LARGEST_TRIED, last_true
 from liverange.analysis.orders import Order
-from liverange.analysis.target import Target, find_target
+from liverange.analysis.target import Target
 from liverange.analysis.usage import Usage
 from liverange.devices import Budget, find_budget
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.config import Config, read_architecture
-from liverange.ir.errors import UsageError
+from liverange.ir.errors import ShapeError, UsageError
 from liverange.ir.graph import Graph
 from liverange.planning import Question, Sweep, order_name
+from liverange.results import Largest
 from liverange.scenarios import options
 from liverange.scenarios.auto_recompute import AutoRecompute
 from liverange.scenarios.training_plan import StageUsage, TrainingPlan
@@ -51,13 +53,43 @@ def train(
     sizes = options.with_sizes(dims, batch=batch, seq=seq)
     question = Question(sizes, find_budget(budget, device), max, sweep)
     architecture = read_architecture(model, set)
-    options.expect_context(architecture, sizes)
+    options.expect_context(architecture, sizes, sweep)
     checked = options.make_setup(TrainingSetup, setup).checked(architecture)
+    if setup.get("lora_targets") is not None and not checked.lora:
+        raise UsageError("--lora-targets says where the adapters go. Add --lora RANK.")
     if checked.recompute == "auto" and question.budget is None:
         raise UsageError("--recompute auto needs something to fit in. Add --budget or --device.")
-    where = find_target(target, align)
+    where = options.stateful_target(target, align)
     run = TrainingRun(architecture, checked, where, order, time_limit, question.budget)
-    return question.answer(run.analyzers, run.plan_at)
+    plan = question.answer(run.analyzers, run.plan_at)
+    if checked.recompute != "auto" or max is None:
+        return plan
+    if not plan.sweep or not sweep:
+        return _past_whole_layers(run, plan, sizes)
+    plan.sweep = [
+        _past_whole_layers(run, row, sizes | {name: row.dims[name] for name in sweep})
+        for row in cast(list[TrainingPlan], plan.sweep)
+    ]
+    return plan
+
+
+def _past_whole_layers(run: "TrainingRun", plan: TrainingPlan, dims: Dims) -> TrainingPlan:
+    """The search for the largest value recomputes whole layers. `auto` can need less than that."""
+    if plan.max is None or plan.max.value is None:
+        return plan
+    name = plan.max.name
+
+    def fits(value: int) -> bool:
+        try:
+            return bool(run.plan_at({**dims, name: value}).fits)
+        except (ShapeError, UsageError):
+            return False
+
+    value = last_true(fits, plan.max.value, LARGEST_TRIED)
+    if value > plan.max.value:
+        plan = run.plan_at({name: value, **dims})
+        plan.max = Largest(name, value)
+    return plan
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,11 +116,14 @@ class TrainingRun:
         return TrainingPlan(self, usages, order_name(self.analyzers[0]))
 
     def peak_with(self, dims: Dims, **changes: Any) -> int | None:
-        """The fullest device's peak under a changed setup, in the graph's own order."""
+        """The fullest device's peak under a changed setup. No best order is searched for."""
         setup = replace(self.setup, **changes).checked(self.model)
         stages: Sequence[Stage] = make_stages(self.model, setup) if changes else self.stages
         distinct = {stage.kind: stage for stage in reversed(stages)}.values()
-        peaks = [Analyzer(stage.step.graph, self.target).usage(dims).peak for stage in distinct]
+        order = self.order if isinstance(self.order, str) and self.order != "best" else None
+        sizes = {name: size for name, size in dims.items() if isinstance(size, int)}
+        graphs = (stage.step_at(sizes).graph for stage in distinct)
+        peaks = [Analyzer(graph, self.target, order).usage(dims).peak for graph in graphs]
         return None if None in peaks else max(peak or 0 for peak in peaks)
 
     def _analyzer(self, graph: Graph) -> Analyzer:

@@ -122,6 +122,16 @@ class TrainingPlan(Plan):
         return self._fullest.bytes_with_role(Role.OPTIMIZER)
 
     @property
+    def fits(self) -> bool | None:
+        """At any size, a step ends with parameters, gradients and optimizer state side by side."""
+        fits = super().fits
+        if fits is not None or self._budget is None:
+            return fits
+        parts = ((s.parameter_bytes, s.gradient_bytes, s.optimizer_bytes) for s in self.stages)
+        state = max(sum(size or 0 for size in sizes) for sizes in parts)
+        return False if state > self._budget.size else None
+
+    @property
     def saved_bytes(self) -> int | None:
         """Activations alive when the forward pass ends, of all micro-batches in flight."""
         return self._fullest.saved_bytes
@@ -227,6 +237,13 @@ class TrainingPlan(Plan):
             yield "which stage is fullest depends on the dimensions. The formula is the first's."
         if setup.zero and setup.dp == 1:
             yield "ZeRO shards over data-parallel ranks, and there is one. Add --dp N."
+        if setup.zero >= 2 and setup.dp > 1 and setup.pp > 1:
+            yield (
+                "each micro-batch's gradients are taken to be sharded at once. PyTorch's pipelines "
+                "keep an FSDP stage's weights and gradients whole until the last: see --zero 1."
+            )
+        if setup.schedule == "gpipe" and setup.pp == 1:
+            yield "--schedule is for a pipeline, and there is one stage. Add --pp N."
         if setup.recompute == "selective" and setup.attention == "flash":
             yield "flash attention saves no scores, so selective recomputation changes nothing."
         if setup.recompute == "auto" and self._fullest.auto is None:

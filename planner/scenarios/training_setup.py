@@ -1,10 +1,11 @@
 """The options of a training step, checked, and what they mean to the builder and transforms."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from liverange.frontends.transformer.architecture import Architecture
+from liverange.frontends.transformer.quantization import WEIGHT_FORMATS
 from liverange.frontends.transformer.recipe import Recipe
 from liverange.ir import dtypes
 from liverange.ir.errors import UsageError, unknown_name
@@ -67,6 +68,8 @@ class TrainingSetup:
         options.expect_layout(model, setup.tp, setup.pp, setup.interleave)
         setup._check_pipeline()
         setup = setup._with_experts_placed(model)
+        if setup.weights is not None:
+            options.expect_choice("weights", setup.weights, WEIGHT_FORMATS)
         if setup.weights and not setup.lora:
             raise UsageError("--weights sets the format of frozen weights. Add --lora RANK.")
         if setup.optimizer == "adamw8bit":  # It exists only as one kernel.
@@ -107,7 +110,10 @@ class TrainingSetup:
     def _targets(self) -> tuple[str, ...]:
         given = self.lora_targets
         words = re.split(r"[,\s]+", given.strip()) if isinstance(given, str) else given
-        names = {str(word).lower().removesuffix("_proj") for word in words}
+        if not isinstance(words, Iterable):
+            raise UsageError(f"--lora-targets must be a list such as q,k,v,o, not {given!r}.")
+        # peft's spellings are q_proj and all-linear.
+        names = {str(word).lower().removesuffix("_proj").removesuffix("-linear") for word in words}
         for name in names - {*LORA_TARGETS, "all"}:
             raise unknown_name("LoRA target", name, (*LORA_TARGETS, "all"))
         return tuple(name for name in LORA_TARGETS if name in names or "all" in names)

@@ -39,9 +39,11 @@ class DataParallel:
     has_buckets: bool = False
     """Whether gradients are copied into buckets to be reduced, as DDP does by default."""
 
+    def holders(self, parameter: Parameter) -> int:
+        return self.expert_ranks if parameter.is_expert else self.ranks
+
     def shard(self, parameter: Parameter, kind: TensorType) -> TensorType:
-        ranks = self.expert_ranks if parameter.is_expert else self.ranks
-        return kind.like([ceil_divide(kind.size, ranks)])
+        return kind.like([ceil_divide(kind.size, self.holders(parameter))])
 
 
 class RankStep:
@@ -82,7 +84,7 @@ class RankStep:
         pairs = []
         for parameter in (p for p in parameters if p.tensor in self.gradients):
             grad, builder.scope = self.gradients[parameter.tensor], parameter.tensor.scope
-            if layout.ranks > 1 and layout.zero < 2:
+            if layout.holders(parameter) > 1 and layout.zero < 2:
                 grad = self._reduced(parameter, grad)
             pairs.append((self.weights[parameter.tensor], grad))
         return pairs

@@ -103,3 +103,8 @@ def test_pauses_are_optional_and_other_timers_are_noticed(read):
 def test_a_bad_log_is_named_with_its_place(read, text, message):
     with pytest.raises(lr.FileError, match=re.escape(message)):
         read(text)
+
+
+def test_a_log_is_given_by_its_path():
+    with pytest.raises(lr.UsageError, match="Give the path"):
+        lr.phases({}, log=[{"step_time_s": 1}])

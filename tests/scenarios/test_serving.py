@@ -1,3 +1,6 @@
+import json
+
+import numpy as np
 import pytest
 
 import liverange as lr
@@ -133,3 +136,78 @@ def test_an_encoder_has_no_cache():
     assert plan.precisions[1].max_seq == 512
     with pytest.raises(lr.UsageError, match="encoder"):
         lr.serve("bert-base", chunk=16)
+
+
+# EngineArgs.get_batch_defaults in vLLM 0.19, for its server.
+@pytest.mark.parametrize(
+    ("where", "limits"),
+    [
+        ({"device": "h100-80gb"}, (8192, 1024)),
+        ({"device": "a100-80gb"}, (2048, 256)),
+        ({"device": "l40s-48gb"}, (2048, 256)),
+        ({"budget": "24GB"}, (8192, 1024)),
+        ({"device": "l40s-48gb", "chunk": 512, "max_seqs": 32}, (512, 32)),
+    ],
+)
+def test_vllm_profiles_at_the_limits_of_its_device(where, limits):
+    plan = lr.serve(LLAMA, kernels="vllm", utilization=0.9, **where)
+    assert (plan.dims["step_tokens"], plan.dims["sampled"]) == limits
+
+
+def test_a_decoding_step_keeps_to_vllms_limits():
+    plan = lr.serve(LLAMA, kernels="vllm", batch=64, seq=16, chunk=8, max_seqs=32)
+    assert plan.decode_peak_bytes <= plan.peak_bytes
+    assert any("--max-seqs 64" in warning for warning in plan.warnings)
+    with pytest.raises(lr.UsageError, match="--kernels vllm"):
+        lr.serve(LLAMA, max_seqs=32)
+
+
+def test_each_precision_has_its_pool():
+    options = {"kernels": "vllm", "budget": "100MB", "utilization": 0.9, "overhead": 0}
+    plan = lr.serve(LLAMA, **options)
+    for row in plan.precisions:
+        alone = lr.serve(LLAMA, weights=row.weights, **options)
+        assert (row.kv_capacity_tokens, row.fits) == (alone.kv_capacity_tokens, alone.fits)
+    assert f"{plan.precisions[-1].kv_capacity_tokens:,}" in str(plan)
+    assert "max batch" not in str(plan)
+
+
+def test_vllms_padding_of_mixed_layers_is_noted():
+    def notes(layers):
+        plan = lr.serve("gemma-3-4b", kernels="vllm", set={"num_hidden_layers": layers})
+        return " ".join(plan.warnings)
+
+    # It logs 36,560 tokens in 19.53 GiB for Gemma 3 27B, at 8 KiB a layer: 70 layers.
+    assert "70 layers for 62" in notes(62)
+    assert "pads" not in notes(12)
+
+
+def test_a_length_with_no_limit_is_shown_at_the_models_context():
+    config = LLAMA | {"model_type": "mistral", "sliding_window": 30, "max_position_embeddings": 99}
+    plan = lr.serve(config, batch=1, chunk=8, max="seq", budget="1GB")
+    assert (plan.max.value, plan.dims["seq"], plan.kv_cache_bytes) == (None, 99, 30 * TOKEN)
+
+
+@pytest.mark.parametrize("asked", [{"dims": {"new_tokens": 9}}, {"max": "new_tokens"}])
+def test_a_step_is_no_longer_than_its_sequences(asked):
+    with pytest.raises(lr.UsageError, match="new_tokens"):
+        lr.serve(LLAMA, batch=1, seq=8, budget="1GB", **asked)
+
+
+def test_numpys_numbers_serve_as_options():
+    options = {"pp": np.int64(2), "block_size": np.int64(4), "utilization": np.float64(0.5)}
+    plan = lr.serve(LLAMA, batch=1, seq=8, budget="1GB", **options)
+    assert json.loads(json.dumps(plan.settings))["block_size"] == 4
+
+
+def test_a_config_for_another_head_is_noted():
+    def notes(name):
+        return " ".join(lr.serve(LLAMA | {"architectures": [name]}).warnings)
+
+    assert "LlamaForSequenceClassification" in notes("LlamaForSequenceClassification")
+    assert notes("LlamaForCausalLM") == ""
+
+
+@pytest.mark.parametrize("target", ["plain", "onnxruntime"])
+def test_no_target_counts_an_updated_cache_twice(target):
+    assert lr.serve(LLAMA, batch=3, seq=100, target=target).kv_cache_bytes == 300 * TOKEN

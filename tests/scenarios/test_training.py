@@ -4,6 +4,7 @@ import pytest
 
 import liverange as lr
 from liverange.cli.main import main
+from liverange.units import format_size
 
 LLAMA = {
     "model_type": "llama",
@@ -194,3 +195,88 @@ def test_the_summary_names_every_setting_and_the_stages():
     text = " ".join(str(lr.train(LLAMA, **STEP, tp=2, pp=2, microbatches=4, dp=2, zero=1)).split())
     for words in ("mixed precision", "adamw (foreach)", "tp 2", "ZeRO 1", "in flight", "gpipe"):
         assert words in text
+
+
+def test_state_that_is_too_large_fits_at_no_size():
+    state = 16 * lr.train("tiny").parameters
+    plan = lr.train("tiny", budget=state - 1)
+    assert plan.fits is False
+    assert "at any size" in " ".join(str(plan).split())
+    assert lr.train("tiny", budget=state).fits is None
+
+
+def test_experts_that_no_other_rank_holds_need_no_bucket():
+    changes = {"model_type": "mixtral", "num_local_experts": 4}
+
+    def bucketed(dp):
+        plan = lr.train("tiny", set=changes, batch=1, seq=8, ep=4, dp=dp)
+        return {".experts." in t.name for t in plan.tensors if t.name.endswith(".bucket")}
+
+    assert (bucketed(4), bucketed(8)) == ({False}, {False, True})
+
+
+def test_a_sweep_shows_the_activations_that_the_summary_does():
+    plan = lr.train("tiny", batch=1, sweep={"seq": [3, 5]})
+    assert all(format_size(row.saved_bytes) in str(plan) for row in plan.sweep)
+
+
+def test_more_gradients_at_the_peak_than_in_all_are_explained():
+    assert "fp32 copies" in str(lr.train("tiny", batch=1, seq=1))
+    assert "fp32 copies" not in str(lr.train("tiny", batch=1, seq=1, precision="bf16"))
+
+
+@pytest.mark.parametrize(
+    ("options", "note"),
+    [({"schedule": "gpipe"}, "Add --pp"), ({"pp": 2, "dp": 2, "zero": 3}, "until the last")],
+)
+def test_options_that_may_not_do_what_is_hoped_are_noted(options, note):
+    assert note in " ".join(lr.train("tiny", **options).warnings)
+
+
+def test_pefts_name_for_all_targets_is_understood():
+    counts = {
+        lr.train("tiny", lora=2, lora_targets=t).trained_parameters for t in ("all", "all-linear")
+    }
+    assert len(counts) == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        ("tiny", {"lora_targets": "all"}, "Add --lora"),
+        ("tiny", {"lora": 2, "lora_targets": 3}, "must be a list"),
+        ("tiny", {"lora": 2, "weights": ["nf4"]}, "unknown --weights"),
+        ("tiny", {"set": "vocab_size=8"}, "must be a dict"),
+        ("tiny", {"dims": "seq=8"}, "must be a dict"),
+        ("gpt2", {"dims": {"seq": "2048"}}, "max_position_embeddings=2048"),
+        ("gpt2", {"sweep": {"seq": [512, 2048]}}, "max_position_embeddings=2048"),
+    ],
+)
+def test_mistakes_are_named(model, options, message):
+    with pytest.raises(lr.UsageError, match=message):
+        lr.train(model, **options)
+
+
+@pytest.mark.parametrize("target", ["plain", "onnxruntime"])
+def test_no_target_counts_updated_weights_twice(target):
+    plan = lr.train("tiny", batch=1, seq=8, target=target)
+    assert plan.parameter_bytes == pytest.approx(2 * plan.parameters, abs=64)
+
+
+def test_suggestions_are_planned_in_the_order_that_was_asked_for():
+    options = {"seq": 32, "order": "bfs", "budget": 1}
+    found = {s.options: s.peak_bytes for s in lr.train("tiny", batch=8, **options).suggestions}
+    assert found["--batch 4"] == lr.train("tiny", batch=4, **options).peak_bytes
+
+
+def test_the_largest_size_is_the_last_that_auto_makes_fit():
+    options = {"batch": 1, "attention": "eager", "set": {"num_hidden_layers": 1}}
+    options |= {"optimizer": "sgd", "recompute": "auto", "budget": "3MB"}
+    value = lr.train("tiny", max="seq", **options).max.value
+    assert value > lr.train("tiny", max="seq", **options | {"recompute": "full"}).max.value
+    assert [lr.train("tiny", seq=seq, **options).fits for seq in (value, value + 1)] == [
+        True,
+        False,
+    ]
+    (row,) = lr.train("tiny", max="seq", sweep={"batch": [1]}, **options).sweep
+    assert row.max.value == value
