@@ -19,9 +19,6 @@ RESULT = "a block's result"
 WIDE = "activations of the feed-forward width"
 WEIGHT_COPY = "a weight expanded or cast for its product"
 
-VLLM_SEQUENCES = 1024
-"""The most sequences in a step of vLLM, for all of which it samples when it sizes its pool."""
-
 
 def beside(held: Moment, moments: Iterable[Moment]) -> Moments:
     for moment in moments:
@@ -41,7 +38,9 @@ class Step:
         chunk, is_pooled = setup.chunk or setup.batch * setup.seq, setup.pool_room is not None
         if setup.kernels == "vllm":  # Its steps are one flat row of tokens.
             self.rows, self.length = 1, chunk if is_pooled else min(setup.batch * setup.seq, chunk)
-            self.sequences = min(VLLM_SEQUENCES, chunk, chunk if is_pooled else setup.batch)
+            self.sequences = min(
+                setup.max_seqs or chunk, chunk, chunk if is_pooled else setup.batch
+            )
         else:
             self.rows, self.length = setup.batch, min(setup.seq, max(chunk // setup.batch, 1))
             self.sequences = setup.batch

@@ -109,6 +109,8 @@ class Serving(Setup):
     kv_dtype: str
     logits: str = "last"
     chunk: int | None = None
+    max_seqs: int | None = None
+    """The most sequences in a step of vLLM, for all of which it samples when it sizes its pool."""
     block_size: int = 1
     pool_room: int | None = None
     """With a pool, the bytes that all tensors may take."""
