@@ -6,7 +6,7 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
-from liverange.analysis.analyzer import DEFAULT_TIME_LIMIT, Analyzer
+from liverange.analysis.analyzer import DEFAULT_TIME_LIMIT, Analyzer, check_time_limit
 from liverange.analysis.binding import Dims
 from liverange.analysis.fit import largest_fitting
 from liverange.analysis.orders import Order
@@ -48,6 +48,7 @@ def serve(
     `logits`, `kernels`, `attention`, `max_seqs`, `block_size`, `tp`, `pp`, `utilization` and
     `overhead`.
     """
+    check_time_limit(time_limit)
     sizes = options.with_sizes(dims, batch=batch, seq=seq)
     architecture = read_architecture(model, set)
     options.expect_context(architecture, sizes, sweep)

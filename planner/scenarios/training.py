@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
 
-from liverange.analysis.analyzer import DEFAULT_TIME_LIMIT, Analyzer
+from liverange.analysis.analyzer import DEFAULT_TIME_LIMIT, Analyzer, check_time_limit
 from liverange.analysis.binding import Dims
 from liverange.analysis.fit import LARGEST_TRIED, last_true
 from liverange.analysis.orders import Order
@@ -50,6 +50,7 @@ def train(
     `fp32_gradients`, `microbatches`, `tp`, `sequence_parallel`, `pp`, `interleave`, `schedule`,
     `dp`, `zero`, `ep`, `imbalance`, `lora`, `lora_targets` and `weights`.
     """
+    check_time_limit(time_limit)
     sizes = options.with_sizes(dims, batch=batch, seq=seq)
     question = Question(sizes, find_budget(budget, device), max, sweep)
     architecture = read_architecture(model, set)

@@ -184,6 +184,7 @@ def test_learned_positions_limit_the_sequence():
         ({"precision": "mixd"}, "mixed"),
         ({"optimiser": "sgd"}, "optimizer"),
         ({"batch": 0}, "--batch"),
+        ({"time_limit": "soon"}, "time limit"),
     ],
 )
 def test_an_impossible_setup_is_refused_with_what_would_work(options, remedy):
