@@ -67,7 +67,7 @@ class Analyzer:
     def usage(self, dims: Dims, effort: float = 1) -> Usage:
         """Raises a `ShapeError` if the graph does not allow these dimensions.
 
-        A search for the best order gets the share `effort` of the time limit.
+        A later search for the best order gets the share `effort` of the time limit.
         """
         binding = self.binding(dims)
         binding.check()
@@ -77,13 +77,15 @@ class Analyzer:
     def _by_sizes(self, usage: Usage, effort: float) -> Usage:
         """A search starts from the latest order, and from the one that these dimensions had.
 
-        It ends by the clock, so without them a size that was found to fit might not fit again.
+        It ends by the clock, so dimensions are searched once: a size that fitted must fit again,
+        and not with room for a larger one. The first search has all the time, whatever its effort.
         """
         index = {node.name: i for i, node in enumerate(usage.lifetimes.storage.nodes)}
         key = frozenset(usage.binding.values.items())
         earlier = (self._searched.get(key, ()), next(reversed(self._searched.values()), ()))
         starts = [[index[n] for n in names] for names in earlier if index.keys() == set(names)]
-        lifetimes = reordered(usage, self.order, self.time_limit * effort, starts)
+        seconds = self.time_limit * (effort if self._searched else 1)
+        lifetimes = reordered(usage, self.order, 0 if key in self._searched else seconds, starts)
         self._searched[key] = tuple(node.name for node in lifetimes.steps)
         return Usage(lifetimes, usage.binding)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from liverange.ir.errors import LimitError
 from liverange.packing import Arena, PlacedBuffer
+from liverange.report.summary import given_sizes
 
 _TEMPLATE = """\
 /* Written by liverange pack. Offsets and sizes are in bytes.
@@ -67,7 +68,7 @@ def c_header(arena: Arena, stem: str) -> str:
 def _assumptions(arena: Arena) -> str:
     if (plan := arena.plan) is None:
         return arena._contents.name
-    dims = (f"{name}={value}" for name, value in plan.dims.items())
+    dims = given_sizes(plan)
     return ", ".join([arena._contents.name, f"target {plan.target}", f"{plan.order} order", *dims])
 
 

@@ -8,7 +8,7 @@ from liverange.loading import model_name
 from liverange.report import text
 from liverange.report.contractions import contraction_tables
 from liverange.report.csv_table import write_csv
-from liverange.report.summary import growth, qualified, verdict
+from liverange.report.summary import at_sizes, growth, qualified, verdict
 from liverange.results import Plan, Step
 from liverange.units import format_size
 
@@ -48,7 +48,7 @@ def write_order_table(comparison: Comparison, path: PathLike) -> None:
 def _heading(comparison: Comparison) -> list[str]:
     plan = comparison._base
     lifetimes, target = plan._usage.lifetimes, plan._usage.lifetimes.storage.target
-    at = f", at {text.dims_text(plan.dims)}" if plan.dims else ""
+    at = at_sizes(plan)
     assumes = f": {target.assumes}" if target.assumes else ""
     return [
         *text.paragraph(f"{model_name(plan.graph)}, {len(lifetimes.steps):,} steps{at}"),

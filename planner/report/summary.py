@@ -39,16 +39,24 @@ def plan_text(plan: Plan) -> str:
 
 def heading(plan: Plan, subject: str) -> list[str]:
     target = plan._usage.lifetimes.storage.target
-    shapes = plan.graph.origin.inputs if plan.graph.origin else {}
-    given = {name: "x".join(map(str, shape)) or "[]" for name, shape in shapes.items()}
-    at = ", ".join(filter(None, [text.dims_text(given), text.dims_text(plan.dims)]))
-    at = at and f", at {at}"
     assumes = f": {target.assumes}" if target.assumes else ""
     return [
-        *text.paragraph(f"{subject}{at}"),
+        *text.paragraph(f"{subject}{at_sizes(plan)}"),
         *text.paragraph(f"Target {target.name}, {plan.order} order{assumes}."),
         *text.paragraph(f"Not counted: {target.leaves_out}."),
     ]
+
+
+def given_sizes(plan: Plan) -> list[str]:
+    """Whole shapes of inputs, and dimensions, as their flags write them."""
+    shapes = plan.graph.origin.inputs if plan.graph.origin else {}
+    whole = [(name, "x".join(map(str, shape)) or "[]") for name, shape in shapes.items()]
+    return [f"{name}={size}" for name, size in (*whole, *plan.dims.items())]
+
+
+def at_sizes(plan: Plan) -> str:
+    sizes = ", ".join(given_sizes(plan))
+    return sizes and f", at {text.printable(sizes)}"
 
 
 def qualified(plan: Plan, size: int | None) -> str:

@@ -58,9 +58,9 @@ def test_the_largest_value_fits_even_if_a_later_search_has_less_luck(monkeypatch
     real, limits = search.best_schedule, []
 
     def fickle(problem, time_limit, starts):
-        """The runtime's order is left out, and only the short searches find anything."""
+        """The runtime's order is left out, and a search with no time finds nothing."""
         limits.append(time_limit)
-        if time_limit < 10:
+        if time_limit:
             return real(problem, time_limit, starts[1:])
         return search.Schedule(tuple([range(5), *starts[1:2]][-1]), 0, 0, None)
 
@@ -68,4 +68,4 @@ def test_the_largest_value_fits_even_if_a_later_search_has_less_luck(monkeypatch
     # At best, x, one tile of it, and one sum are alive at once, beside the 8 bytes of k.
     plan = lr.plan(graph, target="plain", order="best", max="n", budget=36 * 100 + 4 + 8)
     assert (plan.max.value, plan.fits) == (100, True)
-    assert limits.count(10) == 1
+    assert (limits[0], set(limits[1:]) - {0}, limits[-1]) == (10, {1}, 0)

@@ -63,6 +63,9 @@ def test_a_file_for_another_command(run, example, name, message):
 
 def test_input_shapes_are_shown_and_cannot_be_set_again(run):
     assert "m.onnx, 2 steps, at x=2x3 " in run("analyze m.onnx --input x=2x3")[1]
+    assert "at x=2x3 " in run("compare m.onnx --input x=2x3")[1]
+    run("pack m.onnx --input x=2x3 --save m.h")
+    assert "x=2x3" in Path("m.h").read_text()
     for flags in ("--dim batch=4", "--max batch --budget 1MB"):
         assert "--input has fixed" in run(f"analyze m.onnx --input x=2x3 {flags}")[2]
 
