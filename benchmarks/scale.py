@@ -20,6 +20,7 @@ from pathlib import Path
 ENCODER = Path(__file__).parents[1] / "examples" / "encoder.onnx"
 PEER = """
 import sys, onnx
+sys.modules["torch"] = None  # Where torch is installed the peer would import it, for nothing.
 from onnxruntime.tools.symbolic_shape_infer import SymbolicShapeInference
 model = onnx.load(sys.argv[1])
 SymbolicShapeInference.infer_shapes(model, auto_merge=True)

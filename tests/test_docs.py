@@ -1,0 +1,78 @@
+"""The manual's commands and programs run, its links lead somewhere, and so do the examples."""
+
+import re
+import runpy
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from liverange.cli.main import main
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(*languages):
+    for page in PAGES:
+        found = re.findall(
+            r"^```(\w*)\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE
+        )
+        yield from ((page, text) for language, text in found if language in languages)
+
+
+def commands():
+    """Each command, with the output that the page shows under it if it has a prompt."""
+    for page, text in blocks("sh", "console", ""):
+        pattern = r"^(\$ )?liverange ([^\n]*)\n((?:(?!\$ |liverange )[^\n]*\n)*)"
+        for prompt, line, shown in re.findall(pattern, text.replace("\\\n", ""), re.MULTILINE):
+            yield pytest.param(line, shown if prompt else "", id=f"{page.stem}: {line[:50]}")
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    for readers_own in ("model.onnx", "optimised.onnx"):
+        shutil.copy(ROOT / "examples/encoder.onnx", tmp_path / readers_own)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "100")
+
+
+@pytest.mark.parametrize(("line", "shown"), list(commands()))
+def test_a_command_runs_and_prints_what_is_shown(checkout, capsys, line, shown):
+    status = main(shlex.split(line, comments=True))
+    printed = capsys.readouterr()
+    assert status in (0, 1), printed.err
+    for part in re.split(r"^\s*\.\.\.\s*$", shown, flags=re.MULTILINE):
+        assert " ".join(part.split()) in " ".join(printed.out.split())
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        pytest.param(text, id=page.stem)
+        for page, text in blocks("python")
+        if re.search(r"^(import|from) liverange", text, re.MULTILINE)
+    ],
+)
+def test_a_program_runs(checkout, program):
+    Path("program.py").write_text(program, "utf-8")
+    assert runpy.run_path("program.py", run_name="__main__")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
+
+
+def test_the_serving_example_runs(capsys):
+    runpy.run_path(str(ROOT / "examples/serving.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert re.search(r"fp32: .* does not fit", printed)
+    assert re.search(r"int4: .* fits", printed)
