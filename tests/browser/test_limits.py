@@ -119,3 +119,10 @@ def test_a_graph_without_nodes_or_dimensions(show):
         assert report.figure("peak_bytes") == 0
         assert not report.page.locator("#sliders").is_visible()
     assert show(lr.pack(graph)).figure("arena_bytes") == 0
+
+
+def test_the_compressed_data_of_a_large_graph_gives_the_same_figures(show, monkeypatch):
+    monkeypatch.setattr("liverange.report.html.render._LARGEST_UNPACKED", 0)
+    report = show(lr.train("tiny", batch=1, seq=64))
+    report.set(batch=3)
+    assert report.figure("peak_bytes") == lr.train("tiny", batch=3, seq=64).peak_bytes

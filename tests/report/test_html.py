@@ -110,7 +110,9 @@ def test_a_page_that_cannot_be_written_is_bad_input(tmp_path, capsys):
     assert model.read_text() == text
 
 
-def test_a_long_graph_takes_a_few_bytes_a_node(tmp_path):
+def test_a_long_graph_takes_a_few_bytes_a_node(tmp_path, monkeypatch):
+    monkeypatch.setattr("liverange.report.html.render._LARGEST_UNPACKED", 0)  # As if it were long.
+
     def page_bytes(layers):
         b = lr.GraphBuilder()
         x = b.input("x", ["batch", 8])

@@ -108,4 +108,5 @@ def html_of(result, folder):
 
 def data_of(html):
     packed = re.search(r'<script id="data"[^>]*>([^<]*)<', html)[1]
-    return json.loads(gzip.decompress(base64.b64decode(packed)))
+    is_plain = packed.startswith("{")
+    return json.loads(packed if is_plain else gzip.decompress(base64.b64decode(packed)))

@@ -1,13 +1,14 @@
 // Unpacks the page's data and starts its views.
 
-async function readData() {
-  const packed = atob(document.getElementById("data").textContent);
+async function unpack(base64) {
+  const packed = atob(base64);
   const bytes = new Uint8Array(packed.length).map((_, index) => packed.charCodeAt(index));
   const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
   return new Response(stream).json();
 }
 
-const model = new Model(await readData());
+const embedded = document.getElementById("data").textContent;
+const model = new Model(embedded.startsWith("{") ? JSON.parse(embedded) : await unpack(embedded));
 for (const root of document.querySelectorAll("[data-view]")) {
   model.redraws.push(views[root.dataset.view](root, model));
 }

@@ -14,6 +14,7 @@ from liverange.report.html.page import Bytes, Code, Json, Mark, Page
 from liverange.report.text import printable
 from liverange.units import format_size
 
+_LARGEST_UNPACKED = 1_500_000
 _STYLES = ("page.css", "controls.css", "views.css", "lanes.css")
 # They run as one module, in this order, and each may use what those before it define.
 _SCRIPTS = (
@@ -36,8 +37,13 @@ def render(page: Page, as_text: str) -> str:
 
 
 def _packed(data: Json) -> str:
-    """Layers repeat, so this is a tenth of the JSON. And no name in base64 can end a script."""
+    """JSON in which no name can end a script, or for a large graph its gzip, a tenth as long.
+
+    A browser unpacks gzip only after the page has loaded, too late for a thumbnail or a print.
+    """
     text = json.dumps(data, separators=(",", ":"))
+    if len(text) <= _LARGEST_UNPACKED:
+        return Markup(text.replace("<", "\\u003c"))
     return base64.b64encode(gzip.compress(text.encode(), compresslevel=6, mtime=0)).decode()
 
 
