@@ -9,7 +9,7 @@ from typing import TypeVar
 from liverange.analysis.analyzer import DEFAULT_TIME_LIMIT, Analyzer
 from liverange.analysis.binding import Dims, expect_dims
 from liverange.analysis.fit import blocking_rule, largest_fitting
-from liverange.analysis.orders import Order
+from liverange.analysis.orders import SIZED_ORDERS, Order
 from liverange.analysis.target import Target, find_target
 from liverange.devices import Budget, find_budget
 from liverange.ir.errors import LimitError, ShapeError, UsageError
@@ -99,7 +99,7 @@ class Question:
             )
         if not rows:
             raise UsageError("the sweep has no values. Write it as --sweep batch=1,2,4.")
-        sized = analyzers[0].order in ("greedy", "best")  # Those orders need every dimension.
+        sized = analyzers[0].order in SIZED_ORDERS  # Those orders need every dimension.
         borrows = sized and analyzers[0].binding(self.dims).open
         result = plan_at(rows[-1].dims if borrows else self.dims)
         result.sweep = rows

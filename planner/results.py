@@ -91,7 +91,7 @@ class Plan(HtmlReport):
 
     @cached_property
     def weight_bytes(self) -> int | None:
-        return self._bytes_with_role(Role.WEIGHT)
+        return self._usage.bytes_with_role(Role.WEIGHT)
 
     @cached_property
     def total_bytes(self) -> int | None:
@@ -109,8 +109,7 @@ class Plan(HtmlReport):
     @property
     def activation_peak_bytes(self) -> int | None:
         """The highest sum of live inputs, intermediates, outputs and scratch."""
-        timeline = self._usage.activation_timeline
-        return max(timeline) if timeline else None
+        return self._usage.activation_peak
 
     @property
     def activation_peak_formula(self) -> str | None:
@@ -225,9 +224,6 @@ class Plan(HtmlReport):
     @property
     def _is_symbolic(self) -> bool:
         return set(self._usage.lifetimes.graph.dimensions) >= set(self.graph.dimensions)
-
-    def _bytes_with_role(self, role: Role) -> int | None:
-        return self._usage.bytes_of(b for b in self._usage.lifetimes.buffers if b.role is role)
 
     def _step(self, index: int) -> Step:
         usage, node = self._usage, self._usage.lifetimes.steps[index]

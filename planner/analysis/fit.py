@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from liverange.analysis.analyzer import Analyzer
 from liverange.analysis.binding import Binding, Dims
+from liverange.analysis.orders import SIZED_ORDERS
 from liverange.analysis.rounding import scales_in_floats
 from liverange.ir.dims import Dim
 from liverange.ir.errors import ShapeError, UsageError
@@ -77,7 +78,7 @@ def _largest(analyzer: Analyzer, dims: Dims, name: str, budget: int) -> int | No
         value = last_true(fits, least - 1, _reach(fits_quickly, least))
     else:
         value = _past_dips(fits_quickly, last_true(fits_quickly, least - 1, LARGEST_TRIED))
-        may_differ = analyzer.order in ("greedy", "best") or scales_in_floats(analyzer.graph)
+        may_differ = analyzer.order in SIZED_ORDERS or scales_in_floats(analyzer.graph)
         if may_differ and value < LARGEST_TRIED:
             value = last_true(fits, value if fits(value) else least - 1, LARGEST_TRIED)
     allowed = _largest_allowed(binding_at, least, value)

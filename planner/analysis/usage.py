@@ -8,6 +8,7 @@ from liverange.analysis.binding import Binding
 from liverange.analysis.lifetimes import Buffer, Lifetimes
 from liverange.ir.dims import Dim
 from liverange.ir.errors import LimitError
+from liverange.ir.tensors import Role
 
 MAX_SIZE_BITS = 4096
 
@@ -37,14 +38,16 @@ class Usage:
     def bytes_of(self, buffers: Iterable[Buffer]) -> int | None:
         return self.total(buffer.size for buffer in buffers)
 
+    def bytes_with_role(self, role: Role) -> int | None:
+        return self.bytes_of(buffer for buffer in self.lifetimes.buffers if buffer.role is role)
+
     def alive_at(self, step: int) -> list[Buffer]:
         return [buffer for buffer in self.lifetimes.buffers if buffer.first <= step <= buffer.last]
 
-    def timeline(self, counts: Callable[[Buffer], bool], scratch: bool = True) -> list[int] | None:
-        """At each step, the bytes of the buffers that count."""
+    def timeline(self, counts: Callable[[Buffer], bool]) -> list[int] | None:
+        """At each step, the bytes of scratch and of the buffers that count."""
         spans = [(b.first, b.last, b.size) for b in self.lifetimes.buffers if counts(b)]
-        if scratch:
-            spans += [(step, step, size) for step, size in self.lifetimes.scratch.items()]
+        spans += [(step, step, size) for step, size in self.lifetimes.scratch.items()]
         change = [0] * (self.lifetimes.end + 2)
         for first, last, size in spans:
             number = self.number(size)
@@ -65,6 +68,10 @@ class Usage:
     @cached_property
     def peak(self) -> int | None:
         return max(self.resident_timeline) if self.resident_timeline else None
+
+    @cached_property
+    def activation_peak(self) -> int | None:
+        return max(self.activation_timeline) if self.activation_timeline else None
 
     @cached_property
     def peak_step(self) -> int | None:

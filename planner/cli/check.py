@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import liverange
-from liverange.cli import model_options, options
+from liverange.cli import model_options
 from liverange.cli.output import Result, delivering
 
 
@@ -19,12 +19,7 @@ from liverange.cli.output import Result, delivering
 )
 @model_options.training
 @model_options.serving
-@options.budget
-@options.searches
-@options.dims
-@options.target
-@options.order
-@options.time_limit
+@model_options.planning
 @delivering
 def command(config: str, **given: Any) -> Result:
     """Whether the graph agrees with closed forms, term by term.

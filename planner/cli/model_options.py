@@ -56,3 +56,11 @@ serving = options.together(
     _option("--utilization", "X", "Make the cache a pool of what is left of this fraction."),
     _option("--overhead", "SIZE", "Memory outside the tensors, in place of the usual figure."),
 )
+planning = options.together(
+    options.budget,
+    options.searches,
+    options.dims,
+    options.target,
+    options.order,
+    options.time_limit,
+)

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import liverange
-from liverange.cli import model_options, options
+from liverange.cli import model_options
 from liverange.cli.output import Result, delivering
 
 
@@ -17,12 +17,7 @@ from liverange.cli.output import Result, delivering
     weights="fp32, bf16, fp16, fp8, int8, int4 or nf4. Default: as in the config.",
 )
 @model_options.serving
-@options.budget
-@options.searches
-@options.dims
-@options.target
-@options.order
-@options.time_limit
+@model_options.planning
 @delivering
 def command(config: str, **given: Any) -> Result:
     """What weights, KV cache and prefill need, and how many tokens fit.

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import liverange
-from liverange.cli import model_options, options
+from liverange.cli import model_options
 from liverange.cli.output import Result, delivering
 
 
@@ -17,12 +17,7 @@ from liverange.cli.output import Result, delivering
     weights="With --lora, the frozen weights' format, such as nf4.",
 )
 @model_options.training
-@options.budget
-@options.searches
-@options.dims
-@options.target
-@options.order
-@options.time_limit
+@model_options.planning
 @delivering
 def command(config: str, **given: Any) -> Result:
     """What one training step needs on each device.

@@ -46,8 +46,9 @@ class AutoRecompute:
 
     def __init__(self, stage: Stage, measure: Callable[[Graph], Usage], budget: int) -> None:
         self._stage, self._measure = stage, measure
-        self._peaks: dict[int, int] = {}
-        self._number = number = measure(stage.step_without({}).graph).number
+        all_saved = measure(stage.step_without({}).graph)
+        self._peaks = {0: all_saved.peak or 0}
+        self._number = number = all_saved.number
         found = (choices(chunk.graph, lambda size: number(size) or 0) for chunk in stage.chunks)
         self._choices: list[Choice] = sorted((c for cs in found for c in cs), key=lambda c: c.price)
         runs = (len(list(run)) for _, run in groupby(self._choices, lambda c: c.price))

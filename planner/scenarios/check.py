@@ -104,9 +104,9 @@ def _training(plan: TrainingPlan) -> Iterable[list[CheckRow]]:
 def _training_figures(stage: StageUsage) -> _Figures:
     bytes_of, saved = stage.usage.bytes_of, stage.saved
     return {
-        "parameters": stage.bytes_with_role(Role.WEIGHT),
+        "parameters": stage.usage.bytes_with_role(Role.WEIGHT),
         "gradients": stage.gradient_bytes,
-        "optimizer": stage.bytes_with_role(Role.OPTIMIZER),
+        "optimizer": stage.usage.bytes_with_role(Role.OPTIMIZER),
         "layer_activations": bytes_of(s.buffer for s in saved if unit_of(s.module)),
         "other_activations": bytes_of(s.buffer for s in saved if not unit_of(s.module)),
     }
@@ -120,14 +120,10 @@ def _serving(plan: ServingPlan) -> Iterable[list[CheckRow]]:
 
 
 def _serving_figures(usage: Usage) -> _Figures:
-    def with_role(role: Role) -> int | None:
-        return usage.bytes_of(b for b in usage.lifetimes.buffers if b.role is role)
-
-    timeline = usage.activation_timeline
     return {
-        "weights": with_role(Role.WEIGHT),
-        "kv_cache": with_role(Role.KV_CACHE),
-        "prefill_activations": max(timeline) if timeline else None,
+        "weights": usage.bytes_with_role(Role.WEIGHT),
+        "kv_cache": usage.bytes_with_role(Role.KV_CACHE),
+        "prefill_activations": usage.activation_peak,
     }
 
 

@@ -19,8 +19,8 @@ from liverange.frontends.transformer.config import Config, read_architecture
 from liverange.ir.errors import UsageError
 from liverange.planning import Question, Sweep, order_name
 from liverange.scenarios import options
-from liverange.scenarios.serving_plan import ServingPlan, bytes_per_token
-from liverange.scenarios.serving_setup import ServingSetup
+from liverange.scenarios.serving_plan import ServingPlan, token_capacity
+from liverange.scenarios.serving_setup import FLOATS, ServingSetup
 from liverange.transforms.pipeline import split_layers
 
 
@@ -112,7 +112,7 @@ class ServingRun:
 
     def with_weights(self, weights: str | None) -> "ServingRun":
         """The same in another format, in which a plain float sets the precision too."""
-        precision = weights if weights in ("fp32", "bf16", "fp16") else self.setup.precision
+        precision = weights if weights in FLOATS else self.setup.precision
         return replace(self, asked=replace(self.asked, weights=weights, precision=precision))
 
     def step_dims(self, analyzer: Analyzer, sizes: Dims) -> dict[str, int | str]:
@@ -152,5 +152,4 @@ class ServingRun:
         empty, block = usages({"pool": 0}), self.setup.block_size or 1
         if self.allowance is None or any(usage.peak is None for usage in empty):
             return usages({})
-        rooms = ((self.allowance.size - (u.peak or 0)) // bytes_per_token(u) for u in empty)
-        return usages({"pool": max(min(rooms), 0) // block * block})
+        return usages({"pool": token_capacity(empty, self.allowance.size, block)})

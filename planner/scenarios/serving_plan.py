@@ -37,6 +37,15 @@ def cache_bytes(usage: Usage) -> int | None:
     return usage.bytes_of(b for b in buffers if b.resident and b.role is Role.KV_CACHE)
 
 
+def token_capacity(stages: Sequence[Usage], allowance: int, block: int) -> int:
+    """Tokens, in whole pages, for which every stage has room beside all else that it holds."""
+    rooms = (
+        (allowance - (usage.peak or 0) + (cache_bytes(usage) or 0)) // bytes_per_token(usage)
+        for usage in stages
+    )
+    return max(min(rooms), 0) // block * block
+
+
 @dataclass(frozen=True, slots=True)
 class PrecisionRow:
     """A largest value is 0 if nothing fits, and None if it is not known or has no limit."""
@@ -123,11 +132,7 @@ class ServingPlan(Plan):
         allowance, block = self._run.allowance, self._run.setup.block_size or 1
         if allowance is None or self.peak_bytes is None or not self.kv_bytes_per_token:
             return None
-        rooms = (
-            (allowance.size - (u.peak or 0) + (cache_bytes(u) or 0)) // bytes_per_token(u)
-            for u in self._usages
-        )
-        return max(min(rooms), 0) // block * block
+        return token_capacity(self._usages, allowance.size, block)
 
     @property
     def fits(self) -> bool | None:

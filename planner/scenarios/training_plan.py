@@ -70,9 +70,6 @@ class StageUsage:
     def gradient_bytes(self) -> int | None:
         return self.usage.total(map(self.usage.lifetimes.storage.size, self.step.gradients))
 
-    def bytes_with_role(self, role: Role) -> int | None:
-        return self.usage.bytes_of(b for b in self.usage.lifetimes.buffers if b.role is role)
-
 
 @dataclass(frozen=True, slots=True)
 class StagePlan:
@@ -119,7 +116,7 @@ class TrainingPlan(Plan):
 
     @property
     def optimizer_bytes(self) -> int | None:
-        return self._fullest.bytes_with_role(Role.OPTIMIZER)
+        return self._usage.bytes_with_role(Role.OPTIMIZER)
 
     @property
     def fits(self) -> bool | None:
@@ -172,7 +169,7 @@ class TrainingPlan(Plan):
     def recompute_flops_fraction(self) -> float | None:
         return repeated_fraction(self.graph, self._usage.number)
 
-    @property
+    @cached_property
     def recomputed(self) -> list[Recomputed] | None:
         """What `--recompute auto` chose."""
         return self._fullest.auto.recomputed() if self._fullest.auto else None
@@ -188,9 +185,9 @@ class TrainingPlan(Plan):
                 found.stage.index,
                 [layer for part in found.stage.layers for layer in part],
                 max(map(sum, found.stage.in_flight)),
-                found.bytes_with_role(Role.WEIGHT),
+                found.usage.bytes_with_role(Role.WEIGHT),
                 found.gradient_bytes,
-                found.bytes_with_role(Role.OPTIMIZER),
+                found.usage.bytes_with_role(Role.OPTIMIZER),
                 found.saved_bytes,
                 found.usage.peak,
             )

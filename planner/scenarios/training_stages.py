@@ -68,8 +68,8 @@ class Stage:
     def passes_without(self, chosen: Dropped, recompute: str = "none") -> list[Passes]:
         return [chunk.without({**_dropped(chunk, recompute), **chosen}) for chunk in self.chunks]
 
-    def step_without(self, chosen: Dropped, recompute: str = "none") -> TrainingStep:
-        return self._step(self.passes_without(chosen, recompute), _USUAL_SIZE)
+    def step_without(self, chosen: Dropped) -> TrainingStep:
+        return self._step(self.passes_without(chosen), _USUAL_SIZE)
 
     def _step(self, chunks: Sequence[Passes], sizes: Mapping[str, int]) -> TrainingStep:
         held = self._held(chunks, sizes)
