@@ -21,7 +21,7 @@ from omnimalloc.allocators import OmniAllocator, SupermallocAllocator
 from liverange.arena.problem import Block, Packing
 from liverange.arena.solve import quick_pack, search_packing
 from liverange.arena.validate import validate
-from liverange.buffer_lists import read_buffer_file
+from liverange.scenarios.packing.buffer_lists import read_buffer_file
 
 
 def jigsaw(rng: random.Random, count: int) -> list[Block]:

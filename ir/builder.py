@@ -1,18 +1,20 @@
 """Builds a graph node by node, inferring each output as it goes."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from liverange.ir import dtypes
+from liverange.ir.blocks import Blocks
 from liverange.ir.dims import Dim, symbol
 from liverange.ir.dtypes import DType
 from liverange.ir.errors import GraphError, LimitError, ShapeError
 from liverange.ir.facts import Facts
 from liverange.ir.graph import Constraint, Graph, Node
 from liverange.ir.ops.base import Conflict, Context, Op, make_op
-from liverange.ir.tensors import Role, Tensor, TensorType, Undetermined
+from liverange.ir.tensors import Role, Space, Tensor, TensorType, Undetermined
 
 MAX_NODES = 2_000_000
 
@@ -40,8 +42,18 @@ class GraphBuilder:
         self.scope = ""
         self.phase = ""
         self.constraints: dict[tuple[Dim, ...], Constraint] = {}
+        self.blocks = Blocks()
+        """Where there are blocks, nodes are numbered within their module. Equal blocks then have
+        equal names, however many of them are built."""
+        self.space = Space.DEVICE
+        self._is_shared = False
+        self._returned: list[Tensor] = []
         self._facts = Facts()
+        self._counts: Counter[str] = Counter()
         self._inferred: dict[tuple[Any, ...], Types] = {}
+        self._by_identity: dict[tuple[Any, ...], Types] = {}
+        """The same by the ids of the inputs' types, which are far quicker to hash."""
+        self._asked: list[TensorType | None] = []
         self._types: dict[TensorType, TensorType] = {}
 
     @classmethod
@@ -49,6 +61,7 @@ class GraphBuilder:
         """A builder that starts from a graph's tensors, for a transform. `extend` finishes it."""
         builder = cls(graph.name)
         builder.inputs, builder.resident = list(graph.inputs), list(graph.resident)
+        builder.blocks, builder._is_shared = graph.blocks, True
         builder.nodes = list(graph.nodes) if with_nodes else []
         builder.constraints = {constraint.zeros: constraint for constraint in graph.constraints}
         builder.tensors = {tensor.name: tensor for tensor in graph.tensors()}
@@ -62,6 +75,7 @@ class GraphBuilder:
             resident=tuple(self.resident),
             nodes=tuple(self.nodes),
             constraints=tuple(self.constraints.values()),
+            blocks=self.blocks,
         )
 
     def input(
@@ -83,7 +97,8 @@ class GraphBuilder:
 
     def apply(self, op: Op | str, *inputs: Tensor | None, **options: Any) -> Tensor:
         """Add a node and return its first output. Options are those of `add`."""
-        return self.add(op, inputs, **options).writes[0]
+        outputs = self.add(op, inputs, **options).outputs
+        return outputs[0] or next(filter(None, outputs))
 
     def add(
         self,
@@ -106,17 +121,32 @@ class GraphBuilder:
             raise LimitError(f"the graph has more than {MAX_NODES:,} nodes, which is the limit.")
         op = make_op(op) if isinstance(op, str) else op
         name = name or self._free_name(op)
-        node = Node(name, op, tuple(inputs), (), self.scope, self.phase, (), overwrites, (), after)
-        types = self._infer(node, len(outputs or ()), refine)
+        given, count = tuple(inputs), len(outputs) if outputs else 0
+        key = (op, count, *[tensor and id(tensor.type) for tensor in given])
+        types, context = None if refine else self._by_identity.get(key), None
+        if types is None:
+            types, context = self._infer(Node(name, op, given, ()), key, refine)
         if outputs is None:
             outputs = [f"{name}:{i}" if i else name for i in range(len(types))]
-        node.outputs = tuple(
-            [self._define(out, kind, role) if out else None for out, kind in zip(outputs, types)]
+        made = [self._define(out, kind, role) if out else None for out, kind in zip(outputs, types)]
+        bodies = tuple(context.bodies) if context else ()
+        node = Node(
+            name, op, given, tuple(made), self.scope, self.phase, bodies, overwrites, (), after
         )
+        for zeros, reason in context.constraints if context else ():
+            self.constraints.setdefault(zeros, Constraint(zeros, reason, node))
         if overwrites is not None:
             _expect_same_size(node.reads[overwrites], node.writes[0], node)
         self.nodes.append(node)
         return node
+
+    def revise(self, revised: Mapping[Tensor, Tensor]) -> list[Tensor]:
+        """Put others in the place of outputs of the last node, which nothing has read yet."""
+        last = self.nodes[-1]
+        outputs = tuple(output and revised.get(output, output) for output in last.outputs)
+        self.nodes[-1] = replace(last, outputs=outputs)
+        self.tensors.update((tensor.name, tensor) for tensor in revised.values())
+        return list(revised.values())
 
     def hold(self, *tensors: Tensor | None) -> None:
         """Keep tensors until the last node added has run, as a Python variable would."""
@@ -137,9 +167,12 @@ class GraphBuilder:
 
     def build(self, *outputs: Tensor, **fields: Any) -> Graph:
         """The finished graph. `fields` sets others of `Graph`'s."""
-        for tensor in outputs:
-            if tensor.role is Role.INTERMEDIATE:
-                tensor.role = Role.OUTPUT
+        roles = {t: Role.INTERMEDIATE for t in self._returned if t not in outputs}
+        if not self._is_shared:  # No graph has these tensors yet, so they are ours to mark.
+            self._returned = [tensor for tensor in outputs if tensor.role is Role.INTERMEDIATE]
+            for tensor in self._returned:
+                object.__setattr__(tensor, "role", Role.OUTPUT)
+        self._is_shared = True
         return Graph(
             self.name,
             tuple(self.inputs),
@@ -148,40 +181,45 @@ class GraphBuilder:
             outputs,
             tuple(self.constraints.values()),
             tuple(dict.fromkeys(self.warnings)),
-            **fields,
+            **{"blocks": self.blocks, "roles": roles, **fields},
         )
 
     def _free_name(self, op: Op) -> str:
-        name = f"{self.scope}{'.' if self.scope else ''}{op.name}_{len(self.nodes)}"
-        while name in self.tensors:
-            name += "_"
+        stem = f"{self.scope}.{op.name}_" if self.scope else f"{op.name}_"
+        if not self.blocks.names:
+            name = f"{stem}{len(self.nodes)}"
+            while name in self.tensors:
+                name += "_"
+            return name
+        count = self._counts[stem]
+        while (name := f"{stem}{count}") in self.tensors:
+            count += 1
+        self._counts[stem] = count + 1
         return name
 
     def _define(self, name: str, kind: TensorType, role: Role) -> Tensor:
         if name in self.tensors:
             raise GraphError(f"tensor {name!r} is defined twice. Give one of them another name.")
-        tensor = self.tensors[name] = Tensor(name, kind, role, self.scope)
+        tensor = self.tensors[name] = Tensor(name, kind, role, self.scope, self.space)
         return tensor
 
-    def _infer(self, node: Node, count: int, refine: Refine | None) -> Types:
+    def _infer(
+        self, node: Node, identity: tuple[Any, ...], refine: Refine | None
+    ) -> tuple[Types, Context]:
         given = [None if tensor is None else tensor.type for tensor in node.inputs]
-        key = (node.op, count, *given)
-        types = self._inferred.get(key)
-        if types is not None and refine is None:
-            return types
-        context = Context(node.name, node.op, count)
+        key = (*identity[:2], *given)
+        context = Context(node.name, node.op, identity[1])
         context.facts = self._facts
+        types = self._inferred.get(key)
         if types is None:
             types = tuple(self._types.setdefault(t, t) for t in _run_rule(context, node, given))
-            if not (context.unknown_count or context.bodies):  # Those belong to this node alone.
-                self._inferred[key] = types
+        if not (context.unknown_count or context.bodies):  # Those belong to this node alone.
+            self._inferred[key] = self._by_identity[identity] = types
+            self._asked += given  # An id is an object's only while it lives.
         if refine is not None:
             types = refine(context, types)
-        node.bodies = tuple(context.bodies)
         self.warnings += context.warnings
-        for zeros, reason in context.constraints:
-            self.constraints.setdefault(zeros, Constraint(zeros, reason, node))
-        return types
+        return types, context
 
 
 def _run_rule(context: Context, node: Node, given: list[TensorType | None]) -> Types:

@@ -1,22 +1,24 @@
-"""Nodes and graphs. A graph is not changed once built: a transform builds another."""
+"""Nodes and graphs. They are immutable: a transform builds another graph, which may share them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from liverange.ir.blocks import Blocks
 from liverange.ir.dims import Dim, symbols_of
 from liverange.ir.polynomial import Atom
-from liverange.ir.tensors import Tensor, TensorType
+from liverange.ir.tensors import Role, Tensor, TensorType
 
 if TYPE_CHECKING:
     from liverange.ir.ops.base import Op
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False)
 class Node:
     """One use of an operator. An omitted optional input or output is None."""
 
@@ -91,6 +93,19 @@ class Graph:
     """The target that it is planned for unless another is named."""
     dims: Mapping[str, int | str] = field(default_factory=dict)
     """Values that its dimensions take unless others are given."""
+    blocks: Blocks = field(default_factory=Blocks)
+    roles: Mapping[Tensor, Role] = field(default_factory=dict)
+    """Tensors that it has for another purpose than they were made for, such as kept gradients."""
+    unabridged: Callable[[], Graph] | None = None
+    """For an abridged graph: builds the one with every block, or gives the one that it built."""
+
+    def role(self, tensor: Tensor) -> Role:
+        return self._roles.get(tensor, tensor.role)
+
+    @cached_property
+    def _roles(self) -> dict[Tensor, Role]:
+        returned = (tensor for tensor in self.outputs if tensor.role is Role.INTERMEDIATE)
+        return {**dict.fromkeys(returned, Role.OUTPUT), **self.roles}
 
     def tensors(self) -> Iterator[Tensor]:
         yield from self.inputs
@@ -100,12 +115,14 @@ class Graph:
 
     @cached_property
     def producers(self) -> dict[Tensor, Node]:
-        return {tensor: node for node in self.nodes for tensor in node.writes}
+        return {tensor: node for node in self.nodes for tensor in node.outputs if tensor}
 
     @cached_property
     def types(self) -> tuple[TensorType, ...]:
         """The distinct types of its tensors, and of those in its nodes' bodies."""
-        found = dict.fromkeys(tensor.type for tensor in self.tensors())
+        made = (t for node in self.nodes for t in node.outputs if t is not None)
+        by_identity = {id(t.type): t.type for t in chain(self.inputs, self.resident, made)}
+        found = dict.fromkeys(by_identity.values())
         for node in self.nodes:
             for body in node.bodies:
                 found.update(dict.fromkeys(body.types))

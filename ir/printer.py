@@ -12,7 +12,7 @@ def graph_text(graph: Graph) -> str:
 def _lines(graph: Graph) -> Iterator[str]:
     yield f"graph {graph.name}"
     for tensor in (*graph.inputs, *graph.resident):
-        yield f"  {tensor.role} {tensor}"
+        yield f"  {graph.role(tensor)} {tensor}"
     for node in graph.nodes:
         yield f"  {_node_text(node)}"
         for body in node.bodies:

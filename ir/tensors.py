@@ -36,6 +36,15 @@ class Role(StrEnum):
     GRADIENT = "gradient"
     OPTIMIZER = "optimizer"
     KV_CACHE = "kv_cache"
+    SCRATCH = "scratch"
+    """What a kernel holds while it runs. No graph has such tensors: the analysis adds them."""
+
+
+class Space(StrEnum):
+    """Where a tensor's storage is."""
+
+    DEVICE = "device"
+    HOST = "host"
 
 
 @dataclass(frozen=True)
@@ -157,15 +166,17 @@ def shape_text(shape: Iterable[Dim | None] | None) -> str:
     return f"[{', '.join('?' if dim is None else str(dim) for dim in shape)}]"
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False)
 class Tensor:
     """A named value, assigned once."""
 
     name: str
     type: TensorType
     role: Role = Role.INTERMEDIATE
+    """What it was made as. `Graph.role` says what it is to one graph."""
     scope: str = ""
     """The module that it belongs to, such as `layers.3.attention`."""
+    space: Space = Space.DEVICE
 
     @property
     def shape(self) -> Shape:

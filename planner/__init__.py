@@ -13,10 +13,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from liverange.analysis.target import Target
-    from liverange.comparison import Comparison, compare
     from liverange.frontends.einsum.axes import Operand
     from liverange.frontends.einsum.builder import EinsumBuilder
+    from liverange.frontends.loading import load
     from liverange.ir.builder import GraphBuilder
     from liverange.ir.dims import Dim, symbol
     from liverange.ir.dtypes import DType, dtype
@@ -31,46 +30,55 @@ if TYPE_CHECKING:
     from liverange.ir.graph import Graph
     from liverange.ir.ops.base import Op, make_op, register
     from liverange.ir.tensors import TensorType
-    from liverange.loading import load
-    from liverange.packing import Arena, pack
-    from liverange.planning import plan
-    from liverange.results import Plan
-    from liverange.scenarios.check import check
-    from liverange.scenarios.check_result import CrossCheck
-    from liverange.scenarios.phase_plan import PhasePlan
-    from liverange.scenarios.phase_planning import phases
-    from liverange.scenarios.serving import serve
-    from liverange.scenarios.serving_plan import ServingPlan
-    from liverange.scenarios.training import train
-    from liverange.scenarios.training_plan import TrainingPlan
+    from liverange.results.arena import Arena
+    from liverange.results.check import CrossCheck
+    from liverange.results.comparison import Comparison
+    from liverange.results.phases import PhasePlan
+    from liverange.results.plan import Plan
+    from liverange.results.serving import ServingPlan
+    from liverange.results.training import TrainingPlan
+    from liverange.scenarios.check.check import check
+    from liverange.scenarios.ordering.compare import compare
+    from liverange.scenarios.packing.pack import pack
+    from liverange.scenarios.phases.phases import phases
+    from liverange.scenarios.planning import plan
+    from liverange.scenarios.serving.serve import serve
+    from liverange.scenarios.training.train import train
+    from liverange.targets.target import Target
 
 _EXPORTS = {
-    "scenarios.check": ["check"],
-    "scenarios.check_result": ["CrossCheck"],
-    "scenarios.serving_plan": ["ServingPlan"],
-    "scenarios.serving": ["serve"],
-    "scenarios.training_plan": ["TrainingPlan"],
-    "scenarios.training": ["train"],
-    "analysis.target": ["Target"],
-    "comparison": ["Comparison", "compare"],
     "frontends.einsum.axes": ["Operand"],
     "frontends.einsum.builder": ["EinsumBuilder"],
+    "frontends.loading": ["load"],
     "ir.builder": ["GraphBuilder"],
     "ir.dims": ["Dim", "symbol"],
     "ir.dtypes": ["DType", "dtype"],
     "ir.errors": [
-        *("FileError", "GraphError", "LimitError"),
-        *("LiverangeError", "ShapeError", "UsageError"),
+        "FileError",
+        "GraphError",
+        "LimitError",
+        "LiverangeError",
+        "ShapeError",
+        "UsageError",
     ],
     "ir.graph": ["Graph"],
     "ir.ops.base": ["Op", "make_op", "register"],
     "ir.tensors": ["TensorType"],
-    "loading": ["load"],
-    "packing": ["Arena", "pack"],
-    "planning": ["plan"],
-    "results": ["Plan"],
-    "scenarios.phase_plan": ["PhasePlan"],
-    "scenarios.phase_planning": ["phases"],
+    "results.arena": ["Arena"],
+    "results.check": ["CrossCheck"],
+    "results.comparison": ["Comparison"],
+    "results.phases": ["PhasePlan"],
+    "results.plan": ["Plan"],
+    "results.serving": ["ServingPlan"],
+    "results.training": ["TrainingPlan"],
+    "scenarios.check.check": ["check"],
+    "scenarios.ordering.compare": ["compare"],
+    "scenarios.packing.pack": ["pack"],
+    "scenarios.phases.phases": ["phases"],
+    "scenarios.planning": ["plan"],
+    "scenarios.serving.serve": ["serve"],
+    "scenarios.training.train": ["train"],
+    "targets.target": ["Target"],
 }
 
 __all__ = [

@@ -43,7 +43,8 @@ def checkout(tmp_path, monkeypatch):
 def test_a_command_runs_and_prints_what_is_shown(checkout, capsys, line, shown):
     status = main(shlex.split(line, comments=True))
     printed = capsys.readouterr()
-    assert status in (0, 1), printed.err
+    may_not_fit = not line.startswith("check") and re.search("--(device|budget|capacity)", line)
+    assert status in ((0, 1) if may_not_fit else (0,)), printed.out + printed.err
     for part in re.split(r"^\s*\.\.\.\s*$", shown, flags=re.MULTILINE):
         assert " ".join(part.split()) in " ".join(printed.out.split())
 
@@ -56,9 +57,10 @@ def test_a_command_runs_and_prints_what_is_shown(checkout, capsys, line, shown):
         if re.search(r"^(import|from) liverange", text, re.MULTILINE)
     ],
 )
-def test_a_program_runs(checkout, program):
+def test_a_program_runs_and_prints_if_it_says_so(checkout, capsys, program):
     Path("program.py").write_text(program, "utf-8")
-    assert runpy.run_path("program.py", run_name="__main__")
+    runpy.run_path("program.py", run_name="__main__")
+    assert bool(capsys.readouterr().out) == ("print(" in program)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

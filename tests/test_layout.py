@@ -1,6 +1,8 @@
 """Which part may import which, and that all parts are packaged."""
 
 import ast
+import graphlib
+import re
 import sys
 import tomllib
 from importlib import import_module
@@ -40,26 +42,66 @@ def is_within(name, *packages):
     return any(f"{name}.".startswith(f"{package}.") for package in packages)
 
 
-@pytest.mark.parametrize(
-    ("folder", "allowed"),
-    [
-        ("ir", ["liverange.ir"]),
-        ("frontends", ["liverange.ir", "liverange.frontends"]),
-        ("planner", ["liverange"]),
-        ("planner/formulas", ["liverange.formulas", *UTILITIES]),
-        ("planner/schedule", ["liverange.schedule", *UTILITIES]),
-        ("planner/arena", ["liverange.arena", *UTILITIES]),
-    ],
-)
-def test_import_directions(folder, allowed):
-    assert sources(folder)
-    strays = [
-        f"{path.relative_to(ROOT)}: {name}"
-        for path in sources(folder)
-        for name in imports(path)
-        if is_within(name, "liverange", *PACKAGES) and not is_within(name, *allowed)
-    ]
-    assert strays == []
+# Each may import only those on the lines above its own.
+LAYERS = [
+    ["ir"],
+    ["frontends"],
+    ["schedule", "arena", "allocators"],
+    ["formulas"],
+    ["targets"],
+    ["analysis"],
+    ["transforms"],
+    ["results"],
+    ["scenarios"],
+    ["report"],
+    ["cli", "ui"],
+]
+LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
+MODULES = {module_name(path): path for path in sources(*PACKAGES)}
+
+
+def own_imports(module):
+    """The modules of ours that it names. The package itself imports nothing until it is used."""
+    names = [name for name in imports(MODULES[module]) if is_within(name, "liverange")]
+    return {name if name in MODULES else name.rpartition(".")[0] for name in names} - {"liverange"}
+
+
+def test_a_part_imports_only_the_parts_below_it():
+    def part(module):
+        return module.split(".")[1]
+
+    pairs = [(a, b) for a in MODULES if a != "liverange" for b in own_imports(a)]
+    crossing = [(a, b) for a, b in pairs if part(a) != part(b)]
+    assert len(crossing) > 100
+    strays = [(a, b) for a, b in crossing if LEVELS[part(a)] <= LEVELS[part(b)]]
+    assert [pair for pair in strays if pair[0] != "liverange.cli.ui"] == []
+
+
+def test_the_planner_has_no_circle_of_imports():
+    planner = [m for m in MODULES if m != "liverange" and not is_within(m, "liverange.ir")]
+    graphlib.TopologicalSorter({module: own_imports(module) for module in planner}).prepare()
+    assert [path.name for path in (ROOT / "planner").glob("*.py")] == ["__init__.py"]
+
+
+@pytest.mark.parametrize("part", ["formulas", "schedule", "arena"])
+def test_the_searches_and_the_closed_forms_know_no_graphs(part):
+    found = {name for m in MODULES if is_within(m, f"liverange.{part}") for name in own_imports(m)}
+    assert found
+    assert [name for name in found if not is_within(name, f"liverange.{part}", *UTILITIES)] == []
+
+
+def test_transforms_know_no_frontend_and_the_calculator_no_mirror():
+    for part, other in (("transforms", "frontends"), ("formulas", "formulas._mirror")):
+        modules = [m for m in MODULES if m.rpartition(".")[0] == f"liverange.{part}"]
+        found = {name for module in modules for name in own_imports(module)}
+        assert [n for n in found - {"liverange.formulas._mirror"} if f".{other}." in n] == []
+
+
+def test_reports_read_nothing_private():
+    for path in sources("planner/report"):
+        nodes = (n for n in ast.walk(ast.parse(path.read_text("utf-8"))))
+        reads = [ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)]
+        assert [text for text in reads if re.search(r"(?<!self)\._[a-z]", text)] == [], path
 
 
 def test_the_utilities_import_nothing_of_the_graph_side():

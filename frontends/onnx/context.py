@@ -19,7 +19,7 @@ from liverange.ir.dims import Dim, Expr, Unknown, symbol
 from liverange.ir.errors import LimitError
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import LATEST_OPSET, Op, find_op
-from liverange.ir.ops.bodies import truth
+from liverange.ir.ops.control.bodies import truth
 from liverange.ir.tensors import Tensor, TensorType, shape_text
 
 if TYPE_CHECKING:
@@ -106,20 +106,21 @@ class ModelContext:
         taken[unique] = 1
         return unique
 
-    def reconcile(self, node: Node, tensor: Tensor, kind: onnx.TypeProto | None) -> None:
-        """Check a node's output against its declared type, or complete it from there."""
+    def reconcile(self, node: Node, tensor: Tensor, kind: onnx.TypeProto | None) -> TensorType:
+        """The type of a node's output, checked against the declared one or completed from it."""
         inferred = tensor.type
         if kind is not None and inferred.known_shape is not None:
             self._check_declared(tensor, kind)
         if inferred.members is not None or not _lacks_rank_or_dtype(inferred):
-            return
+            return inferred
         if node.op.name == "If" and isinstance(truth(node.reads[0].type), Expr):
             # Its rank depends on a dimension, and what the file declares from here on is for one.
             self._is_past_fork = True
         if kind is not None and self.trusts_declared and not self._is_past_fork:
-            tensor.type = self._completed(node, tensor, kind)
+            inferred = self._completed(node, tensor, kind)
         if isinstance(node.op, fallback.UnknownOp):
-            self._note_unknown(node, tensor.type)
+            self._note_unknown(node, inferred)
+        return inferred
 
     def _check_declared(self, tensor: Tensor, kind: onnx.TypeProto) -> None:
         key = (kind.SerializeToString(), tensor.type)

@@ -15,7 +15,7 @@ from liverange.ir.builder import NOT_KNOWN, GraphBuilder
 from liverange.ir.errors import GraphError
 from liverange.ir.graph import Graph
 from liverange.ir.ops.base import Conflict, Op
-from liverange.ir.ops.control import ignoring_captures
+from liverange.ir.ops.control.flow import ignoring_captures
 from liverange.ir.progress import report_progress
 from liverange.ir.tensors import Role, Tensor, TensorType
 
@@ -94,7 +94,9 @@ class Frame:
             if tensor is not None:
                 tensors[local] = tensor
                 if tensor.type.nbytes is None or local in self.declared:
-                    self.model.reconcile(node, tensor, self.declared.get(local))
+                    kind = self.model.reconcile(node, tensor, self.declared.get(local))
+                    if kind is not tensor.type:
+                        (tensors[local],) = builder.revise({tensor: replace(tensor, type=kind)})
 
     def _enter(self, entry: Entry) -> str:
         """Set the builder's scope to the node's module, and return a name of its own for it."""

@@ -7,7 +7,7 @@ from liverange.frontends.onnx.fallback import UnknownOp
 from liverange.ir.builder import GraphBuilder
 from liverange.ir.dims import symbols_of
 from liverange.ir.graph import Node
-from liverange.ir.ops.bodies import truth
+from liverange.ir.ops.control.bodies import truth
 from liverange.ir.tensors import Role, Tensor
 
 

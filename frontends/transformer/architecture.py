@@ -1,89 +1,88 @@
-"""A transformer in plain numbers: all that the builder needs, whatever family it came from."""
+"""A transformer in plain numbers: an embedding, a list of layers, and a head."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self, TypeVar
 
-from liverange.frontends.transformer.quantization import WeightFormat
+from liverange.frontends.transformer.blocks.base import Block, Layer
+from liverange.frontends.transformer.blocks.scores import Scores
+from liverange.frontends.transformer.net import Trunk
+from liverange.frontends.transformer.quantization import WeightFormat, weight_format
+from liverange.ir.errors import UsageError
 
-
-@dataclass(frozen=True)
-class Experts:
-    count: int
-    per_token: int
-    width: int
-    layers: frozenset[int]
-    """The layers that have experts. The others have a dense feed-forward block."""
-    router: Literal["softmax", "softmax_narrow", "sigmoid", "top_then_softmax"] = "softmax"
-    """`softmax_narrow` hands its weights on in the activations' dtype, not in fp32."""
-    shared_width: int = 0
-    bias: bool = False
+Kind = TypeVar("Kind")
 
 
-@dataclass(frozen=True)
-class Latent:
-    """Multi-head latent attention (arXiv 2405.04434). A head has a rotary part and a plain one."""
-
-    query_rank: int | None
-    kv_rank: int
-    plain_dim: int
-    value_dim: int
-
-
-@dataclass(frozen=True)
-class Architecture:
+@dataclass(frozen=True, kw_only=True)
+class Architecture(Trunk):
     """The defaults describe Llama."""
 
     family: str
-    layers: int
-    hidden: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    ffn: int
+    layers: tuple[Layer, ...]
     vocab: int
-    context: int
-    """The longest sequence that the model is made for."""
     tied: bool
-    activation: str
-    rotary_dim: int
-    """0 for a model with learned positions."""
-    name: str = ""
-    gated: bool = True
-    norm: Literal["layer", "rms", "rms_fp32", "rms_offset"] = "rms"
-    """`rms_fp32` scales before it narrows; `rms_offset` too, and by one plus its weight."""
-    block: Literal["pre", "post", "sandwich", "parallel"] = "pre"
-    """Where the norms stand. In a `parallel` block both branches read the block's input."""
-    qkv_bias: bool = False
-    output_bias: bool = False
-    ffn_bias: bool = False
-    fused_qkv: bool = False
-    fused_gate: bool = False
-    qk_norm: bool = False
-    windows: tuple[int | None, ...] = ()
-    """Each layer's sliding window, if any layer has one."""
-    rotary_tables: int = 1
-    rotation: Literal["whole", "joined", "paired"] = "whole"
-    """`joined` concatenates the part that turns and the rest, and `paired` the two turned halves.
-    Either leaves each head's tokens contiguous, where a projection leaves each token's heads."""
-    sinks: bool = False
-    softmax_fp32: bool = True
-    caps_scores: bool = False
-    caps_logits: bool = False
+    learns_positions: bool = False
+    token_types: int = 0
     scales_embeddings: bool = False
     embedding_dropout: float = 0.0
-    attention_dropout: float = 0.0
-    residual_dropout: float = 0.0
-    causal: bool = True
-    """A model that is not causal is a masked language model, with BERT's head."""
-    token_types: int = 0
-    experts: Experts | None = None
-    latent: Latent | None = None
+    caps_logits: bool = False
+    head_activation: str = ""
+    """Of a masked language model's head."""
+    expert_count: int = 0
+    """As the config has it, even if it is cut down to its first, dense layers."""
     stored_as: WeightFormat | str | None = None
     """The checkpoint's quantisation, or the name of a method that is not understood."""
     notes: tuple[str, ...] = ()
 
-    def window(self, layer: int) -> int | None:
-        return self.windows[layer] if self.windows else None
+    @cached_property
+    def blocks(self) -> tuple[Block, ...]:
+        """Each distinct one."""
+        layers = {id(layer): layer for layer in self.layers}.values()
+        return tuple(dict.fromkeys(block for layer in layers for block in layer.blocks))
 
-    def has_experts(self, layer: int) -> bool:
-        return self.experts is not None and layer in self.experts.layers
+    def blocks_of(self, kind: type[Kind]) -> list[Kind]:
+        return [block for block in self.blocks if isinstance(block, kind)]
+
+    @property
+    def windows(self) -> list[int | None]:
+        """For each layer that attends, its sliding window if it has one."""
+        return [layer.mixer.window for layer in self.layers if isinstance(layer.mixer, Scores)]
+
+    def frozen_format(self, name: str | None) -> WeightFormat | None:
+        """The format that is asked for, or else the checkpoint's own."""
+        if name is not None:
+            return weight_format(name)
+        if isinstance(self.stored_as, str):
+            raise UsageError(
+                f"{self.name} is quantised with {self.stored_as!r} in a way that is not "
+                "understood. Name the nearest format with --weights."
+            )
+        return self.stored_as
+
+    def with_layers(self, where: Callable[[int], bool] | None = None, **changes: Any) -> Self:
+        """These fields changed in every layer, or in those for whose index `where` holds."""
+        return self._mapped(lambda layer: replace(layer, **changes), where)
+
+    def with_mixers(self, where: Callable[[int], bool] | None = None, **changes: Any) -> Self:
+        return self._mapped(lambda old: replace(old, mixer=_changed(old.mixer, changes)), where)
+
+    def with_feed_forwards(self, **changes: Any) -> Self:
+        def change(layer: Layer) -> Layer:
+            return replace(layer, feed_forward=_changed(layer.feed_forward, changes))
+
+        return self._mapped(change, None)
+
+    def _mapped(
+        self, change: Callable[[Layer], Layer], where: Callable[[int], bool] | None
+    ) -> Self:
+        """Layers that were one object stay so, which keeps a deep model quick to compare."""
+        distinct = {id(layer): layer for layer in self.layers}
+        new = {key: change(layer) for key, layer in distinct.items()}
+        pairs = enumerate(self.layers)
+        layers = (new[id(old)] if where is None or where(i) else old for i, old in pairs)
+        return replace(self, layers=tuple(layers))
+
+
+def _changed(block: Any, changes: dict[str, Any]) -> Any:
+    return replace(block, **changes)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from liverange.frontends.transformer.architecture import Architecture
-from liverange.frontends.transformer.families import FAMILIES
+from liverange.frontends.transformer.families.base import known_families
 from liverange.frontends.transformer.keys import Keys
 from liverange.frontends.transformer.quantization import stored_format
 from liverange.ir.errors import FileError, UsageError, unknown_name
@@ -61,12 +61,12 @@ def read_architecture(config: Config, overrides: Mapping[str, Any] | None = None
     if model_type is None:
         raise UsageError(
             f"{name} has no 'model_type', so it is no transformer's config. If it is one, add "
-            f"--set model_type=NAME, with one of: {', '.join(FAMILIES)}."
+            f"--set model_type=NAME, with one of: {', '.join(known_families())}."
         )
-    if (reader := FAMILIES.get(str(model_type).strip().lower())) is None:
+    if (reader := known_families().get(str(model_type).strip().lower())) is None:
         raise UsageError(
             f"{name} is of the family {model_type!r:.60}, which is not one of: "
-            f"{', '.join(FAMILIES)}. Export it to ONNX and analyze that."
+            f"{', '.join(known_families())}. Export it to ONNX and analyze that."
         )
     model = reader(keys)
     quantization = keys.raw("quantization_config")

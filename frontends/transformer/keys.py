@@ -57,6 +57,11 @@ class Keys:
         value = self.raw(name, default=default)
         return 0.0 if str(value).lower() in ("none", "null") else self._number(name, value)
 
+    def fraction(self, name: str, default: float) -> float:
+        if not 0 <= (value := self.number(name, default)) <= 1:
+            raise self.wrong(name, self.raw(name), "a number from 0 to 1")
+        return value
+
     def flag(self, name: str, default: bool) -> bool:
         value = self.raw(name)
         words = {"true": True, "1": True, "false": False, "0": False, "none": default}

@@ -4,67 +4,60 @@ Tensor parallelism follows Megatron-LM (arXiv 1909.08053, 2205.05198): a block `
 layer that is split by its outputs, and `leave`s with one that is split by its inputs.
 """
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from liverange.frontends.transformer.architecture import Architecture
+from liverange.frontends.transformer.emitter import Emitter
 from liverange.frontends.transformer.recipe import Recipe
-from liverange.ir import dtypes
-from liverange.ir.builder import GraphBuilder
-from liverange.ir.dims import Dim, ceil_divide, symbol
+from liverange.frontends.transformer.stacks import STACKS
+from liverange.frontends.transformer.stacks.base import Norm
+from liverange.ir.dims import Dim, ceil_divide
 from liverange.ir.dtypes import DType
-from liverange.ir.ops.collectives import AllGather, AllReduce, ReduceScatter, Replicated
 from liverange.ir.ops.einsum import Linear
-from liverange.ir.ops.elementwise import Cast, Power, Scale
-from liverange.ir.ops.kernels import Dequantize, Drop, FusedNorm, Workspace
-from liverange.ir.ops.layout import Reshape
-from liverange.ir.ops.reduce import ReduceMean
-from liverange.ir.ops.slicing import Split
-from liverange.ir.ops.sources import Fill
-from liverange.ir.ops.unary import Rsqrt
-from liverange.ir.tensors import Tensor, TensorType
+from liverange.ir.ops.kernels.collectives import AllGather, AllReduce, ReduceScatter, Replicated
+from liverange.ir.ops.kernels.fused import Dequantize, FusedDropout
+from liverange.ir.program import Parameter
+from liverange.ir.tensors import Tensor
 
-_EPSILON = 1e-6
 Cut = Literal["outputs", "inputs", None]
 
 
-@dataclass(frozen=True)
-class Parameter:
-    tensor: Tensor
-    """This rank's part."""
-    shape: tuple[int, ...]
-    """In the whole model, without padding."""
-    trainable: bool
-    is_expert: bool = False
-    is_adapter: bool = False
+@dataclass(frozen=True, kw_only=True)
+class Trunk:
+    """What all of a model's blocks have in common."""
 
-    @property
-    def count(self) -> int:
-        return math.prod(self.shape)
+    name: str = ""
+    hidden: int
+    context: int
+    """The longest sequence that the model is made for."""
+    norm: Norm = "rms"
+    causal: bool = True
+    """A model that is not causal is a masked language model, with BERT's head."""
 
 
-class Net(GraphBuilder):
-    """A builder that knows the model and the recipe. Activations are batch by tokens by width."""
+class Net(Emitter):
+    """A builder that knows the model and its kernels. Activations are batch by tokens by width."""
 
-    def __init__(self, model: Architecture, recipe: Recipe) -> None:
-        super().__init__(model.name)
-        self.model, self.recipe = model, recipe
-        self.parameters: dict[str, Parameter] = {}
-        self.phase = "forward"
-        self.batch, self.seq = symbol("batch"), symbol("seq")
-        self.rows, self.tokens = self.batch, self.seq
+    def __init__(self, model: Trunk, recipe: Recipe) -> None:
+        super().__init__(model.name, recipe)
+        self.model, self.kernels = model, STACKS[recipe.kernels](self)
+        self.variables = self.kernels.variables
+        self.rows, self.tokens = self.kernels.step_shape(model.causal)
         """The first two sizes of this step's activations."""
-        if recipe.kernels == "vllm":
-            self.rows, self.tokens = 1, symbol("step_tokens")
-        elif recipe.cache and model.causal:
-            self.tokens = symbol("new_tokens")
+        self.parameters: dict[str, Parameter] = {}
+        self.shared: dict[Hashable, tuple[Tensor, ...]] = {}
+        """What is made once for all layers, such as rotary tables and masks."""
+        self.checkpoints: dict[str, str] = {}
+        self.cheap: set[str] = set()
+        """These two are as in a `Program`."""
         self.autocast_cache: list[Tensor] = []
         self.until_layer_ends: list[Tensor] = []
         """What the layer's own variables keep."""
-        self.outliving: list[Tensor] = []
-        """What stays until the run ends."""
+
+    def share(self, key: Hashable, make: Callable[[], tuple[Tensor, ...]]) -> None:
+        if key not in self.shared:
+            self.shared[key] = make()
 
     @property
     def own_tokens(self) -> Dim:
@@ -75,11 +68,6 @@ class Net(GraphBuilder):
     def part(self, size: int) -> int:
         """This rank's part of a width. Fewer heads than ranks are repeated."""
         return max(size // self.recipe.tp, 1)
-
-    def variables(self, *tensors: Tensor | None) -> None:
-        """Python variables in transformers' code keep these tensors until here."""
-        if not self.recipe.fused:
-            self.hold(*tensors)
 
     def parameter(
         self,
@@ -111,42 +99,17 @@ class Net(GraphBuilder):
     def operand(self, weight: Tensor) -> Tensor:
         """A weight as a matrix product reads it."""
         if weight.dtype.block:
-            # bitsandbytes expands a whole matrix for each product. Serving kernels read it packed.
-            expands = self.recipe.training or (weight.dtype.name == "nf4" and not self.recipe.fused)
+            expands = self.kernels.expands(weight.dtype)
             return self.apply(Dequantize(to=self.recipe.compute), weight) if expands else weight
         result = self.cast(weight, self.recipe.compute)
         if result is not weight and self.recipe.training and not self.recipe.lora_rank:
             self.autocast_cache.append(result)
         return result
 
-    def cast(self, x: Tensor, dtype: DType) -> Tensor:
-        return x if x.dtype == dtype else self.apply(Cast(to=dtype), x)
-
-    def reshape(self, x: Tensor, *shape: Dim) -> Tensor:
-        return self.apply(Reshape(shape=shape), x)
-
-    def split(self, x: Tensor, axis: int, *sizes: Dim) -> list[Tensor]:
-        return self.add(Split(axis=axis, split=sizes), [x]).writes
-
-    def scale(self, x: Tensor, factor: float) -> Tensor:
-        return self.apply(Scale(factor=factor), x)
-
-    def filled(self, pattern: str, dtype: DType, *shape: Dim, **details: object) -> Tensor:
-        return self.apply(Fill(type=TensorType(dtype, shape), value=pattern, **details))
-
-    def workspace(
-        self, dtype: DType, shape: Sequence[Dim], *inputs: Tensor, name: str = ""
-    ) -> Tensor:
-        return self.apply(Workspace(types=(TensorType(dtype, tuple(shape)),)), *inputs, name=name)
-
     def dropout(self, x: Tensor, rate: float) -> Tensor:
         if not (self.recipe.training and rate):
             return x
-        return self.apply(Drop(rate=rate, seed=self.scope), x)
-
-    def capped(self, x: Tensor) -> Tensor:
-        """Gemma's soft cap. Its height changes no size."""
-        return self.scale(self.apply("Tanh", self.scale(x, 1 / 30)), 30.0)
+        return self.apply(FusedDropout(rate=rate, seed=self.scope), x)
 
     def replicated(self, x: Tensor, ranks_differ: bool = True) -> Tensor:
         """Mark what all ranks hold alike and are about to use differently."""
@@ -204,7 +167,9 @@ class Net(GraphBuilder):
         rank = self.recipe.lora_rank
         down = self.parameter("lora_a", (rank, whole[1]), (rank, own[1]), is_adapter=True)
         up = self.parameter("lora_b", (whole[0], rank), (own[0], rank), is_adapter=True)
-        if not self.recipe.fused:  # peft casts to the adapter's dtype, and autocast back again.
+        if (
+            self.kernels.follows_autocast
+        ):  # peft casts to the adapter's dtype, and autocast back again.
             x = self.cast(x, down.dtype)
         narrow = self.product(x, self.replicated(down, cut != "inputs"))
         return self.scale(self.product(narrow, self.replicated(up, cut != "outputs")), 2.0)
@@ -216,20 +181,4 @@ class Net(GraphBuilder):
             names = ("weight", "bias") if self.model.norm == "layer" else ("weight",)
             differ = inside_block or self.recipe.sequence_parallel
             weights = [self.replicated(self.parameter(n, [width]), differ) for n in names]
-            if self.model.norm != "layer" and not self.recipe.fused:
-                return self._unfused_rms(x, weights[0])
-            return self.apply(FusedNorm(), self.cast(x, self.recipe.stored), *weights)
-
-    def _unfused_rms(self, x: Tensor, weight: Tensor) -> Tensor:
-        wide = self.cast(x, dtypes.FLOAT32)
-        variance = self.apply(ReduceMean(axes=(-1,)), self.apply(Power(exponent=2), wide))
-        factor = self.apply(Rsqrt(), self.apply(Scale(offset=_EPSILON), variance))
-        normed = self.apply("Mul", wide, factor)
-        if self.model.norm == "rms":
-            result = self.apply("Mul", weight, self.cast(normed, x.dtype))
-        else:
-            if self.model.norm == "rms_offset":
-                weight = self.apply(Scale(offset=1.0), self.cast(weight, dtypes.FLOAT32))
-            result = self.cast(self.apply("Mul", normed, weight), x.dtype)
-        self.variables(x, normed if self.model.norm != "rms_offset" else None)
-        return result
+            return self.kernels.norm(self.model.norm, x, weights)

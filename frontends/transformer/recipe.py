@@ -19,6 +19,7 @@ class Cache:
 @dataclass(frozen=True)
 class Recipe:
     kernels: str = "transformers"
+    """The name of a kernel stack."""
     flash: bool = True
     stored: DType = dtypes.BFLOAT16
     """The parameters' dtype."""
@@ -37,15 +38,9 @@ class Recipe:
     ep: int = 1
     imbalance: float = 1.0
     """Rows that reach the fullest expert-parallel rank, over the mean."""
+    embeddings_want_gradient: bool = False
+    """Although their table is frozen."""
 
     @property
-    def fused(self) -> bool:
-        """Whether norms, rotation and softmax are one kernel each."""
-        return self.kernels != "transformers"
-
-    def padded_vocab(self, vocab: int) -> int:
-        """Megatron-LM pads each rank's part to a multiple of 128, vLLM the whole to one of 64."""
-        multiples = {"megatron": 128 * self.tp if self.tp > 1 else 1, "vllm": 64}
-        multiple = multiples.get(self.kernels, 1)
-        padded = -(-vocab // multiple) * multiple
-        return -(-padded // self.tp) * self.tp
+    def autocasts(self) -> bool:
+        return self.stored != self.compute

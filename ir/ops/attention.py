@@ -45,12 +45,6 @@ def _after(ctx: Context, past: TensorType | None, new: Heads) -> Heads:
     return new._replace(length=old.length + new.length)
 
 
-def _unfused_values(query: Heads, keys: Dim, value_size: Dim, masked: bool) -> Dim:
-    """What ONNX Runtime's attention holds: scores, the result head by head, and a full mask."""
-    per_query = query.heads * (keys + value_size) + keys * masked
-    return query.batch * query.length * per_query
-
-
 class Attending(Typed):
     """Queries, keys and values in, and the result, both caches and the scores out."""
 
@@ -91,17 +85,6 @@ class Attention(Attending):
         past_key, past_value = past or (None, None)
         return query, _after(ctx, past_key, key), _after(ctx, past_value, value)
 
-    def scratch(self, node: Node, runtime: str) -> Dim:
-        """The scores, and a mask of floats unless it is given one that it need not change."""
-        if runtime != "onnxruntime" or self.domain:
-            return 0
-        query, key, _ = self.node_parts(node)
-        mask = node.inputs[3] if len(node.inputs) > 3 else None
-        values = product(query[:3]) * key.length
-        if self.attrs.get("is_causal") or (mask and mask.dtype.kind == "bool"):
-            values += mask.type.size if mask else query.length * key.length
-        return node.reads[0].dtype.nbytes(values)
-
 
 @register(domain="ai.onnx.preview")
 class FlexAttention(Attention):
@@ -135,19 +118,6 @@ class MultiHeadAttention(Attending):
         if x.rank == 5:  # Two or three of them, packed.
             return Heads(x.shape[0], x.shape[2], x.shape[1], x.shape[4])
         return heads_of(ctx, x, self.attrs["num_heads"])
-
-    def scratch(self, node: Node, runtime: str) -> Dim:
-        """Its inputs head by head, and all the scores unless it can work on them in tiles."""
-        if runtime != "onnxruntime" or self.name != "MultiHeadAttention":
-            return 0
-        query, key, value = self.node_parts(node)
-        sizes = [x.type.size for x in node.inputs[:3] if x and x.type.rank != 4]
-        causal = bool(self.attrs.get("unidirectional"))
-        is_plain = not (causal or any(node.inputs[4:]) or any(node.outputs[1:]))
-        if is_plain and len(sizes) == 3 and query.size == value.size:
-            # A bias is added to one input after another, each time into a further copy.
-            return 4 * (sum(sizes) + sizes[-1] * any(node.inputs[3:4]))
-        return 4 * (sum(sizes) + _unfused_values(query, key.length, value.size, causal))
 
 
 @register(domain=MICROSOFT)
@@ -203,22 +173,6 @@ class GroupQueryAttention(Attending):
         if ctx.output_count > 3:
             shapes.append(query._replace(size=size_in(ctx, inputs[4], key.length)))
         return shapes
-
-    def scratch(self, node: Node, runtime: str) -> Dim:
-        """Its inputs head by head and rotated, and all the scores unless it can work in tiles."""
-        if runtime != "onnxruntime":
-            return 0
-        x, result = node.reads[0], node.writes[0].type
-        copies = [tensor.type.nbytes or 0 for tensor in node.inputs[:3] if tensor]
-        total = sum(copies) + sum(copies[:2]) * bool(self.attrs.get("do_rotary"))
-        is_half = x.dtype.bits == 16
-        reshapes_scores = self.attrs.get("softcap") or self.attrs.get("smooth_softmax", 0) > 0
-        if is_half or reshapes_scores or any(node.inputs[11:12]) or any(node.outputs[3:]):
-            cache = node.outputs[1] if len(node.outputs) > 1 else None
-            length = cache.shape[2] if cache else x.shape[1]
-            scores = product(x.shape[:2]) * self.attrs["num_heads"] * length
-            total += 4 * (scores + result.size * is_half)
-        return total
 
 
 def _grouped(
@@ -281,17 +235,6 @@ class ProjectedAttention(Typed):
         widths = self.attrs.get("qkv_hidden_sizes") or [weights[1] // 3] * 3
         per_token: Dim = product(weights) + total * (widths[0] + widths[2])
         return 2 * x[0] * x[1] * per_token
-
-    def scratch(self, node: Node, runtime: str) -> Dim:
-        """The three projections, and what attention holds without tiles."""
-        if runtime != "onnxruntime":
-            return 0
-        (batch, length, _), weights, *past = self.operand_shapes(node)
-        heads, total = self.attrs["num_heads"], length + (past[0][3] if past else 0)
-        mask = node.inputs[3] if self.name == "Attention" and len(node.inputs) > 3 else None
-        masked = bool(self.attrs.get("unidirectional") or (mask and mask.type.rank > 2))
-        query = Heads(batch, heads, length, node.writes[0].shape[2] // heads)
-        return 4 * (batch * length * weights[1] + _unfused_values(query, total, query.size, masked))
 
 
 @register(domain=MICROSOFT)

@@ -16,6 +16,7 @@ from liverange.ir.errors import unknown_name
 from liverange.ir.facts import Facts, unless_empty
 from liverange.ir.graph import Graph, Node
 from liverange.ir.polynomial import from_atom, range_of
+from liverange.ir.strides import Strides, reshaped
 from liverange.ir.tensors import Tensor, TensorType, Undetermined
 
 LATEST_OPSET = 1_000
@@ -30,7 +31,7 @@ class Conflict(Exception):
 
 
 class View(Enum):
-    """How an operator's outputs can share the storage of its first input."""
+    """How an operator's outputs can share the storage of one of its inputs."""
 
     FLAT = "flat"
     """The same bytes in the same order."""
@@ -47,6 +48,8 @@ class Op:
     name: ClassVar[str] = "Op"
     domain: ClassVar[str] = ""
     view: ClassVar[View | None] = None
+    viewed = 0
+    """Which input a view is of."""
     in_place: ClassVar[bool] = False
     """Whether its first output may take the storage of a dying input of the same shape."""
     random: ClassVar[bool] = False
@@ -84,8 +87,18 @@ class Op:
         raise Undetermined
 
     def scratch(self, node: Node, runtime: str) -> Dim:
-        """Bytes that the named runtime's kernel holds only while it runs."""
+        """For an operator of your own: bytes that its kernel holds only while it runs.
+
+        `runtime` is the target's name. What a runtime's own kernels hold is the target's to say.
+        """
         return 0
+
+    def strides(self, node: Node, given: Strides) -> Strides | None:
+        """For a view: its outputs' strides from the viewed input's, or None if it must copy."""
+        shape = node.writes[0].shape
+        if self.view is View.FLAT:
+            return reshaped(node.reads[self.viewed].shape, given, shape)
+        return (None,) * len(shape)
 
     def body_bytes(self, node: Node, peaks: Sequence[Dim]) -> Dim:
         """Bytes that a node's bodies hold while it runs, given the peak of each."""
@@ -270,6 +283,12 @@ def replaced(shape: Shape, axis: int, *sizes: Dim) -> Shape:
 
 
 _registry: dict[tuple[str, str], type[Op]] = {}
+_FORMER_NAMES = {
+    **{"Rows": "Embedding", "RowsGrad": "EmbeddingGrad", "Drop": "FusedDropout"},
+    **{"Choose": "TopKScores", "ChooseGrad": "TopKScoresGrad"},
+    **{"PickLoss": "NLLLoss", "PickLossGrad": "NLLLossGrad"},
+}
+"""Released programs may ask `make_op` for our kernels under these."""
 OpClass = TypeVar("OpClass", bound=type[Op])
 
 
@@ -296,7 +315,7 @@ def find_op(name: str, domain: str = "") -> type[Op] | None:
 
 def make_op(name: str, /, **attrs: Any) -> Op:
     """An operator of ONNX's default domain, or one of our kernels, by name."""
-    found = find_op(name) or find_op(name, KERNELS)
+    found = find_op(name) or find_op(_FORMER_NAMES.get(name, name), KERNELS)
     if found is None:
         raise unknown_name("operator", name, (n for d, n in _registry if d in ("", KERNELS)))
     return found(**attrs)
@@ -305,5 +324,5 @@ def make_op(name: str, /, **attrs: Any) -> Op:
 @cache
 def _load_families() -> None:
     package = importlib.import_module("liverange.ir.ops")
-    for module in pkgutil.iter_modules(package.__path__):
-        importlib.import_module(f"{package.__name__}.{module.name}")
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        importlib.import_module(module.name)

@@ -54,12 +54,6 @@ class NhwcConv(Conv):
 class ConvInteger(Conv):
     dtypes = (dtypes.INT32,)
 
-    def scratch(self, node: Node, runtime: str) -> Dim:
-        """The windows of one image and one group, as columns of bytes."""
-        if runtime != "onnxruntime":
-            return 0
-        return product(node.reads[1].shape[1:]) * product(node.writes[0].shape[2:])
-
 
 @register("QLinearConv", domain="com.microsoft")
 @register("QLinearConv", domain="com.ms.internal.nhwc")
@@ -101,13 +95,6 @@ class ConvTranspose(Spatial):
     def flops(self, node: Node) -> Dim:
         x, weight = self.operand_shapes(node)[:2]
         return 2 * product(x) * product(weight[1:])
-
-    def scratch(self, node: Node, runtime: str) -> Dim:
-        """The columns of one image and one group, before they are summed into the output."""
-        if runtime != "onnxruntime":
-            return 0
-        x, weight = node.reads[:2]
-        return 4 * product(weight.shape[1:]) * product(self.split(x.type)[2])
 
 
 @register(domain="com.microsoft")

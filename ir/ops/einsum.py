@@ -87,11 +87,6 @@ class Einsum(Op):
         lacks = any(have == 1 and want != 1 for have, want in zip(grad.shape, shape))
         return back.emit(Expand(shape=shape), grad) if lacks else grad
 
-    def scratch(self, node: Node, runtime: str) -> Dim:
-        """The result is copied to the output. Copies of the operands are not counted."""
-        is_general = runtime == "onnxruntime" and self.name == "Einsum"
-        return node.writes[0].type.nbytes or 0 if is_general else 0
-
 
 @register()
 class MatMul(Einsum):

@@ -7,9 +7,8 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from liverange.ir import dtypes, scalars
-from liverange.ir.dims import Dim, Expr
+from liverange.ir.dims import Expr
 from liverange.ir.dtypes import DType
-from liverange.ir.graph import Node
 from liverange.ir.ops.base import KERNELS, Backward, Context, Op, register
 from liverange.ir.scalars import Scalar
 from liverange.ir.tensors import Tensor, TensorType
@@ -66,16 +65,6 @@ class Elementwise(Op):
     def fold(self, dtype: DType, *elements: Scalar) -> Scalar:
         """One output element from the inputs', or None if that is not followed."""
         return None
-
-    def scratch(self, node: Node, runtime: str) -> Dim:
-        """Sum, Mean, Min and Max take two inputs at a time, and hold the result so far."""
-        if runtime != "onnxruntime" or len(node.inputs) < 3:
-            return 0
-        return self._result_bytes(node, node.reads[:-1])
-
-    def _result_bytes(self, node: Node, operands: list[Tensor]) -> Dim:
-        shape = Context(node.name, self, 1).broadcast(*(x.shape for x in operands))
-        return node.writes[0].type.like(shape).nbytes or 0
 
 
 @register("Add", "Sum")
@@ -196,13 +185,6 @@ class Where(Elementwise):
 
     def gradient(self, back: Backward, index: int) -> Tensor:
         return back.emit(Masked(keep=index == 1), back.grad, back.inputs[0])
-
-    def scratch(self, node: Node, runtime: str) -> Dim:
-        """It selects from each side into a tensor of its own, and then merges the two."""
-        if runtime != "onnxruntime":
-            return 0
-        condition, *sides = node.reads
-        return sum(self._result_bytes(node, [condition, side]) for side in sides)
 
 
 @register(domain=KERNELS)

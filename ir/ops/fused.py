@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from liverange.ir import dims, dtypes
 from liverange.ir.dims import Dim, Shape
-from liverange.ir.graph import Node
 from liverange.ir.ops.base import Context, Op, View, normal_axis, register, replaced
 from liverange.ir.ops.sources import Range
 from liverange.ir.ops.typed import Typed, divided
@@ -19,11 +18,6 @@ class Activation(Typed):
     """Elementwise, with further inputs that fit into the first."""
 
     in_place = True
-
-    def scratch(self, node: Node, runtime: str) -> Dim:
-        """The input with its bias added."""
-        biased = self.name in ("BiasGelu", "FastGelu") and len(node.reads) > 1
-        return 4 * node.reads[0].type.size if runtime == "onnxruntime" and biased else 0
 
 
 @register("BiasSoftmax", "GatedAdd", "Inverse", "MoE", "MoEPacked", "QMoE", domain=MICROSOFT)

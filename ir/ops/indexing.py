@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from liverange.ir import dtypes, scalars
-from liverange.ir.dims import Dim, Shape, product
+from liverange.ir.dims import Dim, Shape
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import Conflict, Context, normal_axis, register, replaced
 from liverange.ir.ops.typed import Typed, size_in
@@ -86,10 +86,6 @@ class GatherND(Typed):
             return None
         return data.array()[tuple(places.reshape(-1, places.shape[-1]).T)]
 
-    def scratch(self, node: Node, runtime: str) -> Dim:
-        """An int64 offset for each row of indices."""
-        return 8 * product(node.reads[1].shape[:-1]) if runtime == "onnxruntime" else 0
-
 
 _REDUCTIONS: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
     "none": lambda old, new: new,
@@ -129,19 +125,11 @@ class ScatterElements(Scattering):
     def positions(self, numbered: Array, places: Array) -> Any:
         return numbered[_along(places, self.attrs.get("axis", 0))]
 
-    def scratch(self, node: Node, runtime: str) -> Dim:
-        """An int64 copy of the indices."""
-        return 8 * node.reads[1].type.size if runtime == "onnxruntime" else 0
-
 
 @register()
 class ScatterND(Scattering):
     def positions(self, numbered: Array, places: Array) -> Any:
         return numbered[tuple(places.reshape(-1, places.shape[-1]).T)]
-
-    def scratch(self, node: Node, runtime: str) -> Dim:
-        """An int64 offset for each row of indices."""
-        return 8 * product(node.reads[1].shape[:-1]) if runtime == "onnxruntime" else 0
 
 
 @register("ReverseSequence", "TensorScatter", "Trilu")

@@ -5,6 +5,7 @@ from typing import ClassVar
 from liverange.ir import dims
 from liverange.ir.dims import Dim, product
 from liverange.ir.facts import unless_empty
+from liverange.ir.graph import Node
 from liverange.ir.ops.base import (
     KERNELS,
     Backward,
@@ -15,6 +16,7 @@ from liverange.ir.ops.base import (
     normal_axis,
     register,
 )
+from liverange.ir.strides import Strides
 from liverange.ir.tensors import Tensor, TensorType, Undetermined
 
 
@@ -142,6 +144,9 @@ class Transpose(Op):
         result = x.like(x.shape[axis] for axis in order)
         return result.with_values(x.array().transpose(order)) if x.value else result
 
+    def strides(self, node: Node, given: Strides) -> Strides:
+        return tuple(given[axis] for axis in self.permutation(len(given)))
+
     def gradient(self, back: Backward, index: int) -> Tensor:
         order = self.permutation(back.grad.type.rank)
         return back.emit(Transpose(perm=tuple(map(order.index, range(len(order))))), back.grad)
@@ -162,6 +167,14 @@ class Expand(Op):
         import numpy as np
 
         return result.with_values(np.broadcast_to(x.array(), result.small_shape))
+
+    def strides(self, node: Node, given: Strides) -> Strides:
+        """An axis that is repeated has a stride of 0."""
+        before, after = node.reads[0].shape, node.writes[0].shape
+        added = len(after) - len(before)
+        sizes = zip(before, after[added:], given)
+        kept = (stride if old == new else 0 if old == 1 else None for old, new, stride in sizes)
+        return (*[0] * added, *kept)
 
     def gradient(self, back: Backward, index: int) -> Tensor:
         return back.grad

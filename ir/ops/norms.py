@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from liverange.ir import dtypes
-from liverange.ir.dims import Dim, Shape, product
+from liverange.ir.dims import Dim, Shape
 from liverange.ir.dtypes import FLOAT32, INT32, DType
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import Context, normal_axis, register
@@ -19,14 +19,6 @@ from liverange.ir.tensors import TensorType
 class Norm(Typed):
     def flops(self, node: Node) -> Dim:
         return 5 * node.writes[0].type.size
-
-    def scratch(self, node: Node, runtime: str) -> Dim:
-        """LRN holds its divisors, and the squares of one image with padded channels."""
-        if runtime != "onnxruntime" or self.name != "LRN":
-            return 0
-        channels, *sizes = node.reads[0].shape[1:]
-        padded: Dim = (channels + self.attrs["size"] - 1) * product(sizes)
-        return 4 * (node.reads[0].type.size + padded)
 
 
 def _statistics(shape: Shape, axis: int) -> Shape:

@@ -36,13 +36,6 @@ class Product(Typed):
     def flops(self, node: Node) -> Dim:
         return 2 * node.writes[0].type.size * self._turned(self.operand_shapes(node)[0], "A")[-1]
 
-    def scratch(self, node: Node, runtime: str) -> Dim:
-        if runtime != "onnxruntime":
-            return 0
-        if self.name == "DynamicQuantizeMatMul":  # The input, at a byte a value.
-            return node.reads[0].type.size
-        return 4 * node.writes[0].type.size if self.name == "QLinearMatMul" else 0  # int32 sums
-
 
 @register("MatMulInteger16", domain=MICROSOFT)
 @register()
@@ -95,20 +88,6 @@ class Projection(Typed):
 
     def flops(self, node: Node) -> Dim:
         return 2 * node.reads[0].type.size * node.writes[0].shape[-1]
-
-    def scratch(self, node: Node, runtime: str) -> Dim:
-        """Float32 copies of what the x86-64 kernels cannot read as it is."""
-        if runtime != "onnxruntime" or self.name not in ("MatMulNBits", "MatMulBnb4"):
-            return 0
-        x, inner, outer = node.reads[0].type, self.attrs["K"], self.attrs["N"]
-        if self.attrs.get("accuracy_level") == 4:  # The input in int8, with two floats a block.
-            block: int = self.attrs["block_size"]
-            return product(x.shape[:-1]) * -(-int(inner) // block) * (block + 8)
-        is_half = x.dtype.bits == 16
-        if self.name == "MatMulNBits" and self.attrs.get("bits", 4) == 4:
-            return 4 * x.size * is_half
-        copies: Dim = inner * outer + (x.size + node.writes[0].type.size) * is_half
-        return 4 * copies
 
 
 def _projected(ctx: Context, x: TensorType, inner: Dim, outer: Dim) -> Shape:

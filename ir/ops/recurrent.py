@@ -40,18 +40,6 @@ class Recurrent(Typed):
         x, w, r = self.operand_shapes(node)[:3]
         return 2 * product(x[:2]) * (product(w) + product(r))
 
-    def scratch(self, node: Node, runtime: str) -> Dim:
-        """The gates' inputs for all steps at once."""
-        if runtime != "onnxruntime":
-            return 0
-        x, w, r = self.operand_shapes(node)[:3]
-        gates, hidden = w[3 - self.input_axis], r[self.input_axis]
-        if self.name == "RNN":  # Its directions take turns in one buffer.
-            return 4 * product(x[:2]) * gates
-        # Going backwards, it also holds the input and the output in reverse.
-        backwards: bool = self.attrs.get("direction", "forward") != "forward"
-        return 4 * product(x[:2]) * (w[0] * gates + (x[2] + hidden) * backwards)
-
 
 @register(domain="com.microsoft")
 class DynamicQuantizeLSTM(Recurrent):

@@ -109,13 +109,6 @@ class Softmax(AlongAxis):
     def gradient(self, back: Backward, index: int) -> Tensor:
         return back.emit(SoftmaxGrad(of=self), back.grad, back.outputs[0])
 
-    def scratch(self, node: Node, runtime: str) -> Dim:
-        """Its kernel takes the last axis only. Any other is transposed there and back."""
-        if runtime != "onnxruntime" or self.opset < 13:
-            return 0
-        x = node.reads[0].type
-        return 0 if self.attrs.get("axis", -1) in (-1, x.rank - 1) else 2 * (x.nbytes or 0)
-
 
 @register(domain=KERNELS)
 class SoftmaxGrad(AlongAxis):

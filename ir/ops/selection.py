@@ -5,7 +5,6 @@ from typing import Any
 
 from liverange.ir import dims, dtypes
 from liverange.ir.dims import Dim, Shape
-from liverange.ir.graph import Node
 from liverange.ir.ops.base import Context, normal_axis, register, replaced
 from liverange.ir.ops.typed import Typed, ranked
 from liverange.ir.scalars import Scalar
@@ -38,11 +37,6 @@ class NonZero(Typed):
         import numpy as np
 
         return np.array(np.atleast_1d(x.array()).nonzero()) if _is_concrete(x) else None
-
-    def scratch(self, node: Node, runtime: str) -> Dim:
-        """Room for the coordinates of every element, however few it keeps."""
-        x = node.reads[0].type
-        return 8 * max(x.rank, 1) * x.size if runtime == "onnxruntime" else 0
 
 
 @register()

@@ -4,6 +4,7 @@ from typing import Any
 
 from liverange.ir import dims
 from liverange.ir.dims import Dim
+from liverange.ir.graph import Node
 from liverange.ir.ops.base import (
     KERNELS,
     Backward,
@@ -17,6 +18,7 @@ from liverange.ir.ops.base import (
 )
 from liverange.ir.ops.sources import Fill
 from liverange.ir.ops.typed import divided
+from liverange.ir.strides import Strides
 from liverange.ir.tensors import Tensor, TensorType, Undetermined
 
 # Exporters write "to the end" as the largest int32 or int64.
@@ -85,6 +87,15 @@ class Slice(Op):
         agrees = values is not None and values.shape == tuple(shape)
         return x.like(shape).with_values(values if agrees else None)
 
+    def strides(self, node: Node, given: Strides) -> Strides:
+        axes, steps = (x.type if x else None for x in (*node.inputs, None, None, None, None)[3:5])
+        strides = list(given)
+        by = self.sizes("steps", steps) or ()
+        for axis, step in zip(self.ints("axes", axes) or range(len(by)), by):
+            stride = strides[axis]
+            strides[axis] = None if stride is None or step is None else stride * step
+        return tuple(strides)
+
     def gradient(self, back: Backward, index: int) -> Tensor:
         return back.emit(SliceGrad(of=self, shape=back.inputs[0].shape), back.grad)
 
@@ -146,6 +157,9 @@ class Split(Op):
 
         arrays = np.split(x.array(), np.cumsum(np.array(sizes[:-1], dtype=int)), axis)
         return [part.with_values(array) for part, array in zip(parts, arrays)]
+
+    def strides(self, node: Node, given: Strides) -> Strides:
+        return given
 
     def _part_sizes(self, ctx: Context, whole: Dim, split: TensorType | None) -> list[Dim]:
         asked = self.sizes("split", split)

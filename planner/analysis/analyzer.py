@@ -13,13 +13,14 @@ from liverange.analysis.binding import (
 )
 from liverange.analysis.lifetimes import Lifetimes
 from liverange.analysis.orders import SIZED_ORDERS, Order, read_order, reordered
+from liverange.analysis.repeats import Irregular
 from liverange.analysis.rounding import scales_in_floats, sizes_differ
 from liverange.analysis.storage import Storage
-from liverange.analysis.target import Target
 from liverange.analysis.usage import Usage
 from liverange.ir.dims import Dim
 from liverange.ir.errors import UsageError, unknown_name
 from liverange.ir.graph import Graph
+from liverange.targets.target import Target
 
 DEFAULT_TIME_LIMIT = 10.0
 
@@ -40,12 +41,22 @@ class Analyzer:
         time_limit: float = DEFAULT_TIME_LIMIT,
     ) -> None:
         check_time_limit(time_limit)
-        self.graph, self.target, self.time_limit = graph, target, time_limit
+        self.target, self.time_limit = target, time_limit
         self.order = target.order if order is None else read_order(order)
         self._lifetimes: dict[Graph, Lifetimes] = {}
         self._emptied: dict[tuple[str, ...], Graph] = {}
         self._searched: dict[frozenset[tuple[str, Dim]], tuple[str, ...]] = {}
         """The best order found at each binding, by the nodes' names."""
+        self.graph = graph
+        if graph.unabridged and not (self.order == "file" and self._stands_for_all(graph)):
+            self.graph = graph.unabridged()
+
+    def _stands_for_all(self, abridged: Graph) -> bool:
+        lifetimes = self._lifetimes[abridged] = Lifetimes(Storage(abridged, self.target))
+        try:
+            return bool(lifetimes.trace)
+        except Irregular:
+            return False
 
     def expect_dimensions(self, names: Iterable[str]) -> None:
         origin, symbols = self.graph.origin, self.graph.symbols

@@ -2,7 +2,8 @@
 
 import math
 import operator
-from collections.abc import Iterator, Mapping
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Literal
@@ -15,12 +16,17 @@ from liverange.ir.graph import Constraint, Graph, Node
 from liverange.ir.polynomial import Atom, from_atom, range_of
 from liverange.ir.proofs import never_negative
 from liverange.ir.tensors import Tensor, shape_text
+from liverange.ir.units import parse_count
 
 Accuracy = Literal["exact", "upper_bound", "lower_bound"]
 Dims = Mapping[str, int | str]
 """A number for each name, or an expression in other names, such as `"past+seq"`."""
 
 MAX_DIM = 2**128
+
+
+def dim_flags(names: Iterable[str]) -> str:
+    return " ".join(f"--dim {shlex.quote(f'{name}=N')}" for name in names)
 
 
 def expect_dims(given: object) -> None:
@@ -62,6 +68,8 @@ def _read_value(name: str, value: object, names: Mapping[str, Dim]) -> Dim:
     if hasattr(value, "__index__") and not isinstance(value, bool):
         with suppress(TypeError):  # An array has the method whatever its shape.
             return operator.index(value)
+    if isinstance(value, str) and (count := parse_count(value)) is not None:
+        return count
     size = parse_dim(value, names) if isinstance(value, str) else None
     if size is None:
         raise UsageError(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from liverange.analysis.analyzer import Analyzer
-from liverange.analysis.binding import Binding, Dims
+from liverange.analysis.binding import Binding, Dims, dim_flags
 from liverange.analysis.orders import SIZED_ORDERS
 from liverange.analysis.rounding import scales_in_floats
 from liverange.ir.dims import Dim
@@ -72,7 +72,7 @@ def _largest(analyzer: Analyzer, dims: Dims, name: str, budget: int) -> int | No
 
     first = binding_at(least)
     if first.open:
-        flags = " ".join(f"--dim {other}=N" for other in first.open)
+        flags = dim_flags(first.open)
         raise UsageError(f"the largest {name} depends on the other dimensions. Give them: {flags}")
     if first.accuracy != "exact" and analyzer.graph.origin:  # Numbers may settle more shapes.
         value = last_true(fits, least - 1, _reach(fits_quickly, least))

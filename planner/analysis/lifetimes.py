@@ -1,44 +1,31 @@
-"""The lifetime analysis. Every byte count in liverange is a sum over the buffers made here."""
+"""The lifetime analysis. Every byte count in liverange is a sum over the buffers made here.
+
+A tensor lives from the step that makes it to the last that uses it, and a buffer for as long as
+any of its tensors. In `b = Relu(a); c = Tanh(b); d = Add(a, c)`, `a` lives through all three steps,
+so `b` cannot take its place. But `b` dies as `c` is made, and a target that works in place puts
+both in one buffer.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 
-from liverange.analysis.peaks import Span, Term, peak_terms
+from liverange.analysis.peaks import Term, peak_terms
+from liverange.analysis.repeats import written_out
 from liverange.analysis.storage import Storage
+from liverange.analysis.trace import Buffer, Trace
+from liverange.ir import dtypes
 from liverange.ir.dims import Dim, maximum
 from liverange.ir.graph import Graph, Node
-from liverange.ir.tensors import Role, Tensor, Undetermined
-
-ACTIVATION_ROLES = frozenset({Role.INPUT, Role.INTERMEDIATE, Role.OUTPUT})
-
-
-@dataclass(slots=True, eq=False)
-class Buffer:
-    """Storage that one or more tensors share, alive from step `first` to step `last` inclusive.
-
-    For `y = Relu(Reshape(x))` under `static`, one buffer holds x, its view, and then y.
-    """
-
-    size: Dim
-    first: int
-    last: int
-    role: Role
-    resident: bool = False
-    tensors: list[Tensor] = field(default_factory=list)
-
-    @property
-    def name(self) -> str:
-        return self.tensors[0].name
-
-    @property
-    def is_activation(self) -> bool:
-        return self.role in ACTIVATION_ROLES
+from liverange.ir.tensors import Role, Space, Tensor, TensorType, Undetermined
 
 
 class Lifetimes:
-    """The buffers of a graph under a target and in one order, with symbolic sizes."""
+    """The buffers of a graph under a target and in one order, with symbolic sizes.
+
+    `trace` is of the whole model. All else is of the graph as it is, which may be abridged.
+    """
 
     def __init__(self, storage: Storage, steps: Sequence[Node] | None = None) -> None:
         self.storage = storage
@@ -47,123 +34,141 @@ class Lifetimes:
         self.buffers: list[Buffer] = []
         self.buffer_of: dict[Tensor, Buffer] = {}
         """For every tensor of the run: weights, inputs, then the others as they are made."""
-        self.scratch: dict[int, Dim] = {}
-        """Bytes that a kernel or a body holds during one step."""
         self.bodies: dict[Node, list[Lifetimes]] = {}
         self._last_use = self._find_last_uses()
-        self._first_step: dict[Tensor, int] = {}
         self._place_all()
 
     @property
     def graph(self) -> Graph:
         return self.storage.graph
 
+    @cached_property
+    def trace(self) -> Trace:
+        """What happens on the device. Raises `Irregular` if an abridged graph cannot tell."""
+        return self._everywhere.within(Space.DEVICE)
+
+    @cached_property
+    def host_trace(self) -> Trace:
+        return self._everywhere.within(Space.HOST)
+
+    @cached_property
+    def _everywhere(self) -> Trace:
+        return written_out(Trace(self.steps, self.buffers), self.graph.blocks)
+
+    @cached_property
+    def unabridged(self) -> "Lifetimes":
+        """The same with every tensor of the model."""
+        whole = self.graph.unabridged
+        return Lifetimes(Storage(whole(), self.storage.target)) if whole else self
+
     def span(self, tensor: Tensor) -> tuple[int, int]:
         """The first and last step of a tensor itself. Its buffer may live longer."""
-        first = self._first_step.get(tensor, 0)
-        if self.buffer_of[tensor].resident and tensor not in self._first_step:
+        first = self._first_step.get(tensor)
+        if first is None and self.buffer_of[tensor].resident:
             return 0, self.end
-        return first, self._last_use.get(tensor, first)
+        return first or 0, self._last_use.get(tensor, first or 0)
 
     def role(self, tensor: Tensor) -> Role:
-        return Role.WEIGHT if tensor in self.storage.constants else tensor.role
+        return Role.WEIGHT if tensor in self.storage.constants else self.graph.role(tensor)
 
     @cached_property
     def peak_terms(self) -> list[Term]:
         """The steps that can hold the peak, each with all that is resident then."""
-        return self._terms(self.buffers)
+        return peak_terms(self.trace, self.trace.buffers)
 
     @cached_property
     def activation_terms(self) -> list[Term]:
         """The same for inputs, intermediates, outputs and scratch alone."""
-        return self._terms([buffer for buffer in self.buffers if buffer.is_activation])
-
-    def transients(self) -> list[tuple[str, int, int, Dim]]:
-        """What an arena holds, by name, first step, last step and size: buffers, then scratch."""
-        spans = [(b.name, b.first, b.last, b.size) for b in self.buffers if not b.resident]
-        steps, scratch = self.steps, self.scratch.items()
-        return spans + [(f"{steps[step].name}:scratch", step, step, size) for step, size in scratch]
+        return peak_terms(self.trace, self.trace.activations)
 
     def unpadded(self, step: int, activations_only: bool) -> Dim:
         """What is alive at a step, before alignment. It reads better than the exact term."""
-        alive = (b for b in self.buffers if b.first <= step <= b.last)
-        counted = (b for b in alive if b.is_activation or not activations_only)
+        counted = (b for b in self.trace.alive_at(step) if b.is_activation or not activations_only)
         sizes = Counter(self.storage.owner(b.tensors[0]).type.nbytes or 0 for b in counted)
-        return sum((size * count for size, count in sizes.items()), self.scratch.get(step, 0))
+        return sum((size * count for size, count in sizes.items()), 0)
 
-    def _terms(self, buffers: Sequence[Buffer]) -> list[Term]:
-        spans: list[Span] = [(buffer.first, buffer.last, buffer.size) for buffer in buffers]
-        spans += [(step, step, size) for step, size in self.scratch.items()]
-        return peak_terms(spans, self.steps)
+    @cached_property
+    def _first_step(self) -> dict[Tensor, int]:
+        made = ((t, step) for step, node in enumerate(self.steps) for t in node.outputs)
+        return {t: step for t, step in made if t and t not in self.storage.constants}
 
     def _find_last_uses(self) -> dict[Tensor, int]:
-        uses = self.storage.uses
-        last = {tensor: step for step, node in enumerate(self.steps) for tensor in uses(node)}
+        holds = self.storage.target.holds_variables
+        uses = (node.inputs + node.holds if holds else node.inputs for node in self.steps)
+        last = {t: step for step, tensors in enumerate(uses) for t in tensors if t is not None}
         return last | dict.fromkeys(self.storage.kept, self.end)
 
     def _place_all(self) -> None:
-        storage = self.storage
-        owner_last: dict[Tensor, int] = {}
-        for tensor, step in self._last_use.items():
-            owner = storage.owner(tensor)
-            owner_last[owner] = max(step, owner_last.get(owner, 0))
+        storage, buffer_of, buffers = self.storage, self.buffer_of, self.buffers
+        owners, constants, role_of = storage.owners, storage.constants, self.graph.role
+        ends = dict(self._last_use)  # For an owner, with those of its views.
+        for tensor, owner in owners.items():
+            ends[owner] = max(ends.get(tensor, 0), ends.get(owner, 0))
         kept = set(map(storage.owner, storage.kept))
-        by_owner: dict[Tensor, Buffer] = {}
-
-        def place(tensor: Tensor, step: int, resident: bool = False) -> None:
-            owner = storage.owner(tensor)
-            buffer = by_owner.get(owner)
-            if buffer is None:
-                role = self.role(tensor)
-                buffer = by_owner[owner] = Buffer(storage.size(owner), step, step, role, resident)
-                self.buffers.append(buffer)
-            elif buffer.role is Role.INTERMEDIATE:
-                buffer.role = tensor.role
-            buffer.last = (
-                self.end if buffer.resident else max(step, owner_last.get(owner, 0), buffer.last)
-            )
-            buffer.tensors.append(tensor)
-            self.buffer_of[tensor] = buffer
-
-        for tensor in storage.resident:
-            place(tensor, 0, resident=True)
-        for tensor in self.graph.inputs:
-            place(tensor, 0)
+        given = self._place_given(ends)
         for step, node in enumerate(self.steps):
-            for owner in storage.reusable(node):
-                if owner_last[owner] == step and owner not in kept and not by_owner[owner].resident:
-                    by_owner[node.writes[0]] = by_owner[owner]
+            reused = None
+            for owner in storage.reusable(node) if node.op.in_place else ():
+                if ends[owner] == step and owner not in kept and not buffer_of[owner].resident:
+                    reused = buffer_of[owner]
                     break
-            for tensor in node.writes:
-                if tensor not in storage.constants:
-                    self._first_step[tensor] = step
-                    place(tensor, step)
-            if scratch := self._scratch_of(node):
-                self.scratch[step] = scratch
+            for output in node.outputs:
+                if output is None or output in constants:
+                    continue
+                owner = owners.get(output, output)
+                buffer = reused or buffer_of.get(owner) or given.get(owner)
+                last = max(step, ends.get(owner, 0))
+                if buffer is None:
+                    buffer = Buffer(storage.size(owner), step, last, role_of(output), False, [])
+                    buffers.append(buffer)
+                elif buffer.role is Role.INTERMEDIATE:
+                    buffer.role = role_of(output)
+                buffer.last = max(buffer.last, last)
+                buffer.tensors.append(output)
+                buffer_of[output], reused = buffer, None
+            if node.bodies or storage.may_have_scratch(node):
+                buffers += self._scratch(node, step)
         self._adopt_body_weights()
 
-    def _scratch_of(self, node: Node) -> Dim:
+    def _place_given(self, ends: dict[Tensor, int]) -> dict[Tensor, Buffer]:
+        """What is there before the first step, by its owner, which may have been folded away."""
+        storage, by_owner = self.storage, dict[Tensor, Buffer]()
+        for tensors, resident in ((storage.resident, True), (self.graph.inputs, False)):
+            for tensor in tensors:
+                owner = storage.owner(tensor)
+                if owner not in by_owner:
+                    last, role = self.end if resident else ends.get(owner, 0), self.role(tensor)
+                    by_owner[owner] = Buffer(storage.size(owner), 0, last, role, resident, [])
+                    self.buffers.append(by_owner[owner])
+                self.buffer_of[tensor] = by_owner[owner]
+                by_owner[owner].tensors.append(tensor)
+        return by_owner
+
+    def _scratch(self, node: Node, step: int) -> list[Buffer]:
+        """A buffer for each allocation that a kernel, or a node's bodies, hold during one step."""
         try:
-            scratch = node.op.scratch(node, self.storage.target.name)
+            sizes = list(self.storage.target.scratch(node))
         except Undetermined:  # A rank is not known, which makes the plan a lower bound already.
-            scratch = 0
-        if not node.bodies:
-            return scratch
-        # A body's inputs belong to the graph around it, so no result may take their place.
-        target = replace(self.storage.target, holds_inputs=True, folds_shapes=False)
-        bodies = [Lifetimes(Storage(body, target)) for body in node.bodies]
-        self.bodies[node] = bodies
-        peaks = [body._own_peak(node.op.returns_body_outputs) for body in bodies]
-        return scratch + node.op.body_bytes(node, peaks)
+            sizes = []
+        if node.bodies:
+            # A body's inputs belong to the graph around it, so no result may take their place.
+            target = replace(self.storage.target, holds_inputs=True, folds_shapes=False)
+            bodies = self.bodies[node] = [Lifetimes(Storage(body, target)) for body in node.bodies]
+            peaks = [body._own_peak(node.op.returns_body_outputs) for body in bodies]
+            sizes.append(node.op.body_bytes(node, peaks))
+        buffers = []
+        for index, size in enumerate(size for size in sizes if size != 0):
+            name, kind = f"{node.name}:scratch{index or ''}", TensorType(dtypes.UINT8, (size,))
+            tensor = Tensor(name, kind, Role.SCRATCH, node.scope)
+            buffers.append(Buffer(size, step, step, Role.SCRATCH, False, [tensor]))
+        return buffers
 
     def _own_peak(self, without_outputs: bool) -> Dim:
         """The peak of what a body allocates. Its inputs are counted where they were made."""
         outside = {Role.INPUT, Role.OUTPUT} if without_outputs else {Role.INPUT}
-        own = [b for b in self.buffers if b.is_activation and b.role not in outside]
-        return maximum(*(term.size for term in self._terms(own)))
+        own = [buffer for buffer in self.trace.activations if buffer.role not in outside]
+        return maximum(*(term.size for term in peak_terms(self.trace, own)))
 
     def _adopt_body_weights(self) -> None:
-        for body in (body for bodies in self.bodies.values() for body in bodies):
-            for inner in (buffer for buffer in body.buffers if buffer.resident):
-                weights = [tensor for tensor in inner.tensors if body.role(tensor) is Role.WEIGHT]
-                self.buffers.append(Buffer(inner.size, 0, self.end, inner.role, True, weights))
+        inner = (b for bodies in self.bodies.values() for body in bodies for b in body.buffers)
+        self.buffers[:0] = [replace(buffer, last=self.end) for buffer in inner if buffer.resident]

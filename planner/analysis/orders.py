@@ -1,15 +1,16 @@
 """Orders of a graph's nodes. This is where tensors become the integers that `schedule` sees."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
+from liverange.analysis.binding import dim_flags
 from liverange.analysis.lifetimes import Lifetimes
 from liverange.analysis.storage import Storage
 from liverange.analysis.usage import Usage
 from liverange.ir.errors import UsageError, unknown_name
 from liverange.ir.graph import Node
-from liverange.ir.tensors import Tensor
+from liverange.ir.tensors import Role, Space, Tensor
 from liverange.schedule.problem import Problem, Task
 
 ORDERS = ("file", "dfs", "bfs", "greedy", "onnxruntime", "best")
@@ -56,16 +57,18 @@ def ordering_problem(usage: Usage, sized: bool = True) -> Problem:
     """Task `i` is `storage.nodes[i]`. Resident buffers are left out: no order changes them."""
     lifetimes, storage = usage.lifetimes, usage.lifetimes.storage
     if sized and usage.peak is None:
-        flags = " ".join(f"--dim {name}=N" for name in usage.binding.open)
+        flags = dim_flags(usage.binding.open)
         raise UsageError(f"the best order depends on the dimensions. Give them: {flags}")
     owners = [
         tensor
         for tensor, buffer in lifetimes.buffer_of.items()
-        if not buffer.resident and storage.owner(tensor) is tensor
+        if not buffer.resident and storage.owner(tensor) is tensor and tensor.space is Space.DEVICE
     ]
     index = {owner: i for i, owner in enumerate(owners)}
     kept = frozenset(index[o] for o in map(storage.owner, storage.kept) if o in index)
-    scratch = {lifetimes.steps[step]: size for step, size in lifetimes.scratch.items()}
+    scratch: Counter[Node] = Counter()
+    for buffer in (buffer for buffer in lifetimes.buffers if buffer.role is Role.SCRATCH):
+        scratch[lifetimes.steps[buffer.first]] += usage.number(buffer.size) or 0
 
     def task(node: Node, after: tuple[int, ...]) -> Task:
         read = dict.fromkeys(map(storage.owner, storage.uses(node)))
@@ -74,7 +77,7 @@ def ordering_problem(usage: Usage, sized: bool = True) -> Problem:
             tuple(index[owner] for owner in read if owner in index),
             tuple(index[tensor] for tensor in node.writes if tensor in index),
             after,
-            usage.number(scratch.get(node, 0)) or 0,
+            scratch.get(node, 0),
             tuple(buffer for buffer in reused if buffer not in kept),
         )
 
@@ -110,7 +113,7 @@ def reordered(
 
 
 def _runtime_order(storage: Storage) -> list[int]:
-    from liverange.analysis.ort_order import onnxruntime_order
+    from liverange.targets.onnxruntime.order import onnxruntime_order
 
     return onnxruntime_order(storage.nodes, predecessors(storage))
 
@@ -141,7 +144,7 @@ def _place_added_casts(storage: Storage, position: dict[str, float]) -> None:
     """An order need not name the casts that a target adds. Each runs just before it is needed."""
     if not storage.target.widens_float16:
         return
-    from liverange.analysis.ort_casts import AddedCast
+    from liverange.targets.onnxruntime.casts import AddedCast
 
     needed_at: dict[Tensor, float] = {}
     for node in reversed(storage.nodes):

@@ -11,13 +11,11 @@ from collections.abc import Callable, Iterable, Sequence
 from operator import ge, mul
 from typing import NamedTuple, cast
 
+from liverange.analysis.trace import Buffer, Trace
 from liverange.ir.dims import Dim, Substitution, maximum, minimum, symbols_of
-from liverange.ir.graph import Node
 from liverange.ir.polynomial import Atom, Monomial, from_terms, terms_of
 from liverange.ir.proofs import never_negative
 
-Span = tuple[int, int, Dim]
-"""A size that is alive from one step to another, both included."""
 Row = tuple[int, ...]
 """A polynomial, as the coefficient of each monomial."""
 
@@ -31,11 +29,12 @@ class Term(NamedTuple):
     size: Dim
 
 
-def peak_terms(spans: Sequence[Span], steps: Sequence[Node]) -> list[Term]:
-    sizes = dict.fromkeys(size for _, _, size in spans)
+def peak_terms(trace: Trace, buffers: Sequence[Buffer]) -> list[Term]:
+    """The steps at which these of a trace's buffers can be at their most."""
+    sizes = list(dict.fromkeys([buffer.size for buffer in buffers]))
     monomials = list(dict.fromkeys(m for size in sizes for m, _ in terms_of(size)))
-    crests = _drop_midpoints(_crests(spans, monomials), steps)
-    return sorted(_drop_dominated(crests, monomials)) or [Term(0, 0)]
+    crests = _crests(trace, buffers, _Packing(sizes, monomials, len(buffers)))
+    return sorted(_drop_dominated(_drop_midpoints(crests, trace), monomials)) or [Term(0, 0)]
 
 
 def formula_text(terms: Iterable[Dim]) -> str:
@@ -43,41 +42,55 @@ def formula_text(terms: Iterable[Dim]) -> str:
     return texts[0] if len(texts) == 1 else f"max({', '.join(texts)})"
 
 
-def _crests(spans: Sequence[Span], monomials: list[Monomial]) -> dict[Row, int]:
-    """Each distinct total that stands after an allocation and before a release, with its step."""
-    column = {monomial: index for index, monomial in enumerate(monomials)}
-    cells: dict[Dim, list[tuple[int, int]]] = {}
-    born: dict[int, list[Dim]] = defaultdict(list)
-    dying: dict[int, list[Dim]] = defaultdict(list)
-    for first, last, size in spans:
-        if size not in cells:
-            cells[size] = [(column[monomial], value) for monomial, value in terms_of(size)]
-        born[first].append(size)
-        dying[last].append(size)
-    live, risen_at = [0] * len(monomials), None
-    crests: dict[Row, int] = {}
-    for step in sorted(born.keys() | dying.keys()):
-        for size in born.get(step, ()):
-            risen_at = step
-            for index, value in cells[size]:
-                live[index] += value
-        if step in dying and risen_at is not None:
-            crests.setdefault(tuple(live), risen_at)
+class _Packing:
+    """A polynomial's coefficients side by side in one integer, so that a sum is one addition."""
+
+    def __init__(self, sizes: Sequence[Dim], monomials: list[Monomial], most_summed: int) -> None:
+        largest = max((abs(value) for size in sizes for _, value in terms_of(size)), default=0)
+        self.width, self.count = (largest * most_summed).bit_length() // 8 + 1, len(monomials)
+        shift = {monomial: 8 * self.width * index for index, monomial in enumerate(monomials)}
+        self.of = {size: sum(value << shift[m] for m, value in terms_of(size)) for size in sizes}
+        self.half = 1 << 8 * self.width - 1
+        self.bias = sum(self.half << bits for bits in shift.values())
+
+    def row(self, packed: int) -> Row:
+        width, half = self.width, self.half
+        data = (packed + self.bias).to_bytes(width * self.count, "little")
+        starts = range(0, len(data), width)
+        return tuple([int.from_bytes(data[i : i + width], "little") - half for i in starts])
+
+
+def _crests(trace: Trace, buffers: Sequence[Buffer], packing: _Packing) -> dict[Row, int]:
+    """Each distinct total that stands after an allocation and before a release, with its step.
+
+    Totals change evenly over the copies of a block, so only the outermost can be the highest.
+    """
+    born, dying, packed = [0] * (trace.end + 1), [0] * (trace.end + 1), packing.of
+    for buffer in buffers:
+        born[buffer.first] += packed[buffer.size]
+        dying[buffer.last] += packed[buffer.size]
+    live, risen_at = 0, None
+    crests: dict[int, int] = {}
+    for step, (gain, loss) in enumerate(zip(born, dying)):
+        if gain:
+            live, risen_at = live + gain, step
+        if loss and risen_at is not None:
+            copy = trace.copies[risen_at] if trace.copies else None
+            if not (copy and 0 < copy.number < copy.repeat.copies - 1):
+                crests.setdefault(live, risen_at)
             risen_at = None
-        for size in dying.get(step, ()):
-            for index, value in cells[size]:
-                live[index] -= value
-    return crests
+        live -= loss
+    return {packing.row(total): step for total, step in crests.items()}
 
 
-def _drop_midpoints(crests: dict[Row, int], steps: Sequence[Node]) -> dict[Row, int]:
-    """Memory that changes evenly from layer to layer peaks in the first layer or the last."""
-    if not steps:
+def _drop_midpoints(crests: dict[Row, int], trace: Trace) -> dict[Row, int]:
+    """The same for layers that no one declared: a total halfway between two others is dropped."""
+    if not trace.steps or trace.copies:
         return crests
     seen: Counter[tuple[str, ...]] = Counter()
     series: dict[tuple[object, ...], list[Row]] = defaultdict(list)
     for row, step in crests.items():
-        node = steps[step]
+        node = trace.steps[step]
         place = (node.phase, node.scope, node.op.name)
         seen[place] += 1
         series[node.phase, re.sub(r"\d+", "", node.scope), node.op.name, seen[place]].append(row)

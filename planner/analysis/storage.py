@@ -3,30 +3,31 @@
 from collections.abc import Iterator
 from functools import cached_property
 
-from liverange.analysis.target import Target
 from liverange.ir.dims import Dim, ceil_divide
 from liverange.ir.graph import Graph, Node
-from liverange.ir.ops.base import View
-from liverange.ir.tensors import Role, Tensor, TensorType
+from liverange.ir.ops.base import Op, View
+from liverange.ir.strides import Strides, contiguous, is_contiguous
+from liverange.ir.tensors import Role, Tensor, Undetermined
+from liverange.targets.target import Runtime, Target
 
 
 class Storage:
     """Views are facts of the graph, and stand here. In-place reuse depends on who reads last.
 
     A tensor's *owner* is the tensor whose storage it lives in: itself, unless it is a view or
-    was written over another.
+    was written over another. In `y = Reshape(Transpose(x))` under `pytorch`, x owns its transpose.
+    Whether it owns y too depends on the strides.
     """
 
     def __init__(self, graph: Graph, target: Target) -> None:
-        if target.widens_float16:
-            from liverange.analysis.ort_casts import with_casts
-
-            graph = with_casts(graph)
+        graph = target.rewritten(graph)
         self.graph, self.target = graph, target
-        self._owners: dict[Tensor, Tensor] = {}
-        self._sizes: dict[TensorType, Dim] = {}
+        self.owners: dict[Tensor, Tensor] = {}
+        """For the tensors that are not their own."""
+        self._sizes: dict[Dim, Dim] = {}
         self.constants = {tensor for tensor in graph.resident if tensor.role is Role.WEIGHT}
         """Weights, with the outputs of Constant nodes and of folded ones."""
+        self._has_kernels = type(target.runtime).scratch is not Runtime.scratch
         self.folded: list[Node] = []
         self.nodes = self._fold(_needed(graph) if target.drops_dead_nodes else list(graph.nodes))
         """The nodes that run, in the graph's order."""
@@ -38,24 +39,27 @@ class Storage:
         """Tensors that live to the end."""
 
     def owner(self, tensor: Tensor) -> Tensor:
-        return self._owners.get(tensor, tensor)
+        return self.owners.get(tensor, tensor)
 
     def size(self, tensor: Tensor) -> Dim:
         """Its bytes, aligned. A size that is not known adds nothing, and `Binding` says so."""
-        size = self._sizes.get(tensor.type)
+        nbytes, align = tensor.type.nbytes or 0, self.target.align
+        size = self._sizes.get(nbytes)
         if size is None:
-            align = self.target.align
-            size = self._sizes[tensor.type] = ceil_divide(tensor.type.nbytes or 0, align) * align
+            size = self._sizes[nbytes] = ceil_divide(nbytes, align) * align if align > 1 else nbytes
         return size
 
     def uses(self, node: Node) -> list[Tensor]:
         """The tensors that must be alive while a node runs, besides its outputs."""
         return [*node.reads, *node.holds] if self.target.holds_variables else node.reads
 
+    def may_have_scratch(self, node: Node) -> bool:
+        return self._has_kernels or type(node.op).scratch is not Op.scratch
+
     def reusable(self, node: Node) -> Iterator[Tensor]:
         """Owners whose place the node's output may take if the node is their last reader."""
         output = node.outputs[0] if self.target.in_place and node.op.in_place else None
-        if output is None or output.type.nbytes is None or output in self._owners:
+        if output is None or output.type.nbytes is None or output in self.owners:
             return
         for tensor in node.reads:
             owner = self.owner(tensor)
@@ -66,7 +70,9 @@ class Storage:
     def _fold(self, nodes: list[Node]) -> list[Node]:
         running: list[Node] = []
         for node in nodes:
-            is_folded = self.target.folds and self._is_foldable(node)
+            first = node.inputs[0] if node.inputs else None
+            may_fold = first is None or first in self.constants or node.op.name == "Shape"
+            is_folded = may_fold and self.target.folds and self._is_foldable(node)
             if is_folded or node.op.name == "Constant":
                 self.constants.update(node.writes)
             (self.folded if is_folded else running).append(node)
@@ -91,7 +97,8 @@ class Storage:
         return all(isinstance(tensor.type.nbytes, int) for tensor in node.writes)
 
     def _find_resident(self) -> list[Tensor]:
-        made = [t for node in self.graph.nodes for t in node.writes if t in self.constants]
+        constants = self.constants
+        made = [t for node in self.graph.nodes for t in node.outputs if t and t in constants]
         resident = [*self.graph.resident, *made]
         if not self.target.folds:
             return resident
@@ -99,29 +106,37 @@ class Storage:
         return [tensor for tensor in resident if tensor in read or tensor not in self.constants]
 
     def _find_owners(self) -> None:
-        strided: set[Tensor] = set()
+        strides: dict[Tensor, Strides] = {}
         for node in self.folded:
             if node.op.view is View.FLAT and View.FLAT in self.target.views:
-                self._share(node.writes, node.reads[0])
+                self._share(node.writes, node.reads[node.op.viewed])
         for node in self.nodes:
             if node.overwrites is not None and self.target.overwrites:
                 self._share(node.writes[:1], node.reads[node.overwrites])
-            elif self.target.copies_outputs and _returns_copy(node):
+            elif self.target.copies_outputs and _returns_copy(self.graph, node):
                 continue
             elif self.target.skips_no_ops and _does_nothing(node):
                 self._share(node.writes[:1], node.reads[0])
-            elif node.op.view in self.target.views and node.reads:
-                source = node.reads[0]
-                if node.op.view is View.STRIDED or (source in strided and _keeps_strides(node)):
-                    strided.update(node.writes)
-                elif source in strided:
-                    continue  # Merging or splitting axes of a strided view makes a copy.
-                self._share(node.writes, source)
+            elif node.op.view and node.op.view in self.target.views and node.reads:
+                self._view(node, strides)
+
+    def _view(self, node: Node, strides: dict[Tensor, Strides]) -> None:
+        """`strides` has those of the tensors that are not contiguous."""
+        source, outputs = node.reads[node.op.viewed], node.writes
+        if source in strides or node.op.view is View.STRIDED:
+            try:
+                found = node.op.strides(node, strides.get(source) or contiguous(source.shape))
+                if found is None:
+                    return
+                strides.update((t, found) for t in outputs if not is_contiguous(t.shape, found))
+            except Undetermined:  # A rank, an axis or a step is not known.
+                strides.update((t, (None,) * len(t.type.known_shape or ())) for t in outputs)
+        self._share(outputs, source)
 
     def _share(self, tensors: list[Tensor], source: Tensor) -> None:
         for tensor in tensors:
             if tensor.type.nbytes is not None and source.type.nbytes is not None:
-                self._owners[tensor] = self.owner(source)
+                self.owners[tensor] = self.owner(source)
 
 
 def _has_fixed_shape(tensor: Tensor) -> bool:
@@ -138,17 +153,11 @@ def _does_nothing(node: Node) -> bool:
     return False
 
 
-def _returns_copy(node: Node) -> bool:
+def _returns_copy(graph: Graph, node: Node) -> bool:
     """Only an Identity after another node is spared: that node writes the output itself."""
-    if not any(tensor.role is Role.OUTPUT for tensor in node.writes):
+    if not any(graph.role(tensor) is Role.OUTPUT for tensor in node.writes):
         return False
-    return node.op.name != "Identity" or node.reads[0].role is not Role.INTERMEDIATE
-
-
-def _keeps_strides(node: Node) -> bool:
-    """Adding or dropping axes of size 1 is free whatever the strides."""
-    before, after = (t.type.known_shape or () for t in (node.reads[0], node.writes[0]))
-    return [size for size in before if size != 1] == [size for size in after if size != 1]
+    return node.op.name != "Identity" or graph.role(node.reads[0]) is not Role.INTERMEDIATE
 
 
 def _needed(graph: Graph) -> list[Node]:
@@ -161,7 +170,8 @@ def _needed(graph: Graph) -> list[Node]:
             wanted.add(node.writes[0])
     needed = []
     for node in reversed(graph.nodes):
-        if not wanted.isdisjoint(node.writes):
+        if not wanted.isdisjoint(node.outputs):
             needed.append(node)
-            wanted.update(node.reads)
+            wanted.update(node.inputs)
+            wanted.discard(None)
     return needed[::-1]

@@ -1,14 +1,16 @@
 """Lifetimes at given dimensions: bytes at each step, and the peak."""
 
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate
 
 from liverange.analysis.binding import Binding
-from liverange.analysis.lifetimes import Buffer, Lifetimes
+from liverange.analysis.lifetimes import Lifetimes
+from liverange.analysis.trace import Buffer, Trace
 from liverange.ir.dims import Dim
 from liverange.ir.errors import LimitError
-from liverange.ir.tensors import Role
+from liverange.ir.tensors import Role, Tensor
 
 MAX_SIZE_BITS = 4096
 
@@ -19,6 +21,18 @@ class Usage:
     def __init__(self, lifetimes: Lifetimes, binding: Binding) -> None:
         self.lifetimes, self.binding = lifetimes, binding
         self._numbers: dict[Dim, int | None] = {}
+
+    @property
+    def trace(self) -> Trace:
+        return self.lifetimes.trace
+
+    @cached_property
+    def unabridged(self) -> "Usage":
+        """The same sums, over a graph that has every tensor of the model."""
+        whole, binding = self.lifetimes.unabridged, self.binding
+        if whole is self.lifetimes:
+            return self
+        return Usage(whole, Binding(whole.graph, binding.values, binding.ties))
 
     def number(self, size: Dim) -> int | None:
         if size not in self._numbers:
@@ -32,38 +46,48 @@ class Usage:
         return self._numbers[size]
 
     def total(self, sizes: Iterable[Dim]) -> int | None:
-        numbers = list(map(self.number, sizes))
-        return None if None in numbers else sum(number or 0 for number in numbers)
+        numbers = [(self.number(size), count) for size, count in Counter(sizes).items()]
+        if any(number is None for number, _ in numbers):
+            return None
+        return sum((number or 0) * count for number, count in numbers)
 
     def bytes_of(self, buffers: Iterable[Buffer]) -> int | None:
-        return self.total(buffer.size for buffer in buffers)
+        return self.total([buffer.size for buffer in buffers])
 
     def bytes_with_role(self, role: Role) -> int | None:
-        return self.bytes_of(buffer for buffer in self.lifetimes.buffers if buffer.role is role)
+        return self.bytes_of(buffer for buffer in self.trace.buffers if buffer.role is role)
 
-    def alive_at(self, step: int) -> list[Buffer]:
-        return [buffer for buffer in self.lifetimes.buffers if buffer.first <= step <= buffer.last]
+    def bytes_of_tensors(self, tensors: Iterable[Tensor]) -> int | None:
+        """Each as if it had a buffer of its own, and with those that it stands for."""
+        size, blocks = self.lifetimes.storage.size, self.lifetimes.graph.blocks
+        if blocks.repeats:
+            return self.total([size(t) for t in tensors for _ in range(blocks.copies(t.scope))])
+        return self.total(map(size, tensors))
 
-    def timeline(self, counts: Callable[[Buffer], bool]) -> list[int] | None:
-        """At each step, the bytes of scratch and of the buffers that count."""
-        spans = [(b.first, b.last, b.size) for b in self.lifetimes.buffers if counts(b)]
-        spans += [(step, step, size) for step, size in self.lifetimes.scratch.items()]
-        change = [0] * (self.lifetimes.end + 2)
-        for first, last, size in spans:
-            number = self.number(size)
-            if number is None:
-                return None
-            change[first] += number
-            change[last + 1] -= number
+    def timeline(self, buffers: Sequence[Buffer]) -> list[int] | None:
+        """The bytes of these buffers at each step."""
+        numbers = {size: self.number(size) for size in {buffer.size for buffer in buffers}}
+        if None in numbers.values():
+            return None
+        change = [0] * (self.trace.end + 2)
+        for buffer in buffers:
+            number = numbers[buffer.size] or 0
+            change[buffer.first] += number
+            change[buffer.last + 1] -= number
         return list(accumulate(change[:-1]))
 
     @cached_property
+    def host_peak(self) -> int | None:
+        timeline = self.timeline(self.lifetimes.host_trace.buffers)
+        return max(timeline) if timeline else None
+
+    @cached_property
     def resident_timeline(self) -> list[int] | None:
-        return self.timeline(lambda _: True)
+        return self.timeline(self.trace.buffers)
 
     @cached_property
     def activation_timeline(self) -> list[int] | None:
-        return self.timeline(lambda buffer: buffer.is_activation)
+        return self.timeline(self.trace.activations)
 
     @cached_property
     def peak(self) -> int | None:

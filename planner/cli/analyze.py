@@ -11,14 +11,7 @@ from liverange.cli.output import Result, delivering
 
 @click.command("analyze")
 @click.argument("model")
-@options.dims
-@options.inputs
-@options.settings
-@options.target
-@options.order
-@options.time_limit
-@options.budget
-@options.searches
+@options.shared("dims inputs set target align order time_limit budget device max sweep")
 @delivering
 def command(model: str, **given: Any) -> Result:
     """How much memory a model needs, and where its peak is.

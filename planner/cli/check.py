@@ -5,21 +5,16 @@ from typing import Any
 import click
 
 import liverange
-from liverange.cli import model_options
+from liverange.cli import options
 from liverange.cli.output import Result, delivering
+from liverange.scenarios.serving.serve import ServeOptions
+from liverange.scenarios.training.train import TrainOptions
 
 
 @click.command("check")
 @click.argument("config")
 @click.option("--serve", is_flag=True, help="Check serving, not training.")
-@model_options.shared(
-    precisions="mixed (default), bf16, autocast or fp32. With --serve: bf16, fp16 or fp32.",
-    kernels="transformers (default) or megatron. With --serve: transformers or vllm.",
-    weights="The format of served weights, or of frozen ones with --lora.",
-)
-@model_options.training
-@model_options.serving
-@model_options.planning
+@options.flags(options.either(TrainOptions.declared(), ServeOptions.declared()))
 @delivering
 def command(config: str, **given: Any) -> Result:
     """Whether the graph agrees with closed forms, term by term.

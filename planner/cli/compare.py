@@ -11,17 +11,13 @@ from liverange.cli.output import Result, delivering
 
 @click.command("compare")
 @click.argument("model")
-@options.dims
-@options.inputs
-@options.settings
-@options.target
+@options.shared("dims inputs set target align")
 @click.option(
     "--order",
     metavar="NAME",
     help="The order that savings count from. Default: what the target runs.",
 )
-@options.time_limit
-@options.budget
+@options.shared("time_limit budget device")
 @click.option("--save", metavar="FILE.onnx", help="Write the model in the best order.")
 @delivering
 def command(model: str, **given: Any) -> Result:

@@ -11,14 +11,9 @@ from liverange.cli.output import Result, delivering
 
 @click.command("pack")
 @click.argument("model")
-@options.dims
-@options.inputs
-@options.settings
-@options.target
-@options.order
-@options.time_limit
+@options.shared("dims inputs set target align order time_limit")
 @click.option("--capacity", metavar="SIZE", help="Stop at the first arena that is no larger.")
-@options.budget
+@options.shared("budget device")
 @click.option("--save", metavar="FILE", help="Write the offsets as FILE.csv, FILE.json or FILE.h.")
 @delivering
 def command(model: str, **given: Any) -> Result:

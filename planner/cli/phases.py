@@ -13,7 +13,7 @@ from liverange.cli.output import Result, delivering
 @click.argument("file")
 @click.option("--log", metavar="FILE", help="Times of real steps: JSON Lines, JSON or CSV.")
 @click.option("--bandwidth", metavar="RATE", help="Between host and device, such as 25GB/s.")
-@options.budget
+@options.shared("budget device")
 @delivering
 def command(file: str, **given: Any) -> Result:
     """Whether an engine and a trainer fit when they take turns on one device.

@@ -5,19 +5,14 @@ from typing import Any
 import click
 
 import liverange
-from liverange.cli import model_options
+from liverange.cli import options
 from liverange.cli.output import Result, delivering
+from liverange.scenarios.training.train import TrainOptions
 
 
 @click.command("train")
 @click.argument("config")
-@model_options.shared(
-    precisions="mixed (default), bf16, autocast or fp32.",
-    kernels="transformers (default) or megatron.",
-    weights="With --lora, the frozen weights' format, such as nf4.",
-)
-@model_options.training
-@model_options.planning
+@options.flags(TrainOptions.declared())
 @delivering
 def command(config: str, **given: Any) -> Result:
     """What one training step needs on each device.

@@ -1,11 +1,13 @@
 """An arena on one screen."""
 
 import heapq
+from collections.abc import Sequence
 
-from liverange.packing import Arena
+from liverange.analysis.binding import dim_flags
+from liverange.ir.units import format_size
 from liverange.report import text
 from liverange.report.summary import growth, heading, qualified
-from liverange.units import format_size
+from liverange.results.arena import Arena
 
 _LARGEST_SHOWN = 8
 
@@ -22,7 +24,7 @@ def arena_text(arena: Arena) -> str:
 
 
 def _heading(arena: Arena) -> list[str]:
-    subject, count = arena._contents.name, len(arena.buffers)
+    subject, count = arena.basis.contents.name, len(arena.buffers)
     if arena.arena_bytes is not None:
         subject += f", {count:,} buffer{'s' * (count != 1)}"
     if arena.align > 1:
@@ -50,16 +52,16 @@ def _figures(arena: Arena) -> list[str]:
 def _without_sizes(arena: Arena) -> list[str]:
     assert arena.plan is not None
     lead = "Offsets depend on the dimensions. The arena needs at least the activations' peak."
-    flags = text.dim_flags(arena.plan.unbound_dims)
+    flags = dim_flags(arena.plan.unbound_dims)
     return [*text.paragraph(lead), *(growth(arena.plan) or text.paragraph(f"Add {flags}"))]
 
 
 def verdict_text(arena: Arena) -> str:
-    capacity, budget = arena.capacity_bytes, arena._room.budget
+    capacity, budget = arena.capacity_bytes, arena.basis.room.budget
     if capacity is None:
         return ""
     where = f"the capacity of {format_size(capacity)}"
-    if budget and capacity != arena._room.capacity:
+    if budget and capacity != arena.basis.room.capacity:
         where = text.budget_text(budget) + " beside what is resident" * bool(arena.resident_bytes)
         if capacity < 0:
             return f"Does not fit in {text.budget_text(budget)}: the weights alone are larger."
@@ -99,17 +101,22 @@ def _largest(arena: Arena) -> list[str]:
     lines = text.table([(*row, name) for row, name in zip(rows, names)], ">>><")
     if len(shown) == len(arena.buffers):
         return lines
-    hint = "" if arena._saved else " (--save FILE.csv or FILE.h has them all)"
+    hint = "" if arena.basis.saved else " (--save FILE.csv or FILE.h has them all)"
     return [f"The largest buffers{hint}:", *lines]
 
 
 def _saved(arena: Arena) -> list[str]:
-    if arena._saved is None:
+    if not arena.basis.saved:
         return []
-    lines = [text.printable(f"Saved to {arena._saved}.")]
+    lines = [text.printable(f"Saved to {arena.basis.saved[-1]}.")]
     if arena.plan and arena.plan.order != "file":
         lines += text.paragraph(
             f"The offsets hold only in the {arena.plan.order} order, whose nodes are the `steps` "
             "of the JSON."
         )
     return lines
+
+
+def buffer_table(arena: Arena) -> list[Sequence[object]]:
+    rows = ((b.id, b.lower, b.upper, b.size, b.offset) for b in arena.buffers)
+    return [("id", "lower", "upper", "size", "offset"), *rows]

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 
 from liverange.ir.errors import LimitError
-from liverange.packing import Arena, PlacedBuffer
 from liverange.report.summary import given_sizes
+from liverange.results.arena import Arena, PlacedBuffer
 
 _TEMPLATE = """\
 /* Written by liverange pack. Offsets and sizes are in bytes.
@@ -67,9 +67,11 @@ def c_header(arena: Arena, stem: str) -> str:
 
 def _assumptions(arena: Arena) -> str:
     if (plan := arena.plan) is None:
-        return arena._contents.name
+        return arena.basis.contents.name
     dims = given_sizes(plan)
-    return ", ".join([arena._contents.name, f"target {plan.target}", f"{plan.order} order", *dims])
+    return ", ".join(
+        [arena.basis.contents.name, f"target {plan.target}", f"{plan.order} order", *dims]
+    )
 
 
 def _entry(name: str, buffer: PlacedBuffer) -> str:

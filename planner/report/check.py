@@ -1,25 +1,24 @@
 """A cross-check on the terminal: each row as a sum from the formula to the graph."""
 
 import textwrap
+from collections.abc import Iterator, Sequence
 
-from liverange.report import serving, text, training
-from liverange.scenarios.check_result import CheckRow, CrossCheck
-from liverange.scenarios.training_plan import TrainingPlan
-from liverange.units import format_size
+from liverange.ir.units import format_size
+from liverange.report import text
+from liverange.results.check import CheckRow, CrossCheck
+from liverange.results.training import TrainingPlan
 
 
 def check_text(result: CrossCheck) -> str:
     plan = result.plan
-    if isinstance(plan, TrainingPlan):
-        subject, settings = "training", training.settings_text(plan)
-    else:
-        subject, settings = "serving", serving.settings_text(plan)
+    subject = "training" if isinstance(plan, TrainingPlan) else "serving"
+    settings = plan.basis.described
     dims = text.dims_text({name: plan.dims[name] for name in ("batch", "seq")})
-    title = f"Cross-check of {subject} {plan.graph.name}, at {dims}"
+    title = f"Cross-check of {subject} {plan.basis.name}, at {dims}"
     stages = plan.settings["pp"]
     cells = [line for row in result.rows for line in _cells(row, stages > 1)]
     return text.sections(
-        [*text.paragraph(title), *text.paragraph(settings)],
+        [*text.paragraph(title), *text.paragraph(f"Settings: {settings}")],
         text.table([("", "graph", "formula", "difference"), *cells], "<>>>"),
         text.paragraph(verdict_text(result, stages)),
         text.warning_lines(plan.warnings),
@@ -56,3 +55,13 @@ def verdict_text(result: CrossCheck, stages: int) -> str:
         f"The graph and the closed forms disagree in {failed}. One of the two is wrong, "
         "so this plan may be off by the unexplained bytes."
     )
+
+
+def check_table(result: CrossCheck) -> Iterator[Sequence[object]]:
+    """A line for each row's formula, differences, unexplained bytes and graph."""
+    yield "row", "stage", "kind", "what", "bytes"
+    for row in result.rows:
+        yield row.name, row.stage, "formula", "", row.formula_bytes
+        yield from ((row.name, row.stage, "difference", d.what, d.bytes) for d in row.differences)
+        yield row.name, row.stage, "unexplained", "", row.unexplained_bytes
+        yield row.name, row.stage, "graph", "", row.graph_bytes

@@ -2,15 +2,13 @@
 
 from collections.abc import Sequence
 
-from liverange.comparison import Comparison
-from liverange.ir.files import PathLike
-from liverange.loading import model_name
+from liverange.analysis.binding import dim_flags
+from liverange.ir.units import format_size
 from liverange.report import text
 from liverange.report.contractions import contraction_tables
-from liverange.report.csv_table import write_csv
 from liverange.report.summary import at_sizes, growth, qualified, verdict
-from liverange.results import Plan, Step
-from liverange.units import format_size
+from liverange.results.comparison import Comparison
+from liverange.results.plan import Plan, Step
 
 _ONNXRUNTIME_SETTINGS = (
     "options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED",
@@ -29,36 +27,36 @@ def comparison_text(comparison: Comparison) -> str:
         _heading(comparison),
         _table(comparison) if best else _without_sizes(comparison),
         text.paragraph(conclusion_text(comparison, best)) if best else [],
-        verdict(best or comparison._base),
-        *contraction_tables(comparison._base, comparison.contractions),
+        verdict(best or comparison.basis.base),
+        *contraction_tables(comparison.basis.base, comparison.contractions),
         _saved(comparison),
         text.warning_lines(comparison.warnings),
     )
 
 
-def write_order_table(comparison: Comparison, path: PathLike) -> None:
+def order_table(comparison: Comparison) -> list[Sequence[object]]:
     columns = ("name", "peak_bytes", "activation_peak_bytes", "saving_bytes")
     rows = (
         [*map(row.get, columns), *map((row["peak_step"] or {}).get, ("node", "op"))]
         for row in comparison.schedules
     )
-    write_csv(path, [*columns, "peak_node", "peak_op"], rows)
+    return [[*columns, "peak_node", "peak_op"], *rows]
 
 
 def _heading(comparison: Comparison) -> list[str]:
-    plan = comparison._base
-    lifetimes, target = plan._usage.lifetimes, plan._usage.lifetimes.storage.target
+    plan = comparison.basis.base
+    lifetimes, target = plan.basis.usage.lifetimes, plan.basis.target
     at = at_sizes(plan)
     assumes = f": {target.assumes}" if target.assumes else ""
     return [
-        *text.paragraph(f"{model_name(plan.graph)}, {len(lifetimes.steps):,} steps{at}"),
+        *text.paragraph(f"{plan.basis.name}, {len(lifetimes.steps):,} steps{at}"),
         *text.paragraph(f"Target {target.name}{assumes}."),
         *text.paragraph(f"Not counted: {target.leaves_out}."),
     ]
 
 
 def _table(comparison: Comparison) -> list[str]:
-    base = comparison._base
+    base = comparison.basis.base
     rows: list[Sequence[str]] = [("order", "with weights", "activations", "saving")]
     for name, plan in comparison.plans.items():
         sizes = (qualified(plan, size) for size in (plan.peak_bytes, plan.activation_peak_bytes))
@@ -78,9 +76,7 @@ def _saving(base: Plan, plan: Plan) -> str:
 
 
 def _movable(plan: Plan) -> int:
-    usage = plan._usage
-    resident = usage.bytes_of(buffer for buffer in usage.lifetimes.buffers if buffer.resident)
-    return (plan.peak_bytes or 0) - (resident or 0)
+    return (plan.peak_bytes or 0) - (plan.basis.resident_bytes or 0)
 
 
 def _share(size: int, whole: int) -> str:
@@ -95,7 +91,7 @@ def _node(step: Step | None, width: int) -> str:
 
 
 def conclusion_text(comparison: Comparison, best: Plan) -> str:
-    base = comparison._base
+    base = comparison.basis.base
     saved = (base.peak_bytes or 0) - (best.peak_bytes or 0)
     gap = (best.peak_bytes or 0) - (comparison.peak_lower_bound_bytes or 0)
     given = f"the {comparison.baseline} order"
@@ -119,15 +115,18 @@ def _without_sizes(comparison: Comparison) -> list[str]:
         "Which order is best depends on the dimensions. --json has a formula for each fixed "
         f"order, and this is the {comparison.baseline} order's."
     )
-    flags = text.dim_flags(comparison._base.unbound_dims)
-    return [*text.paragraph(lead), *(growth(comparison._base) or text.paragraph(f"Add {flags}"))]
+    flags = dim_flags(comparison.basis.base.unbound_dims)
+    return [
+        *text.paragraph(lead),
+        *(growth(comparison.basis.base) or text.paragraph(f"Add {flags}")),
+    ]
 
 
 def _saved(comparison: Comparison) -> list[str]:
-    if comparison._saved is None:
+    if not comparison.basis.saved:
         return []
     return [
-        text.printable(f"Saved to {comparison._saved}."),
+        text.printable(f"Saved to {comparison.basis.saved[-1][0]}."),
         "To make ONNX Runtime follow its order, set both of these SessionOptions:",
         *(f"  {setting}" for setting in _ONNXRUNTIME_SETTINGS),
     ]

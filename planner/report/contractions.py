@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
+from liverange.ir.units import format_size
 from liverange.report import text
 from liverange.report.summary import qualified
-from liverange.results import Plan
-from liverange.units import format_size
+from liverange.results.plan import Plan
 
 
 def contraction_tables(base: Plan, contractions: Sequence[Mapping[str, Any]]) -> list[list[str]]:
@@ -20,7 +20,7 @@ def _table(base: Plan, node: str, orders: Sequence[Mapping[str, Any]]) -> list[s
         between = order["largest_intermediate_bytes"]
         sizes = (qualified(base, order["peak_bytes"]), format_size(between) if between else "none")
         rows.append([order["name"], *sizes, f"{Decimal(order['flops']):.3g}"])
-    if base._budget:
+    if base.basis.budget:
         verdicts = {True: "yes", False: "no", None: "-"}
         for row, fits in zip(rows, ["fits", *(verdicts[order["fits"]] for order in orders)]):
             row.append(fits)

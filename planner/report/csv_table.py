@@ -2,11 +2,10 @@
 
 import csv
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from liverange.ir.files import PathLike, write_text
 from liverange.ir.tensors import shape_text
-from liverange.results import Plan, TensorPlan
+from liverange.results.plan import Plan, TensorPlan
 
 
 def inert(cell: object) -> object:
@@ -16,16 +15,14 @@ def inert(cell: object) -> object:
     return cell
 
 
-def write_csv(path: PathLike, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def csv_text(rows: Iterable[Sequence[object]]) -> str:
     text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(header)
-    writer.writerows([inert(cell) for cell in row] for row in rows)
-    write_text(path, text.getvalue())
+    csv.writer(text).writerows([inert(cell) for cell in row] for row in rows)
+    return text.getvalue()
 
 
-def write_tensor_table(plan: Plan, path: PathLike) -> None:
-    columns = TensorPlan.__slots__
-    rows = ([getattr(tensor, column) for column in columns] for tensor in plan.tensors)
-    cells = ([shape_text(cell) if isinstance(cell, list) else cell for cell in row] for row in rows)
-    write_csv(path, columns, cells)
+def tensor_table(plan: Plan) -> Iterator[Sequence[object]]:
+    yield (columns := TensorPlan.__slots__)
+    for tensor in plan.tensors:
+        cells = (getattr(tensor, column) for column in columns)
+        yield [shape_text(cell) if isinstance(cell, list) else cell for cell in cells]

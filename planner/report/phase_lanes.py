@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from liverange.report import text
-from liverange.scenarios.phase_memory import Handoff, Phase
-from liverange.scenarios.phase_plan import PhasePlan
+from liverange.results.phases import Handoff, Phase, PhasePlan
 
 RUNS, HOLDS, MOVES, AWAY, _UNTIMED = "█", "▒", "≈", "·", "?"
 _LEGEND = {RUNS: "runs", HOLDS: "holds memory", MOVES: "moves", AWAY: "offloaded"}
@@ -78,5 +77,5 @@ def _owns(tenant: str, parts: Sequence[str]) -> bool:
 def _label(name: str, width: int) -> str:
     """A name stands over its stretch only if it fits there."""
     name = text.printable(name)
-    cells = text._cells(name)
+    cells = text.cells_of(name)
     return name + " " * (width - cells) if cells < width else " " * width

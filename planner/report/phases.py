@@ -3,13 +3,10 @@
 import os
 from collections.abc import Iterator, Sequence
 
-from liverange.ir.files import PathLike
+from liverange.ir.units import format_size
 from liverange.report import text
-from liverange.report.csv_table import write_csv
 from liverange.report.phase_lanes import lanes
-from liverange.scenarios.phase_memory import Handoff, Phase
-from liverange.scenarios.phase_plan import PhasePlan
-from liverange.units import format_size
+from liverange.results.phases import Handoff, Phase, PhasePlan
 
 _PARTS = ("weights", "kv_cache", "gradients", "optimizer")
 _NAME_WIDTH = 20
@@ -27,18 +24,18 @@ def phases_text(plan: PhasePlan) -> str:
     )
 
 
-def write_phase_table(plan: PhasePlan, path: PathLike) -> None:
+def phase_table(plan: PhasePlan) -> list[Sequence[object]]:
     columns = ("device_bytes", "host_bytes", "to_device_bytes", "to_host_bytes", "seconds")
     rows = []
     for phase, handoff in zip(plan.phases, plan.handoffs):
         between = f"{handoff.after} to {handoff.before}"
         for kind, name, moment in (("phase", phase.name, phase), ("handoff", between, handoff)):
             rows.append([kind, name, *(getattr(moment, column, None) for column in columns)])
-    write_csv(path, ["kind", "name", *columns], rows)
+    return [["kind", "name", *columns], *rows]
 
 
 def _heading(plan: PhasePlan) -> list[str]:
-    subject = f"{os.path.basename(plan._file.places.source)}: one step, for each device"
+    subject = f"{os.path.basename(plan.basis.source)}: one step, for each device"
     shared = ". Host and device are one memory, so offloading frees nothing" * plan.unified
     return [
         *text.paragraph(f"{subject}{shared}."),
@@ -47,14 +44,12 @@ def _heading(plan: PhasePlan) -> list[str]:
 
 
 def _tenant_table(plan: PhasePlan) -> list[str]:
-    tenants = plan._memory.tenants.values()
-    shown = [name for name in _PARTS if any(p.name == name for t in tenants for p in t.parts)]
+    tenants = plan.basis.tenants
+    shown = [name for name in _PARTS if any(name in tenant.parts for tenant in tenants.values())]
     rows = [["tenant", "", "peak", *shown]]
-    for found in tenants:
-        sizes = {part.name: size for part, size in found.parts.items()}
-        model = text.shortened(found.plan._run.model.name, _NAME_WIDTH)
-        cells = (format_size(size) for size in (found.peak_bytes, *map(sizes.get, shown)))
-        rows.append([_name(found.tenant.name), f"{found.tenant.kind} {model}", *cells])
+    for name, (kind, own, parts) in tenants.items():
+        cells = (format_size(size) for size in (own.peak_bytes, *map(parts.get, shown)))
+        rows.append([_name(name), f"{kind} {text.shortened(own.basis.name, _NAME_WIDTH)}", *cells])
     return text.table(rows, "<<" + ">" * (1 + len(shown)))
 
 
@@ -69,8 +64,8 @@ def _phase_table(plan: PhasePlan) -> list[str]:
     kept = [0, 1, *[2] * (not plan.unified), *[3] * any(row[3] for row in rows[1:])]
     rows, align = [[row[column] for column in kept] for row in rows], "<>>>"[: len(kept)]
     lines = text.table(rows, align)
-    width = max(map(text._cells, lines))
-    leads = (line + " " * (width + 2 - text._cells(line)) for line in lines)
+    width = max(map(text.cells_of, lines))
+    leads = (line + " " * (width + 2 - text.cells_of(line)) for line in lines)
     wrapped = (text.paragraph(action, lead) or [lead] for action, lead in zip(actions, leads))
     return [line.rstrip() for part in wrapped for line in part]
 
@@ -99,7 +94,7 @@ def changes_text(handoff: Handoff) -> str:
 
 
 def _verdicts(plan: PhasePlan) -> Iterator[str]:
-    budget = plan._file.budget
+    budget = plan.basis.budget
     peak = f"The peak is {format_size(plan.peak_bytes)}, in {plan.peak_phase}."
     yield (
         f"{peak} {fit_sentence(plan.peak_bytes, budget.size, text.budget_text(budget))}"
@@ -119,7 +114,7 @@ def _verdicts(plan: PhasePlan) -> Iterator[str]:
 
 
 def starved_sentences(plan: PhasePlan) -> Iterator[str]:
-    for name, engine in plan._starved.items():
+    for name, engine in plan.basis.starved.items():
         yield (
             f"Does not fit: {name}'s pool has {format_size(engine.kv_cache_bytes)}, and its batch "
             f"needs {format_size(engine.kv_needed_bytes)}."
@@ -145,7 +140,7 @@ def fit_sentence(size: int, room: int, where: str) -> str:
 
 
 def time_sentences(plan: PhasePlan) -> Iterator[str]:
-    log, link, step = plan._log, plan._file.bandwidth, plan.step_seconds
+    log, link, step = plan.basis.log, plan.basis.bandwidth, plan.step_seconds
     if step is not None:
         yield f"A step takes {time_text(step)}."
     if plan.handoff_seconds:
@@ -153,11 +148,11 @@ def time_sentences(plan: PhasePlan) -> Iterator[str]:
         share = _of(plan.handoff_seconds, step)
         yield f"Hand-offs take {time_text(plan.handoff_seconds)}{on}{share}."
     if log:
-        if log.untimed_seconds >= 0.005:
-            share = _of(log.untimed_seconds, step)
-            yield f"No timer covers {time_text(log.untimed_seconds)}{share}."
+        if (untimed := plan.untimed_seconds or 0) >= 0.005:
+            share = _of(untimed, step)
+            yield f"No timer covers {time_text(untimed)}{share}."
         left = [(log.incomplete, "incomplete"), (log.paused, "paused")]
-        yield f"These are medians over {_steps(len(log.steps))}{_leaving(left)}."
+        yield f"These are medians over {_steps(log.used)}{_leaving(left)}."
     elif step is None:
         link_hint = ", and --bandwidth for the hand-offs" if plan.handoff_seconds is None else ""
         yield f"For a step's time add --log FILE, or give running phases their seconds{link_hint}."

@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 
+from liverange.ir.units import format_size
 from liverange.report import summary, text
-from liverange.scenarios.serving_plan import ServingPlan
-from liverange.units import format_size
+from liverange.results.serving import ServingPlan
 
 _FRONTIER_COLUMNS = 7
 _SWEPT = {"sequences' cache": "kv_needed_bytes", "activations": "activation_peak_bytes"}
 
 
 def serving_text(plan: ServingPlan) -> str:
-    subject = f"Serving {plan.graph.name}, {plan.parameters:,} parameters"
-    has_tables = plan._budget is not None
+    subject = f"Serving {plan.basis.name}, {plan.parameters:,} parameters"
+    has_tables = plan.basis.budget is not None
     return text.sections(
-        [*summary.heading(plan, subject), *text.paragraph(settings_text(plan))],
+        [*summary.heading(plan, subject), *text.paragraph(f"Settings: {plan.basis.described}")],
         _figures(plan),
         _verdict(plan),
         summary.sweep_table(plan, _SWEPT),
@@ -26,38 +26,9 @@ def serving_text(plan: ServingPlan) -> str:
     )
 
 
-def settings_text(plan: ServingPlan) -> str:
-    setup, model = plan._run.setup, plan._run.model
-    weights = setup.recipe(model).weights
-    scales = (
-        f" ({weights.scales}; embeddings and head not quantised)"
-        if weights and weights.scales
-        else ""
-    )
-    parts = [
-        f"{setup.precision} precision",
-        f"{plan.settings['weights']} weights{scales}",
-        f"{setup.kernels} kernels",
-        f"{setup.attention} attention",
-        f"prefill {setup.chunk:,} tokens a step" if setup.chunk else "whole prompts at once",
-        "logits for all tokens" if setup.logits == "all" else "logits for the last token",
-        f"tp {setup.tp}, pp {setup.pp}" if setup.tp * setup.pp > 1 else "one device",
-    ]
-    if setup.max_seqs:
-        parts.append(f"up to {setup.max_seqs:,} sequences a step")
-    if model.causal:
-        pages = f" in pages of {setup.block_size} tokens" if setup.block_size != 1 else ""
-        parts.append(f"{'latent ' if model.latent else ''}{setup.kv_dtype} cache{pages}")
-    windows = [window for window in model.windows if window]
-    policy = ""
-    if windows:
-        policy = f" {len(windows)} layers cache only their window of {windows[0]:,} tokens."
-    return f"Settings: {', '.join(parts)}.{policy}"
-
-
 def _figures(plan: ServingPlan) -> list[str]:
-    stage = f", on stage {plan.stage}" if plan._run.setup.pp > 1 else ""
-    pool = "a pool, at " if plan._run.setup.utilization else ""
+    stage = f", on stage {plan.stage}" if plan.settings["pp"] > 1 else ""
+    pool = "a pool, at " if plan.settings["utilization"] else ""
     step = plan.peak_step
     rows = [
         ("Peak", plan.peak_bytes, f"in prefill{stage}, at {step.node if step else ''}"),
@@ -77,15 +48,16 @@ def _figures(plan: ServingPlan) -> list[str]:
 
 
 def _verdict(plan: ServingPlan) -> list[str]:
-    capacity, share = plan.kv_capacity_tokens, plan._run.setup.utilization
-    if not share or plan._budget is None or capacity is None:
+    capacity, share = plan.kv_capacity_tokens, plan.settings["utilization"]
+    if not share or plan.basis.budget is None or capacity is None:
         room = (
             [f"Beside these activations the cache has room for {capacity:,} tokens."]
             if capacity
             else []
         )
         return [*summary.verdict(plan), *room, *_overhead_warning(plan)]
-    line = f"The pool holds {capacity:,} tokens, at {share:g} of {text.budget_text(plan._budget)}."
+    where = text.budget_text(plan.basis.budget)
+    line = f"The pool holds {capacity:,} tokens, at {share:g} of {where}."
     if not capacity:
         line += " Weights, activations and overhead leave no room for a cache."
     elif plan.kv_needed_bytes is not None:
@@ -103,10 +75,14 @@ def _overhead_warning(plan: ServingPlan) -> list[str]:
     )
 
 
+def _context(plan: ServingPlan) -> int:
+    return plan.basis.context.tokens if plan.basis.context else 0
+
+
 def _length(plan: ServingPlan, tokens: int | None) -> str:
     if tokens is None:
         return "any*"
-    return f"{tokens:,}{'*' if tokens > plan._run.model.context else ''}" if tokens else "-"
+    return f"{tokens:,}{'*' if tokens > _context(plan) else ''}" if tokens else "-"
 
 
 def _precisions(plan: ServingPlan) -> list[str]:
@@ -125,7 +101,7 @@ def _precisions(plan: ServingPlan) -> list[str]:
         "pool",
     )
     rows: list[Sequence[str]] = [head]
-    has_pool = plan._run.setup.utilization is not None
+    has_pool = plan.basis.has_pool
     for row in plan.precisions:
         sizes = (row.weight_bytes, row.kv_cache_bytes, row.activation_peak_bytes, row.peak_bytes)
         rows.append(
@@ -161,7 +137,5 @@ def _frontier(plan: ServingPlan) -> list[str]:
         else []
     )
     if any("*" in line for line in (*lines, *_precisions(plan))):
-        lines.append(
-            f"  * past the model's own context limit of {plan._run.model.context:,} tokens"
-        )
+        lines.append(f"  * past the model's own context limit of {_context(plan):,} tokens")
     return lines

@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 
+from liverange.analysis.binding import dim_flags
 from liverange.analysis.growth import leading_terms, ruling_term, takeovers, undominated
-from liverange.analysis.lifetimes import Buffer
 from liverange.analysis.peaks import Term
+from liverange.analysis.trace import Buffer
 from liverange.ir.dims import Dim
-from liverange.ir.tensors import Tensor, shape_text
-from liverange.loading import model_name
+from liverange.ir.tensors import Role, Tensor, shape_text
+from liverange.ir.units import format_size
 from liverange.report import text
-from liverange.results import Plan
-from liverange.units import format_size
+from liverange.results.plan import Plan
 
 _LARGEST_SHOWN = 5
 _TERMS_SHOWN = 4
@@ -22,11 +22,11 @@ QUALIFIERS = {"exact": "", "upper_bound": "at most ", "lower_bound": "at least "
 
 
 def plan_text(plan: Plan) -> str:
-    lifetimes = plan._usage.lifetimes
-    timeline = plan._usage.activation_timeline
+    lifetimes = plan.basis.usage.lifetimes
+    timeline = plan.basis.usage.activation_timeline
     count = len(lifetimes.steps)
     return text.sections(
-        heading(plan, f"{model_name(plan.graph)}, {count:,} step{'s' * (count != 1)}"),
+        heading(plan, f"{plan.basis.name}, {count:,} step{'s' * (count != 1)}"),
         _figures(plan),
         verdict(plan),
         sweep_table(plan),
@@ -38,7 +38,7 @@ def plan_text(plan: Plan) -> str:
 
 
 def heading(plan: Plan, subject: str) -> list[str]:
-    target = plan._usage.lifetimes.storage.target
+    target = plan.basis.target
     assumes = f": {target.assumes}" if target.assumes else ""
     return [
         *text.paragraph(f"{subject}{at_sizes(plan)}"),
@@ -49,7 +49,7 @@ def heading(plan: Plan, subject: str) -> list[str]:
 
 def given_sizes(plan: Plan) -> list[str]:
     """Whole shapes of inputs, and dimensions, as their flags write them."""
-    shapes = plan.graph.origin.inputs if plan.graph.origin else {}
+    shapes = plan.basis.graph.origin.inputs if plan.basis.graph.origin else {}
     whole = [(name, "x".join(map(str, shape)) or "[]") for name, shape in shapes.items()]
     return [f"{name}={size}" for name, size in (*whole, *plan.dims.items())]
 
@@ -67,7 +67,8 @@ def qualified(plan: Plan, size: int | None) -> str:
 def _figures(plan: Plan) -> list[str]:
     if plan.peak_bytes is None:
         return text.table([("Weights", format_size(plan.weight_bytes))], "<>")
-    unlisted = ", no scratch" if plan._usage.lifetimes.scratch else ""  # So it may be below Peak.
+    has_scratch = any(buffer.role is Role.SCRATCH for buffer in plan.basis.usage.trace.buffers)
+    unlisted = ", no scratch" if has_scratch else ""  # So it may be below Peak.
     rows = [
         ("Peak", plan.peak_bytes, "weights and all that is alive at the worst step"),
         ("  weights", None, ""),
@@ -78,15 +79,18 @@ def _figures(plan: Plan) -> list[str]:
     cells = [
         (name, format_size(plan.weight_bytes) if size is None else qualified(plan, size), what)
         for name, size, what in rows
-        if name != "Arena" or plan.target != "onnxruntime"  # Its own arena is another thing.
+        if name != "Arena" or not plan.basis.target.runtime.has_own_arena
     ]
     return text.table(cells, "<><")
 
 
 def verdict(plan: Plan) -> list[str]:
-    if plan._budget is None or (plan.sweep and plan.peak_bytes is None):
+    if plan.basis.budget is None or (plan.sweep and plan.peak_bytes is None):
         return []
-    room, where = plan._budget.size - (plan.peak_bytes or 0), text.budget_text(plan._budget)
+    room, where = (
+        plan.basis.budget.size - (plan.peak_bytes or 0),
+        text.budget_text(plan.basis.budget),
+    )
     if plan.max and plan.max.value == 0:
         return text.paragraph(f"No {plan.max.name} that the model allows fits in {where}.")
     if plan.fits:
@@ -125,7 +129,7 @@ def sweep_table(plan: Plan, columns: Mapping[str, str] = _SWEPT) -> list[str]:
     names += [largest] if largest and largest not in names else []
     head = [f"largest {name}" if name == largest else name for name in names]
     cells: list[Sequence[object]] = [
-        [*head, "peak", *columns, "peak at", "fits" * bool(plan._budget)]
+        [*head, "peak", *columns, "peak at", "fits" * bool(plan.basis.budget)]
     ]
     for row in rows:
         values = [row.max.value if row.max and n == largest else row.dims[n] for n in names]
@@ -138,10 +142,12 @@ def sweep_table(plan: Plan, columns: Mapping[str, str] = _SWEPT) -> list[str]:
 
 def at_peak(plan: Plan) -> list[str]:
     """The node at the peak, and the largest tensors alive there with their modules."""
-    usage, step = plan._usage, plan.peak_step
-    if step is None:
+    if (step := plan.peak_step) is None:
         return []
-    alive = [buffer for buffer in usage.alive_at(step.index) if buffer.is_activation]
+    usage = plan.basis.usage.unabridged
+    alive = [buffer for buffer in usage.trace.alive_at(step.index) if buffer.is_activation]
+    scratch = usage.bytes_of(buffer for buffer in alive if buffer.role is Role.SCRATCH)
+    alive = [buffer for buffer in alive if buffer.role is not Role.SCRATCH]
     alive.sort(key=lambda buffer: usage.number(buffer.size) or 0, reverse=True)
     room = text.page_width() - 44
     rows = []
@@ -152,15 +158,15 @@ def at_peak(plan: Plan) -> list[str]:
         rows.append((_buffer_size(plan, buffer), kind, _label(tensor, room)))
     if rest := alive[_LARGEST_SHOWN:]:
         rows.append((format_size(usage.bytes_of(rest)), f"{len(rest):,} more", ""))
-    if step.index in usage.lifetimes.scratch:
-        rows.append((format_size(usage.number(usage.lifetimes.scratch[step.index])), "scratch", ""))
+    if scratch:
+        rows.append((format_size(scratch), "scratch", ""))
     title = f"The peak is at step {step.index:,}, {step.op} {text.shortened(step.node, 60)}:"
     return [text.printable(title), *text.table(rows, "><<")]
 
 
 def _buffer_size(plan: Plan, buffer: Buffer) -> str:
     """A size that is not known counts as its least in the sums, and must not read as empty."""
-    usage, declared = plan._usage, buffer.tensors[0].type.nbytes
+    usage, declared = plan.basis.usage, buffer.tensors[0].type.nbytes
     number = usage.number(buffer.size)
     if declared is not None and usage.binding.exact(buffer.size) is not None:
         return format_size(number)
@@ -169,7 +175,7 @@ def _buffer_size(plan: Plan, buffer: Buffer) -> str:
 
 def _occupant(plan: Plan, buffer: Buffer, step: int) -> Tensor:
     """Of the tensors that share a buffer, the latest one made by this step."""
-    span = plan._usage.lifetimes.span
+    span = plan.basis.usage.lifetimes.unabridged.span
     return [tensor for tensor in buffer.tensors if span(tensor)[0] <= step][-1]
 
 
@@ -182,9 +188,9 @@ def _label(tensor: Tensor, width: int) -> str:
 
 def growth(plan: Plan, activations_only: bool = True) -> list[str]:
     """The formula: whole while a dimension is open, and otherwise the term that rules here."""
-    binding, lifetimes = plan._usage.binding, plan._usage.lifetimes
+    binding, lifetimes = plan.basis.usage.binding, plan.basis.usage.lifetimes
     terms = lifetimes.activation_terms if activations_only else lifetimes.peak_terms
-    if not plan._is_symbolic or all(isinstance(term.size, int) for term in terms):
+    if not plan.basis.is_symbolic or all(isinstance(term.size, int) for term in terms):
         return []
     is_padded = lifetimes.storage.target.align > 1
     what = "Activations" if activations_only else "The peak"
@@ -198,7 +204,7 @@ def growth(plan: Plan, activations_only: bool = True) -> list[str]:
         ranked = dict.fromkeys([*leading_terms(terms, binding), *terms[:_MOST_TERMS]])
         sizes = undominated([binding.substitute(shown(term)) for term in ranked])
         still_open = plan.sweep[0].unbound_dims if plan.sweep else binding.open
-        hint = text.paragraph(f"For figures, add {text.dim_flags(still_open)}")
+        hint = text.paragraph(f"For figures, add {dim_flags(still_open)}")
         lines = _highest_of(f"{what}, {unit}", sizes, is_all=len(ranked) == len(terms))
         return [*lines, *(hint if still_open else [])]
     lines = text.paragraph(f"{what} here, {unit}: {_formula(shown(ruling_term(terms, binding)))}")
@@ -206,7 +212,7 @@ def growth(plan: Plan, activations_only: bool = True) -> list[str]:
     for name, value, term in takeovers(terms, binding):
         starts.setdefault(term, []).append(f"{name}={value:,}")
     for term, places in list(starts.items())[:_TAKEOVERS_SHOWN]:
-        node = text.shortened(lifetimes.steps[term.step].name, 40)
+        node = text.shortened(lifetimes.trace.name_at(term.step), 40)
         where = " or ".join(places)
         lines += text.paragraph(f"From {where}, {node} takes over: {_formula(shown(term))}")
     return lines

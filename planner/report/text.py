@@ -1,14 +1,13 @@
 """Pieces of plain-text reports: safe names, tables, bars and a small chart."""
 
-import shlex
 import shutil
 import textwrap
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 
-from liverange.devices import Budget
-from liverange.units import format_size
+from liverange.ir.units import format_size
+from liverange.targets.devices import Budget
 
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 _UNSAFE = ("Cc", "Cf", "Cs", "Zl", "Zp")
@@ -42,7 +41,7 @@ def paragraph(text: str, indent: str = "") -> list[str]:
     )
 
 
-def _cells(text: str) -> int:
+def cells_of(text: str) -> int:
     """How many columns of a terminal the text takes."""
     if text.isascii():
         return len(text)
@@ -54,10 +53,10 @@ def _cells(text: str) -> int:
 def table(rows: Iterable[Sequence[object]], align: str) -> list[str]:
     """Indented lines with a column for each `<` or `>` in `align`."""
     texts = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(_cells, column)) for column in zip(*texts)]
+    widths = [max(map(cells_of, column)) for column in zip(*texts)]
     lines = []
     for row in texts:
-        pads = [" " * (width - _cells(text)) for text, width in zip(row, widths)]
+        pads = [" " * (width - cells_of(text)) for text, width in zip(row, widths)]
         cells = (t + pad if side == "<" else pad + t for t, pad, side in zip(row, pads, align))
         lines.append(f"  {'  '.join(cells)}".rstrip())
     return lines
@@ -86,10 +85,6 @@ def chart(timeline: Sequence[int], height: int = 4) -> list[str]:
 
 def dims_text(dims: Mapping[str, object]) -> str:
     return ", ".join(f"{printable(name)}={printable(str(value))}" for name, value in dims.items())
-
-
-def dim_flags(names: Iterable[str]) -> str:
-    return " ".join(f"--dim {shlex.quote(f'{name}=N')}" for name in names)
 
 
 def budget_text(budget: Budget) -> str:

@@ -4,10 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 
+from liverange.ir.units import format_size
 from liverange.report import summary, text
-from liverange.scenarios.training_alternatives import Alternative
-from liverange.scenarios.training_plan import TrainingPlan
-from liverange.units import format_size
+from liverange.results.training import Alternative, TrainingPlan
 
 _PHASES = {
     "forward": "the forward pass",
@@ -19,11 +18,15 @@ _MOST_STAGES = 8
 
 
 def training_text(plan: TrainingPlan) -> str:
-    setup, timeline = plan._run.setup, plan._usage.resident_timeline
-    trained = f", {plan.trained_parameters:,} trained" if setup.lora else ""
-    subject = f"Training {plan.graph.name}, {plan.parameters:,} parameters{trained}"
+    timeline = plan.basis.usage.resident_timeline
+    trained = (
+        f", {plan.trained_parameters:,} trained"
+        if plan.trained_parameters != plan.parameters
+        else ""
+    )
+    subject = f"Training {plan.basis.name}, {plan.parameters:,} parameters{trained}"
     return text.sections(
-        [*summary.heading(plan, subject), *text.paragraph(settings_text(plan))],
+        [*summary.heading(plan, subject), *text.paragraph(f"Settings: {plan.basis.described}")],
         _figures(plan),
         _verdict(plan),
         _alternatives("With one change:", plan.suggestions),
@@ -36,36 +39,6 @@ def training_text(plan: TrainingPlan) -> str:
         summary.growth(plan, activations_only=False),
         text.warning_lines(plan.warnings),
     )
-
-
-def settings_text(plan: TrainingPlan) -> str:
-    setup, weights = plan._run.setup, plan._run.setup.recipe(plan._run.model).weights
-    parts = [
-        f"{setup.precision} precision",
-        f"{setup.kernels} kernels",
-        f"{setup.attention} attention",
-        f"recompute {setup.recompute}",
-        f"{setup.optimizer} ({setup.optimizer_impl})",
-        f"{setup.microbatches:,} micro-batch{'es' * (setup.microbatches > 1)}",
-    ]
-    optional = {
-        "one device": setup.tp * setup.pp * setup.dp == 1,
-        f"{setup.tp * setup.pp * setup.dp:,} devices": setup.tp * setup.pp * setup.dp > 1,
-        f"tp {setup.tp}": setup.tp > 1,
-        "sequence parallel": setup.sequence_parallel,
-        f"pp {setup.pp} ({setup.schedule}, interleave {setup.interleave})": setup.pp > 1,
-        f"dp {setup.dp:,} (ZeRO {setup.zero})": setup.dp > 1,
-        f"ep {setup.ep} (the fullest rank gets {setup.imbalance:g} times the mean)": setup.ep > 1,
-        f"the loss in {setup.loss_chunks} chunks": setup.loss_chunks > 1,
-        "fp32 gradients": setup.fp32_gradients,
-        f"LoRA rank {setup.lora} on {','.join(setup.lora_targets)}": setup.lora > 0,
-    }
-    parts += [part for part, applies in optional.items() if applies]
-    if weights:
-        parts.append(
-            f"{weights.name} frozen weights{f' ({weights.scales})' if weights.scales else ''}"
-        )
-    return f"Settings: {', '.join(parts)}."
 
 
 def _figures(plan: TrainingPlan) -> list[str]:
@@ -92,11 +65,11 @@ def _figures(plan: TrainingPlan) -> list[str]:
 
 
 def _verdict(plan: TrainingPlan) -> list[str]:
-    if plan._budget is None or plan.peak_bytes is not None or plan.fits is not False:
+    if plan.basis.budget is None or plan.peak_bytes is not None or plan.fits is not False:
         return summary.verdict(plan)
     return text.paragraph(
-        f"Does not fit in {text.budget_text(plan._budget)} at any size: parameters, gradients and "
-        "optimizer state alone are larger."
+        f"Does not fit in {text.budget_text(plan.basis.budget)} at any size: parameters, "
+        "gradients and optimizer state alone are larger."
     )
 
 

@@ -1,7 +1,9 @@
 """Reverse-mode differentiation as a rewrite: the graph, followed by its backward pass.
 
-There is no rule for what is saved. A gradient's nodes read forward tensors, and so those live.
-Nodes are taken in reverse order, as PyTorch's engine takes them.
+There is no rule for what is saved. A gradient's nodes read forward tensors, and so those live. For
+`y = Mul(a, b)` the rule emits `Mul(grad, b)` and `Mul(grad, a)`, which keeps a and b until the
+backward pass. If a is frozen, the first is not emitted, and b is not kept. Nodes are taken in
+reverse order, as PyTorch's engine takes them.
 """
 
 from collections.abc import Collection, Sequence
@@ -17,12 +19,17 @@ from liverange.ir.ops.sources import Fill
 from liverange.ir.tensors import Tensor
 
 
-def differentiate(graph: Graph, sources: Collection[Tensor]) -> tuple[Graph, dict[Tensor, Tensor]]:
-    """The joint graph, and the gradient of the first output's sum for each source that has one."""
+def differentiate(
+    graph: Graph, sources: Collection[Tensor], loss: Tensor | None = None
+) -> tuple[Graph, dict[Tensor, Tensor]]:
+    """The joint graph, and the gradient of the loss's sum for each source that has one.
+
+    The loss is the first output unless another is named.
+    """
     builder = GraphBuilder.continuing(graph)
     builder.phase = "backward"
     varying = _varying(graph, sources)
-    result = graph.outputs[0]
+    result = loss or graph.outputs[0]
     builder.scope = result.scope
     sums = _Sums(builder)
     sums.add(result, builder.apply(Fill(type=result.type.like(), value=1.0)), is_fresh=False)
@@ -39,7 +46,7 @@ def _varying(graph: Graph, sources: Collection[Tensor]) -> set[Tensor]:
     """The tensors that a gradient must pass through. Frozen weights are not among them."""
     varying = set(sources)
     for node in graph.nodes:
-        if not varying.isdisjoint(node.reads):
+        if not varying.isdisjoint(node.inputs):
             varying.update(tensor for tensor in node.writes if tensor.dtype.kind == "float")
     return varying
 

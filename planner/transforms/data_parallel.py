@@ -1,30 +1,24 @@
 """What becomes of weights and gradients across data-parallel ranks and micro-batches.
 
 ZeRO's stages (arXiv 1910.02054) shard the optimizer's state, then the gradients too, then the
-weights too. As in PyTorch's FSDP, a layer is gathered and reduced as one unit.
+weights too. As in PyTorch's FSDP, a block is gathered and reduced as one unit.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from liverange.frontends.transformer.net import Parameter
 from liverange.ir import dtypes
 from liverange.ir.builder import GraphBuilder
 from liverange.ir.dims import ceil_divide
 from liverange.ir.graph import Node
-from liverange.ir.ops.collectives import AllReduce, GatherWeights, ScatterGradients, Shard
-from liverange.ir.ops.kernels import Update, Workspace
+from liverange.ir.ops.kernels.collectives import AllReduce, GatherWeights, ScatterGradients, Shard
+from liverange.ir.ops.kernels.fused import Update, Workspace
+from liverange.ir.program import Parameter
 from liverange.ir.tensors import Role, Tensor, TensorType
 
 ROOT = ""
-"""The unit of all that is outside the layers. It stays gathered through both passes."""
-
-
-def unit_of(scope: str) -> str:
-    found = re.match(r"layers\.\d+", scope)
-    return found.group() if found else ROOT
+"""The unit of all that is outside the blocks. It stays gathered through both passes."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +49,8 @@ class RankStep:
         """What the rank keeps of each parameter."""
         self.gradients: dict[Tensor, Tensor] = {}
         """And of each one's gradient, once the backward pass is over."""
+        self.roles: dict[Tensor, Role] = {}
+        """The results of the backward pass that are kept as they are."""
         self._gathered: dict[Tensor, Tensor] = {}
         self._by_unit: dict[str, list[Tensor]] = {}
         self._bucket: Tensor | None = None
@@ -64,13 +60,13 @@ class RankStep:
     ) -> None:
         units: dict[str, list[Parameter]] = defaultdict(list)
         for parameter in parameters:
-            units[unit_of(parameter.tensor.scope)].append(parameter)
+            units[self.builder.blocks.of(parameter.tensor.scope)].append(parameter)
             self._keep_weight(parameter)
         finished = self._finishing(nodes, units, grads)
         gathers = self._gathers(nodes) if self.layout.zero == 3 else {}
         for index, node in enumerate(nodes):
             for unit in gathers.get(index, ()):
-                self._gather(units[unit], node.phase)
+                self._gather(unit, units[unit], node)
             self.builder.nodes.append(self._reading_gathered(node))
             for done in finished.get(index, ()):
                 self.builder.phase, self.builder.scope = "backward", done[0].tensor.scope
@@ -133,8 +129,8 @@ class RankStep:
         builder, layout = self.builder, self.layout
         fresh = [grads[parameter.tensor] for parameter in group]
         dtype = dtypes.FLOAT32 if layout.fp32_gradients else fresh[0].dtype
-        for grad in fresh if layout.zero < 2 and not layout.accumulates else ():
-            grad.role = Role.GRADIENT
+        if layout.zero < 2 and not layout.accumulates:
+            self.roles.update(dict.fromkeys(fresh, Role.GRADIENT))
         if layout.zero >= 2:
             # The bucket before this one is kept until now, so that its reduction can overlap.
             builder.hold(self._bucket)
@@ -158,25 +154,28 @@ class RankStep:
             in_pass = [(i, n) for i, n in enumerate(nodes) if (n.phase == "forward") == is_forward]
             starts: dict[str, int] = {}
             for index, node in in_pass:
-                starts.setdefault(unit_of(node.scope), index)
+                starts.setdefault(self.builder.blocks.of(node.scope), index)
             starts.pop(ROOT, None)
             for unit, earlier in zip(starts, [in_pass[0][0], *starts.values()]):
                 gathers[earlier].append(unit)
         return gathers
 
-    def _gather(self, unit: list[Parameter], phase: str) -> None:
+    def _gather(self, name: str, unit: list[Parameter], before: Node) -> None:
+        """It runs in the turn of the unit before, so its node is in that one's module."""
         if unit:
-            wholes = [parameter.tensor for parameter in unit]
-            self.builder.phase, self.builder.scope = phase, unit_of(wholes[0].scope) or "root"
+            builder, wholes = self.builder, [parameter.tensor for parameter in unit]
+            builder.phase, builder.scope = before.phase, builder.blocks.of(before.scope) or "root"
             op = GatherWeights(types=tuple(whole.type for whole in wholes))
-            gathered = self.builder.add(op, [self.weights[whole] for whole in wholes]).writes
+            way = "forward" if before.phase == "forward" else "backward"
+            label = name and f"{name}.gather_{way}"
+            gathered = builder.add(op, [self.weights[w] for w in wholes], name=label).writes
             self._gathered.update(zip(wholes, gathered))
-            self._by_unit[unit_of(wholes[0].scope)] = gathered
+            self._by_unit[name] = gathered
 
     def _reading_gathered(self, node: Node) -> Node:
         """A unit's weights are gathered into one allocation, so a node that reads one holds all."""
         if self.layout.zero < 3 or not any(t in self.weights for t in (*node.reads, *node.holds)):
             return node
         inputs, holds = ([self._gathered.get(t, t) for t in ts] for ts in (node.reads, node.holds))
-        holds += self._by_unit.get(unit_of(node.scope), ())
+        holds += self._by_unit.get(self.builder.blocks.of(node.scope), ())
         return replace(node, inputs=tuple(inputs), holds=tuple(holds))

@@ -13,7 +13,6 @@ from typing import NamedTuple
 from liverange.ir.dims import Dim
 from liverange.ir.graph import Graph, Node
 from liverange.ir.tensors import Tensor
-from liverange.transforms.data_parallel import unit_of
 
 
 class Choice(NamedTuple):
@@ -59,8 +58,8 @@ def choices(graph: Graph, number: Callable[[Dim], int]) -> list[Choice]:
         if node.phase != "forward":
             needed.update(node.reads)
             continue
-        layers[unit := unit_of(node.scope)].append(node)
-        escaping.update(t for t in node.reads if unit_of(t.scope) != unit)
+        layers[unit := graph.blocks.of(node.scope)].append(node)
+        escaping.update(t for t in node.reads if graph.blocks.of(t.scope) != unit)
     found = []
     for name, nodes in layers.items():
         if name:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from liverange.ir import dtypes
 from liverange.ir.builder import GraphBuilder
 from liverange.ir.ops.elementwise import Cast, Scale
-from liverange.ir.ops.kernels import Release, Update
+from liverange.ir.ops.kernels.fused import Release, Update
 from liverange.ir.tensors import Role, Tensor
 
 OPTIMIZERS = ("adamw", "adamw8bit", "sgd")
@@ -102,7 +102,10 @@ def _all_at_once(builder: GraphBuilder, optimizer: Optimizer, entries: list[_Ent
 
 
 def _one_by_one(builder: GraphBuilder, optimizer: Optimizer, entries: list[_Entry]) -> None:
-    """A denominator is made from a root while the parameter's before it is still referred to."""
+    """Each parameter makes the root of its variance, and from that its denominator.
+
+    The loop's variable still holds the previous parameter's denominator at that moment.
+    """
     denominators: list[Tensor] = []
     for entry in entries:
         grad = _matching(builder, entry, Role.INTERMEDIATE)

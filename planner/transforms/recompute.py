@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 
+from liverange.ir.dims import Dim
 from liverange.ir.graph import Graph, Node
 from liverange.ir.tensors import Tensor
 
@@ -61,12 +62,25 @@ def recompute(graph: Graph, dropped: Dropped) -> Graph:
                 # A checkpoint stops at the last tensor it needs, with its variables still set.
                 stop, made = position[originals[-1]], (t for n in originals for t in n.writes)
                 named = [copies[t] for t in made if t in copies and last_hold.get(t, 0) > stop]
-                nodes[-1].holds += tuple(named)
+                nodes[-1] = replace(nodes[-1], holds=(*nodes[-1].holds, *named))
             if node in held:
                 node = replace(node, holds=(*node.holds, *held[node]))
             node = _reading_copies(node, dropped, copies)
         nodes.append(node)
     return replace(graph, nodes=tuple(nodes))
+
+
+def repeated_fraction(graph: Graph, number: Callable[[Dim], int | None]) -> float | None:
+    """Repeated FLOPs over those of the forward and backward passes."""
+    totals = dict.fromkeys(("forward", "backward", "recompute"), 0)
+    if not any(node.phase == "recompute" for node in graph.nodes):
+        return 0.0
+    for node in (node for node in graph.nodes if node.phase in totals):
+        flops = number(node.op.flops(node))
+        if flops is None:
+            return None
+        totals[node.phase] += flops * graph.blocks.copies(node.scope)
+    return totals["recompute"] / (totals["forward"] + totals["backward"])
 
 
 def _arguments(

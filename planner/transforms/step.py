@@ -5,57 +5,72 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from liverange.analysis.lifetimes import Lifetimes
+from liverange.analysis.saved import WAITING, forward_ends, saved_after
 from liverange.analysis.storage import Storage
-from liverange.analysis.target import PYTORCH
-from liverange.frontends.transformer.builder import Forward
-from liverange.frontends.transformer.net import Parameter
+from liverange.analysis.trace import Trace
+from liverange.ir.blocks import Blocks
 from liverange.ir.builder import GraphBuilder
-from liverange.ir.graph import Graph
-from liverange.ir.ops.kernels import Release, Workspace
+from liverange.ir.graph import Graph, Node
+from liverange.ir.ops.kernels.fused import Release, Workspace
+from liverange.ir.program import Parameter, Program
 from liverange.ir.tensors import Tensor
+from liverange.targets.pytorch import PYTORCH
 from liverange.transforms.autodiff import differentiate
 from liverange.transforms.data_parallel import DataParallel, RankStep
 from liverange.transforms.optimizer import Optimizer, add_optimizer_step
-from liverange.transforms.recompute import Dropped, recompute
-from liverange.transforms.saved import WAITING, forward_ends, saved_after
+from liverange.transforms.recompute import Dropped, inside_regions, never_saved, recompute
 
 
 @dataclass(frozen=True, eq=False)
 class Passes:
-    """One micro-batch going forward and backward through a chunk of layers."""
+    """One micro-batch going forward and backward through a program."""
 
+    program: Program
     graph: Graph
-    parameters: tuple[Parameter, ...]
     gradients: Mapping[Tensor, Tensor]
 
     @staticmethod
-    def of(forward: Forward, from_embeddings: bool = False) -> "Passes":
-        """With `from_embeddings` those want a gradient, although their table is frozen."""
-        sources = [parameter.tensor for parameter in forward.parameters if parameter.trainable]
-        sources += [forward.received] if forward.received else []
-        leaves = [forward.embedded] if from_embeddings and forward.embedded else []
-        graph, gradients = differentiate(forward.graph, sources + leaves)
-        if leaves:
-            last = replace(graph.nodes[-1], holds=(*graph.nodes[-1].holds, *leaves))
+    def of(program: Program) -> "Passes":
+        sources = [*(p.tensor for p in program.parameters if p.trainable), *program.sources]
+        graph, gradients = differentiate(program.graph, sources, program.loss)
+        if program.leaves:
+            last = replace(graph.nodes[-1], holds=(*graph.nodes[-1].holds, *program.leaves))
             graph = replace(graph, nodes=(*graph.nodes[:-1], last))
-        return Passes(graph, forward.parameters, gradients)
+        return Passes(program, graph, gradients)
 
-    def without(self, dropped: Dropped) -> "Passes":
-        return replace(self, graph=recompute(self.graph, dropped))
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return self.program.parameters
+
+    def recomputing(self, what: str, chosen: Dropped) -> "Passes":
+        """`what` is `none`, `selective` or `full`. The `chosen` tensors are dropped besides."""
+        program, blocks = self.program, self.graph.blocks
+
+        def region(node: Node) -> str | None:
+            if what == "selective" and node.scope in program.cheap:
+                return node.scope
+            block = blocks.of(node.scope) if what == "full" else None
+            return program.checkpoints.get(node.scope, block)
+
+        dropped = {**never_saved(self.graph), **inside_regions(self.graph, region), **chosen}
+        return replace(self, graph=recompute(self.graph, dropped)) if dropped else self
 
     @cached_property
     def saved(self) -> list[Tensor]:
         """The owner of each buffer that waits for the backward pass, under the module it is for."""
         lifetimes = Lifetimes(Storage(self.graph, PYTORCH))
-        found = saved_after(lifetimes, forward_ends(lifetimes)[0])
+        trace = Trace(lifetimes.steps, lifetimes.buffers)
+        found = saved_after(trace, forward_ends(trace)[0], self.program.shared)
         return [replace(buffer.tensors[0], scope=module) for buffer, module in found]
 
 
 @dataclass(frozen=True, eq=False)
 class TrainingStep:
     graph: Graph
-    gradients: tuple[Tensor, ...]
-    """What this rank keeps of each gradient."""
+    gradients: Mapping[Tensor, Tensor]
+    """For each trained parameter, what this rank keeps of its gradient."""
+    shared: frozenset[str]
+    """As `Program.shared`."""
 
 
 def training_step(
@@ -71,6 +86,7 @@ def training_step(
     """
     first = chunks[0].graph
     builder = GraphBuilder(first.name)
+    builder.blocks = sum((chunk.graph.blocks for chunk in chunks), Blocks())
     rank = RankStep(builder, layout)
     for index, (chunk, counts) in enumerate(zip(chunks, in_flight)):
         builder.inputs += chunk.graph.inputs
@@ -85,8 +101,9 @@ def training_step(
     parameters = [parameter for chunk in chunks for parameter in chunk.parameters]
     add_optimizer_step(builder, optimizer, rank.updates(parameters))
     outputs = tuple(output for chunk in chunks for output in chunk.graph.outputs)
-    graph = replace(builder.extend(first), outputs=outputs)
-    return TrainingStep(graph, tuple(rank.gradients.values()))
+    graph = replace(builder.extend(first), outputs=outputs, roles=rank.roles)
+    shared = frozenset[str]().union(*(chunk.program.shared for chunk in chunks))
+    return TrainingStep(graph, rank.gradients, shared)
 
 
 def _add_waiting(
@@ -98,6 +115,4 @@ def _add_waiting(
     builder.phase, builder.scope = WAITING, "pipeline"
     op = Workspace(types=tuple(t.type.like((count, *t.shape)) for t, count in waiting))
     stacks = builder.add(op, [], [f"{t.name}.waiting{moment}" for t, _ in waiting]).writes
-    for stack, (tensor, _) in zip(stacks, waiting):
-        stack.scope = tensor.scope
-    return stacks
+    return builder.revise({s: replace(s, scope=t.scope) for s, (t, _) in zip(stacks, waiting)})

@@ -128,7 +128,7 @@ def attention():
 
 def test_a_takeover_is_where_the_peak_moves_with_ties_kept():
     graph, dims = attention(), {"seq": 10, "past": 20, "total": "past+seq"}
-    usage = lr.plan(graph, dims, target="plain")._usage
+    usage = lr.plan(graph, dims, target="plain").basis.usage
     found = takeovers(usage.lifetimes.activation_terms, usage.binding)
     assert {takeover.dimension for takeover in found} == {"seq", "past"}
     for name, value, _ in found:

@@ -10,7 +10,7 @@ import onnxruntime
 import pytest
 
 import liverange as lr
-from liverange.analysis.ort_casts import HALF_KERNELS
+from liverange.targets.onnxruntime.casts import HALF_KERNELS
 
 from support.onnx_text import model_of
 
@@ -124,7 +124,7 @@ def test_float16_can_need_more_than_float32():
     assert [step.op for step in plan.steps] == ["Cast", "Add", "Exp", "Cast"]
     assert (plan.weight_bytes, plan.activation_peak_bytes) == (4, 200 + 400 + 400)
     assert "float32" in plan.warnings[0]
-    plan._usage.lifetimes.graph.verify()
+    plan.basis.usage.lifetimes.graph.verify()
     given = lr.plan(model, {"n": 100}, target="onnxruntime", order=["a", "y"])
     assert given.steps == plan.steps
 

@@ -3,8 +3,8 @@
 import pytest
 
 from liverange import UsageError
-from liverange.devices import find_budget, find_device, known_devices
-from liverange.units import format_size, parse_size
+from liverange.ir.units import format_size, parse_size
+from liverange.targets.devices import find_budget, find_device, known_devices
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import pytest
 
 import liverange as lr
 from liverange.ir.dims import maximum, minimum, symbol
+from liverange.ir.units import format_size
 from liverange.report.summary import verdict
-from liverange.units import format_size
 
 from support import pages
 from support.pages import EXAMPLES, LLAMA

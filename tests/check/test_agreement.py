@@ -5,7 +5,7 @@ import random
 import pytest
 
 import liverange as lr
-from liverange.frontends.transformer import families
+from liverange.frontends.transformer.families import base as families
 
 from support.random_transformers import FAMILIES, random_config, random_serving, random_training
 
@@ -16,7 +16,9 @@ def unexplained(result):
 
 
 def test_the_random_configs_have_every_family():
-    assert {families.FAMILIES[name] for name in FAMILIES} == set(families.FAMILIES.values())
+    assert {families.known_families()[name] for name in FAMILIES} == set(
+        families.known_families().values()
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)

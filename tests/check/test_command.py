@@ -6,12 +6,21 @@ import json
 import pytest
 
 from liverange.cli.main import main
-from liverange.frontends.transformer import attention, builder
+from liverange.frontends.transformer.blocks import attention
+from liverange.frontends.transformer.blocks.feed_forward import Dense
 from liverange.frontends.transformer.net import Net
 from liverange.ir.ops.layout import Copy
+from liverange.transforms import optimizer
 
 TINY = ["check", "tiny", "--batch", "2", "--seq", "16", "--set", "num_hidden_layers=4"]
-TRAINING = ["parameters", "gradients", "optimizer", "layer_activations", "other_activations"]
+TRAINING = [
+    "parameters",
+    "gradients",
+    "optimizer",
+    "optimizer_step",
+    "layer_activations",
+    "other_activations",
+]
 SERVING = ["weights", "kv_cache", "prefill_activations"]
 
 
@@ -54,13 +63,13 @@ def test_the_csv_adds_up(tmp_path):
 
 def plant_a_saved_tensor(monkeypatch, in_layer):
     """A tanh after the feed-forward block keeps its result."""
-    honest = builder._feed_forward
+    honest = Dense.forward
 
-    def planted(net, x, layer):
-        y = honest(net, x, layer)
-        return net.apply("Tanh", y) if layer == in_layer else y
+    def planted(block, net, x):
+        y = honest(block, net, x)
+        return net.apply("Tanh", y) if net.scope.startswith(f"layers.{in_layer}.") else y
 
-    monkeypatch.setattr(builder, "_feed_forward", planted)
+    monkeypatch.setattr(Dense, "forward", planted)
 
 
 def test_one_more_saved_tensor_is_caught(capsys, monkeypatch):
@@ -78,10 +87,20 @@ def test_an_error_on_a_middle_stage_is_caught(capsys, monkeypatch):
     assert (status, failed(result)) == (1, ["stage_2.layer_activations"])
 
 
+def test_an_optimizer_without_its_temporaries_is_caught(capsys, monkeypatch):
+    def fused(builder, _, entries):
+        for entry in entries:
+            optimizer._update(builder, entry, entry.grad)
+
+    monkeypatch.setattr(optimizer, "_all_at_once", fused)
+    status, result = answer(capsys)
+    assert (status, failed(result)) == (1, ["optimizer_step"])
+
+
 def test_weights_that_are_not_sharded_are_caught(capsys, monkeypatch):
     monkeypatch.setattr(Net, "part", lambda net, size: size)
     status, result = answer(capsys, "--tp", "2")
-    assert (status, failed(result)) == (1, TRAINING[:4])
+    assert (status, failed(result)) == (1, TRAINING[:5])
 
 
 def test_a_cache_that_ignores_its_window_is_caught(capsys, monkeypatch):
@@ -94,14 +113,14 @@ def test_a_cache_that_ignores_its_window_is_caught(capsys, monkeypatch):
 
 
 def test_a_needless_copy_in_prefill_is_caught(capsys, monkeypatch):
-    honest = builder._feed_forward
+    honest = Dense.forward
 
-    def planted(net, x, layer):
-        copy, y = net.apply(Copy(), x), honest(net, x, layer)
+    def planted(block, net, x):
+        copy, y = net.apply(Copy(), x), honest(block, net, x)
         net.hold(copy)
         return y
 
-    monkeypatch.setattr(builder, "_feed_forward", planted)
+    monkeypatch.setattr(Dense, "forward", planted)
     status, result = answer(capsys, "--serve")
     assert (status, failed(result)) == (1, ["prefill_activations"])
 

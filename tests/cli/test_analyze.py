@@ -128,7 +128,7 @@ def test_a_sweep(run, layer):
         ("--input x=2x-4", "2x3x224x224"),
         ("--input x=2x5", "shape conflict"),
         ("--budget 80G", "80GiB"),
-        ("--align 0", "alignment"),
+        ("--align 0", "--align must"),
         ("--max batch", "--budget"),
     ],
 )

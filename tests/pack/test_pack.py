@@ -125,9 +125,9 @@ def test_saved_json_and_csv_hold_the_offsets(tmp_path):
         (["--save", "{}.absent/out.h"], "folder does not exist"),
         (["--dim", "n=1"], "--dim does not apply"),
         (["--target", "plain"], "--target does not apply"),
-        (["--align", "0"], "alignment must be"),
+        (["--align", "0"], "--align must be"),
         (["--capacity", "lots"], "is not a size"),
-        (["--time-limit", "nan"], "time limit must be"),
+        (["--time-limit", "nan"], "--time-limit must be"),
     ],
 )
 def test_bad_usage_is_explained(puzzle, capsys, words, said):

@@ -10,7 +10,7 @@ import pytest
 
 import liverange as lr
 from liverange.cli.main import main
-from liverange.scenarios.check_result import CheckRow, CrossCheck, Difference
+from liverange.results.check import CheckRow, CrossCheck, Difference
 
 from support import pages
 from support.pages import EXAMPLES, HOSTILE, LLAMA, RESULTS, data_of, html_of

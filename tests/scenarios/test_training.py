@@ -4,7 +4,7 @@ import pytest
 
 import liverange as lr
 from liverange.cli.main import main
-from liverange.units import format_size
+from liverange.ir.units import format_size
 
 LLAMA = {
     "model_type": "llama",
@@ -98,7 +98,7 @@ def test_lora_trains_adapters_alone_on_a_quantised_base():
 
 def test_zero_3_holds_the_root_and_two_layers_whole():
     plan = lr.train(LLAMA, batch=1, seq=1, dp=64, zero=3)
-    gathered = [t for t in plan.tensors if "GatherWeights" in t.buffer]
+    gathered = [t for t in plan.tensors if "gather" in t.buffer.lower()]
     most = max(
         sum(t.bytes for t in gathered if t.first_step <= step <= t.last_step)
         for step in range(len(plan.steps))
@@ -184,7 +184,7 @@ def test_learned_positions_limit_the_sequence():
         ({"precision": "mixd"}, "mixed"),
         ({"optimiser": "sgd"}, "optimizer"),
         ({"batch": 0}, "--batch"),
-        ({"time_limit": "soon"}, "time limit"),
+        ({"time_limit": "soon"}, "--time-limit must"),
     ],
 )
 def test_an_impossible_setup_is_refused_with_what_would_work(options, remedy):

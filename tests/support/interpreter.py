@@ -5,8 +5,8 @@ from collections import defaultdict
 import numpy as np
 
 from liverange.analysis.storage import Storage
-from liverange.analysis.target import PYTORCH
 from liverange.ir.dims import Expr, Substitution
+from liverange.targets.pytorch import PYTORCH
 
 from support.numpy_kernels import KERNELS, softmax
 

@@ -94,7 +94,7 @@ def masked(call, x, mask):
     return np.where(mask == call["keep"], x * call.get("factor", 1), call.get("fill", 0))
 
 
-@kernel("Drop")
+@kernel("FusedDropout")
 def drop(call, x):
     kept = np.random.default_rng(zlib.crc32(call["seed"].encode())).random(x.shape) >= call["rate"]
     return x * kept / (1 - call["rate"]), kept
@@ -231,23 +231,23 @@ def own_rows(call, indices, count):
     return (indices[..., None] == first + np.arange(count)).astype(float)
 
 
-@kernel("Rows", "Unsort")
+@kernel("Embedding", "Unsort")
 def rows(call, table, indices):
     return own_rows(call, indices, len(table)) @ table
 
 
-@kernel("RowsGrad")
+@kernel("EmbeddingGrad")
 def rows_grad(call, grad, indices, *_):
     count, width = call.shapes[0]
     return own_rows(call, indices.ravel(), count).T @ grad.reshape(-1, width)
 
 
-@kernel("PickLoss")
+@kernel("NLLLoss")
 def pick_loss(call, scores, labels):
     return -(scores * own_rows(call, labels, scores.shape[-1])).sum() / labels.size
 
 
-@kernel("PickLossGrad")
+@kernel("NLLLossGrad")
 def pick_loss_grad(call, grad, scores, labels):
     return -grad * own_rows(call, labels, scores.shape[-1]) / labels.size
 
@@ -298,13 +298,13 @@ def flash_grad(call, grad, mixed, log_total, q, k, v, *sinks):
     )
 
 
-@kernel("Choose")
+@kernel("TopKScores")
 def choose(call, scores):
     columns = np.argsort(-scores)[..., : call["count"]]
     return np.take_along_axis(scores, columns, -1), columns
 
 
-@kernel("ChooseGrad")
+@kernel("TopKScoresGrad")
 def choose_grad(call, grad, columns):
     result = np.zeros(call.shapes[0])
     np.put_along_axis(result, columns, grad, -1)

@@ -5,8 +5,8 @@ import zlib
 import numpy as np
 
 from liverange.frontends.transformer.config import read_architecture
-from liverange.scenarios.training_setup import TrainingSetup
-from liverange.scenarios.training_stages import make_stages
+from liverange.scenarios.training.setup import TrainingSetup
+from liverange.scenarios.training.stages import make_stages
 
 SIZES = {"batch": 2, "seq": 4}
 _USUAL = {
@@ -34,9 +34,14 @@ FAMILIES = {
 }
 
 
+def config_of(family, keys=None):
+    return {"model_type": family, **_USUAL, **FAMILIES[family], **(keys or {})}
+
+
 def stages_of(family, keys=None, **options):
-    model = read_architecture({"model_type": family, **_USUAL, **FAMILIES[family], **(keys or {})})
-    return make_stages(model, TrainingSetup(**options).checked(model))
+    model = read_architecture(config_of(family, keys))
+    stages = make_stages(model, TrainingSetup.read(**options).checked(model))
+    return [stage.unabridged for stage in stages]
 
 
 def random_for(name, shape):

@@ -103,9 +103,10 @@ def test_too_many_layers_are_refused():
 
 def test_an_override_changes_a_size_and_a_misspelt_one_is_refused():
     assert lr.serve(LLAMA, set={"vocab_size": "2000"}).parameters == LLAMA_PARAMETERS + 2 * 64000
-    assert read_architecture("gpt2", {"num_hidden_layers": "3"}).layers == 3
+    assert len(read_architecture("gpt2", {"num_hidden_layers": "3"}).layers) == 3
     assert (
-        read_architecture({**presets()["gpt2"], "num_hidden_layers": 5}, {"n_layer": 3}).layers == 3
+        len(read_architecture({**presets()["gpt2"], "num_hidden_layers": 5}, {"n_layer": 3}).layers)
+        == 3
     )
     with pytest.raises(lr.UsageError, match="vocab_size"):
         lr.serve(LLAMA, set={"vocab_sise": 2000})
@@ -121,8 +122,8 @@ def test_defaults_taken_and_towers_left_out_are_said():
 
 def test_a_window_that_is_switched_off_is_not_used():
     qwen = LLAMA | {"model_type": "qwen2", "sliding_window": 8, "max_window_layers": 1}
-    assert read_architecture(qwen).windows == ()
-    assert read_architecture(qwen | {"use_sliding_window": "true"}).windows == (None, 8)
+    assert read_architecture(qwen).windows == [None, None]
+    assert read_architecture(qwen | {"use_sliding_window": "true"}).windows == [None, 8]
 
 
 def test_a_misspelt_preset_gets_the_nearest():

@@ -7,7 +7,7 @@ from liverange.ir import dtypes
 from liverange.ir.builder import GraphBuilder
 from liverange.ir.errors import UsageError
 from liverange.ir.ops.base import make_op
-from liverange.ir.ops.kernels_experts import Choose
+from liverange.ir.ops.kernels.experts import TopKScores
 from liverange.transforms.autodiff import differentiate
 
 from support.interpreter import Run, bound, finite_difference
@@ -35,7 +35,7 @@ CASES = [
     case("Power", (3,), exponent=3),
     case("Cast", (3,), to=dtypes.BFLOAT16),
     case("Clip", (4, 4), min=0.5, max=0.9),
-    case("Drop", (4, 4), rate=0.3, seed="drop"),
+    case("FusedDropout", (4, 4), rate=0.3, seed="drop"),
     *(case("MatMul", a, b) for a in [(3,), (2, 3), (4, 1, 2, 3)] for b in [(3,), (5, 3, 2)]),
     case("Gemm", (2, 3), (3, 4)),
     case("Gemm", (3, 2), (4, 3), (4,), transA=1, transB=1, alpha=0.5, beta=2.0),
@@ -107,7 +107,7 @@ def test_a_rule_gives_the_finite_difference(name, attrs, shapes):
 
 def test_only_chosen_scores_get_a_gradient():
     builder = GraphBuilder()
-    expect_true_gradients(builder, builder.apply(Choose(count=2), builder.input("x", (3, 5))))
+    expect_true_gradients(builder, builder.apply(TopKScores(count=2), builder.input("x", (3, 5))))
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -7,9 +7,10 @@ import pytest
 
 from liverange.analysis.lifetimes import Lifetimes
 from liverange.analysis.storage import Storage
-from liverange.analysis.target import PYTORCH
+from liverange.ir.blocks import Blocks
 from liverange.ir.builder import GraphBuilder
 from liverange.ir.ops.base import make_op
+from liverange.targets.pytorch import PYTORCH
 from liverange.transforms.autodiff import differentiate
 from liverange.transforms.min_cut import choices
 from liverange.transforms.recompute import recompute
@@ -20,7 +21,7 @@ ROWS = 4
 def random_layer(seed):
     """A joint graph, and the tensors inside its one layer."""
     draw, builder = random.Random(seed), GraphBuilder()
-    builder.phase = "forward"
+    builder.phase, builder.blocks = "forward", Blocks(("layers.0",))
     tensors = [builder.input("x", (ROWS, 3))]
 
     def product(x, **options):
@@ -30,14 +31,16 @@ def random_layer(seed):
     with builder.inside("layers.0"):
         while len(tensors) < 7:
             x = draw.choice(tensors[-2:])
-            kind = draw.choice(["MatMul", "MatMul", "Mul", "Tanh", "Gelu", "Drop", "Identity"])
+            kind = draw.choice(
+                ["MatMul", "MatMul", "Mul", "Tanh", "Gelu", "FusedDropout", "Identity"]
+            )
             if kind == "MatMul":
                 tensors.append(product(x))
             elif kind == "Mul":
                 alike = [t for t in tensors if t.shape[1] in (1, x.shape[1])]
                 tensors.append(builder.apply("Mul", x, draw.choice(alike)))
             else:
-                op = make_op("Drop", rate=0.5, seed="") if kind == "Drop" else kind
+                op = make_op("FusedDropout", rate=0.5, seed="") if kind == "FusedDropout" else kind
                 tensors += builder.add(op, [x]).writes[:1]
         inside = [tensor for node in builder.nodes for tensor in node.writes]
         result = builder.apply(make_op("Concat", axis=1), *tensors[-2:])

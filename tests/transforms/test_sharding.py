@@ -17,10 +17,11 @@ def own_part(parameter, model, rank, ranks):
         return ...
     (axis,) = (i for i in range(len(whole)) if whole[i] != own[i])
     name, units, counts = parameter.tensor.name, 1, [whole[axis]]
+    heads = model.layers[0].mixer
     if ".qkv." in name and axis == 0:
-        units, counts = model.head_dim, [model.heads, model.kv_heads, model.kv_heads]
+        units, counts = heads.head_dim, [heads.heads, heads.kv_heads, heads.kv_heads]
     elif (".k." in name or ".v." in name) and axis == 0:
-        units, counts = model.head_dim, [model.kv_heads]
+        units, counts = heads.head_dim, [heads.kv_heads]
     elif "gate_up" in name:
         counts = [whole[axis] // 2] * 2
     taken = [

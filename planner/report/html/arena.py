@@ -1,22 +1,20 @@
 """The page of `pack`. Offsets hold at one set of dimensions, so it has no sliders."""
 
-from liverange.packing import Arena, pack
+from liverange.analysis.binding import dim_flags
 from liverange.report import summary, text
 from liverange.report.arena import conclusion_text, verdict_text
 from liverange.report.html import plan as common
 from liverange.report.html.page import Answer, Bytes, Figure, Json, Mark, Page, Section
-
-_SEARCH_SECONDS = 1.0
-"""For a packing at values that the page chose itself."""
+from liverange.results.arena import Arena
 
 
 def arena_page(asked: Arena) -> Page:
-    arena, start = _with_numbers(asked)
+    arena, start = asked.basis.with_numbers() if asked.arena_bytes is None else (asked, {})
     plan, count = arena.plan, len(arena.buffers)
     aligned = f", aligned to {arena.align:,} bytes" if arena.align > 1 else ""
     notes = list(arena.warnings)
     if start:
-        notes.insert(0, f"for offsets at your own sizes, add {text.dim_flags(start)}")
+        notes.insert(0, f"for offsets at your own sizes, add {dim_flags(start)}")
     assumptions = common.assumptions(plan) if plan else []
     if plan and plan.dims:
         at = f"{text.dims_text(plan.dims)}. Offsets hold at no others, so there are no sliders."
@@ -25,7 +23,7 @@ def arena_page(asked: Arena) -> Page:
     views = [Section("The arena", lead, view="arena"), Section("Buffers", view="buffers")]
     return Page(
         "pack",
-        arena._contents.name,
+        arena.basis.contents.name,
         f"{count:,} buffer{'s' * (count != 1)}{aligned}",
         _answer(
             arena, f"Arena at {text.dims_text(start)} (this page's choice)" if start else "Arena"
@@ -37,19 +35,11 @@ def arena_page(asked: Arena) -> Page:
     )
 
 
-def _with_numbers(arena: Arena) -> tuple[Arena, dict[str, int]]:
-    if arena.plan is None or arena.arena_bytes is not None:
-        return arena, {}
-    plan, start = common.with_numbers(arena.plan)
-    packed = pack(plan, time_limit=_SEARCH_SECONDS)
-    return Arena(packed._contents, packed._packing, arena._room), start
-
-
 def _answer(arena: Arena, label: str) -> Answer:
     size = Bytes(arena.arena_bytes, summary.QUALIFIERS[arena.accuracy])
     verdict, remark = verdict_text(arena), conclusion_text(arena)
     if arena.plan and arena.arena_bytes is None:
-        remark = f"Offsets depend on the dimensions. Add {text.dim_flags(arena.plan.unbound_dims)}"
+        remark = f"Offsets depend on the dimensions. Add {dim_flags(arena.plan.unbound_dims)}"
     figures = [
         Figure(
             "lower_bound_bytes",

@@ -1,19 +1,17 @@
 """The page of `check`: each row as a sum from the formula to the graph."""
 
 from liverange.report import check as words
-from liverange.report import serving, text, training
+from liverange.report import text
 from liverange.report.html.page import Answer, Bytes, Figure, Mark, Page, Section
 from liverange.report.html.plan import assumptions
-from liverange.scenarios.check_result import CrossCheck
-from liverange.scenarios.training_plan import TrainingPlan
+from liverange.results.check import CrossCheck
+from liverange.results.training import TrainingPlan
 
 
 def check_page(result: CrossCheck) -> Page:
     plan, stages = result.plan, result.plan.settings["pp"]
-    if isinstance(plan, TrainingPlan):
-        subject, settings = "training", training.settings_text(plan)
-    else:
-        subject, settings = "serving", serving.settings_text(plan)
+    subject = "training" if isinstance(plan, TrainingPlan) else "serving"
+    settings = plan.basis.described
     dims = text.dims_text({name: plan.dims[name] for name in ("batch", "seq")})
     unexplained = sum(abs(row.unexplained_bytes) for row in result.rows)
     answer = Answer(
@@ -28,7 +26,7 @@ def check_page(result: CrossCheck) -> Page:
     fixed = ("Dimensions", f"{dims}. The check holds for these, so there are no sliders.")
     return Page(
         "check",
-        plan.graph.name,
+        plan.basis.name,
         subject,
         answer,
         [fixed, *assumptions(plan, settings)],

@@ -4,23 +4,23 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
+from liverange.analysis.binding import dim_flags
 from liverange.analysis.lifetimes import Lifetimes
 from liverange.analysis.orders import SIZED_ORDERS
-from liverange.comparison import Comparison
-from liverange.loading import model_name
+from liverange.analysis.start_values import start_values
 from liverange.report import text
 from liverange.report.comparison import conclusion_text
 from liverange.report.html import plan as common
 from liverange.report.html.page import Bytes, Code, Json, Page, Section, Table, fit_mark
 from liverange.report.html.runs import Pool, differences, run_json, spans_json
 from liverange.report.html.sizes import Sizes
-from liverange.report.html.start import start_values
+from liverange.results.comparison import Comparison
 
 
 def comparison_page(comparison: Comparison) -> Page:
-    plan = comparison.best or comparison._base
-    lifetimes, start = plan._usage.lifetimes, start_values(plan._usage.binding)
-    sizes = Sizes([plan._usage.binding], start, is_symbolic=plan._is_symbolic)
+    plan = comparison.best or comparison.basis.base
+    lifetimes, start = plan.basis.usage.lifetimes, start_values(plan.basis.usage.binding)
+    sizes = Sizes([plan.basis.usage.binding], start, is_symbolic=plan.basis.is_symbolic)
     bound = comparison.peak_lower_bound_bytes
     figures = [
         common.ACTIVATION_PEAK,
@@ -29,7 +29,7 @@ def comparison_page(comparison: Comparison) -> Page:
         ),
     ]
     run = run_json(lifetimes, sizes) | {"figures": figures, "about": f"the {plan.order} order"}
-    remark = f"Only fixed orders are compared. For a search, add {text.dim_flags(start)}"
+    remark = f"Only fixed orders are compared. For a search, add {dim_flags(start)}"
     if comparison.best:
         remark = conclusion_text(comparison, comparison.best)
     fixed = (
@@ -39,7 +39,7 @@ def comparison_page(comparison: Comparison) -> Page:
     orders = _orders_json(comparison, lifetimes, sizes)
     return Page(
         "compare",
-        model_name(plan.graph),
+        plan.basis.name,
         f"{len(lifetimes.steps):,} steps",
         assumptions=common.assumptions(plan, with_order=False),
         notes=comparison.warnings,
@@ -59,7 +59,7 @@ def _orders_json(comparison: Comparison, shown: Lifetimes, sizes: Sizes) -> Json
     position = {node: step for step, node in enumerate(shown.steps)}
     distinct, bound = Pool[Lifetimes](), comparison.peak_lower_bound_bytes
     rows = [
-        {"name": text.printable(name), "order": distinct(plan._usage.lifetimes)}
+        {"name": text.printable(name), "order": distinct(plan.basis.usage.lifetimes)}
         for name, plan in comparison.plans.items()
     ]
     return {
@@ -67,7 +67,8 @@ def _orders_json(comparison: Comparison, shown: Lifetimes, sizes: Sizes) -> Json
         "baseline": list(comparison.plans).index(comparison.baseline),
         "bound": None if bound is None else str(bound),
         "distinct": [
-            spans_json(order, sizes) | {"steps": differences(position[n] for n in order.steps)}
+            spans_json(order.trace, sizes)
+            | {"steps": differences(position[n] for n in order.steps)}
             for order in distinct.indices
         ],
     }

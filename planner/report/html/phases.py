@@ -7,8 +7,7 @@ from typing import NamedTuple
 from liverange.report import phase_lanes, text
 from liverange.report import phases as words
 from liverange.report.html.page import Answer, Bytes, Cell, Figure, Mark, Page, Section, Table
-from liverange.scenarios.phase_memory import Handoff
-from liverange.scenarios.phase_plan import PhasePlan
+from liverange.results.phases import Handoff, PhasePlan
 
 _STATES = {
     phase_lanes.RUNS: "runs",
@@ -57,7 +56,7 @@ def phases_page(plan: PhasePlan) -> Page:
     times = " ".join(words.time_sentences(plan))
     return Page(
         "phases",
-        os.path.basename(plan._file.places.source),
+        os.path.basename(plan.basis.source),
         "one step, for each device",
         _answer(plan),
         assumptions,
@@ -71,7 +70,7 @@ def phases_page(plan: PhasePlan) -> Page:
 
 
 def _answer(plan: PhasePlan) -> Answer:
-    budget, host, room = plan._file.budget, plan.host_peak_bytes, plan.host_budget_bytes
+    budget, host, room = plan.basis.budget, plan.host_peak_bytes, plan.host_budget_bytes
     verdicts = [Mark(False, sentence) for sentence in words.starved_sentences(plan)]
     if budget:
         sentence = words.fit_sentence(plan.peak_bytes, budget.size, text.budget_text(budget))
@@ -96,7 +95,7 @@ def _answer(plan: PhasePlan) -> Answer:
 
 
 def _lanes(plan: PhasePlan) -> Lanes:
-    budget = plan._file.budget
+    budget = plan.basis.budget
     top = max(plan.peak_bytes, plan.budget_bytes or 0, 1)
     where = text.budget_text(budget) if budget else ""
     return Lanes(list(plan.tenants), list(_stretches(plan)), top, plan.budget_bytes, where)
@@ -134,9 +133,8 @@ def _phase_table(plan: PhasePlan) -> Table:
 
 def _tenant_table(plan: PhasePlan) -> Table:
     rows: list[list[Cell]] = []
-    for name, found in plan._memory.tenants.items():
-        sizes = {part.name: size for part, size in found.parts.items()}
-        dims = text.dims_text({n: v for n, v in found.plan.dims.items() if n in ("batch", "seq")})
-        what = f"{found.tenant.kind} {found.plan.graph.name}{dims and ', '}{dims}"
-        rows.append([name, what, Bytes(found.peak_bytes), *(Bytes(sizes.get(p)) for p in _PARTS)])
+    for name, (kind, own, parts) in plan.basis.tenants.items():
+        dims = text.dims_text({n: v for n, v in own.dims.items() if n in ("batch", "seq")})
+        what = f"{kind} {own.basis.name}{dims and ', '}{dims}"
+        rows.append([name, what, Bytes(own.peak_bytes), *(Bytes(parts.get(p)) for p in _PARTS)])
     return Table(("Tenant", "Plan", "Peak", *_PARTS.values()), "<<>>>>>", rows)

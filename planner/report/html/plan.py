@@ -2,18 +2,14 @@
 
 from collections.abc import Sequence
 
-from liverange.analysis.analyzer import Analyzer
 from liverange.analysis.lifetimes import Lifetimes
 from liverange.analysis.orders import SIZED_ORDERS
-from liverange.ir.errors import ShapeError, UsageError
 from liverange.ir.tensors import Role
-from liverange.loading import model_name
 from liverange.report import summary, text
 from liverange.report.html.page import Bytes, Cell, Code, Json, Page, Section, Table, fit_mark
 from liverange.report.html.runs import run_json
 from liverange.report.html.sizes import Sizes
-from liverange.report.html.start import dims_at, start_values
-from liverange.results import Plan
+from liverange.results.plan import Plan, with_numbers
 
 TIMELINE = Section("Memory over the steps", view="timeline")
 TREEMAP = Section("What the memory holds", view="treemap")
@@ -28,9 +24,9 @@ ACTIVATION_PEAK: Json = {
 
 def plan_page(asked: Plan) -> Page:
     plan, start = with_numbers(asked)
-    lifetimes = plan._usage.lifetimes
-    sizes = Sizes([plan._usage.binding], start, is_symbolic=plan._is_symbolic)
-    arena = None if plan.target == "onnxruntime" else plan.arena_bytes  # Its own is another thing.
+    lifetimes = plan.basis.usage.lifetimes
+    sizes = Sizes([plan.basis.usage.binding], start, is_symbolic=plan.basis.is_symbolic)
+    arena = None if plan.basis.target.runtime.has_own_arena else plan.arena_bytes
     figures = [
         ACTIVATION_PEAK,
         *planned_figure(
@@ -41,34 +37,13 @@ def plan_page(asked: Plan) -> Page:
     run = run_json(lifetimes, sizes) | {"figures": figures}
     return Page(
         "analyze",
-        model_name(plan.graph),
+        plan.basis.name,
         f"{len(lifetimes.steps):,} steps",
         assumptions=assumptions(plan),
         notes=plan.warnings,
         sections=[TIMELINE, TREEMAP, *sweep_section(asked, sizes), TENSORS],
         data=plan_json(plan, sizes, [run], largest_remark(asked)),
     )
-
-
-def with_numbers(plan: Plan) -> tuple[Plan, dict[str, int]]:
-    """The plan with a value for every dimension, and the values that had to be chosen."""
-    binding, lifetimes = plan._usage.binding, plan._usage.lifetimes
-    start = start_values(binding, swept(plan))
-    if not start:
-        return plan, {}
-    order = [node.name for node in lifetimes.steps] if plan.order == "given" else plan.order
-    analyzer = Analyzer(plan.graph, lifetimes.storage.target, order)
-    try:
-        usage = analyzer.usage(dims_at(binding, start))
-    except (ShapeError, UsageError):  # The page opens on the rule that these values break.
-        return plan, start
-    return Plan(plan.graph, usage, plan.order, plan._budget), start
-
-
-def swept(plan: Plan) -> dict[str, int]:
-    """A sweep leaves its dimensions open, and its last row is where the page starts them."""
-    last = plan.sweep[-1].dims if plan.sweep else {}
-    return {name: value for name, value in last.items() if isinstance(value, int)}
 
 
 def largest_remark(plan: Plan) -> str:
@@ -95,7 +70,7 @@ def plan_json(
 
     `kept` tells of choices that were made for those values, and that the page cannot make again.
     """
-    budget, caveats = plan._budget, list(kept)
+    budget, caveats = plan.basis.budget, list(kept)
     if plan.order in SIZED_ORDERS:
         caveats.append(
             f"The {plan.order} order was chosen at {text.dims_text(sizes.free)}, and is kept "
@@ -116,11 +91,11 @@ def plan_json(
 
 
 def assumptions(plan: Plan, settings: str = "", with_order: bool = True) -> list[tuple[str, str]]:
-    target = plan._usage.lifetimes.storage.target
+    target = plan.basis.target
     order = f", {plan.order} order" if with_order else ""
     return [
         ("Target", f"{target.name}{order}{': ' if target.assumes else ''}{target.assumes}."),
-        *([("Settings", settings.removeprefix("Settings: "))] if settings else []),
+        *([("Settings", settings)] if settings else []),
         ("Not counted", f"{target.leaves_out}."),
     ]
 
@@ -157,10 +132,10 @@ def hedged(plan: Plan, size: int | None) -> Bytes:
 
 
 def role_total(lifetimes: Lifetimes, sizes: Sizes, role: Role) -> int:
-    return sizes.total(buffer.size for buffer in lifetimes.buffers if buffer.role is role)
+    return sizes.total(buffer.size for buffer in lifetimes.trace.buffers if buffer.role is role)
 
 
 def _total(lifetimes: Lifetimes, sizes: Sizes) -> int:
-    weights = (buffer.size for buffer in lifetimes.buffers if buffer.role is Role.WEIGHT)
+    weights = (buffer.size for buffer in lifetimes.trace.buffers if buffer.role is Role.WEIGHT)
     others = (t for t in lifetimes.buffer_of if lifetimes.role(t) is not Role.WEIGHT)
     return sizes.total([*weights, *map(lifetimes.storage.size, others)])

@@ -4,14 +4,15 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import groupby, pairwise
 from typing import Generic, TypeVar
 
-from liverange.analysis.lifetimes import Buffer, Lifetimes
+from liverange.analysis.lifetimes import Lifetimes
+from liverange.analysis.trace import Buffer, Trace
 from liverange.ir.tensors import Role, Tensor, TensorType
 from liverange.report.html.page import Json
 from liverange.report.html.sizes import Sizes
 from liverange.report.text import printable
 
 Key = TypeVar("Key", bound=Hashable)
-Describe = Callable[[Lifetimes, Buffer], tuple[str, str]]
+Describe = Callable[[Trace, Buffer], tuple[str, str]]
 """A buffer's category, and its module if that is not its first tensor's."""
 
 _BY_ROLE = {
@@ -22,6 +23,7 @@ _BY_ROLE = {
     Role.INPUT: "inputs",
     Role.OUTPUT: "outputs",
     Role.INTERMEDIATE: "intermediates",
+    Role.SCRATCH: "scratch",
 }
 
 
@@ -39,35 +41,29 @@ def differences(numbers: Iterable[int]) -> list[int]:
     return [after - before for before, after in pairwise([0, *numbers])]
 
 
-def by_role(_: Lifetimes, buffer: Buffer) -> tuple[str, str]:
+def by_role(_: Trace, buffer: Buffer) -> tuple[str, str]:
     return _BY_ROLE[buffer.role], ""
 
 
-def spans_json(lifetimes: Lifetimes, sizes: Sizes) -> Json:
-    """All that a timeline needs. Each step's scratch follows the buffers as one more."""
-    spans = [(buffer.first, buffer.last, buffer.size) for buffer in lifetimes.buffers]
-    spans += [(step, step, size) for step, size in lifetimes.scratch.items()]
+def spans_json(trace: Trace, sizes: Sizes) -> Json:
+    """All that a timeline needs."""
     return {
-        "first": differences(first for first, _, _ in spans),
-        "length": [last - first for first, last, _ in spans],
-        "size": [sizes.of(size) for _, _, size in spans],
+        "first": differences(buffer.first for buffer in trace.buffers),
+        "length": [buffer.last - buffer.first for buffer in trace.buffers],
+        "size": [sizes.of(buffer.size) for buffer in trace.buffers],
     }
 
 
-def run_json(
-    lifetimes: Lifetimes, sizes: Sizes, describe: Describe = by_role, scratch: str = "scratch"
-) -> Json:
-    """`scratch` is the category of the kernels' scratch."""
-    modules, categories = Pool[str](), Pool[str]()
-    module_of = _module_finder(lifetimes)
-    described = [(buffer, *describe(lifetimes, buffer)) for buffer in lifetimes.buffers]
+def run_json(lifetimes: Lifetimes, sizes: Sizes, describe: Describe = by_role) -> Json:
+    lifetimes, modules, categories = lifetimes.unabridged, Pool[str](), Pool[str]()
+    trace, module_of = lifetimes.trace, _module_finder(lifetimes)
+    described = [(buffer, *describe(trace, buffer)) for buffer in trace.buffers]
     places = [(kind, module or module_of(buffer.tensors[:1])) for buffer, kind, module in described]
-    places += [(scratch, lifetimes.steps[step].scope) for step in lifetimes.scratch]
     buffers = {
-        **spans_json(lifetimes, sizes),
+        **spans_json(trace, sizes),
         "category": [categories(kind) for kind, _ in places],
         "module": differences(modules(module) for _, module in places),
-        "resident": [index for index, b in enumerate(lifetimes.buffers) if b.resident],
+        "resident": [index for index, b in enumerate(lifetimes.trace.buffers) if b.resident],
         "names": _names_without_rows(lifetimes),
     }
     buffers["resident"] = differences(buffers["resident"])
@@ -98,14 +94,8 @@ def _module_finder(lifetimes: Lifetimes) -> Callable[[Sequence[Tensor]], str]:
 def _names_without_rows(lifetimes: Lifetimes) -> dict[int, str]:
     """For buffers whose tensors are not in the table: the weights of bodies, and scratch."""
     listed = set(lifetimes.buffer_of.values())
-    names = {
-        index: buffer.name if buffer.tensors else "a body's constant"
-        for index, buffer in enumerate(lifetimes.buffers)
-        if buffer not in listed
-    }
-    for index, step in enumerate(lifetimes.scratch, len(lifetimes.buffers)):
-        names[index] = f"scratch of {lifetimes.steps[step].name}"
-    return {index: printable(name) for index, name in names.items()}
+    buffers = enumerate(lifetimes.trace.buffers)
+    return {index: printable(buffer.name) for index, buffer in buffers if buffer not in listed}
 
 
 def _steps_json(lifetimes: Lifetimes) -> Json:
@@ -123,7 +113,7 @@ def _steps_json(lifetimes: Lifetimes) -> Json:
 def _tensors_json(lifetimes: Lifetimes, sizes: Sizes, module: Callable[[Tensor], int]) -> Json:
     tensors = list(lifetimes.buffer_of)
     types, roles = Pool[TensorType](), Pool[str]()
-    position = {buffer: index for index, buffer in enumerate(lifetimes.buffers)}
+    position = {buffer: index for index, buffer in enumerate(lifetimes.trace.buffers)}
     spans = list(map(lifetimes.span, tensors))
     return {
         "name": [printable(tensor.name) for tensor in tensors],

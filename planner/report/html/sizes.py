@@ -13,11 +13,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
 
 from liverange.analysis.binding import Binding
+from liverange.analysis.start_values import bound_at, ties_of
 from liverange.ir.dims import Dim, Expr, minimum, symbol, symbols_of
 from liverange.ir.polynomial import Atom, from_atom
 from liverange.report import text
 from liverange.report.html.page import Json
-from liverange.report.html.start import bound_at, ties_of
 
 _NEEDS_NUMBERS = "Some of this model's shapes follow only from numbers, so the page has no sliders."
 _FALLS = (

@@ -1,40 +1,42 @@
 """The page of `train`. It holds every stage, so it knows which is fullest at any values."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import partial
 
-from liverange.analysis.lifetimes import Buffer, Lifetimes
+from liverange.analysis.saved import Saved, category, module_of
+from liverange.analysis.trace import Buffer, Trace
 from liverange.report import text
 from liverange.report.html import plan as common
 from liverange.report.html.page import Bytes, Code, Json, Page, Section, Table, fit_mark
 from liverange.report.html.runs import run_json
 from liverange.report.html.sizes import Sizes
-from liverange.report.html.start import dims_at, start_values
-from liverange.report.html.transformer import lasting_notes, limit_context, usual_sizes
-from liverange.report.training import ranges_text, settings_text
-from liverange.scenarios.training_alternatives import Alternative
-from liverange.scenarios.training_plan import StagePlan, StageUsage, TrainingPlan, category
-from liverange.transforms.saved import Saved, module_of
+from liverange.report.html.transformer import lasting_notes, limit_context
+from liverange.report.training import ranges_text
+from liverange.results.plan import with_numbers
+from liverange.results.training import Alternative, StagePlan, StageUsage, TrainingPlan
 
 
 def training_page(asked: TrainingPlan) -> Page:
-    run, open_binding = asked._run, asked._usage.binding
-    start = start_values(open_binding, usual_sizes(run.model) | common.swept(asked))
-    plan = run.plan_at(dims_at(open_binding, start)) if start else asked
-    sizes = Sizes([stage.usage.binding for stage in plan._stages], start)
-    limit_context(sizes, run.model)
-    stages = [_stage_json(*pair, sizes) for pair in zip(plan._stages, plan.stages)]
-    trained = f", {plan.trained_parameters:,} trained" if run.setup.lora else ""
+    plan, start = with_numbers(asked)
+    sizes = Sizes([stage.usage.binding for stage in plan.basis.stages], start)
+    limit_context(sizes, plan)
+    stages = [_stage_json(*pair, sizes) for pair in zip(plan.basis.stages, plan.stages)]
+    trained = (
+        f", {plan.trained_parameters:,} trained"
+        if plan.trained_parameters != plan.parameters
+        else ""
+    )
     choice = (
         f"What to recompute was chosen at {text.dims_text(sizes.free)}, and is kept here. "
         "--recompute auto would choose again at these values."
     )
-    kept = [choice] if run.setup.recompute == "auto" else []
+    kept = [choice] if plan.settings["recompute"] == "auto" else []
     return Page(
         "train",
-        plan.graph.name,
+        plan.basis.name,
         f"{plan.parameters:,} parameters{trained}",
-        assumptions=common.assumptions(plan, settings_text(plan)),
-        notes=lasting_notes(plan, sizes, run.model),
+        assumptions=common.assumptions(plan, plan.basis.described),
+        notes=lasting_notes(plan, sizes),
         sections=[
             *_alternatives("With one change", plan.suggestions, sizes),
             *([Section("Pipeline stages", view="stages")] if len(stages) > 1 else []),
@@ -49,18 +51,18 @@ def training_page(asked: TrainingPlan) -> Page:
     )
 
 
-def _describe(lifetimes: Lifetimes, buffer: Buffer) -> tuple[str, str]:
-    kind = category(lifetimes, buffer)
-    return kind, module_of(lifetimes, buffer) if kind == "activations" else ""
+def _describe(shared: Collection[str], trace: Trace, buffer: Buffer) -> tuple[str, str]:
+    kind = category(trace, buffer)
+    return kind, module_of(trace, buffer, shared) if kind == "activations" else ""
 
 
 def _stage_json(stage: StageUsage, facts: StagePlan, sizes: Sizes) -> Json:
     lifetimes = stage.usage.lifetimes
-    gradients = sizes.total(map(lifetimes.storage.size, stage.step.gradients))
+    gradients = sizes.total(stage.gradient_sizes)
     later = "at the peak, some may not exist yet"
     saved = "activations alive when the forward pass ends"
     layers = f"layer{'s' * (len(facts.layers) > 1)} {ranges_text(facts.layers)}"
-    return run_json(lifetimes, sizes, _describe, "temporaries") | {
+    return run_json(lifetimes, sizes, partial(_describe, stage.step.shared)) | {
         "about": f"{layers}, {facts.in_flight:,} in flight",
         "saved": [_saved_json(moment, sizes) for moment in stage.saved_moments],
         "figures": [

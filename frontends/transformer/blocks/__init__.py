@@ -1,0 +1,1 @@
+"""What layers are made of. A block owns its nodes, its cache, and how it may be split."""

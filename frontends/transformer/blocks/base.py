@@ -1,0 +1,77 @@
+"""A block, and a layer of blocks with the norms and residual sums between them.
+
+Llama's layer is `Layer(Attention(...), Dense(...))`. Mixtral's has `Experts` in the second place.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from liverange.frontends.transformer.net import Net
+from liverange.ir.tensors import Tensor
+
+
+class Block(ABC):
+    """A frozen dataclass of plain numbers. Equal blocks must emit equal nodes."""
+
+    name: ClassVar[str]
+    """Of its module within the layer."""
+
+    @abstractmethod
+    def forward(self, net: Net, x: Tensor) -> Tensor:
+        """Emit one rank's nodes, from `net.enter(x)` to a result that has left the block."""
+
+    @abstractmethod
+    def splits_over(self, ranks: int) -> bool:
+        """Whether tensor parallelism can divide it so."""
+
+    @abstractmethod
+    def what_splits(self) -> str:
+        """What the ranks must divide, in words: "32 heads"."""
+
+    def prepare(self, net: Net) -> None:  # noqa: B027
+        """Before the first layer, `net.share` what all its like read."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    mixer: Block
+    feed_forward: Block | None
+    norms: Literal["pre", "post", "sandwich", "parallel"] = "pre"
+    """Where they stand. In a `parallel` layer both blocks read the layer's input."""
+    dropout: float = 0.0
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return (self.mixer, self.feed_forward) if self.feed_forward else (self.mixer,)
+
+    def forward(self, net: Net, x: Tensor) -> Tensor:
+        mixed = self._branch(net, self.mixer, x)
+        if self.norms == "parallel" and self.feed_forward:
+            fed = self._branch(net, self.feed_forward, x)
+            result = net.apply("Add", net.apply("Add", fed, mixed), x)
+        else:
+            result = self._joined(net, self.mixer, x, mixed)
+            if block := self.feed_forward:
+                result = self._joined(net, block, result, self._branch(net, block, result))
+        # GPT-2's layer has a variable for each result, where Llama's reuses one.
+        names_each = net.model.norm == "layer" and self.norms != "post"
+        net.variables(x, mixed if names_each else None, *net.until_layer_ends)
+        net.until_layer_ends.clear()
+        return result
+
+    def _branch(self, net: Net, block: Block, x: Tensor) -> Tensor:
+        normed = x if self.norms == "post" else net.norm(f"norm.{block.name}", x)
+        with net.inside(block.name):
+            y = block.forward(net, normed)
+            net.variables(normed)
+            y = net.dropout(y, self.dropout)
+        return net.norm(f"norm.after_{block.name}", y) if self.norms == "sandwich" else y
+
+    def _joined(self, net: Net, block: Block, residual: Tensor, y: Tensor) -> Tensor:
+        total = net.apply("Add", residual, y)
+        if self.norms != "post":
+            return total
+        normed = net.norm(f"norm.{block.name}", total)
+        net.variables(residual, y)
+        return normed

@@ -1,0 +1,124 @@
+"""The middle of every attention: from queries, keys and values to their mixture."""
+
+from dataclasses import dataclass
+
+from liverange.frontends.transformer.blocks.cache import visible_tokens
+from liverange.frontends.transformer.net import Net
+from liverange.frontends.transformer.stacks.base import Rotary
+from liverange.ir import dtypes
+from liverange.ir.ops.einsum import Einsum
+from liverange.ir.ops.kernels.experts import TopKScores
+from liverange.ir.ops.kernels.fused import FlashAttention, ScaledSoftmax
+from liverange.ir.ops.layout import Copy, Expand
+from liverange.ir.ops.slicing import Concat, Slice
+from liverange.ir.tensors import Role, Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scores:
+    """Tensors are batch by tokens by heads by width."""
+
+    head_dim: int
+    rotary: Rotary | None = None
+    window: int | None = None
+    softmax_fp32: bool = True
+    caps_scores: bool = False
+    dropout: float = 0.0
+
+    def prepare(self, net: Net) -> None:
+        if rotary := self.rotary:
+            tables, context = net.kernels.rotary_tables, net.model.context
+            net.share(rotary, lambda: tables(rotary, net.tokens, context))
+        if net.model.causal and not (net.recipe.flash or net.kernels.fuses_softmax):
+            shape = (net.rows, 1, net.tokens, visible_tokens(net, self.window))
+            net.share(
+                ("mask", self.window),
+                lambda: (net.filled("causal", net.recipe.stored, *shape, window=self.window),),
+            )
+
+    def rotated(self, net: Net, x: Tensor) -> Tensor:
+        return net.kernels.rotated(self.rotary, x, net.shared[self.rotary]) if self.rotary else x
+
+    def mix(self, net: Net, q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> Tensor:
+        if not net.recipe.flash:
+            with net.inside("scores"):
+                net.cheap.add(net.scope)
+                return self._eager(net, q, k, v, *sinks)
+        with net.inside("flash"):
+            op = FlashAttention(causal=net.model.causal, window=self.window)
+            mixed = net.apply(op, *(net.cast(x, net.recipe.compute) for x in (q, k, v, *sinks)))
+            # The result is laid out as the query is, and the next product wants whole tokens.
+            return net.apply(Copy(), mixed) if self._is_head_by_head(net) else mixed
+
+    def _is_head_by_head(self, net: Net) -> bool:
+        """Whether rotation leaves each head of the query and the key contiguous."""
+        is_rebuilt = self.rotary is not None and self.rotary.layout != "whole"
+        return is_rebuilt and net.kernels.needs_contiguous_heads
+
+    def _eager(self, net: Net, q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> Tensor:
+        is_ready = self._is_head_by_head(net)
+        keys, are_keys_ready = _for_each_head(net, k, q, is_ready)
+        values, are_values_ready = _for_each_head(net, v, q, False)
+        operands = _batched(net, q, is_ready), _batched(net, keys, are_keys_ready)
+        scores = net.apply(Einsum(equation="bshd,bthd->bhst"), *operands)
+        weights = net.dropout(self._probabilities(net, scores, *sinks), self.dropout)
+        operands = net.cast(weights, net.recipe.compute), _batched(net, values, are_values_ready)
+        mixed = net.apply(Einsum(equation="bhst,bthd->bshd"), *operands)
+        if net.kernels.needs_contiguous_heads:
+            mixed = net.apply(Copy(), mixed)
+        net.variables(keys, values)
+        net.until_layer_ends.append(weights)  # Eager code hands them back with the result.
+        return mixed
+
+    def _probabilities(self, net: Net, scores: Tensor, *sinks: Tensor) -> Tensor:
+        recipe, causal, factor = net.recipe, net.model.causal, self.head_dim**-0.5
+        if net.kernels.fuses_softmax and not (sinks or self.caps_scores):
+            return net.apply(
+                ScaledSoftmax(factor=factor, causal=causal, window=self.window), scores
+            )
+        scores = net.scale(scores, factor)
+        if self.caps_scores:
+            scores = net.capped(scores)
+        if causal:
+            (mask,) = net.shared.get(("mask", self.window)) or (
+                net.filled("causal", scores.dtype, *scores.shape[2:], window=self.window),
+            )
+            scores = net.apply("Add", scores, mask)
+        if sinks:
+            return _with_sinks(net, scores, *sinks)
+        is_wide = self.softmax_fp32 or recipe.autocasts
+        weights = net.apply("Softmax", net.cast(scores, dtypes.FLOAT32) if is_wide else scores)
+        weights = net.cast(weights, recipe.stored if self.softmax_fp32 else recipe.compute)
+        net.variables(scores)
+        return weights
+
+
+def _batched(net: Net, x: Tensor, is_contiguous: bool) -> Tensor:
+    """An operand of a batched product, which copies it unless each of its heads is contiguous."""
+    narrow = net.cast(x, net.recipe.compute)
+    is_ready = is_contiguous or narrow is not x or x.role is Role.KV_CACHE
+    return net.apply(Copy(), x) if net.kernels.needs_contiguous_heads and not is_ready else narrow
+
+
+def _for_each_head(net: Net, x: Tensor, q: Tensor, is_contiguous: bool) -> tuple[Tensor, bool]:
+    """Keys or values for as many heads as the query has, and whether each head is contiguous."""
+    rows, tokens, heads, width = x.shape
+    if heads == q.shape[2]:
+        return x, is_contiguous
+    if heads == 1 and net.kernels.needs_contiguous_heads:  # One head is repeated by a stride of 0.
+        return net.apply(Expand(shape=(rows, tokens, q.shape[2], width)), x), False
+    groups = (rows, tokens, heads, q.shape[2] // heads, width)
+    spread = net.apply(Expand(shape=groups), net.reshape(x, rows, tokens, heads, 1, width))
+    return net.reshape(net.apply(Copy(), spread), rows, tokens, q.shape[2], width), True
+
+
+def _with_sinks(net: Net, scores: Tensor, sinks: Tensor) -> Tensor:
+    """One more column takes a share of each row's probability, and is dropped."""
+    per_head = net.reshape(net.cast(sinks, scores.dtype), 1, scores.shape[1], 1, 1)
+    column = net.apply(Expand(shape=(*scores.shape[:3], 1)), per_head)
+    joined = net.apply(Concat(axis=3), scores, column)
+    shifted = net.apply("Sub", joined, net.apply(TopKScores(count=1), joined))
+    cut = Slice(starts=(0,), ends=(-1,), axes=(3,))
+    weights = net.apply(cut, net.apply("Softmax", shifted))
+    net.variables(scores, shifted)
+    return weights

@@ -1,0 +1,134 @@
+"""The registry of families, and what most of them share."""
+
+import pkgutil
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from liverange.frontends.transformer import families
+from liverange.frontends.transformer.architecture import Architecture
+from liverange.frontends.transformer.blocks.attention import Attention
+from liverange.frontends.transformer.blocks.base import Layer
+from liverange.frontends.transformer.blocks.experts import Experts
+from liverange.frontends.transformer.blocks.feed_forward import Dense
+from liverange.frontends.transformer.keys import Keys
+from liverange.frontends.transformer.stacks.base import Rotary
+from liverange.ir.errors import LimitError, UsageError
+
+MAX_LAYERS = 2_000
+ACTIVATIONS = ("silu", "swish", "relu", "gelu", "gelu_fast", "gelu_new", "gelu_pytorch_tanh")
+
+Family = Callable[[Keys], Architecture]
+_FAMILIES: dict[str, Family] = {}
+
+
+def family(*model_types: str) -> Callable[[Family], Family]:
+    def register(reader: Family) -> Family:
+        _FAMILIES.update(dict.fromkeys(model_types, reader))
+        return reader
+
+    return register
+
+
+@cache
+def known_families() -> dict[str, Family]:
+    for module in pkgutil.iter_modules(families.__path__, f"{families.__name__}."):
+        import_module(module.name)
+    return _FAMILIES
+
+
+def layer_count(keys: Keys, *aliases: str) -> int:
+    layers = keys.size(*aliases, "num_hidden_layers")
+    if layers > MAX_LAYERS:
+        raise LimitError(f"{keys.source} has {layers:,} layers. The limit is {MAX_LAYERS:,}.")
+    return layers
+
+
+def activation(keys: Keys, name: str, default: str) -> str:
+    value = str(keys.raw(name) or default).strip().lower()
+    if value not in ACTIVATIONS:
+        raise keys.wrong(name, value, f"one of {', '.join(ACTIVATIONS)}")
+    return value
+
+
+def even_heads(keys: Keys, hidden: int, heads: int) -> int:
+    if hidden % heads:
+        raise UsageError(f"in {keys.source}, {heads} heads do not divide the width of {hidden}.")
+    return hidden // heads
+
+
+def decoder(keys: Keys, context: int, **defaults: Any) -> Architecture:
+    """What the families descended from Llama share. `defaults` are the family's own."""
+
+    def size(name: str, otherwise: Callable[[], int]) -> int:
+        if name in defaults and name not in keys.values:
+            return keys.family_size(name, default=defaults[name])
+        return keys.optional_size(name) or otherwise()
+
+    hidden = keys.size("hidden_size")
+    heads = size("num_attention_heads", lambda: keys.size("num_attention_heads"))
+    head_dim = size("head_dim", lambda: even_heads(keys, hidden, heads))
+    kv_heads = size("num_key_value_heads", lambda: heads)
+    if heads % kv_heads:
+        raise UsageError(f"in {keys.source}, {kv_heads} KV heads do not divide {heads} heads.")
+    count = layer_count(keys)
+    attention = Attention(
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        rotary=Rotary(head_dim),
+        dropout=keys.fraction("attention_dropout", 0),
+    )
+    kind = activation(keys, *defaults.get("activation", ("hidden_act", "silu")))
+    return Architecture(
+        family=str(keys.raw("model_type")),
+        layers=(Layer(attention, Dense(keys.size("intermediate_size"), kind)),) * count,
+        hidden=hidden,
+        vocab=size("vocab_size", lambda: keys.size("vocab_size")),
+        context=keys.size("max_position_embeddings", default=context),
+        tied=keys.flag("tie_word_embeddings", defaults.get("tied", False)),
+    )
+
+
+def biased(model: Architecture, keys: Keys, default: bool = False) -> Architecture:
+    bias = keys.flag("attention_bias", default)
+    return model.with_mixers(qkv_bias=bias, output_bias=bias)
+
+
+def windowed(
+    model: Architecture, keys: Keys, window: int | None, slides: Callable[[int], bool]
+) -> Architecture:
+    """`slides` tells the layers that have the window, unless the config lists them."""
+    kinds, count = keys.items("layer_types"), len(model.layers)
+    if kinds is None:
+        return model.with_mixers(slides, window=window or None)
+    if len(kinds) < count or not {*map(str, kinds)} <= {"sliding_attention", "full_attention"}:
+        expected = f"sliding_attention or full_attention for each of {count} layers"
+        raise keys.wrong("layer_types", kinds, expected)
+    return model.with_mixers(lambda i: kinds[i] == "sliding_attention", window=window or None)
+
+
+def partly_rotary(model: Architecture, keys: Keys, name: str, default: float) -> Architecture:
+    nested = keys.raw("rope_parameters")
+    share = nested.get("partial_rotary_factor", default) if isinstance(nested, dict) else default
+    width = int(model.blocks_of(Attention)[0].head_dim * keys.fraction(name, share))
+    return model.with_mixers(rotary=Rotary(max(width // 2 * 2, 2), "joined"))
+
+
+def routed(
+    model: Architecture, block: Experts, where: Callable[[int], bool] | None = None
+) -> Architecture:
+    return replace(model.with_layers(where, feed_forward=block), expert_count=block.count)
+
+
+def experts(
+    model: Architecture, keys: Keys, count: int, per_token: int, width: int = 0, **rest: Any
+) -> Experts:
+    """With the activation of the model's dense blocks, and by default their width."""
+    per_token = keys.family_size("num_experts_per_tok", default=per_token)
+    if per_token > count:
+        raise UsageError(f"in {keys.source}, a token takes {per_token} of only {count} experts.")
+    dense = model.blocks_of(Dense)[0]
+    return Experts(count, per_token, width or dense.width, dense.activation, **rest)

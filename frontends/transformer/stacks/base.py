@@ -1,0 +1,113 @@
+"""What a block may ask of a kernel stack. The defaults are those of one fused kernel a job.
+
+A block says what is computed, and the stack says with which tensors. For RMSNorm the default is one
+node, which saves its input and a statistic for each row. `Transformers` spells it out in eight
+operators, and so saves an fp32 copy of the input too.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from liverange.frontends.transformer.emitter import Emitter
+from liverange.ir.dims import Dim, minimum, symbol
+from liverange.ir.dtypes import DType
+from liverange.ir.ops.kernels.fused import CrossEntropy, FusedNorm, Rotate
+from liverange.ir.ops.slicing import Slice
+from liverange.ir.tensors import Tensor
+
+Norm = Literal["layer", "rms", "rms_fp32", "rms_offset"]
+"""`rms_fp32` scales before it narrows; `rms_offset` too, and by one plus its weight."""
+
+_ONE_KERNEL = {"silu": "Swish", "swish": "Swish", "relu": "Relu"}
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Rotary embedding of the first `width` values of each head."""
+
+    width: int
+    layout: Literal["whole", "joined", "paired"] = "whole"
+    """`joined` concatenates the part that turns and the rest, and `paired` the two turned halves.
+    Either leaves each head's tokens contiguous, where a projection leaves each token's heads."""
+    repeats_angles: bool = True
+    """Whether transformers' tables have each angle twice."""
+    table: Hashable = None
+    """Layers that differ in this have tables of their own."""
+
+
+class Kernels:
+    keeps_variables: ClassVar[bool] = False
+    """Whether Python variables keep tensors past their last reader."""
+    needs_contiguous_heads: ClassVar[bool] = False
+    """Whether attention's products copy an operand that does not lie head by head."""
+    fuses_softmax: ClassVar[bool] = True
+    """Whether one kernel scales, masks and normalises the scores, with no mask in memory."""
+    merges_gate: ClassVar[bool] = False
+    """Whether it loads the gate's and the up projection's weights as one matrix."""
+    gates_in_one_kernel: ClassVar[bool] = False
+    separates_value: ClassVar[bool] = False
+    """Whether it copies the value out of a fused projection, which can then be freed."""
+    follows_autocast: ClassVar[bool] = False
+    """Whether it runs under `torch.autocast`, with its exceptions, and with peft's casts."""
+    sorts_in_workspace: ClassVar[bool] = False
+    """Whether its experts work in one buffer that all layers share."""
+    saves_sorted_rows: ClassVar[bool] = False
+    """Whether experts' results go back by `index_copy_`, which saves its source."""
+    keeps_gradient_buffer: ClassVar[bool] = False
+    """Whether gradients are added into a buffer that is always there, and reduced in it."""
+
+    def __init__(self, net: Emitter) -> None:
+        self.net, self.recipe = net, net.recipe
+
+    def variables(self, *tensors: Tensor | None) -> None:
+        """Python variables in transformers' code keep these tensors until here."""
+        if self.keeps_variables:
+            self.net.hold(*tensors)
+
+    def step_shape(self, is_causal: bool) -> tuple[Dim, Dim]:
+        """The first two sizes of a step's activations."""
+        has_past = self.recipe.cache and is_causal
+        return self.net.batch, symbol("new_tokens") if has_past else self.net.seq
+
+    def visible_tokens(self, new: Dim, window: int | None) -> Dim:
+        """How many cached keys a step's attention is given."""
+        return self.net.seq if window is None else minimum(self.net.seq, window - 1 + new)
+
+    def after_caching(self, name: str, new: Tensor, visible: Dim, window: int) -> None:
+        """What it does besides when a sliding layer stores keys or values."""
+
+    def vocab_multiple(self) -> int:
+        """It pads the vocabulary to a multiple of this."""
+        return 1
+
+    def expands(self, dtype: DType) -> bool:
+        """Whether a product expands a whole quantised matrix, and does not read it packed."""
+        return self.recipe.training
+
+    def norm(self, kind: Norm, x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+        return self.net.apply(FusedNorm(), self.net.cast(x, self.recipe.stored), *weights)
+
+    def activation(self, kind: str, x: Tensor) -> Tensor:
+        return self.net.apply(_ONE_KERNEL.get(kind, "Gelu"), x)
+
+    def rotary_tables(self, rotary: Rotary, tokens: Dim, context: int) -> tuple[Tensor, ...]:
+        shape = (1, tokens, 1, rotary.width)
+        return tuple(self.net.filled(wave, self.recipe.stored, *shape) for wave in ("cos", "sin"))
+
+    def rotated(self, rotary: Rotary, x: Tensor, tables: tuple[Tensor, ...]) -> Tensor:
+        return self.net.apply(Rotate(), x, *tables)
+
+    def last_tokens(self, x: Tensor, tokens: Dim) -> Tensor:
+        return self.net.apply(Slice(starts=(-1,), ends=(tokens,), axes=(1,)), x)
+
+    def answer(self, logits: Tensor) -> Tensor:
+        """What a step of inference returns."""
+        return logits
+
+    def shifted(self, labels: Tensor) -> Tensor:
+        """Each token's label is the next token."""
+        return labels
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor, is_causal: bool) -> Tensor:
+        return self.net.apply(CrossEntropy(sharded=self.recipe.tp > 1), logits, labels)

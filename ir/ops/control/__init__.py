@@ -1,0 +1,1 @@
+"""Operators that run graphs of their own: If, Loop and Scan."""

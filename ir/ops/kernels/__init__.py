@@ -1,0 +1,1 @@
+"""Kernels and collectives of training and serving, which ONNX has no name for."""

@@ -1,0 +1,70 @@
+"""What every frontend gives: a graph, and what its tensors and modules mean.
+
+Transforms know a model only as a `Program`. For a decoder in training, the graph is the forward
+pass, the parameters are its weights, the loss is its one output, and each layer is a block:
+
+    Program(graph, (Parameter(embedding, (512, 64)), ...), loss=graph.outputs[0])
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from liverange.ir.blocks import Blocks
+from liverange.ir.graph import Graph
+from liverange.ir.tensors import Role, Tensor
+
+
+@dataclass(frozen=True)
+class Parameter:
+    tensor: Tensor
+    """This rank's part."""
+    shape: tuple[int, ...]
+    """In the whole model, without padding."""
+    trainable: bool = True
+    is_expert: bool = False
+    is_adapter: bool = False
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    graph: Graph
+    parameters: tuple[Parameter, ...] = ()
+    """In the order of a PyTorch module's, which is the order that an optimizer takes."""
+    loss: Tensor | None = None
+    """Where the backward pass starts. On an early pipeline stage it is the mark of a `Send`."""
+    sources: tuple[Tensor, ...] = ()
+    """Tensors that want a gradient besides the parameters, such as what a stage receives."""
+    leaves: tuple[Tensor, ...] = ()
+    """Those of the sources that autograd keeps until the backward pass ends."""
+    checkpoints: Mapping[str, str] = field(default_factory=dict)
+    """The modules that the model's own code recomputes, each with the name of its region."""
+    cheap: frozenset[str] = frozenset()
+    """The modules that selective recomputation repeats, such as attention's scores."""
+    shared: frozenset[str] = frozenset()
+    """Modules whose results all blocks read, such as rotary tables. They belong to no block."""
+
+    @staticmethod
+    def of(graph: Graph) -> "Program":
+        """For a model that says no more than its graph does: its float weights are parameters."""
+        weights = (t for t in graph.resident if t.role is Role.WEIGHT and t.dtype.kind == "float")
+        shapes = ((t, t.type.known_shape or ()) for t in weights)
+        found = (Parameter(t, tuple(d for d in shape if isinstance(d, int))) for t, shape in shapes)
+        return Program(graph, tuple(found))
+
+    @property
+    def blocks(self) -> Blocks:
+        return self.graph.blocks
+
+    @property
+    def state(self) -> tuple[Tensor, ...]:
+        """What one run leaves for the next, such as a KV cache."""
+        return tuple(tensor for tensor in self.graph.resident if tensor.role is Role.KV_CACHE)
+
+    def count(self, parameter: Parameter) -> int:
+        """Its values in the whole model, with those of the blocks that its own stands for."""
+        return parameter.count * self.blocks.copies(parameter.tensor.scope)

@@ -1,0 +1,319 @@
+"""A `Plan`: the result that users hold. Its attributes carry the names of its JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar, cast
+
+from liverange.analysis.binding import Accuracy, Dims
+from liverange.analysis.caveats import caveats
+from liverange.analysis.peaks import formula_text
+from liverange.analysis.start_values import dims_at, start_values
+from liverange.analysis.usage import Usage
+from liverange.frontends.loading import model_name
+from liverange.ir.dims import Dim, Expr
+from liverange.ir.errors import ShapeError, UsageError
+from liverange.ir.graph import Graph
+from liverange.ir.tensors import Role, Tensor, TensorType
+from liverange.results.base import FORMAT, Result, as_dict
+from liverange.targets.devices import Budget
+from liverange.targets.target import Target
+
+_USUAL_SEQ = 2048
+
+AnyPlan = TypeVar("AnyPlan", bound="Plan")
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    index: int
+    node: str
+    op: str
+    live_bytes: int | None
+    """Inputs, intermediates, outputs and scratch."""
+    resident_bytes: int | None
+    """Everything, weights included."""
+
+
+@dataclass(frozen=True, slots=True)
+class TensorPlan:
+    """One row of the tensor table. A size that is not known is None."""
+
+    name: str
+    role: str
+    dtype: str | None
+    shape: list[int | None] | None
+    max_shape: list[int | None] | None
+    symbolic_shape: list[int | str] | None
+    bytes: int | None
+    first_step: int
+    last_step: int
+    buffer: str
+    """The first tensor in the storage that it lives in."""
+    module: str
+
+
+@dataclass(frozen=True, slots=True)
+class Largest:
+    name: str
+    value: int | None
+    """0 if nothing fits, and None if memory sets this dimension no limit."""
+
+
+class Context(NamedTuple):
+    """The longest sequence that a model is made for."""
+
+    tokens: int
+    is_learned: bool
+    """Whether a table of positions ends there, so that it cannot run at a longer one."""
+
+    def notes(self, dims: Mapping[str, object]) -> list[str]:
+        seq = dims.get("seq")
+        if isinstance(seq, int) and seq > self.tokens:
+            return [f"seq={seq:,} is past the model's own context limit of {self.tokens:,} tokens."]
+        return []
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Basis:
+    """What a plan's figures come from."""
+
+    graph: Graph
+    """As it was asked about, which may be abridged."""
+    usage: Usage
+    budget: Budget | None = None
+    notes: Sequence[str] = ()
+    context: Context | None = None
+    plan_at: Callable[[Dims], Plan] | None = None
+    """The same question at other dimensions."""
+
+    @property
+    def name(self) -> str:
+        return model_name(self.graph)
+
+    @property
+    def target(self) -> Target:
+        return self.usage.lifetimes.storage.target
+
+    @property
+    def is_symbolic(self) -> bool:
+        return set(self.usage.lifetimes.graph.dimensions) >= set(self.graph.dimensions)
+
+    @property
+    def asked(self) -> Usage:
+        """The usage whose dimensions are the user's own."""
+        return self.usage
+
+    @property
+    def resident_bytes(self) -> int | None:
+        return self.usage.bytes_of(b for b in self.usage.trace.buffers if b.resident)
+
+    def step(self, index: int) -> Step:
+        usage, trace = self.usage, self.usage.trace
+        timelines = (usage.activation_timeline, usage.resident_timeline)
+        live, resident = (timeline[index] if timeline else None for timeline in timelines)
+        return Step(index, trace.name_at(index), trace.steps[index].op.name, live, resident)
+
+
+def with_numbers(plan: AnyPlan) -> tuple[AnyPlan, dict[str, int]]:
+    """The plan with a value for every dimension, and the values that had to be chosen."""
+    basis, swept = plan.basis, plan.sweep[-1].dims if plan.sweep else {}
+    usual = {"seq": min(_USUAL_SEQ, basis.context.tokens)} if basis.context else {}
+    usual |= {name: value for name, value in swept.items() if isinstance(value, int)}
+    start = start_values(basis.asked.binding, usual)
+    if not start or basis.plan_at is None:
+        return plan, start
+    try:
+        return cast(AnyPlan, basis.plan_at(dims_at(basis.asked.binding, start))), start
+    except (ShapeError, UsageError):  # A page then opens on the rule that these values break.
+        return plan, start
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Plan(Result):
+    """How much memory one run needs. A figure is None if it needs a dimension with no value."""
+
+    basis: Basis
+    order: str
+    max: Largest | None = None
+    sweep: list[Plan] | None = None
+
+    @property
+    def graph(self) -> Graph:
+        graph = self.basis.graph
+        return graph.unabridged() if graph.unabridged else graph
+
+    @property
+    def format(self) -> int:
+        return FORMAT
+
+    @property
+    def target(self) -> str:
+        return self.basis.target.name
+
+    @property
+    def dims(self) -> dict[str, int | str]:
+        return {name: _shown(size) for name, size in self.basis.usage.binding.values.items()}
+
+    @property
+    def unbound_dims(self) -> list[str]:
+        return list(self.basis.usage.binding.open)
+
+    @property
+    def accuracy(self) -> Accuracy:
+        return self.basis.usage.binding.accuracy
+
+    @cached_property
+    def weight_bytes(self) -> int | None:
+        return self.basis.usage.bytes_with_role(Role.WEIGHT)
+
+    @cached_property
+    def total_bytes(self) -> int | None:
+        """Weights plus every other tensor, nothing reused."""
+        lifetimes = self.basis.usage.lifetimes
+        others = (t for t in lifetimes.buffer_of if lifetimes.role(t) is not Role.WEIGHT)
+        rest = self.basis.usage.bytes_of_tensors(others)
+        return None if rest is None or self.weight_bytes is None else rest + self.weight_bytes
+
+    @property
+    def peak_bytes(self) -> int | None:
+        """Everything resident at the worst step, weights included."""
+        return self.basis.usage.peak
+
+    @property
+    def activation_peak_bytes(self) -> int | None:
+        """The highest sum of live inputs, intermediates, outputs and scratch."""
+        return self.basis.usage.activation_peak
+
+    @property
+    def activation_peak_formula(self) -> str | None:
+        """A Python expression in the graph's dimensions. None if shapes needed numbers."""
+        terms = self.basis.usage.lifetimes.activation_terms
+        return formula_text(term.size for term in terms) if self.basis.is_symbolic else None
+
+    @property
+    def peak_formula(self) -> str | None:
+        terms = self.basis.usage.lifetimes.peak_terms
+        return formula_text(term.size for term in terms) if self.basis.is_symbolic else None
+
+    @property
+    def peak_step(self) -> Step | None:
+        index = self.basis.usage.peak_step
+        return None if index is None or not self.basis.usage.trace.steps else self.basis.step(index)
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        return [self.basis.step(index) for index in range(len(self.basis.usage.trace.steps))]
+
+    @cached_property
+    def tensors(self) -> list[TensorPlan]:
+        sizes: dict[TensorType, tuple[Any, ...]] = {}
+        lifetimes = self.basis.usage.lifetimes.unabridged
+        return [self._tensor(tensor, sizes) for tensor in lifetimes.buffer_of]
+
+    @cached_property
+    def arena_bytes(self) -> int | None:
+        """The height of a quick packing of all that is not resident. `pack` searches for less."""
+        from liverange.arena.problem import Block
+        from liverange.arena.solve import quick_pack
+
+        usage = self.basis.usage
+        if usage.peak is None:
+            return None
+        moving = usage.trace.transients
+        blocks = [Block(b.first, b.last + 1, usage.number(b.size) or 0) for b in moving]
+        return quick_pack(blocks, self.basis.target.align).height
+
+    @property
+    def budget_bytes(self) -> int | None:
+        return self.basis.budget.size if self.basis.budget else None
+
+    @property
+    def fits(self) -> bool | None:
+        """None without a budget, and where what is known of the peak does not settle it."""
+        if self.max and self.max.value == 0:
+            return False
+        least = self.weight_bytes if self.peak_bytes is None else self.peak_bytes
+        if self.basis.budget is None or least is None:
+            return None
+        if least > self.basis.budget.size:
+            return False
+        return None if self.peak_bytes is None or self.accuracy == "lower_bound" else True
+
+    @property
+    def warnings(self) -> list[str]:
+        basis, graph = self.basis, self.basis.usage.lifetimes.graph
+        found = [*graph.warnings, *caveats(basis.usage.binding)]
+        found += [*(basis.context.notes(self.dims) if basis.context else ()), *basis.notes]
+        found += basis.target.runtime.caveats(graph.nodes)
+        if not self.basis.is_symbolic:
+            found.append("some shapes follow only from numbers, so there is no formula.")
+        return found
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON of this plan."""
+        return {
+            "format": self.format,
+            "target": self.target,
+            "order": self.order,
+            "unbound_dims": self.unbound_dims,
+            **self._figures(),
+            "arena_bytes": self.arena_bytes,
+            "activation_peak_formula": self.activation_peak_formula,
+            "peak_formula": self.peak_formula,
+            "warnings": self.warnings,
+            **({"sweep": [row._figures() for row in self.sweep]} if self.sweep else {}),
+            "steps": list(map(as_dict, self.steps)),
+            "tensors": list(map(as_dict, self.tensors)),
+        }
+
+    def _figures(self) -> dict[str, Any]:
+        """What a row of a sweep has too."""
+        step = self.peak_step
+        return {
+            "dims": self.dims,
+            "accuracy": self.accuracy,
+            "weight_bytes": self.weight_bytes,
+            "total_bytes": self.total_bytes,
+            "peak_bytes": self.peak_bytes,
+            "activation_peak_bytes": self.activation_peak_bytes,
+            "peak_step": step and {"index": step.index, "node": step.node, "op": step.op},
+            **({"budget_bytes": self.budget_bytes, "fits": self.fits} if self.basis.budget else {}),
+            **({"max": as_dict(self.max)} if self.max else {}),
+        }
+
+    def _tensor(self, tensor: Tensor, known: dict[TensorType, tuple[Any, ...]]) -> TensorPlan:
+        lifetimes = self.basis.usage.lifetimes.unabridged
+        if tensor.type not in known:
+            known[tensor.type] = self._sizes(tensor.type)
+        dtype, shape, max_shape, symbolic, nbytes = known[tensor.type]
+        first, last = lifetimes.span(tensor)
+        role, buffer = lifetimes.role(tensor).value, lifetimes.buffer_of[tensor].name
+        return TensorPlan(
+            tensor.name,
+            role,
+            dtype,
+            shape,
+            max_shape,
+            symbolic,
+            nbytes,
+            first,
+            last,
+            buffer,
+            tensor.scope,
+        )
+
+    def _sizes(self, kind: TensorType) -> tuple[Any, ...]:
+        binding = self.basis.usage.binding
+        dtype = None if kind.dtype.name == "unknown" else kind.dtype.name
+        nbytes = None if kind.nbytes is None else binding.exact(kind.nbytes)
+        if kind.known_shape is None:
+            return dtype, None, None, None, nbytes
+        views = (binding.exact, binding.bound, _shown)
+        return dtype, *([view(size) for size in kind.shape] for view in views), nbytes
+
+
+def _shown(size: Dim) -> int | str:
+    return str(size) if isinstance(size, Expr) else size

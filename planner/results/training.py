@@ -1,0 +1,254 @@
+"""The result of `train`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+from liverange.analysis.lifetimes import Lifetimes
+from liverange.analysis.saved import CATEGORIES, Saved, category, forward_ends, saved_after
+from liverange.analysis.usage import Usage
+from liverange.ir.dims import Dim
+from liverange.ir.tensors import Role
+from liverange.results.base import as_dict
+from liverange.results.plan import Basis, Plan
+from liverange.transforms.recompute import repeated_fraction
+from liverange.transforms.step import TrainingStep
+
+
+@dataclass(frozen=True, slots=True)
+class Alternative:
+    options: str
+    """As on the command line."""
+    peak_bytes: int
+    fits: bool | None
+
+
+@dataclass(frozen=True, slots=True)
+class CurvePoint:
+    recompute_flops_fraction: float
+    peak_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Recomputed:
+    """These layers make the results of these modules again, and keep the rest."""
+
+    layers: list[int]
+    modules: list[str]
+
+
+class Recomputation(Protocol):
+    """What `--recompute auto` chose."""
+
+    def recomputed(self) -> list[Recomputed]: ...
+
+    def curve(self) -> list[CurvePoint]: ...
+
+
+@dataclass(frozen=True, eq=False)
+class StageUsage:
+    index: int
+    layers: list[int]
+    in_flight: int
+    step: TrainingStep
+    usage: Usage
+    auto: Recomputation | None = None
+
+    @cached_property
+    def saved_moments(self) -> list[list[Saved]]:
+        """What is alive when each forward pass ends."""
+        lifetimes = self.usage.lifetimes
+        if list(lifetimes.steps) != lifetimes.storage.nodes:  # Another order mixes the passes.
+            lifetimes = Lifetimes(lifetimes.storage)
+        trace = lifetimes.trace
+        return [saved_after(trace, step, self.step.shared) for step in forward_ends(trace)]
+
+    @cached_property
+    def saved(self) -> list[Saved]:
+        """The same at the moment when it is most."""
+        moments = self.saved_moments
+        return max(moments, key=lambda saved: self.usage.bytes_of(s.buffer for s in saved) or 0)
+
+    @property
+    def saved_bytes(self) -> int | None:
+        return self.usage.bytes_of(saved.buffer for saved in self.saved)
+
+    @property
+    def gradient_sizes(self) -> list[Dim]:
+        blocks, size = self.step.graph.blocks, self.usage.lifetimes.storage.size
+        grads = self.step.gradients.items()
+        return [size(grad) for weight, grad in grads for _ in range(blocks.copies(weight.scope))]
+
+    @property
+    def gradient_bytes(self) -> int | None:
+        return self.usage.total(self.gradient_sizes)
+
+
+@dataclass(frozen=True, slots=True)
+class StagePlan:
+    stage: int
+    layers: list[int]
+    in_flight: int
+    """Micro-batches whose activations it holds, counted once for each chunk that holds them."""
+    parameter_bytes: int | None
+    gradient_bytes: int | None
+    optimizer_bytes: int | None
+    saved_bytes: int | None
+    peak_bytes: int | None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TrainingBasis(Basis):
+    """Its graph and its usage are the fullest stage's."""
+
+    stages: Sequence[StageUsage]
+    fullest: StageUsage
+    settings: Mapping[str, Any]
+    described: str
+    """The settings in a sentence."""
+    parameters: int
+    trained_parameters: int
+    schedules: Callable[[], list[Alternative]]
+    suggestions: Callable[[], list[Alternative]]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TrainingPlan(Plan):
+    """A `Plan` of the fullest device's step."""
+
+    basis: TrainingBasis
+
+    @property
+    def parameters(self) -> int:
+        return self.basis.parameters
+
+    @property
+    def trained_parameters(self) -> int:
+        return self.basis.trained_parameters
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Every option in force."""
+        return dict(self.basis.settings)
+
+    @property
+    def stage(self) -> int:
+        """The pipeline stage that these figures are for."""
+        return self.basis.fullest.index
+
+    @property
+    def parameter_bytes(self) -> int | None:
+        return self.weight_bytes
+
+    @property
+    def gradient_bytes(self) -> int | None:
+        return self.basis.fullest.gradient_bytes
+
+    @property
+    def optimizer_bytes(self) -> int | None:
+        return self.basis.usage.bytes_with_role(Role.OPTIMIZER)
+
+    @property
+    def fits(self) -> bool | None:
+        """At any size, a step ends with parameters, gradients and optimizer state side by side."""
+        fits = super().fits
+        if fits is not None or self.basis.budget is None:
+            return fits
+        parts = ((s.parameter_bytes, s.gradient_bytes, s.optimizer_bytes) for s in self.stages)
+        state = max(sum(size or 0 for size in sizes) for sizes in parts)
+        return False if state > self.basis.budget.size else None
+
+    @property
+    def saved_bytes(self) -> int | None:
+        """Activations alive when the forward pass ends, of all micro-batches in flight."""
+        return self.basis.fullest.saved_bytes
+
+    @cached_property
+    def saved_by_layer(self) -> dict[str, dict[str, int]] | None:
+        """Saved bytes by layer and by its part. What is outside the layers is under `other`."""
+        if self.saved_bytes is None:
+            return None
+        table: dict[str, Counter[str]] = {}
+        for buffer, module in self.basis.fullest.saved:
+            layer = self.basis.graph.blocks.of(module)
+            part = module.removeprefix(layer).lstrip(".").partition(".")[0] or "residual"
+            table.setdefault(layer or "other", Counter())[part] += (
+                self.basis.usage.number(buffer.size) or 0
+            )
+        return {layer: dict(parts) for layer, parts in table.items()}
+
+    @cached_property
+    def at_peak(self) -> dict[str, int] | None:
+        """Bytes by category at the worst step."""
+        usage, step = self.basis.usage, self.basis.usage.peak_step
+        if step is None:
+            return None
+        totals = dict.fromkeys(CATEGORIES, 0)
+        for buffer in usage.trace.alive_at(step):
+            totals[category(usage.trace, buffer)] += usage.number(buffer.size) or 0
+        return totals
+
+    @property
+    def peak_phase(self) -> str | None:
+        """`forward`, `recompute`, `backward` or `optimizer`."""
+        step = self.basis.usage.peak_step
+        return None if step is None else self.basis.usage.trace.steps[step].phase
+
+    @cached_property
+    def recompute_flops_fraction(self) -> float | None:
+        return repeated_fraction(self.basis.graph, self.basis.usage.number)
+
+    @cached_property
+    def recomputed(self) -> list[Recomputed] | None:
+        """What `--recompute auto` chose."""
+        return self.basis.fullest.auto.recomputed() if self.basis.fullest.auto else None
+
+    @cached_property
+    def recompute_curve(self) -> list[CurvePoint] | None:
+        return self.basis.fullest.auto.curve() if self.basis.fullest.auto else None
+
+    @cached_property
+    def stages(self) -> list[StagePlan]:
+        return [
+            StagePlan(
+                found.index,
+                found.layers,
+                found.in_flight,
+                found.usage.bytes_with_role(Role.WEIGHT),
+                found.gradient_bytes,
+                found.usage.bytes_with_role(Role.OPTIMIZER),
+                found.saved_bytes,
+                found.usage.peak,
+            )
+            for found in self.basis.stages
+        ]
+
+    @cached_property
+    def schedules(self) -> list[Alternative]:
+        """The fullest device under each pipeline schedule."""
+        return self.basis.schedules()
+
+    @cached_property
+    def suggestions(self) -> list[Alternative]:
+        """If it does not fit: the single changes that lower the peak, the best first."""
+        return self.basis.suggestions() if self.fits is False else []
+
+    def to_dict(self) -> dict[str, Any]:
+        lists = ("stages", "schedules", "suggestions", "recomputed", "recompute_curve")
+        return {
+            "parameters": self.parameters,
+            "trained_parameters": self.trained_parameters,
+            "settings": self.settings,
+            "saved_by_layer": self.saved_by_layer,
+            **{name: list(map(as_dict, getattr(self, name) or ())) for name in lists},
+            **super().to_dict(),
+        }
+
+    def _figures(self) -> dict[str, Any]:
+        names = ("parameter_bytes", "gradient_bytes", "optimizer_bytes", "saved_bytes", "at_peak")
+        more = (*names, "peak_phase", "stage", "recompute_flops_fraction")
+        return super()._figures() | {name: getattr(self, name) for name in more}

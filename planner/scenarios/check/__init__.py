@@ -1,0 +1,1 @@
+"""`check`: the graph beside closed forms."""

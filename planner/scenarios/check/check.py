@@ -1,0 +1,164 @@
+"""`check`: does the graph agree with closed forms that share no code with it?"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from liverange.analysis.binding import Dims
+from liverange.analysis.usage import Usage
+from liverange.formulas._mirror.saved import saved_activations
+from liverange.formulas._mirror.serving import serving_stages
+from liverange.formulas._mirror.state import training_state
+from liverange.formulas._mirror.terms import Estimate
+from liverange.frontends.transformer.config import Config
+from liverange.ir.errors import UsageError
+from liverange.ir.ops.kernels.fused import Update
+from liverange.ir.progress import report_progress
+from liverange.ir.tensors import Role
+from liverange.results.check import CheckRow, CrossCheck, Difference
+from liverange.results.serving import ServingPlan
+from liverange.results.training import StageUsage, TrainingPlan
+from liverange.scenarios.check import numbers
+from liverange.scenarios.options.declaration import flag
+from liverange.scenarios.options.kinds import Switch
+from liverange.scenarios.serving import serve as serving
+from liverange.scenarios.serving.run import ServingRun
+from liverange.scenarios.training import train as training
+from liverange.scenarios.training.run import TrainingRun
+
+_Figures = Mapping[str, int | None]
+
+
+def check(
+    model: Config,
+    *,
+    serve: bool = False,
+    batch: int | None = None,
+    seq: int | None = None,
+    set: Mapping[str, Any] | None = None,
+    dims: Dims | None = None,
+    budget: int | str | None = None,
+    device: str | None = None,
+    max: str | None = None,
+    **setup: Any,
+) -> CrossCheck:
+    """Set the plan of `train`, or of `serve`, beside closed forms, and name each difference.
+
+    The keywords are those of the two. Every stage of a pipeline is checked. The rows are the
+    first stage's, and then those of the fullest, the last, and any that disagrees.
+    """
+    shared = {"batch": batch, "seq": seq, "set": set, "dims": dims, "max": max}
+    given = _with_closed_forms(setup, Switch().read("--serve", serve))
+    given |= {**shared, "budget": budget, "device": device}
+    options = (serving.ServeOptions if serve else training.TrainOptions).read(model, **given)
+    _expect_numbers(options.sizes(), max)
+    plan: ServingPlan | TrainingPlan
+    if isinstance(options, serving.ServeOptions):
+        plan = serving.answer(options, served := options.run())
+        stages = list(_serving(plan, served))
+    else:
+        plan = training.answer(options, trained := options.run())
+        stages = list(_training(plan, trained))
+    shown = (0, plan.stage, len(stages) - 1)
+    rows = (
+        row
+        for index, stage in enumerate(stages)
+        if index in shown or any(row.unexplained_bytes for row in stage)
+        for row in stage
+    )
+    return CrossCheck(plan, list(rows))
+
+
+def _expect_numbers(sizes: Dims, largest: str | None) -> None:
+    if missing := [name for name in ("batch", "seq") if name not in (*sizes, largest)]:
+        flags = " and ".join(f"--{name} N" for name in missing)
+        raise UsageError(f"the cross-check compares numbers of bytes. Add {flags}.")
+    if stray := sorted(sizes.keys() - {"batch", "seq"}):
+        raise UsageError(f"the closed forms know only batch and seq. Leave out --dim {stray[0]}.")
+
+
+def _with_closed_forms(setup: Mapping[str, Any], serve: bool) -> dict[str, Any]:
+    given = {name: value for name, value in setup.items() if value is not None}
+    trains, serves = training.TrainOptions.declared().keys(), serving.ServeOptions.declared().keys()
+    for name in sorted(given.keys() & (trains - serves if serve else serves - trains)):
+        remedy = "training. Leave out --serve" if serve else "serving. Add --serve"
+        raise UsageError(f"{flag(name)} is an option of {remedy}, or leave it out.")
+    if str(given.get("recompute")).lower() == "auto":
+        raise UsageError(
+            "--recompute auto searches tensor by tensor, so it has no closed form. "
+            "Check none and full, between which it lies."
+        )
+    for name, usual in (("target", "pytorch"), ("align", 1), ("order", "file")):
+        if str(given.get(name, usual)) != str(usual):
+            raise UsageError(
+                f"the closed forms hold for PyTorch's own buffers and order. Leave out --{name}."
+            )
+    if "sweep" in given:
+        raise UsageError("a cross-check is of one size. Leave out --sweep, and check each value.")
+    return given
+
+
+def _sizes(plan: TrainingPlan | ServingPlan) -> tuple[int, int]:
+    batch, seq = plan.dims.get("batch"), plan.dims.get("seq")
+    if not isinstance(batch, int) or not isinstance(seq, int):
+        raise UsageError("the cross-check compares numbers of bytes. Give --batch N and --seq N.")
+    return batch, seq
+
+
+def _training(plan: TrainingPlan, run: TrainingRun) -> Iterable[list[CheckRow]]:
+    model = numbers.design(run.model)
+    setup = numbers.training(run, *_sizes(plan))
+    for index, stage in enumerate(plan.basis.stages):
+        report_progress(f"Checking stage {index + 1} of {setup.pp}")
+        estimates = training_state(model, setup, index) | saved_activations(model, setup, index)
+        yield list(_rows(index, _training_figures(stage), estimates))
+
+
+def _training_figures(stage: StageUsage) -> _Figures:
+    bytes_of, saved = stage.usage.bytes_of, stage.saved
+    block_of = stage.step.graph.blocks.of
+    return {
+        "parameters": stage.usage.bytes_with_role(Role.WEIGHT),
+        "gradients": stage.gradient_bytes,
+        "optimizer": stage.usage.bytes_with_role(Role.OPTIMIZER),
+        "optimizer_step": _step_temporaries(stage.usage),
+        "layer_activations": bytes_of(s.buffer for s in saved if block_of(s.module)),
+        "other_activations": bytes_of(s.buffer for s in saved if not block_of(s.module)),
+    }
+
+
+def _step_temporaries(usage: Usage) -> int:
+    """The most that the optimizer allocates from one update of a weight to the next."""
+    trace, runs = usage.trace, [0]
+    made = (
+        b for b in trace.buffers if not b.resident and trace.steps[b.first].phase == "optimizer"
+    )
+    by_step = {buffer.first: usage.number(buffer.size) or 0 for buffer in made}
+    for step, node in enumerate(trace.steps):
+        runs[-1] += by_step.get(step, 0)
+        if isinstance(node.op, Update):
+            runs.append(0)
+    return max(runs)
+
+
+def _serving(plan: ServingPlan, run: ServingRun) -> Iterable[list[CheckRow]]:
+    model = numbers.design(run.model)
+    stages = serving_stages(model, numbers.serving(run, *_sizes(plan)))
+    for index, (usage, estimates) in enumerate(zip(plan.basis.usages, stages, strict=True)):
+        yield list(_rows(index, _serving_figures(usage), estimates))
+
+
+def _serving_figures(usage: Usage) -> _Figures:
+    return {
+        "weights": usage.bytes_with_role(Role.WEIGHT),
+        "kv_cache": usage.bytes_with_role(Role.KV_CACHE),
+        "prefill_activations": usage.activation_peak,
+    }
+
+
+def _rows(stage: int, figures: _Figures, estimates: Mapping[str, Estimate]) -> Iterator[CheckRow]:
+    for name, size in figures.items():
+        assert size is not None, "batch and seq are a transformer's only open dimensions"
+        terms = sorted(estimates[name].terms.whole().items(), key=lambda term: -abs(term[1]))
+        differences = [Difference(*term) for term in terms]
+        label = f"stage_{stage}.{name}" if stage else name
+        yield CheckRow(label, stage, size, estimates[name].formula, differences)

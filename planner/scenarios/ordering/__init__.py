@@ -1,0 +1,1 @@
+"""`compare`: orders of nodes, and of contractions."""

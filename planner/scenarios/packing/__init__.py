@@ -1,0 +1,1 @@
+"""`pack`: buffers at offsets."""

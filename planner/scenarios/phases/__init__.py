@@ -1,0 +1,1 @@
+"""`phases`: tenants that take turns on one device."""

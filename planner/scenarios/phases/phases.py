@@ -1,0 +1,64 @@
+"""`phases`: whether tenants fit when they take turns on one device."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from liverange.ir.errors import UsageError
+from liverange.ir.files import PathLike
+from liverange.results.phases import PhasePlan
+from liverange.scenarios.phases.file import PhaseFile, parse_bandwidth, read_phase_file
+from liverange.scenarios.phases.memory import Memory
+from liverange.scenarios.phases.step import Step
+from liverange.scenarios.phases.step_log import read_step_log
+from liverange.scenarios.phases.tenants import Planned, plan_tenant
+from liverange.targets.devices import Budget, find_budget
+
+
+def phases(
+    file: PathLike | Mapping[str, Any],
+    *,
+    log: PathLike | None = None,
+    budget: int | str | None = None,
+    device: str | None = None,
+    bandwidth: int | str | None = None,
+) -> PhasePlan:
+    """Device and host memory through one step of an engine and a trainer that share a device.
+
+    `file` is a TOML file of tenants and phases, or a dict of the same form. `log` is a log of real
+    steps, which gives the times. The other keywords take the place of the file's.
+    """
+    if not isinstance(log, str | os.PathLike | None):
+        raise UsageError(f"a {type(log).__name__} is no log. Give the path of its file.")
+    stated = _overridden(read_phase_file(file), find_budget(budget, device), bandwidth)
+    steps = None if log is None else read_step_log(log, [turn.name for turn in stated.turns])
+    plans = {name: plan_tenant(stated, t, stated.budget) for name, t in stated.tenants.items()}
+    memory = Memory(plans, bool(stated.unified))
+    fitted = {name: _within_its_room(stated, memory, found) for name, found in plans.items()}
+    return Step(stated, replace(memory, tenants=fitted), steps).result()
+
+
+def _overridden(file: PhaseFile, budget: Budget | None, bandwidth: int | str | None) -> PhaseFile:
+    if bandwidth is not None:
+        file = replace(file, bandwidth=parse_bandwidth(bandwidth))
+    if budget is not None:  # What the file says of unified memory is about its own device.
+        file = replace(file, budget=budget, unified=None if budget.device else _is_unified(file))
+    return replace(file, unified=_is_unified(file))
+
+
+def _is_unified(file: PhaseFile) -> bool:
+    if file.unified is not None:
+        return file.unified
+    return bool(file.budget and file.budget.device and file.budget.device.unified)
+
+
+def _within_its_room(file: PhaseFile, memory: Memory, found: Planned) -> Planned:
+    """A trainer that recomputes just enough to fit must fit beside what the others hold."""
+    if found.tenant.options.get("recompute") != "auto" or file.budget is None:
+        return found
+    own = [memory.phase(turn).device_bytes for turn in file.turns if turn.run is found.tenant]
+    others = max(own, default=found.peak_bytes) - found.peak_bytes
+    if not others:
+        return found
+    return plan_tenant(file, found.tenant, Budget(max(file.budget.size - others, 0)))

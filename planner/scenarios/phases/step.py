@@ -1,0 +1,137 @@
+"""One step through all the phases: its memory, its times and its notes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from liverange.ir.units import format_size
+from liverange.results.phases import Handoff, LogCounts, Phase, PhaseBasis, PhasePlan, TenantPlan
+from liverange.results.serving import ServingPlan
+from liverange.scenarios.phases.file import Part, PhaseFile
+from liverange.scenarios.phases.memory import Memory
+from liverange.scenarios.phases.step_log import StepLog
+from liverange.scenarios.phases.utilization import UtilizationSearch
+
+
+@dataclass(frozen=True)
+class Step:
+    file: PhaseFile
+    memory: Memory
+    log: StepLog | None
+
+    def result(self) -> PhasePlan:
+        file, memory, log = self.file, self.memory, self.log
+        tenants = {
+            name: TenantPlan(t.tenant.kind, t.plan, {p.name: size for p, size in t.parts.items()})
+            for name, t in memory.tenants.items()
+        }
+        counts = LogCounts(len(log.steps), log.incomplete, log.paused) if log else None
+        source, own = file.places.source, tenants.items()
+        return PhasePlan(
+            basis=PhaseBasis(source, file.budget, file.bandwidth, counts, tenants, self._largest),
+            phases=self.phases,
+            handoffs=self.handoffs,
+            unified=memory.unified,
+            resident_bytes=max(
+                memory.phase(memory.never_leaving(t)).device_bytes for t in file.turns
+            ),
+            host_budget_bytes=None if memory.unified else file.host_budget,
+            step_seconds=self.step_seconds,
+            handoff_seconds=self.handoff_seconds,
+            untimed_seconds=log.untimed_seconds if log else None,
+            warnings=[
+                *(*self._memory_notes(), *self._tenant_notes(), *self._log_notes()),
+                *(f"{name}: {note}" for name, tenant in own for note in tenant.plan.warnings),
+            ],
+        )
+
+    @cached_property
+    def phases(self) -> list[Phase]:
+        log, turns = self.log, enumerate(self.file.turns)
+        return [
+            self.memory.phase(turn, log.seconds(i) if log else turn.seconds) for i, turn in turns
+        ]
+
+    @cached_property
+    def handoffs(self) -> list[Handoff]:
+        turns = self.file.turns
+        link = None if self.log else self.file.bandwidth  # A log's phases include the copying.
+        return [self.memory.handoff(*pair, link) for pair in zip(turns, (*turns[1:], turns[0]))]
+
+    def _largest(self, all_stay: bool) -> dict[str, float | None]:
+        turns = [self.memory.never_leaving(t) if all_stay else t for t in self.file.turns]
+        room = self.file.budget.size if self.file.budget else 0
+        return {name: search.largest(turns, room) for name, search in self._searches.items()}
+
+    @property
+    def _engines(self) -> dict[str, ServingPlan]:
+        plans = ((name, found.plan) for name, found in self.memory.tenants.items())
+        return {name: plan for name, plan in plans if isinstance(plan, ServingPlan)}
+
+    @property
+    def step_seconds(self) -> float | None:
+        if self.log:
+            return self.log.step_seconds
+        running = [phase.seconds for phase in self.phases if phase.run]
+        if None in running or self.handoff_seconds is None:
+            return None
+        return sum(seconds or 0.0 for seconds in running) + self.handoff_seconds
+
+    @property
+    def handoff_seconds(self) -> float | None:
+        idle = {index: phase.seconds for index, phase in enumerate(self.phases) if not phase.run}
+        if self.log:
+            return self.log.seconds(*idle)
+        moves = any(handoff.to_host or handoff.to_device for handoff in self.handoffs)
+        if moves and self.file.bandwidth is None and (not idle or None in idle.values()):
+            return None
+        times = (*idle.values(), *(handoff.seconds for handoff in self.handoffs))
+        return sum(seconds or 0.0 for seconds in times)
+
+    @cached_property
+    def _searches(self) -> dict[str, UtilizationSearch]:
+        file = self.file
+        return {
+            name: UtilizationSearch(file, self.memory, file.tenants[name], plan.overhead_bytes)
+            for name, plan in self._engines.items()
+            if file.budget and plan.kv_bytes_per_token
+        }
+
+    def _memory_notes(self) -> Iterator[str]:
+        budget = self.file.budget
+        overhead = sum(plan.overhead_bytes for plan in self._engines.values())
+        if budget and 0 <= budget.size - max(p.device_bytes for p in self.phases) < overhead:
+            yield (
+                f"the room to spare is less than the {format_size(overhead)} that engines take "
+                "outside their tensors."
+            )
+        if budget and budget.device and budget.device.unified and not self.memory.unified:
+            yield f"{budget.device.name} has one memory for host and device. Set unified = true."
+        if self.memory.unified and self.file.host_budget is not None:
+            yield "host_budget is not used, since host and device are one memory."
+
+    def _tenant_notes(self) -> Iterator[str]:
+        turns = self.file.turns
+        for name, found in self.memory.tenants.items():
+            gradients, settings = Part(name, "gradients"), found.plan.settings
+            if all(turn.run is not found.tenant for turn in turns):
+                yield f"no phase runs {name}."
+            for earlier, turn in zip((turns[-1], *turns), turns):
+                if (
+                    turn.run is found.tenant
+                    and earlier.run is not turn.run
+                    and (gradients in earlier.hold and settings["microbatches"] == 1)
+                ):
+                    yield (
+                        f"{turn.name} is planned to drop {gradients} before it starts. To add to "
+                        "them, set microbatches = 2."
+                    )
+            if settings["pp"] > 1:
+                yield f"{name} is taken at its fullest stage. Another may hold or move more."
+
+    def _log_notes(self) -> Iterator[str]:
+        if self.log and self.log.other_timers:
+            listed = ", ".join(self.log.other_timers[:5])
+            yield f"the log has timers that name no phase, and are left out: {listed}."
+        if self.log and self.log.untimed_seconds < -0.01 * self.log.step_seconds:
+            yield "the phases add up to more than the step, so some of their timers overlap."

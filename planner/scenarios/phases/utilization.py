@@ -1,0 +1,39 @@
+"""The largest share of the device that an engine can take with every phase still fitting."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from liverange.scenarios.phases.file import Part, PhaseFile, Tenant, Turn
+from liverange.scenarios.phases.memory import Memory
+from liverange.scenarios.phases.tenants import Planned, plan_tenant
+
+
+class UtilizationSearch:
+    """Plans one engine at whole percentages, with the other tenants as they are."""
+
+    def __init__(self, file: PhaseFile, memory: Memory, engine: Tenant, overhead: int) -> None:
+        self._file, self._memory, self._engine, self._overhead = file, memory, engine, overhead
+        self._plans: dict[int, Planned] = {}
+
+    def largest(self, turns: Sequence[Turn], room: int) -> float | None:
+        """None if no pool that fits has room for the engine's own batch."""
+        cache = Part(self._engine.name, "kv_cache")
+        pooled = [turn.run is self._engine or cache in turn.hold for turn in turns]
+        percent = 100
+        while percent > 0 and (found := self._at(percent)).plan.fits:
+            memory = replace(self._memory, tenants={**self._memory.tenants, cache.tenant: found})
+            over = [memory.phase(turn).device_bytes - room for turn in turns]
+            if any(size > 0 and not has_pool for size, has_pool in zip(over, pooled)):
+                return None
+            # A utilization covers the engine's memory outside tensors, so that needs room too.
+            excess = max((size + self._overhead for size, p in zip(over, pooled) if p), default=0)
+            if excess <= 0:
+                return percent / 100
+            percent -= max(100 * excess // room - 1, 1)  # Short of the mark: pages round down.
+        return None
+
+    def _at(self, percent: int) -> Planned:
+        if percent not in self._plans:
+            file, share = self._file, percent / 100
+            self._plans[percent] = plan_tenant(file, self._engine, file.budget, utilization=share)
+        return self._plans[percent]

@@ -1,0 +1,128 @@
+"""`plan`, and the sweeps and searches over dimensions that every kind of plan offers."""
+
+import itertools
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from liverange.analysis.analyzer import DEFAULT_TIME_LIMIT, Analyzer
+from liverange.analysis.binding import Dims, expect_dims
+from liverange.analysis.fit import blocking_rule, largest_fitting
+from liverange.analysis.orders import SIZED_ORDERS, Order
+from liverange.frontends.loading import Inputs, Model, Overrides, load
+from liverange.ir.errors import LimitError, ShapeError, UsageError
+from liverange.ir.progress import report_progress
+from liverange.results.plan import AnyPlan, Basis, Largest, Plan
+from liverange.scenarios.options.shared import Sweep
+from liverange.targets.devices import Budget, find_budget
+from liverange.targets.known import find_target
+from liverange.targets.target import Target
+
+MAX_SWEEP_ROWS = 10_000
+
+
+def plan(
+    model: Model,
+    dims: Dims | None = None,
+    *,
+    inputs: Inputs | None = None,
+    set: Overrides | None = None,
+    target: Target | str | None = None,
+    align: int | None = None,
+    order: Order | None = None,
+    time_limit: float = DEFAULT_TIME_LIMIT,
+    budget: int | str | None = None,
+    device: str | None = None,
+    max: str | None = None,
+    sweep: Sweep | None = None,
+) -> Plan:
+    """How much memory one run of a model needs.
+
+    `dims` binds dimensions to numbers or to others. `order` is an order's name or a list of node
+    names. With a `budget` or a `device`, `max` names a dimension to make as large as fits.
+    `sweep` maps dimensions to values, and gives a row for each combination.
+    """
+    question = Question(dims or {}, find_budget(budget, device), max, sweep)
+    graph = load(model, inputs=inputs, set=set)
+    analyzer = Analyzer(graph, find_target(target or graph.target, align), order, time_limit)
+    return question.answer([analyzer], partial(_plan_at, analyzer, question.budget))
+
+
+def _plan_at(analyzer: Analyzer, budget: Budget | None, dims: Dims) -> Plan:
+    again = partial(_plan_at, analyzer, budget)
+    basis = Basis(graph=analyzer.graph, usage=analyzer.usage(dims), budget=budget, plan_at=again)
+    return Plan(basis, order_name(analyzer))
+
+
+def order_name(analyzer: Analyzer) -> str:
+    return analyzer.order if isinstance(analyzer.order, str) else "given"
+
+
+def _is_sweep(given: object) -> bool:
+    return isinstance(given, Mapping) and all(
+        isinstance(values, Collection) and not isinstance(values, str | bytes)
+        for values in given.values()
+    )
+
+
+@dataclass(frozen=True)
+class Question:
+    """What a user asks about the dimensions."""
+
+    dims: Dims
+    budget: Budget | None = None
+    max: str | None = None
+    sweep: Sweep | None = None
+
+    def __post_init__(self) -> None:
+        expect_dims(self.dims)
+        if not isinstance(self.max, str | None):
+            raise UsageError(f'max cannot be {self.max!r}. Name one dimension, as in max="batch".')
+        if self.sweep is not None and not _is_sweep(self.sweep):
+            raise UsageError('a sweep needs a list for each name, as in sweep={"batch": [1, 2]}.')
+        if self.max is not None and self.budget is None:
+            raise UsageError("--max needs something to fit in. Add --budget SIZE or --device NAME.")
+        if self.max in (self.sweep or {}):
+            raise UsageError(f"{self.max!r} is both swept and searched. Sweep another dimension.")
+        if math.prod(map(len, (self.sweep or {}).values())) > MAX_SWEEP_ROWS:
+            raise LimitError(f"a sweep may have up to {MAX_SWEEP_ROWS:,} rows. Give fewer values.")
+
+    def answer(self, analyzers: Sequence[Analyzer], plan_at: Callable[[Dims], AnyPlan]) -> AnyPlan:
+        """The plan, with its sweep and its largest value. All the analyzers' graphs must fit."""
+        if not self.sweep:
+            return self._row(analyzers, plan_at, self.dims)
+        rows: list[Plan] = []
+        for values in itertools.product(*self.sweep.values()):
+            report_progress(f"Sweeping: row {len(rows) + 1}")
+            rows.append(
+                self._row(analyzers, plan_at, {**self.dims, **dict(zip(self.sweep, values))})
+            )
+        if not rows:
+            raise UsageError("the sweep has no values. Write it as --sweep batch=1,2,4.")
+        sized = analyzers[0].order in SIZED_ORDERS  # Those orders need every dimension.
+        borrows = sized and analyzers[0].binding(self.dims).open
+        return replace(plan_at(rows[-1].dims if borrows else self.dims), sweep=rows)
+
+    def _row(
+        self, analyzers: Sequence[Analyzer], plan_at: Callable[[Dims], AnyPlan], dims: Dims
+    ) -> AnyPlan:
+        if self.max is None or self.budget is None:
+            return plan_at(dims)
+        report_progress(f"Looking for the largest {self.max}")
+        value = largest_fitting(analyzers, dims, self.max, self.budget.size)
+        try:
+            result = plan_at({self.max: value or 1, **dims})
+        except (ShapeError, UsageError):
+            if value or self.max in dims:
+                raise
+            result = plan_at(dims)  # There is no largest value, and the shapes do not allow 1.
+        result = replace(result, max=Largest(self.max, value))
+        beyond = {**dims, self.max: (value or 0) + 1}
+        if value and (rule := blocking_rule(analyzers, beyond, self.budget.size)):
+            note = (
+                f"{self.max}={value + 1:,} would fit, but node {rule.node.name!r} "
+                f"({rule.node.op.name}) does not allow it: {rule.reason}."
+            )
+            return replace(result, basis=replace(result.basis, notes=[*result.basis.notes, note]))
+        return result

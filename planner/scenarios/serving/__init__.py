@@ -1,0 +1,1 @@
+"""`serve`: weights, cache and prefill."""

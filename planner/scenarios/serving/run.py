@@ -1,0 +1,223 @@
+"""A served model and a setup, to be planned at any dimensions."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import cache, cached_property, partial
+
+from liverange.analysis import state
+from liverange.analysis.analyzer import Analyzer
+from liverange.analysis.binding import Dims
+from liverange.analysis.fit import largest_fitting
+from liverange.analysis.orders import Order
+from liverange.analysis.usage import Usage
+from liverange.frontends.transformer.architecture import Architecture
+from liverange.frontends.transformer.builder import build_forward
+from liverange.ir.errors import UsageError
+from liverange.ir.graph import Graph
+from liverange.ir.program import Program
+from liverange.ir.progress import report_progress
+from liverange.results.serving import FrontierPoint, PrecisionRow, ServingBasis, ServingPlan
+from liverange.scenarios.planning import order_name
+from liverange.scenarios.serving.notes import described, vllm_notes
+from liverange.scenarios.serving.setup import FLOATS, ServingSetup
+from liverange.scenarios.transformers import context_of, window_notes
+from liverange.targets.devices import Budget
+from liverange.targets.target import Target
+from liverange.transforms.pipeline import split_layers
+
+_TABLE_FORMATS = ("fp32", "bf16", "fp8", "int8", "int4")
+_USUAL_CHUNK = 2048
+"""For the frontier's comparison, where no chunk is given."""
+_LARGEST_BATCH = 4096
+
+
+def _numbers(usage: Usage) -> dict[str, int]:
+    return {name: size for name, size in usage.binding.values.items() if isinstance(size, int)}
+
+
+def _own(analyzer: Analyzer, sizes: Dims) -> Dims:
+    """A stage has only some of a step's dimensions."""
+    return {name: size for name, size in sizes.items() if name in analyzer.graph.symbols}
+
+
+@dataclass(frozen=True, eq=False)
+class ServingRun:
+    model: Architecture
+    asked: ServingSetup
+    target: Target
+    order: Order | None
+    time_limit: float
+    budget: Budget | None
+
+    @cached_property
+    def setup(self) -> ServingSetup:
+        return self.asked.checked(self.model, self.budget.device if self.budget else None)
+
+    @cached_property
+    def allowance(self) -> Budget | None:
+        """What the tensors may take. Only a pool leaves room for the overhead."""
+        if self.budget is None or self.setup.utilization is None:
+            return self.budget
+        share = int(self.budget.size * Fraction(str(self.setup.utilization)))
+        return Budget(max(share - self.setup.overhead_bytes, 0))
+
+    @cached_property
+    def programs(self) -> list[Program]:
+        """Each stage, with a cache of `batch` sequences of `seq` tokens."""
+        return list(self._build(pooled=False))
+
+    @cached_property
+    def analyzers(self) -> list[Analyzer]:
+        return [self._analyzer(program.graph) for program in self.programs]
+
+    def plan_at(self, dims: Dims) -> ServingPlan:
+        needs = [analyzer.usage(dims) for analyzer in self.analyzers]
+        new, seq = map(needs[0].binding.values.get, ("new_tokens", "seq"))
+        if isinstance(new, int) and isinstance(seq, int) and new > seq:
+            raise UsageError(f"seq counts the new tokens too, so new_tokens can be up to {seq:,}.")
+        return self._plan(needs, self._pools(needs) if self.setup.utilization else needs)
+
+    def largest(self, name: str, dims: Dims) -> int | None:
+        """The largest value of a dimension at which every stage fits, or None for no limit."""
+        room = self.allowance.size if self.allowance else 0
+        found = (largest_fitting([a], _own(a, dims), name, room) for a in self.analyzers)
+        return min((value for value in found if value is not None), default=None)
+
+    def _plan(self, needs: Sequence[Usage], usages: Sequence[Usage]) -> ServingPlan:
+        model, setup = self.model, self.setup
+        stage = max(range(len(usages)), key=lambda index: usages[index].peak or 0)
+        sizes = {n: size for n, size in _numbers(needs[stage]).items() if n in ("batch", "seq")}
+        counts = {p.tensor.name: own.count(p) for own in self.programs for p in own.parameters}
+        basis = ServingBasis(
+            graph=usages[stage].lifetimes.graph,
+            usage=usages[stage],
+            budget=self.budget,
+            notes=list(self._notes(usages[stage], sizes)),
+            context=context_of(model),
+            plan_at=self.plan_at,
+            stage=stage,
+            needs=needs,
+            usages=usages,
+            settings=setup.values() | {"weights": self._format, "overhead": setup.overhead_bytes},
+            described=described(setup, model),
+            parameters=sum(counts.values()),
+            allowance=self.allowance.size if self.allowance else None,
+            has_windows=any(model.windows),
+            frontier_chunk=self._frontier_chunk,
+            bytes_per_token=lambda: state.bytes_per_token(self._pooled(needs, {})[stage]),
+            capacity=partial(self._capacity, needs, usages),
+            decode_peak=partial(self._decode_peak, sizes),
+            precisions=cache(partial(self._precisions, sizes)),
+            frontier=lambda: list(self._frontier()),
+        )
+        return ServingPlan(basis, order_name(self.analyzers[0]))
+
+    def _notes(self, usage: Usage, sizes: Dims) -> Iterator[str]:
+        yield from window_notes(self.model, self.setup.recipe(self.model), sizes.get("seq"))
+        yield from vllm_notes(self.model, self.setup, sizes)
+        if self.setup.pp > 1 and usage.peak is None:
+            yield "which stage is fullest depends on the dimensions. This is the first."
+
+    @property
+    def _format(self) -> str:
+        weights = self.setup.recipe(self.model).weights
+        return weights.name if weights else str(self.setup.precision)
+
+    def _build(self, pooled: bool) -> Iterator[Program]:
+        recipe, sizes = (
+            self.setup.recipe(self.model, pooled),
+            self.setup.step_sizes(self.setup.chunk),
+        )
+
+        def build(layers: range, abridged: bool) -> Program:
+            program = build_forward(self.model, recipe, layers, abridged)
+            dims = {name: size for name, size in sizes.items() if name in program.graph.symbols}
+            whole = cache(lambda: build(layers, False).graph) if program.blocks.repeats else None
+            return replace(program, graph=replace(program.graph, dims=dims, unabridged=whole))
+
+        for (layers,) in split_layers(len(self.model.layers), self.setup.pp, 1):
+            yield build(layers, True)
+
+    def _analyzer(self, graph: Graph) -> Analyzer:
+        return Analyzer(graph, self.target, self.order, self.time_limit / self.setup.pp)
+
+    @cached_property
+    def _pool_analyzers(self) -> list[Analyzer]:
+        return [self._analyzer(program.graph) for program in self._build(pooled=True)]
+
+    def _pooled(self, needs: Sequence[Usage], pool: Dims) -> list[Usage]:
+        """Each stage with a pool, at the dimensions of these needs. No order is searched for."""
+        pairs = zip(self._pool_analyzers, needs)
+        return [a.unchecked(_own(a, {**_numbers(need), **pool})) for a, need in pairs]
+
+    def _pools(self, needs: Sequence[Usage]) -> list[Usage]:
+        """Each stage with as many pages as the tightest of them has room for."""
+
+        def usages(pool: Dims) -> list[Usage]:
+            pairs = zip(self._pool_analyzers, needs)
+            return [a.usage(_own(a, {**_numbers(need), **pool})) for a, need in pairs]
+
+        empty = usages({state.POOL: 0})
+        tokens = None if any(u.peak is None for u in empty) else self._capacity(needs, empty)
+        return usages({} if tokens is None else {state.POOL: tokens})
+
+    def _capacity(self, needs: Sequence[Usage], usages: Sequence[Usage]) -> int | None:
+        if self.allowance is None:
+            return None
+        pools = list(map(state.pool_size, self._pooled(needs, {})))
+        return state.token_capacity(usages, pools, self.allowance.size, self.setup.block_size or 1)
+
+    def _decode_peak(self, sizes: Dims) -> int | None:
+        if self.setup.utilization or not self.model.causal:
+            return None
+        dims = {**sizes, **self.setup.decode_sizes()}
+        return max(a.unchecked(_own(a, dims)).peak or 0 for a in self.analyzers)
+
+    def _precisions(self, sizes: Dims) -> list[tuple[PrecisionRow, Sequence[Usage]]]:
+        if self.budget is None:
+            return []
+        runs = {name: self._with_weights(name) for name in _TABLE_FORMATS} | {self._format: self}
+        return [run._row(name, sizes) for name, run in runs.items()]
+
+    def _with_weights(self, weights: str) -> "ServingRun":
+        """The same in another format, in which a plain float sets the precision too."""
+        precision = weights if weights in FLOATS else self.setup.precision
+        return replace(self, asked=replace(self.asked, weights=weights, precision=precision))
+
+    def _row(self, name: str, dims: Dims) -> tuple[PrecisionRow, Sequence[Usage]]:
+        report_progress(f"Planning {name} weights")
+        needs = [analyzer.unchecked(dims) for analyzer in self.analyzers]
+        plan = self._plan(needs, needs)
+        room = self.allowance.size if self.allowance else 0
+        least = plan.weight_bytes if plan.peak_bytes is None else plan.peak_bytes
+        fits = False if (least or 0) > room else None if plan.peak_bytes is None else True
+        pooled = self._plan(needs, self._pools(needs)) if self.setup.utilization else plan
+        row = PrecisionRow(
+            name,
+            plan.weight_bytes,
+            plan.kv_cache_bytes,
+            plan.activation_peak_bytes,
+            plan.peak_bytes,
+            pooled.fits if fits is None else fits,
+            plan.kv_bytes_per_token,
+            self.largest("batch", dims) if "seq" in dims else None,
+            self.largest("seq", dims) if "batch" in dims else None,
+            pooled.kv_capacity_tokens,
+        )
+        return row, needs
+
+    @property
+    def _frontier_chunk(self) -> int | None:
+        return self.setup.chunk or _USUAL_CHUNK if self.model.causal else None
+
+    def _frontier(self) -> Iterator[FrontierPoint]:
+        batch = 1
+        while self.budget and batch <= _LARGEST_BATCH:
+            report_progress(f"Finding the longest sequences at batch {batch}")
+            sizes = (self.setup.step_sizes(chunk) for chunk in (None, self._frontier_chunk))
+            whole, chunked = (self.largest("seq", {**size, "batch": batch}) for size in sizes)
+            if whole == chunked == 0:
+                return
+            yield FrontierPoint(batch, whole, chunked)
+            batch *= 2

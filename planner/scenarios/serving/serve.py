@@ -1,0 +1,43 @@
+"""`serve`: what weights, the KV cache and prefill need, and how many tokens fit."""
+
+from dataclasses import dataclass, replace
+
+from liverange.ir.errors import UsageError
+from liverange.results.serving import ServingPlan
+from liverange.scenarios.options.declaration import taking
+from liverange.scenarios.serving.run import ServingRun
+from liverange.scenarios.serving.setup import ServingSetup
+from liverange.scenarios.transformers import ConfigOptions
+from liverange.targets.devices import find_budget
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeOptions(ServingSetup, ConfigOptions):
+    def run(self) -> ServingRun:
+        model, budget = self.architecture(), find_budget(self.budget, self.device)
+        if self.utilization and budget is None:
+            raise UsageError("--utilization is a fraction of something. Add --device or --budget.")
+        asked, target = self.part(ServingSetup), self.stateful_target()
+        return ServingRun(model, asked, target, self.order, self.time_limit, budget)
+
+
+@taking(ServeOptions)
+def serve(options: ServeOptions) -> ServingPlan:
+    """The worst prefill step of `batch` sequences of `seq` tokens, on the fullest device.
+
+    `model` is a preset, a config.json, a folder, a hub id or a dict, and `set` overrides its keys.
+    The other keywords are the command's options.
+    """
+    return answer(options, options.run())
+
+
+def answer(options: ServeOptions, run: ServingRun) -> ServingPlan:
+    question = replace(options.question(), budget=run.allowance)
+    name, sizes = question.max, question.dims
+    if name in ("new_tokens", "step_tokens", "sampled"):
+        raise UsageError(f"{name} follows from batch, seq and --chunk. Ask for --max batch or seq.")
+    plan = question.answer(run.analyzers, run.plan_at)
+    if name == "seq" and name not in sizes and plan.max and plan.max.value is None:
+        # Any length fits, so show the longest that the model is made for.
+        return replace(run.plan_at({**sizes, "seq": run.model.context}), max=plan.max)
+    return plan

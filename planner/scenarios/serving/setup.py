@@ -1,0 +1,125 @@
+"""The options of serving, checked, and what they mean to the builder."""
+
+from dataclasses import dataclass, replace
+
+from liverange.frontends.transformer.architecture import Architecture
+from liverange.frontends.transformer.quantization import WEIGHT_FORMATS
+from liverange.frontends.transformer.recipe import Cache, Recipe
+from liverange.ir import dtypes
+from liverange.ir.errors import UsageError
+from liverange.ir.units import parse_size
+from liverange.scenarios.options.declaration import option
+from liverange.scenarios.options.kinds import Choice, Count, Kind, Number
+from liverange.scenarios.transformers import LayoutOptions, expect_layout
+from liverange.targets.devices import Device
+
+FLOATS = ("fp32", "bf16", "fp16")
+
+VLLM_BLOCK = 16
+
+# Memory that CUDA libraries take outside PyTorch's allocator, as vLLM 0.19 reports it on H100s.
+# NCCL's buffers make the difference. docs/serving.md has the source.
+OVERHEAD = {"one rank": "0.25 GiB", "tensor parallel": "2.1 GiB"}
+
+
+def vllm_limits(device: Device | None) -> tuple[int, int]:
+    """The max_num_batched_tokens and max_num_seqs of vLLM 0.19's server. No device is an H100."""
+    is_small = device and (device.memory_bytes < 70 * 2**30 or "a100" in device.name)
+    return (2048, 256) if is_small else (8192, 1024)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServingSetup(LayoutOptions):
+    precision: str | None = option(None, Choice(FLOATS), "Of the activations. Default: bf16.")
+    weights: str | None = option(
+        None, Choice(WEIGHT_FORMATS), "The format of the weights. Default: as in the config."
+    )
+    kv_dtype: str | None = option(
+        None, Choice((*FLOATS, "fp8")), "Of the cache. Default: the precision."
+    )
+    kernels: str = option("transformers", Choice(("transformers", "vllm")), "Whose code runs.")
+    logits: str = option("last", Choice(("last", "all"), metavar="WHICH"), "For which tokens.")
+    chunk: int | None = option(None, Count(), "Prefill tokens in one step, over the whole batch.")
+    max_seqs: int | None = option(
+        None, Count(), "vLLM's limit on the sequences in one step. Default: its own."
+    )
+    block_size: int | None = option(
+        None, Count(), "Tokens in a page of the cache. Default: 16 for vllm, else 1."
+    )
+    utilization: float | None = option(
+        None,
+        Number("a fraction above 0 and up to 1", lambda x: 0 < x <= 1),
+        "Make the cache a pool of what is left of this fraction.",
+    )
+    overhead: int | str | None = option(
+        None, Kind(metavar="SIZE"), "Memory outside the tensors, in place of the usual figure."
+    )
+
+    def checked(self, model: Architecture, device: Device | None = None) -> "ServingSetup":
+        """The same setup with its defaults filled in. Raises a `UsageError` if it cannot be run."""
+        is_vllm = self.kernels == "vllm"
+        precision = self.precision or (self.weights if self.weights in FLOATS else "bf16")
+        chunk, max_seqs = vllm_limits(device) if is_vllm else (None, None)
+        setup = replace(
+            self,
+            precision=precision,
+            kv_dtype=self.kv_dtype or precision,
+            chunk=chunk if self.chunk is None else self.chunk,
+            max_seqs=max_seqs if self.max_seqs is None else self.max_seqs,
+            block_size=(VLLM_BLOCK if is_vllm else 1)
+            if self.block_size is None
+            else self.block_size,
+        )
+        expect_layout(model, setup.tp, setup.pp)
+        setup._check_combinations(model)
+        return setup
+
+    def _check_combinations(self, model: Architecture) -> None:
+        share = self.utilization
+        if self.kernels == "vllm" and self.attention == "eager":
+            raise UsageError("vLLM has no eager attention. Leave out --attention.")
+        if self.kernels != "vllm" and self.max_seqs:
+            raise UsageError("--max-seqs is a limit of vLLM's. Add --kernels vllm.")
+        if not model.causal and (self.chunk or share):
+            raise UsageError(
+                f"{model.name} is an encoder: it has no cache and reads a sequence at once. "
+                "Leave out --chunk, --utilization and --kernels vllm."
+            )
+
+    @property
+    def overhead_bytes(self) -> int:
+        usual = OVERHEAD["tensor parallel" if self.tp > 1 else "one rank"]
+        return parse_size(usual if self.overhead is None else self.overhead)
+
+    def recipe(self, model: Architecture, pooled: bool = False) -> Recipe:
+        dtype = dtypes.dtype(str(self.precision))
+        return Recipe(
+            kernels=self.kernels,
+            flash=self.attention == "flash",
+            stored=dtype,
+            compute=dtype,
+            weights=model.frozen_format(self.weights),
+            cache=Cache(dtypes.dtype(str(self.kv_dtype)), self.block_size or 1, pooled),
+            all_logits=self.logits == "all",
+            tp=self.tp,
+        )
+
+    def step_sizes(self, chunk: int | None) -> dict[str, int | str]:
+        """A prefill step's own dimensions, in terms of `batch` and `seq`.
+
+        vLLM sizes its pool from a run at its limits, whatever the requests will be.
+        """
+        if chunk is None:
+            sampled = f"min(batch, {self.max_seqs})" if self.max_seqs else "batch"
+            return {"new_tokens": "seq", "step_tokens": "batch*seq", "sampled": sampled}
+        sequences = min(self.max_seqs or chunk, chunk)
+        return {
+            "new_tokens": f"min(seq, max(1, {chunk}//batch))",
+            "step_tokens": chunk if self.utilization else f"min(batch*seq, {chunk})",
+            "sampled": sequences if self.utilization else f"min(batch, {sequences})",
+        }
+
+    def decode_sizes(self) -> dict[str, int | str]:
+        """The same for a step that adds one token to each sequence that it has room for."""
+        most = f"min(batch, {min(self.max_seqs, self.chunk or 1)})" if self.max_seqs else "batch"
+        return {"new_tokens": 1, "step_tokens": most, "sampled": most}

@@ -1,0 +1,1 @@
+"""`train`: one step on each device."""

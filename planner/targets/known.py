@@ -1,0 +1,34 @@
+"""The targets that can be named."""
+
+from dataclasses import replace
+
+from liverange.ir.errors import unknown_name
+from liverange.ir.ops.base import View
+from liverange.targets.onnxruntime.runtime import ONNXRUNTIME
+from liverange.targets.pytorch import PYTORCH
+from liverange.targets.target import Runtime, Target
+
+PLAIN = Target("plain", "a buffer for every tensor, freed after its last reader")
+STATIC = Target(
+    "static",
+    "views, in-place reuse, folded constants and aligned buffers",
+    "kernel scratch and the runtime's own memory",
+    views=frozenset({View.FLAT}),
+    in_place=True,
+    overwrites=True,
+    folds=True,
+    drops_dead_nodes=True,
+    align=64,
+)
+TARGETS = {target.name: target for target in (PLAIN, STATIC, ONNXRUNTIME, PYTORCH)}
+
+
+def find_target(target: Target | str, align: int | None = None) -> Target:
+    if not isinstance(target, Target):
+        if str(target) not in TARGETS:
+            raise unknown_name("target", str(target), TARGETS)
+        target = TARGETS[target]
+    elif target.name in TARGETS and target.runtime == Runtime():
+        # Users write `Target("onnxruntime", align=64)` for that runtime's kernels.
+        target = replace(target, runtime=TARGETS[target.name].runtime)
+    return target if align is None else replace(target, align=align)

@@ -1,0 +1,1 @@
+"""ONNX Runtime 1.32 on an x86-64 CPU."""

@@ -1,0 +1,25 @@
+"""Every family beside a real step of transformers' own code."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import liverange as lr
+from liverange.frontends.transformer.families.base import known_families
+
+CASES = json.loads(Path(__file__).with_name("measured_peaks.json").read_text("utf-8"))["cases"]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["config"]["model_type"])
+def test_the_peaks_are_those_that_were_measured(case):
+    step = {"batch": 2, "seq": 160, "precision": "bf16", "attention": case["attention"]}
+    trained = lr.train(case["config"], **step, optimizer_impl="loop")
+    assert trained.peak_bytes == pytest.approx(case["train_peak_bytes"], rel=0.01)
+    served = lr.serve(case["config"], **step)
+    assert served.peak_bytes == pytest.approx(case["prefill_peak_bytes"], rel=0.035)
+
+
+def test_no_family_is_left_unmeasured():
+    readers = known_families()
+    assert {readers[case["config"]["model_type"]] for case in CASES} == set(readers.values())
