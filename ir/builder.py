@@ -14,12 +14,14 @@ from liverange.ir.errors import GraphError, LimitError, ShapeError
 from liverange.ir.facts import Facts
 from liverange.ir.graph import Constraint, Graph, Node
 from liverange.ir.ops.base import Conflict, Context, Op, make_op
+from liverange.ir.records import quick_constructor
 from liverange.ir.tensors import Role, Space, Tensor, TensorType, Undetermined
 
 MAX_NODES = 2_000_000
 
 Types = tuple[TensorType, ...]
 Refine = Callable[[Context, Types], Types]
+_tensor, _node = quick_constructor(Tensor), quick_constructor(Node)
 NOT_KNOWN = TensorType(dtypes.UNKNOWN, None)
 
 
@@ -130,7 +132,7 @@ class GraphBuilder:
             outputs = [f"{name}:{i}" if i else name for i in range(len(types))]
         made = [self._define(out, kind, role) if out else None for out, kind in zip(outputs, types)]
         bodies = tuple(context.bodies) if context else ()
-        node = Node(
+        node = _node(
             name, op, given, tuple(made), self.scope, self.phase, bodies, overwrites, (), after
         )
         for zeros, reason in context.constraints if context else ():
@@ -139,6 +141,26 @@ class GraphBuilder:
             _expect_same_size(node.reads[overwrites], node.writes[0], node)
         self.nodes.append(node)
         return node
+
+    def can_repeat(self, node: Node) -> bool:
+        """Whether it has one output, whose whole type follows from its operator and its inputs'."""
+        key = (node.op, len(node.outputs), *[tensor and id(tensor.type) for tensor in node.inputs])
+        types = self._by_identity.get(key)
+        output = node.outputs[0] if len(node.outputs) == 1 else None
+        return bool(types and output and output.type is types[0] and types[0].nbytes is not None)
+
+    def repeat(
+        self, like: Node, inputs: tuple[Tensor | None, ...], name: str, output: str
+    ) -> Tensor:
+        """As `add`, for a node that `can_repeat` and inputs of the very same types."""
+        made, scope = like.outputs[0], self.scope
+        if made is None or output in self.tensors or len(self.nodes) >= MAX_NODES:
+            return self.add(like.op, inputs, [output], name=name).writes[
+                0
+            ]  # It says what is wrong.
+        tensor = self.tensors[output] = _tensor(output, made.type, made.role, scope)
+        self.nodes.append(_node(name, like.op, inputs, (tensor,), scope))
+        return tensor
 
     def revise(self, revised: Mapping[Tensor, Tensor]) -> list[Tensor]:
         """Put others in the place of outputs of the last node, which nothing has read yet."""
@@ -200,7 +222,7 @@ class GraphBuilder:
     def _define(self, name: str, kind: TensorType, role: Role) -> Tensor:
         if name in self.tensors:
             raise GraphError(f"tensor {name!r} is defined twice. Give one of them another name.")
-        tensor = self.tensors[name] = Tensor(name, kind, role, self.scope, self.space)
+        tensor = self.tensors[name] = _tensor(name, kind, role, self.scope, self.space)
         return tensor
 
     def _infer(

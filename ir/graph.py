@@ -100,10 +100,11 @@ class Graph:
     """For an abridged graph: builds the one with every block, or gives the one that it built."""
 
     def role(self, tensor: Tensor) -> Role:
-        return self._roles.get(tensor, tensor.role)
+        return self.own_roles.get(tensor, tensor.role)
 
     @cached_property
-    def _roles(self) -> dict[Tensor, Role]:
+    def own_roles(self) -> dict[Tensor, Role]:
+        """Where `role` differs from the tensor's."""
         returned = (tensor for tensor in self.outputs if tensor.role is Role.INTERMEDIATE)
         return {**dict.fromkeys(returned, Role.OUTPUT), **self.roles}
 

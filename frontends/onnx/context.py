@@ -55,7 +55,7 @@ class ModelContext:
         self._classes: dict[tuple[str, str, int], type[Op]] = {}
         self._ops: dict[tuple[Any, ...], Op] = {}
         self._names: WeakKeyDictionary[GraphBuilder, dict[str, int]] = WeakKeyDictionary()
-        self._top_names: dict[str, int] = {}
+        self.top_names: dict[str, int] = {}
         self._agreeing: set[tuple[bytes, TensorType]] = set()
         self._unknowns: dict[str, Dim] = {}
         self._is_past_fork = False
@@ -98,7 +98,7 @@ class ModelContext:
 
     def unique(self, name: str, builder: GraphBuilder) -> str:
         """A node's name, with a number after it if another node of this graph has it."""
-        taken = self._top_names if builder is self.builder else self._names.setdefault(builder, {})
+        taken = self.top_names if builder is self.builder else self._names.setdefault(builder, {})
         unique = name
         while unique in taken:
             taken[name] += 1

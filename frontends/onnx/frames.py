@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from liverange.frontends.onnx.context import ModelContext, opsets_of
@@ -13,7 +14,7 @@ from liverange.frontends.onnx.scopes import scope_from_metadata, scope_from_name
 from liverange.frontends.onnx.values import text
 from liverange.ir.builder import NOT_KNOWN, GraphBuilder
 from liverange.ir.errors import GraphError
-from liverange.ir.graph import Graph
+from liverange.ir.graph import Graph, Node
 from liverange.ir.ops.base import Conflict, Op
 from liverange.ir.ops.control.flow import ignoring_captures
 from liverange.ir.progress import report_progress
@@ -23,6 +24,11 @@ if TYPE_CHECKING:
     import onnx
 
 _NODES_PER_REPORT = 4096
+
+
+def _report(done: int, count: int) -> None:
+    if done and done % _NODES_PER_REPORT == 0:
+        report_progress(f"inferring shapes: node {done:,} of {count:,}")
 
 
 @dataclass
@@ -53,14 +59,59 @@ class Frame:
         self.declared.update((text(value.name), value.type) for value in values)
 
     def add_nodes(self, nodes: Sequence[onnx.NodeProto]) -> None:
-        functions = self.model.functions
-        for count, entry in enumerate(in_order(entries(nodes), self.tensors), 1):
-            if count % _NODES_PER_REPORT == 0:
-                report_progress(f"inferring shapes: node {count:,} of {len(nodes):,}")
-            if functions.by_key and (function := functions.called_by(entry.proto)):
+        is_top = self.builder is self.model.builder and self.arguments is None
+        done = self._add_in_order(nodes) if is_top and not self.model.functions.by_key else 0
+        rest = entries(islice(nodes, done, None), start=done)
+        for count, entry in enumerate(in_order(rest, self.tensors), done):
+            _report(count, len(nodes))
+            if self.model.functions.by_key and (
+                function := self.model.functions.called_by(entry.proto)
+            ):
                 self._inline(entry, function)
             else:
                 self._add_node(entry)
+
+    def _add_in_order(self, nodes: Sequence[onnx.NodeProto]) -> int:
+        """The quick way through a large model: a node like an earlier one takes that one's types.
+
+        Returns how many were added. It stops at the first that must wait for a later node.
+        """
+        builder, tensors, names, declared = (
+            self.builder,
+            self.tensors,
+            self.model.top_names,
+            self.declared,
+        )
+        earlier: dict[tuple[object, ...], Node] = {}
+        for index, proto in enumerate(nodes):
+            if not index % _NODES_PER_REPORT:
+                _report(index, len(nodes))
+            try:
+                inputs = tuple([tensors[source] if source else None for source in proto.input[:]])
+            except KeyError:
+                return index
+            name, outputs, attributes = proto.name, proto.output[:], proto.attribute
+            key = (proto.op_type, proto.domain, *[t and id(t.type) for t in inputs], len(outputs))
+            if attributes:
+                key += tuple([attribute.SerializeToString() for attribute in attributes])
+            like, output = earlier.get(key), outputs[0] if outputs else ""
+            is_plain = type(name) is type(output) is str and name and name not in names
+            if like and is_plain and output and output not in tensors:
+                metadata, names[name] = proto.metadata_props, 1
+                builder.scope = (metadata and scope_from_metadata(metadata)) or scope_from_name(
+                    name
+                )
+                tensor = tensors[output] = builder.repeat(like, inputs, name, output)
+                if output in declared:
+                    self.model.reconcile(like, tensor, declared[output])
+                continue
+            (entry,) = entries([proto], start=index)
+            if any(local not in tensors for local in entry.captures):
+                return index
+            self._add_node(entry)
+            if builder.can_repeat(builder.nodes[-1]):
+                earlier[key] = builder.nodes[-1]
+        return len(nodes)
 
     def outputs(self, names: Iterable[str], owner: str) -> Iterator[Tensor]:
         for name in map(text, names):

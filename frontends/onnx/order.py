@@ -36,8 +36,8 @@ class Entry:
         return self.name or f"{self.op_type}#{self.index}"
 
 
-def entries(nodes: Iterable[onnx.NodeProto], depth: int = 0) -> Iterator[Entry]:
-    for index, node in enumerate(nodes):
+def entries(nodes: Iterable[onnx.NodeProto], depth: int = 0, start: int = 0) -> Iterator[Entry]:
+    for index, node in enumerate(nodes, start):
         inputs, outputs, attributes = node.input[:], node.output[:], node.attribute[:]
         entry = Entry(index, node, node.name, node.op_type, inputs, outputs, attributes)
         try:

@@ -15,7 +15,7 @@ _QUOTED = re.compile(r"'([^']*)'")
 
 def scope_from_name(name: str) -> str:
     """`encoder.layer.4` for `/encoder/layer.4/Add_1`: TorchScript's, tf2onnx's and genai's way."""
-    return _dotted(name.rpartition("/")[0])
+    return _dotted(name[: name.rfind("/")]) if "/" in name else ""
 
 
 @lru_cache(maxsize=1024)

@@ -15,7 +15,7 @@ from liverange.ir.errors import LimitError
 from liverange.ir.tensors import MAX_VALUES
 
 # A message up to this length is copied whole: what it holds costs less than a look inside.
-SHORT_MESSAGE_BYTES = 4096
+SHORT_MESSAGE_BYTES = 8192
 
 # Sixteen bytes hold the widest element; the rest is room for tags and for short strings.
 _MAX_PAYLOAD_BYTES = 64 * MAX_VALUES
@@ -56,7 +56,8 @@ class Field(NamedTuple):
 def strip_weights(file: BinaryIO, short: int = SHORT_MESSAGE_BYTES) -> bytes:
     """The model in `file`, serialised without the values of its large tensors."""
     walk = Walk(file, short)
-    return walk.message("model", 0, walk.size, depth=0)
+    slim = walk.message("model", 0, walk.size, depth=0)
+    return walk.copy(0, walk.size) if slim is None else slim
 
 
 def nested_too_deeply() -> LimitError:
@@ -73,7 +74,8 @@ class Walk:
         self.size = file.seek(0, os.SEEK_END)
         self.copied = 0
 
-    def message(self, kind: str, start: int, end: int, depth: int) -> bytes:
+    def message(self, kind: str, start: int, end: int, depth: int) -> bytes | None:
+        """Without its large tensors' values, or None if it has no such tensor."""
         if kind == "tensor":
             return self.tensor(start, end)
         if kind == "graph":
@@ -81,21 +83,22 @@ class Walk:
                 raise nested_too_deeply()
             depth += 1
         children = _CHILDREN[kind]
-        parts = []
+        parts: list[bytes] = []
         for field in self.fields(start, end, longer_than=self.short):
             if field.wire_type == DELIMITED and field.number in children:
-                parts.append(self.copy(start, field.start))
                 body = self.message(children[field.number], field.body, field.end, depth)
+                if body is None:
+                    continue
                 parts += (
+                    self.copy(start, field.start),
                     encode_varint(field.number << 3 | DELIMITED),
                     encode_varint(len(body)),
                     body,
                 )
                 start = field.end
-        parts.append(self.copy(start, end))
-        return b"".join(parts)
+        return b"".join([*parts, self.copy(start, end)]) if parts else None
 
-    def tensor(self, start: int, end: int) -> bytes:
+    def tensor(self, start: int, end: int) -> bytes | None:
         dims: list[int] = []
         kept = []
         payload_bytes = 0
@@ -107,7 +110,7 @@ class Walk:
             if field.number == _TENSOR_DIMS and field.wire_type in (_VARINT, DELIMITED):
                 dims += _decode_all(kept[-1][field.body - field.start :])
         if payload_bytes <= _MAX_PAYLOAD_BYTES and _is_small(dims):
-            return self.copy(start, end)
+            return None
         return b"".join(kept)
 
     def fields(self, position: int, end: int, longer_than: int) -> Iterator[Field]:

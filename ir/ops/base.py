@@ -289,6 +289,7 @@ _FORMER_NAMES = {
     **{"PickLoss": "NLLLoss", "PickLossGrad": "NLLLossGrad"},
 }
 """Released programs may ask `make_op` for our kernels under these."""
+_USUAL_FAMILIES = "elementwise indexing layout norms products reduce slicing sources unary"
 OpClass = TypeVar("OpClass", bound=type[Op])
 
 
@@ -309,8 +310,13 @@ def register(*names: str, domain: str = "") -> Callable[[OpClass], OpClass]:
 
 
 def find_op(name: str, domain: str = "") -> type[Op] | None:
-    _load_families()
-    return _registry.get(("" if domain == "ai.onnx" else domain, name))
+    """Families are imported until one has it, which spares most runs half of them."""
+    key = ("" if domain == "ai.onnx" else domain, name)
+    for family in () if key in _registry else _families():
+        importlib.import_module(family)
+        if key in _registry:
+            break
+    return _registry.get(key)
 
 
 def make_op(name: str, /, **attrs: Any) -> Op:
@@ -321,8 +327,15 @@ def make_op(name: str, /, **attrs: Any) -> Op:
     return found(**attrs)
 
 
-@cache
 def _load_families() -> None:
+    for family in _families():
+        importlib.import_module(family)
+
+
+@cache
+def _families() -> list[str]:
     package = importlib.import_module("liverange.ir.ops")
-    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-        importlib.import_module(module.name)
+    found = (
+        module.name for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+    )
+    return sorted(found, key=lambda name: name.rpartition(".")[2] not in _USUAL_FAMILIES.split())

@@ -71,6 +71,10 @@ class Lifetimes:
     def role(self, tensor: Tensor) -> Role:
         return Role.WEIGHT if tensor in self.storage.constants else self.graph.role(tensor)
 
+    def besides_weights(self) -> list[Tensor]:
+        weight, constants = Role.WEIGHT, self.storage.constants
+        return [t for t in self.buffer_of if t.role is not weight and t not in constants]
+
     @cached_property
     def peak_terms(self) -> list[Term]:
         """The steps that can hold the peak, each with all that is resident then."""
@@ -94,39 +98,40 @@ class Lifetimes:
 
     def _find_last_uses(self) -> dict[Tensor, int]:
         holds = self.storage.target.holds_variables
-        uses = (node.inputs + node.holds if holds else node.inputs for node in self.steps)
+        uses = [node.inputs + node.holds if holds else node.inputs for node in self.steps]
         last = {t: step for step, tensors in enumerate(uses) for t in tensors if t is not None}
-        return last | dict.fromkeys(self.storage.kept, self.end)
+        last.update(dict.fromkeys(self.storage.kept, self.end))
+        return last
 
     def _place_all(self) -> None:
         storage, buffer_of, buffers = self.storage, self.buffer_of, self.buffers
-        owners, constants, role_of = storage.owners, storage.constants, self.graph.role
-        ends = dict(self._last_use)  # For an owner, with those of its views.
+        owners, constants, roles = storage.owners, storage.constants, self.graph.own_roles
+        ends = self._last_use.copy()  # For an owner, with those of its views.
         for tensor, owner in owners.items():
-            ends[owner] = max(ends.get(tensor, 0), ends.get(owner, 0))
-        kept = set(map(storage.owner, storage.kept))
-        given = self._place_given(ends)
+            if ends.get(tensor, 0) >= ends.get(owner, 0):
+                ends[owner] = ends.get(tensor, 0)
+        kept, given = set(map(storage.owner, storage.kept)), self._place_given(ends)
+        with_scratch, size_of = storage.with_scratch, storage.size
         for step, node in enumerate(self.steps):
-            reused = None
+            buffer = None
             for owner in storage.reusable(node) if node.op.in_place else ():
                 if ends[owner] == step and owner not in kept and not buffer_of[owner].resident:
-                    reused = buffer_of[owner]
+                    buffer = buffer_of[owner]
                     break
             for output in node.outputs:
                 if output is None or output in constants:
                     continue
-                owner = owners.get(output, output)
-                buffer = reused or buffer_of.get(owner) or given.get(owner)
-                last = max(step, ends.get(owner, 0))
+                owner, role = owners.get(output, output), roles.get(output, output.role)
+                last = ends.get(owner, step)
+                if owner is not output:
+                    buffer = buffer_of.get(owner) or given[owner]
                 if buffer is None:
-                    buffer = Buffer(storage.size(owner), step, last, role_of(output), False, [])
+                    buffer = Buffer(size_of(output), step, last, role, False, [output])
                     buffers.append(buffer)
-                elif buffer.role is Role.INTERMEDIATE:
-                    buffer.role = role_of(output)
-                buffer.last = max(buffer.last, last)
-                buffer.tensors.append(output)
-                buffer_of[output], reused = buffer, None
-            if node.bodies or storage.may_have_scratch(node):
+                else:
+                    buffer.take(output, role, max(step, last))
+                buffer_of[output], buffer = buffer, None
+            if node in with_scratch:
                 buffers += self._scratch(node, step)
         self._adopt_body_weights()
 

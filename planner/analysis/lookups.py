@@ -21,9 +21,11 @@ def overruns(binding: Binding) -> Iterator[Overrun]:
     """Each Gather whose indices count up past the end of its table."""
     graph = binding.graph
     for node in graph.nodes:
-        if node.op.name != "Gather" or not node.reads[0].type.known_shape:
+        if node.op.name != "Gather":
             continue
         table, indices = node.reads
+        if not table.type.known_shape or indices.type.known_shape == ():
+            continue
         rows, end = table.shape[node.op.attrs.get("axis", 0)], _end_of_count(graph, indices)
         needed = None if end is None else binding.exact(end)
         if isinstance(rows, int) and needed is not None and needed > rows:

@@ -16,7 +16,8 @@ _known: WeakKeyDictionary[Graph, bool] = WeakKeyDictionary()
 def scales_in_floats(graph: Graph) -> bool:
     """Whether a size meets a constant that floating point can only come near."""
     if graph not in _known:
-        _known[graph] = any(map(_scales, graph.nodes))
+        may = any(_is_inexact(element) for kind in graph.types for element in kind.value or ())
+        _known[graph] = may and any(map(_scales, graph.nodes))
     return _known[graph]
 
 
@@ -27,7 +28,11 @@ def _scales(node: Node) -> bool:
     if node.op.name not in _SCALING_OPERATORS and not any(isinstance(e, Ratio) for e in made):
         return False
     read = (element for tensor in node.reads for element in tensor.type.value or ())
-    return any(isinstance(e, float) and not (e * 1024).is_integer() for e in read)
+    return any(map(_is_inexact, read))
+
+
+def _is_inexact(element: object) -> bool:
+    return isinstance(element, float) and not (element * 1024).is_integer()
 
 
 def sizes_differ(symbolic: Binding, concrete: Binding) -> bool:

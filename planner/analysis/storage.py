@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import chain
 
 from liverange.ir.dims import Dim, ceil_divide
 from liverange.ir.graph import Graph, Node
@@ -27,7 +28,7 @@ class Storage:
         self._sizes: dict[Dim, Dim] = {}
         self.constants = {tensor for tensor in graph.resident if tensor.role is Role.WEIGHT}
         """Weights, with the outputs of Constant nodes and of folded ones."""
-        self._has_kernels = type(target.runtime).scratch is not Runtime.scratch
+        self._made_constants: list[Tensor] = []
         self.folded: list[Node] = []
         self.nodes = self._fold(_needed(graph) if target.drops_dead_nodes else list(graph.nodes))
         """The nodes that run, in the graph's order."""
@@ -43,18 +44,25 @@ class Storage:
 
     def size(self, tensor: Tensor) -> Dim:
         """Its bytes, aligned. A size that is not known adds nothing, and `Binding` says so."""
-        nbytes, align = tensor.type.nbytes or 0, self.target.align
-        size = self._sizes.get(nbytes)
-        if size is None:
-            size = self._sizes[nbytes] = ceil_divide(nbytes, align) * align if align > 1 else nbytes
+        nbytes = tensor.type.nbytes or 0
+        return self._sizes.get(nbytes) or self.aligned(nbytes)
+
+    def aligned(self, nbytes: Dim) -> Dim:
+        align = self.target.align
+        size = self._sizes[nbytes] = ceil_divide(nbytes, align) * align if align > 1 else nbytes
         return size
 
     def uses(self, node: Node) -> list[Tensor]:
         """The tensors that must be alive while a node runs, besides its outputs."""
         return [*node.reads, *node.holds] if self.target.holds_variables else node.reads
 
-    def may_have_scratch(self, node: Node) -> bool:
-        return self._has_kernels or type(node.op).scratch is not Op.scratch
+    @cached_property
+    def with_scratch(self) -> set[Node]:
+        """The nodes that may hold something while they run."""
+        if type(self.target.runtime).scratch is not Runtime.scratch:
+            return set(self.nodes)
+        usual = Op.scratch
+        return {node for node in self.nodes if node.bodies or type(node.op).scratch is not usual}
 
     def reusable(self, node: Node) -> Iterator[Tensor]:
         """Owners whose place the node's output may take if the node is their last reader."""
@@ -69,12 +77,16 @@ class Storage:
 
     def _fold(self, nodes: list[Node]) -> list[Node]:
         running: list[Node] = []
+        constants, shapes = self.constants, self._folds_shapes
         for node in nodes:
             first = node.inputs[0] if node.inputs else None
-            may_fold = first is None or first in self.constants or node.op.name == "Shape"
-            is_folded = may_fold and self.target.folds and self._is_foldable(node)
+            if first and first not in constants and not (shapes and node.op.name == "Shape"):
+                running.append(node)
+                continue
+            is_folded = self.target.folds and self._is_foldable(node)
             if is_folded or node.op.name == "Constant":
-                self.constants.update(node.writes)
+                constants.update(node.writes)
+                self._made_constants += node.writes
             (self.folded if is_folded else running).append(node)
         return running
 
@@ -97,27 +109,28 @@ class Storage:
         return all(isinstance(tensor.type.nbytes, int) for tensor in node.writes)
 
     def _find_resident(self) -> list[Tensor]:
-        constants = self.constants
-        made = [t for node in self.graph.nodes for t in node.outputs if t and t in constants]
+        made = self._made_constants
         resident = [*self.graph.resident, *made]
         if not self.target.folds:
             return resident
-        read = {tensor for node in self.nodes for tensor in node.inputs} | {*self.graph.outputs}
-        return [tensor for tensor in resident if tensor in read or tensor not in self.constants]
+        read = chain.from_iterable([self.graph.outputs, *[node.inputs for node in self.nodes]])
+        unread = self.constants.difference(read)
+        return [tensor for tensor in resident if tensor not in unread]
 
     def _find_owners(self) -> None:
         strides: dict[Tensor, Strides] = {}
         for node in self.folded:
             if node.op.view is View.FLAT and View.FLAT in self.target.views:
                 self._share(node.writes, node.reads[node.op.viewed])
+        target, views = self.target, tuple(self.target.views)  # An enum is slow to hash.
         for node in self.nodes:
-            if node.overwrites is not None and self.target.overwrites:
+            if node.overwrites is not None and target.overwrites:
                 self._share(node.writes[:1], node.reads[node.overwrites])
-            elif self.target.copies_outputs and _returns_copy(self.graph, node):
+            elif target.copies_outputs and _returns_copy(self.graph, node):
                 continue
-            elif self.target.skips_no_ops and _does_nothing(node):
+            elif target.skips_no_ops and _does_nothing(node):
                 self._share(node.writes[:1], node.reads[0])
-            elif node.op.view and node.op.view in self.target.views and node.reads:
+            elif node.op.view and node.op.view in views and node.inputs:
                 self._view(node, strides)
 
     def _view(self, node: Node, strides: dict[Tensor, Strides]) -> None:

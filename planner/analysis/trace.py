@@ -49,6 +49,14 @@ class Buffer:
     tensors: list[Tensor]
     copy: Copy | None = None
 
+    def take(self, tensor: Tensor, role: Role, last: int) -> None:
+        """One more tensor lives here. A buffer that comes to hold an output is an output's."""
+        self.tensors.append(tensor)
+        if last > self.last:
+            self.last = last
+        if self.role is Role.INTERMEDIATE:
+            self.role = role
+
     @property
     def name(self) -> str:
         return self.copy.renamed(self.tensors[0].name) if self.copy else self.tensors[0].name
@@ -108,8 +116,10 @@ class Trace:
     @cached_property
     def transients(self) -> list[Buffer]:
         """What an arena holds: the buffers that come and go, and then the scratch."""
-        moving = [buffer for buffer in self.buffers if not buffer.resident]
-        return sorted(moving, key=lambda buffer: buffer.role is Role.SCRATCH)
+        scratch, moving = Role.SCRATCH, [buffer for buffer in self.buffers if not buffer.resident]
+        return [b for b in moving if b.role is not scratch] + [
+            b for b in moving if b.role is scratch
+        ]
 
     def events(self) -> Iterator[Event]:
         """A step allocates all that it needs before it frees. What is resident is never freed."""

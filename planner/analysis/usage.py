@@ -55,25 +55,29 @@ class Usage:
         return self.total([buffer.size for buffer in buffers])
 
     def bytes_with_role(self, role: Role) -> int | None:
-        return self.bytes_of(buffer for buffer in self.trace.buffers if buffer.role is role)
+        return self.bytes_of([buffer for buffer in self.trace.buffers if buffer.role is role])
 
     def bytes_of_tensors(self, tensors: Iterable[Tensor]) -> int | None:
         """Each as if it had a buffer of its own, and with those that it stands for."""
-        size, blocks = self.lifetimes.storage.size, self.lifetimes.graph.blocks
+        blocks, aligned = self.lifetimes.graph.blocks, self.lifetimes.storage.aligned
         if blocks.repeats:
-            return self.total([size(t) for t in tensors for _ in range(blocks.copies(t.scope))])
-        return self.total(map(size, tensors))
+            tensors = [tensor for tensor in tensors for _ in range(blocks.copies(tensor.scope))]
+        sizes = Counter([tensor.type.nbytes or 0 for tensor in tensors])
+        return self.total(aligned(size) * count for size, count in sizes.items())
+
+    def sizes(self, buffers: Sequence[Buffer]) -> list[int]:
+        """The bytes of each, or 0 while they need a dimension that has no value."""
+        sizes = [buffer.size for buffer in buffers]
+        return list(map({size: self.number(size) or 0 for size in set(sizes)}.__getitem__, sizes))
 
     def timeline(self, buffers: Sequence[Buffer]) -> list[int] | None:
         """The bytes of these buffers at each step."""
-        numbers = {size: self.number(size) for size in {buffer.size for buffer in buffers}}
-        if None in numbers.values():
+        if (self.binding.open or self.binding.data_dependent) and self.bytes_of(buffers) is None:
             return None
         change = [0] * (self.trace.end + 2)
-        for buffer in buffers:
-            number = numbers[buffer.size] or 0
-            change[buffer.first] += number
-            change[buffer.last + 1] -= number
+        for buffer, size in zip(buffers, self.sizes(buffers)):
+            change[buffer.first] += size
+            change[buffer.last + 1] -= size
         return list(accumulate(change[:-1]))
 
     @cached_property

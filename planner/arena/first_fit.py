@@ -3,6 +3,7 @@
 Its cost follows the number of pairs of blocks that meet, so it suits short lifetimes.
 """
 
+import math
 import time
 
 import numpy as np
@@ -15,7 +16,7 @@ def first_fit(sections: Sections, order: Integers, deadline: float) -> Integers:
     taken: list[tuple[int, int]] = []
     start = 0
     for size, stop in zip(sections.size[order].tolist(), stops):
-        if time.monotonic() > deadline:
+        if deadline < math.inf and time.monotonic() > deadline:
             raise TimeoutError
         offset = 0
         for bottom, top in sorted(map(taken.__getitem__, earlier[start:stop])):

@@ -58,7 +58,8 @@ def main(args: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):  # Not every terminal can show every name.
             stream.reconfigure(errors="liverange")
     thresholds = gc.get_threshold()
-    gc.set_threshold(200_000, 50, 100)  # Graphs are many small objects, and none is garbage.
+    gc.set_threshold(2_000_000, 5, 10)  # Graphs are many small objects, and little is garbage.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Starting its threads is all that it does.
     try:
         return int(_liverange.main(args, "liverange", standalone_mode=False) or 0)
     except click.ClickException as error:

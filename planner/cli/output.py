@@ -1,6 +1,8 @@
 """How every command delivers its result."""
 
+import atexit
 import functools
+import gc
 import json
 import os
 import sys
@@ -17,6 +19,12 @@ from liverange.ir.progress import listening
 
 DOES_NOT_FIT = 1
 _PATIENCE_SECONDS = 0.5
+
+# Taking a large graph apart costs a tenth of the run, and the process is about to end. The list
+# holds itself, and a frozen collector leaves it alone.
+_kept: list[object] = []
+_kept.append(_kept)
+atexit.register(gc.freeze)
 
 
 class Result(Protocol):
@@ -50,6 +58,7 @@ def delivering(run: Callable[..., Result]) -> Callable[..., int]:
                 result.write_html(html)
             shown = json.dumps(result.to_dict()) if as_json else str(result)
         _print(shown)
+        _kept[1:] = [result]
         failed = any(getattr(result, verdict, None) is False for verdict in ("fits", "agrees"))
         return DOES_NOT_FIT if failed else 0
 

@@ -67,7 +67,7 @@ def qualified(plan: Plan, size: int | None) -> str:
 def _figures(plan: Plan) -> list[str]:
     if plan.peak_bytes is None:
         return text.table([("Weights", format_size(plan.weight_bytes))], "<>")
-    has_scratch = any(buffer.role is Role.SCRATCH for buffer in plan.basis.usage.trace.buffers)
+    has_scratch = bool(plan.basis.usage.bytes_with_role(Role.SCRATCH))
     unlisted = ", no scratch" if has_scratch else ""  # So it may be below Peak.
     rows = [
         ("Peak", plan.peak_bytes, "weights and all that is alive at the worst step"),
@@ -175,8 +175,9 @@ def _buffer_size(plan: Plan, buffer: Buffer) -> str:
 
 def _occupant(plan: Plan, buffer: Buffer, step: int) -> Tensor:
     """Of the tensors that share a buffer, the latest one made by this step."""
-    span = plan.basis.usage.lifetimes.unabridged.span
-    return [tensor for tensor in buffer.tensors if span(tensor)[0] <= step][-1]
+    steps = plan.basis.usage.unabridged.trace.steps[step + 1 : buffer.last + 1]
+    later = {tensor for node in steps for tensor in node.outputs} if buffer.tensors[1:] else ()
+    return [tensor for tensor in buffer.tensors if tensor not in later][-1]
 
 
 def _label(tensor: Tensor, width: int) -> str:

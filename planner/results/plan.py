@@ -173,8 +173,7 @@ class Plan(Result):
     def total_bytes(self) -> int | None:
         """Weights plus every other tensor, nothing reused."""
         lifetimes = self.basis.usage.lifetimes
-        others = (t for t in lifetimes.buffer_of if lifetimes.role(t) is not Role.WEIGHT)
-        rest = self.basis.usage.bytes_of_tensors(others)
+        rest = self.basis.usage.bytes_of_tensors(lifetimes.besides_weights())
         return None if rest is None or self.weight_bytes is None else rest + self.weight_bytes
 
     @property
@@ -223,7 +222,7 @@ class Plan(Result):
         if usage.peak is None:
             return None
         moving = usage.trace.transients
-        blocks = [Block(b.first, b.last + 1, usage.number(b.size) or 0) for b in moving]
+        blocks = [Block(b.first, b.last + 1, size) for b, size in zip(moving, usage.sizes(moving))]
         return quick_pack(blocks, self.basis.target.align).height
 
     @property

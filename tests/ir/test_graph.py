@@ -119,6 +119,7 @@ CUSTOM = "g (float[n, 8] x) => (float[] y) { h = com.example.Repeat <times = 3> 
 @pytest.fixture
 def own_registry(monkeypatch):
     base.find_op("Relu")
+    base._load_families()
     monkeypatch.setattr(base, "_registry", dict(base._registry))
 
 

@@ -137,5 +137,5 @@ def role_total(lifetimes: Lifetimes, sizes: Sizes, role: Role) -> int:
 
 def _total(lifetimes: Lifetimes, sizes: Sizes) -> int:
     weights = (buffer.size for buffer in lifetimes.trace.buffers if buffer.role is Role.WEIGHT)
-    others = (t for t in lifetimes.buffer_of if lifetimes.role(t) is not Role.WEIGHT)
+    others = lifetimes.besides_weights()
     return sizes.total([*weights, *map(lifetimes.storage.size, others)])
