@@ -1,0 +1,1 @@
+"""Real allocators, replayed. They take requests in plain integers, and know nothing of tensors."""
