@@ -4,7 +4,9 @@ from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.blocks.feed_forward import activated
 from liverange.frontends.transformer.net import Net
 from liverange.ir import dtypes
+from liverange.ir.dims import ceil_divide, minimum
 from liverange.ir.ops.kernels.collectives import AllGather
+from liverange.ir.ops.kernels.fused import LinearCrossEntropy
 from liverange.ir.tensors import Tensor
 
 _EMBEDDING = "embedding.weight"
@@ -70,9 +72,34 @@ class Head:
         labels = net.tensors.get("input_ids") or net.input("labels", x.shape[:2], dtypes.INT64)
         if self.model.causal:
             labels = net.kernels.shifted(labels)
-        if net.recipe.loss_chunks == 1:
-            return self._cross_entropy(self._logits(x, weights), labels)
-        return self._chunked_loss(x, weights, labels)
+        if net.recipe.loss == "liger":
+            return self._linear_loss(x, weights[0], labels)
+        if net.recipe.loss_chunks > 1:
+            return self._chunked_loss(x, weights, labels)
+        logits = self._logits(x, weights)
+        loss = self._cross_entropy(logits, labels)
+        if net.recipe.widens_logits:
+            net.hold(x, *net.autocast_cache)
+            net.autocast_cache.clear()
+            net.cast(logits, dtypes.FLOAT32)
+        return loss
+
+    def _linear_loss(self, x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+        """A chunk's logits are as many as the inputs. Liger rounds its rows up to a power of two,
+        which this bounds."""
+        net, (vocab, hidden) = self.net, weight.shape
+        tokens = x.shape[0] * x.shape[1]
+        rows = minimum(2 * ceil_divide(tokens, ceil_divide(vocab, hidden)), tokens)
+        attrs = {
+            "rows": rows,
+            "dtype": net.recipe.compute,
+            "trains_weight": not net.recipe.lora_rank,
+        }
+        with net.inside("loss"):
+            narrow = net.cast(weight, net.recipe.compute)  # Autocast makes this for each product.
+            loss = net.apply(LinearCrossEntropy(**attrs), x, weight, labels)
+            net.hold(narrow)
+            return loss
 
     def _chunked_loss(self, x: Tensor, weights: list[Tensor], labels: Tensor) -> Tensor:
         """Each part is checkpointed, so the backward pass makes its logits again."""

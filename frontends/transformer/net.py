@@ -85,7 +85,7 @@ class Net(Emitter):
         return tensor
 
     def matrix_dtype(self, columns: int, is_expert: bool = False) -> DType:
-        weights = self.recipe.weights
+        weights = self.recipe.weights and self.kernels.stored_as(self.recipe.weights, is_expert)
         if weights is None or (weights.experts_only and not is_expert):
             return self.recipe.stored
         return weights.of_matrix(columns)
@@ -153,7 +153,7 @@ class Net(Emitter):
             operands = [weight] if offset is None or ends_block else [weight, offset]
             y = self.product(x, *(self.replicated(operand, cut is None) for operand in operands))
             if not self.recipe.lora_targets.isdisjoint(kinds or [name]):
-                y = self.apply("Add", y, self._adapter(x, whole, own, cut))
+                y = self._with_adapter(x, y, whole, own, cut)
             if ends_block:
                 y = self.leave(y)
             if ends_block and offset is not None:
@@ -161,18 +161,31 @@ class Net(Emitter):
             return y
 
     def product(self, x: Tensor, *weights: Tensor) -> Tensor:
-        return self.apply(Linear(), self.cast(x, self.recipe.compute), *map(self.operand, weights))
+        y = self.apply(Linear(), self.cast(x, self.recipe.compute), *map(self.operand, weights))
+        return (
+            self.cast(y, x.dtype) if self.recipe.keeps_input_dtype and weights[0].dtype.block else y
+        )
 
-    def _adapter(self, x: Tensor, whole: tuple[int, int], own: tuple[int, int], cut: Cut) -> Tensor:
-        rank = self.recipe.lora_rank
-        down = self.parameter("lora_a", (rank, whole[1]), (rank, own[1]), is_adapter=True)
-        up = self.parameter("lora_b", (whole[0], rank), (own[0], rank), is_adapter=True)
-        if (
-            self.kernels.follows_autocast
-        ):  # peft casts to the adapter's dtype, and autocast back again.
-            x = self.cast(x, down.dtype)
-        narrow = self.product(x, self.replicated(down, cut != "inputs"))
-        return self.scale(self.product(narrow, self.replicated(up, cut != "outputs")), 2.0)
+    def _with_adapter(
+        self, x: Tensor, y: Tensor, whole: tuple[int, int], own: tuple[int, int], cut: Cut
+    ) -> Tensor:
+        """peft casts the input to the adapters' dtype, and autocast casts that back again."""
+        recipe, rank = self.recipe, self.recipe.lora_rank
+        dtype = recipe.lora_dtype or recipe.stored
+        down = self.parameter("lora_a", (rank, whole[1]), (rank, own[1]), dtype, is_adapter=True)
+        up = self.parameter("lora_b", (whole[0], rank), (own[0], rank), dtype, is_adapter=True)
+        inner = recipe.compute if recipe.autocasts else dtype
+        skips_cast = not self.kernels.follows_autocast or (
+            recipe.keeps_input_dtype and recipe.autocasts
+        )
+        wide = x if skips_cast else self.cast(x, dtype)
+        z = self.dropout(wide, recipe.lora_dropout)
+        for weight, ranks_differ in ((down, cut != "inputs"), (up, cut != "outputs")):
+            operands = self.cast(z, inner), self.cast(self.replicated(weight, ranks_differ), inner)
+            z = self.apply(Linear(), *operands)
+        total = self.cast(self.apply("Add", y, self.scale(z, 2.0)), y.dtype)
+        self.variables(wide if recipe.lora_dtype else None)
+        return total
 
     def norm(self, name: str, x: Tensor, inside_block: bool = False) -> Tensor:
         width = x.shape[-1]

@@ -18,6 +18,12 @@ class WeightFormat:
     row_scale_bits: int = 0
     experts_only: bool = False
 
+    def is_bitsandbytes(self, training: bool) -> bool:
+        """8-bit integers that are trained through are its too. Served ones need not be."""
+        return self.name == "nf4" or (
+            training and self.name == "int8" and bool(self.row_scale_bits)
+        )
+
     def of_matrix(self, columns: int) -> DType:
         if self.row_scale_bits:
             return self.dtype.in_blocks(columns, self.row_scale_bits)

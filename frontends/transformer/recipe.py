@@ -21,21 +21,35 @@ class Recipe:
     kernels: str = "transformers"
     """The name of a kernel stack."""
     flash: bool = True
+    masks_windows: bool = False
+    """Whether flash attention is sdpa, which takes a sliding window as a mask."""
     stored: DType = dtypes.BFLOAT16
     """The parameters' dtype."""
     compute: DType = dtypes.BFLOAT16
     """The dtype of matrix products. It differs from `stored` under autocast."""
+    amp: bool = False
+    """Whether autocast is on although they are equal. It then widens some operators."""
     weights: WeightFormat | None = None
     """The format of frozen matrices, if it is not `stored`."""
     training: bool = False
     cache: Cache | None = None
     all_logits: bool = True
     loss_chunks: int = 1
+    loss: str = "plain"
+    widens_logits: bool = False
+    """Whether the model's output is converted to fp32, as Accelerate does under autocast."""
     lora_rank: int = 0
     lora_targets: frozenset[str] = frozenset()
+    lora_dtype: DType | None = None
+    """If it is not `stored`."""
+    lora_dropout: float = 0.0
+    keeps_input_dtype: bool = False
+    """Whether a quantised layer answers in its input's dtype, as bitsandbytes' layers do."""
     tp: int = 1
     sequence_parallel: bool = False
     ep: int = 1
+    whole_experts: bool = False
+    """Whether tensor-parallel ranks each have whole experts, and route their own tokens."""
     imbalance: float = 1.0
     """Rows that reach the fullest expert-parallel rank, over the mean."""
     embeddings_want_gradient: bool = False
@@ -43,4 +57,4 @@ class Recipe:
 
     @property
     def autocasts(self) -> bool:
-        return self.stored != self.compute
+        return self.amp or self.stored != self.compute

@@ -50,6 +50,8 @@ class Op:
     view: ClassVar[View | None] = None
     viewed = 0
     """Which input a view is of."""
+    stream = 0
+    """The CUDA stream that its outputs are allocated on. Each has pools of its own."""
     in_place: ClassVar[bool] = False
     """Whether its first output may take the storage of a dying input of the same shape."""
     random: ClassVar[bool] = False

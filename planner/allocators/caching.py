@@ -8,8 +8,8 @@
 4. A freed block merges with free neighbours in its segment, and segments are kept.
 5. If a new segment does not fit, all that are wholly free are given back, and it tries once more.
 
-So after `a = empty(100 MiB); del a; b = empty(60 MiB); c = empty(60 MiB)`, b lies in a's segment and
-c needs another. 120 MiB are allocated, and 160 are reserved.
+So after `a = empty(100 MiB); del a; b = empty(60 MiB); c = empty(60 MiB)`, b lies in a's segment
+and c needs another. 120 MiB are allocated, and 160 are reserved.
 """
 
 from bisect import bisect_left, insort
@@ -105,7 +105,9 @@ class _Caching:
 
     def _new_segment(self, size: int, pool: Pool) -> tuple[int, int]:
         """Its address and size, or a size of 0 if the device is full."""
-        room = 2 * MIB if size <= SMALL else 20 * MIB if size < 10 * MIB else size + -size % (2 * MIB)
+        room = (
+            2 * MIB if size <= SMALL else 20 * MIB if size < 10 * MIB else size + -size % (2 * MIB)
+        )
         if self.capacity is not None and self.reserved + room > self.capacity:
             self._give_back()
             if self.reserved + room > self.capacity:

@@ -1,9 +1,9 @@
 """PyTorch's caching allocator with `expandable_segments:True`.
 
 Each pool is one range of addresses, into which pages are mapped as they are needed: of 2 MiB for a
-small pool, and 20 MiB for a large one. A request takes the best fit among the free blocks, where one
-that borders on unmapped addresses counts as that much larger. Failing that it takes the lowest gap
-that can hold it, and maps what that lacks. Under pressure every wholly free page is unmapped.
+small pool, and 20 MiB for a large one. A request takes the best fit among the free blocks, where
+one that borders on unmapped addresses counts as that much larger. Failing that it takes the lowest
+gap that can hold it, and maps what that lacks. Under pressure every wholly free page is unmapped.
 
 So where the default allocator reserves 160 MiB for the example in `caching`, this one reserves 120.
 """

@@ -9,7 +9,7 @@ STEPS = 3
 EMPTY_CACHE = -1
 
 Request = tuple[int, int, int]
-"""A slot, its bytes and its stream. 0 bytes free the slot, and for `EMPTY_CACHE` all that is cached.
+"""A slot, its bytes and its stream. 0 bytes free the slot, or all that is cached: `EMPTY_CACHE`.
 
 Filling a full slot does nothing, and so does freeing an empty one. So what a job makes once and
 keeps, such as an optimizer's state, can stand in the step where it is first needed.

@@ -39,6 +39,38 @@ def largest_fitting(
     return min((value for value in values if value is not None), default=None)
 
 
+def largest_running(
+    analyzer: Analyzer,
+    dims: Dims,
+    name: str,
+    most: int,
+    runs: Callable[[Dims], bool],
+    parts: int = 0,
+) -> int:
+    """A value that `runs` while the next that the shapes allow does not, or 0.
+
+    The live tensors fit up to `most`, and an allocator seldom costs a third, so the search comes
+    from above. With `parts`, it stops within one of so many of the value.
+    """
+
+    def binding_at(value: int) -> Binding:
+        return analyzer.binding({**dims, name: value})
+
+    least = _least_in_range(binding_at)
+
+    def holds(value: int) -> bool:
+        allowed = _largest_allowed(binding_at, least, value)
+        return not allowed or runs({**dims, name: allowed})
+
+    low, high, step = most, most, max(most // 16, 1)
+    while low >= least and not holds(low):
+        low, high, step = max(low - step, least - 1), low - 1, 2 * step
+    while high - low > (low // parts if parts else 0):
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if holds(middle) else (low, middle - 1)
+    return _largest_allowed(binding_at, least, low)
+
+
 def blocking_rule(analyzers: Sequence[Analyzer], dims: Dims, budget: int) -> Constraint | None:
     """What forbids these dimensions, if memory does not."""
     try:

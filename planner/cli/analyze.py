@@ -11,7 +11,9 @@ from liverange.cli.output import Result, delivering
 
 @click.command("analyze")
 @click.argument("model")
-@options.shared("dims inputs set target align order time_limit budget device max sweep")
+@options.shared(
+    "dims inputs set target align order time_limit budget device allocator overhead max sweep"
+)
 @delivering
 def command(model: str, **given: Any) -> Result:
     """How much memory a model needs, and where its peak is.

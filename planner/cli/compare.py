@@ -17,7 +17,7 @@ from liverange.cli.output import Result, delivering
     metavar="NAME",
     help="The order that savings count from. Default: what the target runs.",
 )
-@options.shared("time_limit budget device")
+@options.shared("time_limit budget device allocator overhead")
 @click.option("--save", metavar="FILE.onnx", help="Write the model in the best order.")
 @delivering
 def command(model: str, **given: Any) -> Result:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from liverange.analysis.binding import dim_flags
 from liverange.ir.units import format_size
 from liverange.report import text
-from liverange.report.summary import growth, heading, qualified
+from liverange.report.summary import growth, heading
+from liverange.report.verdict import qualified
 from liverange.results.arena import Arena
 
 _LARGEST_SHOWN = 8

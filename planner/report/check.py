@@ -21,7 +21,7 @@ def check_text(result: CrossCheck) -> str:
         [*text.paragraph(title), *text.paragraph(f"Settings: {settings}")],
         text.table([("", "graph", "formula", "difference"), *cells], "<>>>"),
         text.paragraph(verdict_text(result, stages)),
-        text.warning_lines(plan.warnings),
+        text.warning_lines(result.warnings),
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from liverange.ir.units import format_size
 from liverange.report import text
-from liverange.report.summary import qualified
+from liverange.report.verdict import qualified
 from liverange.results.plan import Plan
 
 

@@ -7,9 +7,11 @@ from liverange.ir.units import format_size
 from liverange.report import text
 from liverange.report.phase_lanes import lanes
 from liverange.results.phases import Handoff, Phase, PhasePlan
+from liverange.targets.devices import Budget
 
 _PARTS = ("weights", "kv_cache", "gradients", "optimizer")
 _NAME_WIDTH = 20
+REQUIRED_ADDS = "with the allocator and each tenant's overhead"
 
 
 def phases_text(plan: PhasePlan) -> str:
@@ -37,10 +39,7 @@ def phase_table(plan: PhasePlan) -> list[Sequence[object]]:
 def _heading(plan: PhasePlan) -> list[str]:
     subject = f"{os.path.basename(plan.basis.source)}: one step, for each device"
     shared = ". Host and device are one memory, so offloading frees nothing" * plan.unified
-    return [
-        *text.paragraph(f"{subject}{shared}."),
-        *text.paragraph("Not counted: each process's CUDA context and the allocator's slack."),
-    ]
+    return text.paragraph(f"{subject}{shared}.")
 
 
 def _tenant_table(plan: PhasePlan) -> list[str]:
@@ -96,21 +95,27 @@ def changes_text(handoff: Handoff) -> str:
 def _verdicts(plan: PhasePlan) -> Iterator[str]:
     budget = plan.basis.budget
     peak = f"The peak is {format_size(plan.peak_bytes)}, in {plan.peak_phase}."
-    yield (
-        f"{peak} {fit_sentence(plan.peak_bytes, budget.size, text.budget_text(budget))}"
-        if budget
-        else peak
-    )
+    peak += f" {format_size(plan.required_bytes)} is required, {REQUIRED_ADDS}."
+    yield f"{peak} {device_verdict(plan, budget)[1]}" if budget else peak
     yield from starved_sentences(plan)
     if not plan.unified:
         host, room = plan.host_peak_bytes, plan.host_budget_bytes
         fit = "" if room is None else fit_sentence(host, room, f"its budget of {format_size(room)}")
         yield f"The host holds up to {format_size(host)}. {fit}"
-    resident = f"Keeping every tenant resident would need {format_size(plan.resident_bytes)}"
+    resident = f"Keeping every tenant resident would need {format_size(resident_need(plan))}"
     if budget:
-        resident += ", which fits" if plan.resident_bytes <= budget.size else ", which does not fit"
+        resident += ", which fits" if resident_need(plan) <= budget.size else ", which does not fit"
     yield f"{resident}."
     yield from utilization_sentences(plan)
+
+
+def device_verdict(plan: PhasePlan, budget: Budget) -> tuple[bool, str]:
+    needed = plan.basis.judged(plan.peak_bytes, plan.required_bytes)
+    return needed <= budget.size, fit_sentence(needed, budget.size, text.budget_text(budget))
+
+
+def resident_need(plan: PhasePlan) -> int:
+    return plan.basis.judged(plan.resident_bytes, plan.resident_required_bytes)
 
 
 def starved_sentences(plan: PhasePlan) -> Iterator[str]:

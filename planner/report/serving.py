@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from liverange.ir.units import format_size
 from liverange.report import summary, text
+from liverange.report.verdict import ladder_rows
 from liverange.results.serving import ServingPlan
 
 _FRONTIER_COLUMNS = 7
@@ -40,11 +41,11 @@ def _figures(plan: ServingPlan) -> list[str]:
         ),
         ("  activations", plan.activation_peak_bytes, ""),
         ("Decoding", plan.decode_peak_bytes, "the peak of a step of one token for each sequence"),
-        ("Overhead", plan.overhead_bytes, "CUDA libraries and NCCL; no part of the peak"),
     ]
     if plan.peak_bytes is None:
         rows[2] = ("  KV cache", plan.kv_bytes_per_token, "a token")
-    return text.table([(a, format_size(size), b) for a, size, b in rows if size is not None], "<><")
+    cells = [(name, format_size(size), what) for name, size, what in rows if size is not None]
+    return text.table([*cells, *ladder_rows(plan)], "<><")
 
 
 def _verdict(plan: ServingPlan) -> list[str]:
@@ -55,7 +56,7 @@ def _verdict(plan: ServingPlan) -> list[str]:
             if capacity
             else []
         )
-        return [*summary.verdict(plan), *room, *_overhead_warning(plan)]
+        return [*summary.verdict(plan), *room]
     where = text.budget_text(plan.basis.budget)
     line = f"The pool holds {capacity:,} tokens, at {share:g} of {where}."
     if not capacity:
@@ -64,15 +65,6 @@ def _verdict(plan: ServingPlan) -> list[str]:
         outcome = "fit" if plan.fits else "do not fit"
         line += f" These sequences take {format_size(plan.kv_needed_bytes)}, and {outcome}."
     return text.paragraph(f"{line} {summary.largest_text(plan)}")
-
-
-def _overhead_warning(plan: ServingPlan) -> list[str]:
-    spare = (plan.budget_bytes or 0) - (plan.peak_bytes or 0)
-    return (
-        ["That leaves too little for the overhead."]
-        if plan.fits and spare < plan.overhead_bytes
-        else []
-    )
 
 
 def _context(plan: ServingPlan) -> int:

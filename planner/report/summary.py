@@ -10,6 +10,7 @@ from liverange.ir.dims import Dim
 from liverange.ir.tensors import Role, Tensor, shape_text
 from liverange.ir.units import format_size
 from liverange.report import text
+from liverange.report.verdict import ladder_rows, qualified, verdict_text
 from liverange.results.plan import Plan
 
 _LARGEST_SHOWN = 5
@@ -18,7 +19,6 @@ _MOST_TERMS = 60
 _TAKEOVERS_SHOWN = 2
 _LONGEST_FORMULA = 180
 _SWEPT = {"activations": "activation_peak_bytes"}
-QUALIFIERS = {"exact": "", "upper_bound": "at most ", "lower_bound": "at least "}
 
 
 def plan_text(plan: Plan) -> str:
@@ -59,11 +59,6 @@ def at_sizes(plan: Plan) -> str:
     return sizes and f", at {text.printable(sizes)}"
 
 
-def qualified(plan: Plan, size: int | None) -> str:
-    """A figure with "at least" or "at most" where it is a bound."""
-    return f"{QUALIFIERS[plan.accuracy]}{format_size(size)}"
-
-
 def _figures(plan: Plan) -> list[str]:
     if plan.peak_bytes is None:
         return text.table([("Weights", format_size(plan.weight_bytes))], "<>")
@@ -81,29 +76,14 @@ def _figures(plan: Plan) -> list[str]:
         for name, size, what in rows
         if name != "Arena" or not plan.basis.target.runtime.has_own_arena
     ]
-    return text.table(cells, "<><")
+    return text.table([*cells[:3], *ladder_rows(plan), *cells[3:]], "<><")
 
 
 def verdict(plan: Plan) -> list[str]:
     if plan.basis.budget is None or (plan.sweep and plan.peak_bytes is None):
         return []
-    room, where = (
-        plan.basis.budget.size - (plan.peak_bytes or 0),
-        text.budget_text(plan.basis.budget),
-    )
-    if plan.max and plan.max.value == 0:
-        return text.paragraph(f"No {plan.max.name} that the model allows fits in {where}.")
-    if plan.fits:
-        line = f"Fits in {where}, with {format_size(room)} to spare."
-    elif plan.fits is None:
-        line = f"Whether it fits in {where} is not known, since the peak is not."
-    elif plan.peak_bytes is None:
-        line = f"Does not fit in {where}: the weights alone are larger."
-    elif plan.accuracy == "upper_bound":
-        line = f"May not fit in {where}: the worst case is {format_size(-room)} over."
-    else:
-        line = f"Does not fit in {where}: {qualified(plan, -room)} over."
-    return text.paragraph(f"{line} {largest_text(plan)}")
+    largest = "" if plan.max and plan.max.value == 0 else largest_text(plan)
+    return text.paragraph(f"{verdict_text(plan)} {largest}")
 
 
 def largest_text(plan: Plan) -> str:

@@ -6,6 +6,7 @@ from itertools import groupby
 
 from liverange.ir.units import format_size
 from liverange.report import summary, text
+from liverange.report.verdict import ladder_rows
 from liverange.results.training import Alternative, TrainingPlan
 
 _PHASES = {
@@ -28,6 +29,7 @@ def training_text(plan: TrainingPlan) -> str:
     return text.sections(
         [*summary.heading(plan, subject), *text.paragraph(f"Settings: {plan.basis.described}")],
         _figures(plan),
+        text.table(ladder_rows(plan), "<><"),
         _verdict(plan),
         _alternatives("With one change:", plan.suggestions),
         summary.sweep_table(plan, {"activations": "saved_bytes"}),

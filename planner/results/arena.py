@@ -176,11 +176,12 @@ class Room:
     """For the arena alone."""
     budget: Budget | None
     """For the arena and all that is resident."""
+    overhead: int = 0
 
     def for_arena(self, resident: int | None) -> int | None:
         limits = [] if self.capacity is None else [self.capacity]
         if self.budget is not None and resident is not None:
-            limits.append(self.budget.size - resident)
+            limits.append(self.budget.size - resident - self.overhead)
         return min(limits, default=None)
 
 

@@ -37,6 +37,13 @@ class CrossCheck(Result):
     """What `train` or `serve` answers to the same question."""
     rows: list[CheckRow]
 
+    notes: tuple[str, ...] = ()
+    """What is not checked, and why."""
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.notes, *self.plan.warnings]
+
     @property
     def agrees(self) -> bool:
         """Whether every byte is explained."""
@@ -57,5 +64,5 @@ class CrossCheck(Result):
             "settings": self.plan.settings,
             "agrees": self.agrees,
             "rows": rows,
-            "warnings": self.plan.warnings,
+            "warnings": self.warnings,
         }

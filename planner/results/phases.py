@@ -13,6 +13,7 @@ from liverange.targets.devices import Budget
 
 _FIGURES = (
     *("format", "unified", "peak_bytes", "peak_phase", "host_peak_bytes", "resident_bytes"),
+    *("required_bytes", "resident_required_bytes"),
     *("budget_bytes", "host_budget_bytes", "fits", "max_utilization", "resident_max_utilization"),
     *("step_seconds", "handoff_seconds", "handoff_share", "untimed_seconds", "warnings"),
 )
@@ -29,6 +30,8 @@ class Phase:
     host_bytes: int
     """0 where host and device are one memory: `device_bytes` then has all of it."""
     seconds: float | None
+    required_bytes: int = 0
+    """With the running tenant's allocator, and the overhead of every tenant's process."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +74,10 @@ class PhaseBasis:
     max_utilization: Callable[[bool], dict[str, float | None]]
     """Its argument says whether every tenant stays on the device."""
 
+    def judged(self, tensors: int, required: int) -> int:
+        """A device must hold the processes. A budget alone limits the live tensors."""
+        return required if self.budget and self.budget.device else tensors
+
     @property
     def starved(self) -> dict[str, ServingPlan]:
         """The engines whose pool is too small for their batch."""
@@ -90,6 +97,7 @@ class PhasePlan(Result):
     unified: bool
     resident_bytes: int
     """The peak if no tenant gave up its weights, cache or optimizer state."""
+    resident_required_bytes: int
     host_budget_bytes: int | None
     step_seconds: float | None
     handoff_seconds: float | None
@@ -113,6 +121,11 @@ class PhasePlan(Result):
         return max(phase.device_bytes for phase in self.phases)
 
     @property
+    def required_bytes(self) -> int:
+        """The memory to ask for."""
+        return max(phase.required_bytes for phase in self.phases)
+
+    @property
     def peak_phase(self) -> str:
         return max(self.phases, key=lambda phase: phase.device_bytes).name
 
@@ -132,7 +145,8 @@ class PhasePlan(Result):
             return False
         if self.budget_bytes is None:
             return None
-        return self.peak_bytes <= self.budget_bytes and not self.basis.starved
+        needed = self.basis.judged(self.peak_bytes, self.required_bytes)
+        return needed <= self.budget_bytes and not self.basis.starved
 
     @cached_property
     def max_utilization(self) -> dict[str, float | None]:
@@ -168,5 +182,6 @@ def _tenant_dict(name: str, tenant: TenantPlan) -> dict[str, Any]:
         "dims": tenant.plan.dims,
         "settings": tenant.plan.settings,
         "peak_bytes": tenant.plan.peak_bytes,
+        "required_bytes": tenant.plan.required_bytes,
         "parts": dict(tenant.parts),
     }

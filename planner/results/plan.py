@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar, cast
@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 from liverange.analysis.binding import Accuracy, Dims
 from liverange.analysis.caveats import caveats
 from liverange.analysis.peaks import formula_text
+from liverange.analysis.process import Footprint, process_of
+from liverange.analysis.requests import Loop
 from liverange.analysis.start_values import dims_at, start_values
 from liverange.analysis.usage import Usage
 from liverange.frontends.loading import model_name
@@ -17,8 +19,10 @@ from liverange.ir.dims import Dim, Expr
 from liverange.ir.errors import ShapeError, UsageError
 from liverange.ir.graph import Graph
 from liverange.ir.tensors import Role, Tensor, TensorType
+from liverange.ir.units import format_size
 from liverange.results.base import FORMAT, Result, as_dict
 from liverange.targets.devices import Budget
+from liverange.targets.room import Room
 from liverange.targets.target import Target
 
 _USUAL_SEQ = 2048
@@ -83,11 +87,25 @@ class Basis:
     graph: Graph
     """As it was asked about, which may be abridged."""
     usage: Usage
-    budget: Budget | None = None
+    room: Room = Room()  # noqa: RUF009
+    ranks: Sequence[tuple[Usage, Loop]] = ()
+    """Each distinct rank with how it runs, the fullest first. By default, `usage` alone."""
     notes: Sequence[str] = ()
     context: Context | None = None
     plan_at: Callable[[Dims], Plan] | None = None
     """The same question at other dimensions."""
+
+    @property
+    def budget(self) -> Budget | None:
+        return self.room.budget
+
+    @cached_property
+    def footprint(self) -> Footprint | None:
+        """None while the peak is not known."""
+        if self.usage.peak is None:
+            return None
+        ranks, allocator = self.ranks or [(self.usage, Loop())], self.room.allocator
+        return Footprint([process_of(usage, allocator, loop) for usage, loop in ranks], self.room)
 
     @property
     def name(self) -> str:
@@ -226,6 +244,30 @@ class Plan(Result):
         return quick_pack(blocks, self.basis.target.align).height
 
     @property
+    def allocator(self) -> str:
+        return self.basis.room.allocator
+
+    @property
+    def reserved_bytes(self) -> int | None:
+        """The most that the allocator holds on a device of no limit."""
+        return self.basis.footprint.fullest.reserved if self.basis.footprint else None
+
+    @property
+    def touched_bytes(self) -> int | None:
+        """For ONNX Runtime: the pages of its arena that are ever used."""
+        return self.basis.footprint.fullest.touched if self.basis.footprint else None
+
+    @property
+    def overhead_bytes(self) -> int:
+        """Memory outside the allocator. It is no part of the peak."""
+        return self.basis.room.overhead
+
+    @property
+    def required_bytes(self) -> int | None:
+        """The memory to ask for: the least on which the job runs, with the overhead."""
+        return self.basis.footprint.required if self.basis.footprint else None
+
+    @property
     def budget_bytes(self) -> int | None:
         return self.basis.budget.size if self.basis.budget else None
 
@@ -237,15 +279,17 @@ class Plan(Result):
         least = self.weight_bytes if self.peak_bytes is None else self.peak_bytes
         if self.basis.budget is None or least is None:
             return None
-        if least > self.basis.budget.size:
+        room, footprint = self.basis.room, self.basis.footprint
+        if least > room.for_tensors or (room.judges_process and footprint and not footprint.runs):
             return False
-        return None if self.peak_bytes is None or self.accuracy == "lower_bound" else True
+        return True if footprint and self.accuracy != "lower_bound" and room.vouches else None
 
     @property
     def warnings(self) -> list[str]:
         basis, graph = self.basis, self.basis.usage.lifetimes.graph
         found = [*graph.warnings, *caveats(basis.usage.binding)]
         found += [*(basis.context.notes(self.dims) if basis.context else ()), *basis.notes]
+        found += [*basis.room.notes, *self._beyond_budget()]
         found += basis.target.runtime.caveats(graph.nodes)
         if not self.basis.is_symbolic:
             found.append("some shapes follow only from numbers, so there is no formula.")
@@ -257,6 +301,7 @@ class Plan(Result):
             "format": self.format,
             "target": self.target,
             "order": self.order,
+            "allocator": self.allocator,
             "unbound_dims": self.unbound_dims,
             **self._figures(),
             "arena_bytes": self.arena_bytes,
@@ -268,6 +313,17 @@ class Plan(Result):
             "tensors": list(map(as_dict, self.tensors)),
         }
 
+    def _beyond_budget(self) -> Iterator[str]:
+        room, footprint = self.basis.room, self.basis.footprint
+        if room.judges_process or room.allocator == "none" or not self.fits:
+            return
+        if footprint and not footprint.runs:
+            yield (
+                f"the tensors fit the budget, but with the {room.allocator} allocator and the "
+                f"overhead the process needs {format_size(footprint.required)}. To judge by that, "
+                f"add --allocator {room.allocator}."
+            )
+
     def _figures(self) -> dict[str, Any]:
         """What a row of a sweep has too."""
         step = self.peak_step
@@ -278,6 +334,10 @@ class Plan(Result):
             "total_bytes": self.total_bytes,
             "peak_bytes": self.peak_bytes,
             "activation_peak_bytes": self.activation_peak_bytes,
+            "reserved_bytes": self.reserved_bytes,
+            "touched_bytes": self.touched_bytes,
+            "overhead_bytes": self.overhead_bytes,
+            "required_bytes": self.required_bytes,
             "peak_step": step and {"index": step.index, "node": step.node, "op": step.op},
             **({"budget_bytes": self.budget_bytes, "fits": self.fits} if self.basis.budget else {}),
             **({"max": as_dict(self.max)} if self.max else {}),

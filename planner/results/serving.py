@@ -111,11 +111,6 @@ class ServingPlan(Plan):
         """What `batch` sequences of `seq` tokens take. A pool may be larger or smaller."""
         return cache_bytes(self.basis.needs[self.stage])
 
-    @property
-    def overhead_bytes(self) -> int:
-        """Memory outside the tensors. It is no part of the peak, and comes off a pool."""
-        return int(self.basis.settings["overhead"])
-
     @cached_property
     def kv_capacity_tokens(self) -> int | None:
         """Tokens for which all layers have room, beside the weights and these activations."""
@@ -161,5 +156,5 @@ class ServingPlan(Plan):
 
     def _figures(self) -> dict[str, Any]:
         names = ("kv_bytes_per_token", "kv_cache_bytes", "kv_needed_bytes", "kv_capacity_tokens")
-        more = (*names, "decode_peak_bytes", "overhead_bytes", "stage")
+        more = (*names, "decode_peak_bytes", "stage")
         return super()._figures() | {name: getattr(self, name) for name in more}

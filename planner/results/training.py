@@ -160,7 +160,7 @@ class TrainingPlan(Plan):
             return fits
         parts = ((s.parameter_bytes, s.gradient_bytes, s.optimizer_bytes) for s in self.stages)
         state = max(sum(size or 0 for size in sizes) for sizes in parts)
-        return False if state > self.basis.budget.size else None
+        return False if state > self.basis.room.for_tensors else None
 
     @property
     def saved_bytes(self) -> int | None:

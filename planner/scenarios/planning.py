@@ -8,15 +8,16 @@ from functools import partial
 
 from liverange.analysis.analyzer import DEFAULT_TIME_LIMIT, Analyzer
 from liverange.analysis.binding import Dims, expect_dims
-from liverange.analysis.fit import blocking_rule, largest_fitting
+from liverange.analysis.fit import blocking_rule, largest_fitting, largest_running
 from liverange.analysis.orders import SIZED_ORDERS, Order
 from liverange.frontends.loading import Inputs, Model, Overrides, load
 from liverange.ir.errors import LimitError, ShapeError, UsageError
 from liverange.ir.progress import report_progress
 from liverange.results.plan import AnyPlan, Basis, Largest, Plan
-from liverange.scenarios.options.shared import Sweep
+from liverange.scenarios.options.shared import SharedOptions, Sweep
 from liverange.targets.devices import Budget, find_budget
 from liverange.targets.known import find_target
+from liverange.targets.room import Room, find_room
 from liverange.targets.target import Target
 
 MAX_SWEEP_ROWS = 10_000
@@ -34,6 +35,8 @@ def plan(
     time_limit: float = DEFAULT_TIME_LIMIT,
     budget: int | str | None = None,
     device: str | None = None,
+    allocator: str | None = None,
+    overhead: int | str | None = None,
     max: str | None = None,
     sweep: Sweep | None = None,
 ) -> Plan:
@@ -46,13 +49,29 @@ def plan(
     question = Question(dims or {}, find_budget(budget, device), max, sweep)
     graph = load(model, inputs=inputs, set=set)
     analyzer = Analyzer(graph, find_target(target or graph.target, align), order, time_limit)
-    return question.answer([analyzer], partial(_plan_at, analyzer, question.budget))
+    room = room_for(question.budget, analyzer.target, allocator, overhead)
+    return question.answer([analyzer], partial(_plan_at, analyzer, room), room)
 
 
-def _plan_at(analyzer: Analyzer, budget: Budget | None, dims: Dims) -> Plan:
-    again = partial(_plan_at, analyzer, budget)
-    basis = Basis(graph=analyzer.graph, usage=analyzer.usage(dims), budget=budget, plan_at=again)
+def room_for(
+    budget: Budget | None, target: Target, allocator: str | None, overhead: int | str | None
+) -> Room:
+    """From keywords that no declaration has read."""
+    return find_room(budget, target, SharedOptions.read(allocator=allocator).allocator, overhead)
+
+
+def _plan_at(analyzer: Analyzer, room: Room, dims: Dims) -> Plan:
+    again = partial(_plan_at, analyzer, room)
+    basis = Basis(graph=analyzer.graph, usage=analyzer.usage(dims), room=room, plan_at=again)
     return Plan(basis, order_name(analyzer))
+
+
+def _runs(plan_at: Callable[[Dims], Plan], dims: Dims) -> bool:
+    report_progress(f"Replaying the allocator at {', '.join(f'{n}={v}' for n, v in dims.items())}")
+    try:
+        return plan_at(dims).fits is not False
+    except (ShapeError, UsageError):
+        return False
 
 
 def order_name(analyzer: Analyzer) -> str:
@@ -88,15 +107,17 @@ class Question:
         if math.prod(map(len, (self.sweep or {}).values())) > MAX_SWEEP_ROWS:
             raise LimitError(f"a sweep may have up to {MAX_SWEEP_ROWS:,} rows. Give fewer values.")
 
-    def answer(self, analyzers: Sequence[Analyzer], plan_at: Callable[[Dims], AnyPlan]) -> AnyPlan:
+    def answer(
+        self, analyzers: Sequence[Analyzer], plan_at: Callable[[Dims], AnyPlan], room: Room
+    ) -> AnyPlan:
         """The plan, with its sweep and its largest value. All the analyzers' graphs must fit."""
         if not self.sweep:
-            return self._row(analyzers, plan_at, self.dims)
+            return self._row(analyzers, plan_at, room, self.dims)
         rows: list[Plan] = []
         for values in itertools.product(*self.sweep.values()):
             report_progress(f"Sweeping: row {len(rows) + 1}")
             rows.append(
-                self._row(analyzers, plan_at, {**self.dims, **dict(zip(self.sweep, values))})
+                self._row(analyzers, plan_at, room, {**self.dims, **dict(zip(self.sweep, values))})
             )
         if not rows:
             raise UsageError("the sweep has no values. Write it as --sweep batch=1,2,4.")
@@ -105,12 +126,18 @@ class Question:
         return replace(plan_at(rows[-1].dims if borrows else self.dims), sweep=rows)
 
     def _row(
-        self, analyzers: Sequence[Analyzer], plan_at: Callable[[Dims], AnyPlan], dims: Dims
+        self,
+        analyzers: Sequence[Analyzer],
+        plan_at: Callable[[Dims], AnyPlan],
+        room: Room,
+        dims: Dims,
     ) -> AnyPlan:
         if self.max is None or self.budget is None:
             return plan_at(dims)
         report_progress(f"Looking for the largest {self.max}")
-        value = largest_fitting(analyzers, dims, self.max, self.budget.size)
+        value = largest_fitting(analyzers, dims, self.max, room.for_tensors)
+        if value and room.judges_process and room.allocator != "none":
+            value = largest_running(analyzers[0], dims, self.max, value, partial(_runs, plan_at))
         try:
             result = plan_at({self.max: value or 1, **dims})
         except (ShapeError, UsageError):
@@ -119,7 +146,7 @@ class Question:
             result = plan_at(dims)  # There is no largest value, and the shapes do not allow 1.
         result = replace(result, max=Largest(self.max, value))
         beyond = {**dims, self.max: (value or 0) + 1}
-        if value and (rule := blocking_rule(analyzers, beyond, self.budget.size)):
+        if value and (rule := blocking_rule(analyzers, beyond, room.for_tensors)):
             note = (
                 f"{self.max}={value + 1:,} would fit, but node {rule.node.name!r} "
                 f"({rule.node.op.name}) does not allow it: {rule.reason}."

@@ -19,13 +19,16 @@ from liverange.scenarios.options.shared import SharedOptions
 from liverange.scenarios.planning import Question
 from liverange.targets.devices import find_budget
 from liverange.targets.known import find_target
+from liverange.targets.room import Room, find_room
 from liverange.targets.target import Target
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayoutOptions(Options):
     attention: str = option(
-        "flash", Choice(("eager", "flash"), {"sdpa": "flash"}), "Attention's kernel."
+        "flash",
+        Choice(("eager", "flash", "sdpa")),
+        "Attention's kernel. sdpa masks a sliding window.",
     )
     tp: int = option(1, Count(), "Tensor-parallel ranks.")
     pp: int = option(1, Count(), "Pipeline stages.")
@@ -52,6 +55,10 @@ class ConfigOptions(SharedOptions):
 
     def question(self) -> Question:
         return Question(self.sizes(), find_budget(self.budget, self.device), self.max, self.sweep)
+
+    def room(self, target: Target, ranks: int) -> Room:
+        budget = find_budget(self.budget, self.device)
+        return find_room(budget, target, self.allocator, self.overhead, ranks)
 
     def architecture(self) -> Architecture:
         model = read_architecture(self.model, self.set)
@@ -114,9 +121,9 @@ def window_notes(model: Architecture, recipe: Recipe, seq: object) -> list[str]:
     """A caution where transformers' two fused attentions need different memory."""
     window = min(filter(None, model.windows), default=None)
     is_past = window and isinstance(seq, int) and seq >= window
-    if recipe.kernels != "transformers" or not recipe.flash or not is_past:
+    if recipe.kernels != "transformers" or not recipe.flash or recipe.masks_windows or not is_past:
         return []
     return [
         f"the sliding window of {window:,} tokens is taken to be the flash kernel's own. "
-        "transformers' sdpa needs more: a seq x seq mask, and keys and values for every head."
+        "transformers' sdpa needs more, for a mask: add --attention sdpa."
     ]

@@ -18,12 +18,20 @@ from liverange.ir.ops.base import Op, View
 class Runtime:
     """The rules of a target that take code. These defaults add nothing."""
 
+    allocator = "none"
+    """The one that its programs get their memory from, unless another is named."""
+    processor = ""
+    """`cpu` or `cuda`, if its rules are those of one kind."""
     has_own_arena = False
     """Whether it places buffers by a rule of its own, so that a packed arena would mislead."""
 
     def scratch(self, node: Node) -> Sequence[Dim]:
         """The allocations that its kernel makes and frees while the node runs."""
         return ()
+
+    def overhead(self) -> tuple[int, str]:
+        """On the CPU: what its process takes outside the allocator, and what that is."""
+        return 0, ""
 
     def caveats(self, nodes: Sequence[Node]) -> Iterator[str]:
         """Where it runs something other than these nodes."""

@@ -10,15 +10,31 @@ from dataclasses import dataclass, replace
 
 from liverange.ir import dtypes
 from liverange.ir.builder import GraphBuilder
-from liverange.ir.dims import ceil_divide
+from liverange.ir.dims import ceil_divide, minimum
+from liverange.ir.dtypes import DType
 from liverange.ir.graph import Node
-from liverange.ir.ops.kernels.collectives import AllReduce, GatherWeights, ScatterGradients, Shard
+from liverange.ir.ops.kernels.collectives import (
+    AllReduce,
+    Buckets,
+    GatherWeights,
+    ScatterGradients,
+    Shard,
+)
 from liverange.ir.ops.kernels.fused import Update, Workspace
 from liverange.ir.program import Parameter
 from liverange.ir.tensors import Role, Tensor, TensorType
 
 ROOT = ""
 """The unit of all that is outside the blocks. It stays gathered through both passes."""
+
+
+@dataclass(frozen=True)
+class Fsdp:
+    """FSDP2's policy. A dtype of None is that of the weights as the passes use them."""
+
+    shard_dtype: DType | None = None
+    """Of what is trained."""
+    reduce_dtype: DType | None = None
 
 
 @dataclass(frozen=True)
@@ -32,6 +48,11 @@ class DataParallel:
     fp32_gradients: bool = False
     has_buckets: bool = False
     """Whether gradients are copied into buckets to be reduced, as DDP does by default."""
+    bucket: int = 0
+    """The values in DeepSpeed's one bucket, which every gradient passes through."""
+    kept_whole: int = 0
+    """The values that DeepSpeed leaves gathered, since the backward pass soon needs them."""
+    fsdp: Fsdp | None = None
 
     def holders(self, parameter: Parameter) -> int:
         return self.expert_ranks if parameter.is_expert else self.ranks
@@ -64,6 +85,7 @@ class RankStep:
             self._keep_weight(parameter)
         finished = self._finishing(nodes, units, grads)
         gathers = self._gathers(nodes) if self.layout.zero == 3 else {}
+        buffers = self._buffers(parameters)
         for index, node in enumerate(nodes):
             for unit in gathers.get(index, ()):
                 self._gather(unit, units[unit], node)
@@ -71,7 +93,18 @@ class RankStep:
             for done in finished.get(index, ()):
                 self.builder.phase, self.builder.scope = "backward", done[0].tensor.scope
                 self._collect(done, grads)
-        self.builder.hold(*self._by_unit.pop(ROOT, ()))
+        self.builder.hold(*self._by_unit.pop(ROOT, ()), *buffers)
+
+    def _buffers(self, parameters: Sequence[Parameter]) -> list[Tensor]:
+        """DeepSpeed's, through both passes."""
+        builder, layout = self.builder, self.layout
+        copies = builder.blocks.copies
+        values = sum(p.tensor.type.size * copies(p.tensor.scope) for p in parameters)
+        sizes = [layout.bucket, minimum(layout.kept_whole, values)]
+        dtype = next(p.tensor.dtype for p in parameters if not p.tensor.dtype.block)
+        kinds = tuple(TensorType(dtype, (size,)) for size in sizes if size != 0)
+        builder.phase, builder.scope = "forward", "buckets"
+        return builder.add(Buckets(types=kinds), []).writes if kinds else []
 
     def updates(self, parameters: Sequence[Parameter]) -> list[tuple[Tensor, Tensor]]:
         """Each trained weight, with the part of its gradient that this rank's optimizer takes."""
@@ -118,7 +151,7 @@ class RankStep:
         """After which node gradients are complete: one by one, or a unit at a time if sharded."""
         made = {tensor: index for index, node in enumerate(nodes) for tensor in node.writes}
         groups = [[p for p in unit if p.tensor in grads] for unit in units.values()]
-        if self.layout.zero < 2:
+        if self.layout.zero < 2 or self.layout.bucket:
             groups = [[parameter] for group in groups for parameter in group]
         finished: dict[int, list[list[Parameter]]] = defaultdict(list)
         for group in filter(None, groups):
@@ -133,12 +166,14 @@ class RankStep:
             self.roles.update(dict.fromkeys(fresh, Role.GRADIENT))
         if layout.zero >= 2:
             # The bucket before this one is kept until now, so that its reduction can overlap.
-            builder.hold(self._bucket)
-            flat = TensorType(dtype, (sum(grad.type.size for grad in fresh),))
-            self._bucket = builder.apply(Workspace(types=(flat,)), *fresh)
+            if not layout.bucket:
+                builder.hold(self._bucket)
+                flat = TensorType(dtype, (sum(grad.type.size for grad in fresh),))
+                fresh = [builder.apply(Workspace(types=(flat,)), *fresh)]
+                self._bucket = fresh[0]
             shards = tuple(layout.shard(p, p.tensor.type.like(dtype=dtype)) for p in group)
             role = Role.INTERMEDIATE if layout.accumulates else Role.GRADIENT
-            fresh = builder.add(ScatterGradients(types=shards), [self._bucket], role=role).writes
+            fresh = builder.add(ScatterGradients(types=shards), fresh, role=role).writes
         for parameter, grad in zip(group, fresh):
             if layout.accumulates:
                 name, builder.scope = f"{parameter.tensor.name}.grad", parameter.tensor.scope

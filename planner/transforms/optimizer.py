@@ -5,16 +5,18 @@ from dataclasses import dataclass
 
 from liverange.ir import dtypes
 from liverange.ir.builder import GraphBuilder
+from liverange.ir.dims import minimum
 from liverange.ir.ops.elementwise import Cast, Scale
-from liverange.ir.ops.kernels.fused import Release, Update
-from liverange.ir.tensors import Role, Tensor
+from liverange.ir.ops.kernels.fused import Release, Update, Workspace, types_of
+from liverange.ir.tensors import Role, Space, Tensor, TensorType
 
-OPTIMIZERS = ("adamw", "adamw8bit", "sgd")
+OPTIMIZERS = ("adamw", "adamw8bit", "paged_adamw8bit", "sgd")
 IMPLEMENTATIONS = ("loop", "foreach", "fused")
 
 # bitsandbytes keeps an fp32 scale for each 256 values, and leaves small tensors in fp32.
 _EIGHT_BIT = dtypes.UINT8.in_blocks(256, 32)
 _SMALLEST_EIGHT_BIT = 4096
+_SMALLEST_PAGED = 100_000
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Optimizer:
     implementation: str
     has_master: bool
     """Whether it steps an fp32 copy of 16-bit parameters."""
+    widened_at_once: int = 0
+    """The most gradient values that it copies to fp32 in one piece, as DeepSpeed does."""
 
 
 @dataclass
@@ -39,8 +43,10 @@ def add_optimizer_step(
     builder.phase = "optimizer"
     entries = [_Entry(w, grad, _state(builder, optimizer, w, grad)) for w, grad in updates]
     if optimizer.implementation == "fused":
+        widened = _widened(builder, optimizer, entries)
         for entry in entries:
-            _update(builder, entry, entry.grad)
+            _update(builder, entry, entry.grad, *_paged_in(builder, entry))
+        builder.hold(*widened)
     elif optimizer.implementation == "foreach":
         _all_at_once(builder, optimizer, entries)
     else:
@@ -54,8 +60,8 @@ def _state(
 ) -> list[Tensor]:
     dtype = dtypes.FLOAT32 if optimizer.has_master else weight.dtype
     kinds = {"master": dtype} if optimizer.has_master else {}
-    if optimizer.name == "adamw8bit":
-        count = grad.type.size
+    count = grad.type.size
+    if optimizer.name.endswith("adamw8bit"):
         dtype = (
             _EIGHT_BIT
             if isinstance(count, int) and count >= _SMALLEST_EIGHT_BIT
@@ -64,10 +70,34 @@ def _state(
     if optimizer.name != "sgd":
         kinds |= {"exp_avg": dtype, "exp_avg_sq": dtype}
     builder.scope = weight.scope
-    return [
-        builder.declare(f"{weight.name}.{name}", grad.type.like(dtype=kind), Role.OPTIMIZER)
-        for name, kind in kinds.items()
-    ]
+    is_paged = (
+        optimizer.name.startswith("paged") and isinstance(count, int) and count >= _SMALLEST_PAGED
+    )
+    state = []
+    for name, kind in kinds.items():
+        builder.space = Space.HOST if is_paged and name != "master" else Space.DEVICE
+        state.append(
+            builder.declare(f"{weight.name}.{name}", grad.type.like(dtype=kind), Role.OPTIMIZER)
+        )
+    builder.space = Space.DEVICE
+    return state
+
+
+def _paged_in(builder: GraphBuilder, entry: _Entry) -> list[Tensor]:
+    """Paged state can wait on the host, but a parameter's is on the device for its update."""
+    away = [tensor for tensor in entry.state if tensor.space is Space.HOST]
+    builder.scope = entry.weight.scope
+    return builder.add(Workspace(types=types_of(*away)), away).writes if away else []
+
+
+def _widened(builder: GraphBuilder, optimizer: Optimizer, entries: list[_Entry]) -> list[Tensor]:
+    narrow = [entry for entry in entries if entry.grad.dtype != dtypes.FLOAT32]
+    if not (optimizer.widened_at_once and narrow):
+        return []
+    values = sum(e.grad.type.size * builder.blocks.copies(e.weight.scope) for e in narrow)
+    kind = TensorType(dtypes.FLOAT32, (minimum(values, optimizer.widened_at_once),))
+    builder.scope = "optimizer"
+    return [builder.apply(Workspace(types=(kind,)))]
 
 
 def _matching(builder: GraphBuilder, entry: _Entry, role: Role) -> Tensor:

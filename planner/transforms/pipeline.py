@@ -39,6 +39,34 @@ def in_flight(
     return worst
 
 
+def turns(
+    chunks: int, stage: int, stages: int, microbatches: int, schedule: str
+) -> Iterator[tuple[int, int, bool]]:
+    """A step's passes, as a chunk, a micro-batch and whether it goes backward.
+
+    Once the pipeline is full every round is like the last, so only a few are given.
+    """
+    if schedule == "gpipe":
+        count = microbatches
+        yield from ((c, m, False) for c in range(chunks) for m in range(count))
+        yield from ((c, m, True) for c in reversed(range(chunks)) for m in range(count))
+        return
+    enough, warm_up = stages - stage + 1, stages - stage - 1
+    if chunks > 1:
+        enough, warm_up = 3 * stages, 2 * warm_up + (chunks - 1) * stages
+    total, group = min(microbatches, enough) * chunks, stages if chunks > 1 else 1
+
+    def turn(step: int) -> tuple[int, int]:
+        return step // group % chunks, step // (group * chunks) * group + step % group
+
+    for step in range(total + (warm_up := min(warm_up, total))):
+        if step < total:
+            yield *turn(step), False
+        if step >= warm_up:
+            chunk, microbatch = turn(step - warm_up)
+            yield chunks - 1 - chunk, microbatch, True
+
+
 def _interleaved(
     chunks: int, stage: int, stages: int, microbatches: int
 ) -> Iterator[tuple[int, tuple[int, ...]]]:

@@ -17,6 +17,7 @@ from liverange.ir.tensors import Tensor
 from liverange.targets.pytorch import PYTORCH
 from liverange.transforms.autodiff import differentiate
 from liverange.transforms.data_parallel import DataParallel, RankStep
+from liverange.transforms.fsdp import FullyShardedStep
 from liverange.transforms.optimizer import Optimizer, add_optimizer_step
 from liverange.transforms.recompute import Dropped, inside_regions, never_saved, recompute
 
@@ -87,7 +88,7 @@ def training_step(
     first = chunks[0].graph
     builder = GraphBuilder(first.name)
     builder.blocks = sum((chunk.graph.blocks for chunk in chunks), Blocks())
-    rank = RankStep(builder, layout)
+    rank = (FullyShardedStep if layout.fsdp else RankStep)(builder, layout)
     for index, (chunk, counts) in enumerate(zip(chunks, in_flight)):
         builder.inputs += chunk.graph.inputs
         builder.tensors.update((tensor.name, tensor) for tensor in chunk.graph.tensors())

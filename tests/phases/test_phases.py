@@ -115,7 +115,7 @@ def test_device_and_host_must_both_fit_to_the_byte():
     peak, host = TRAINER.peak_bytes, WEIGHTS + PARAMETERS + STATE
     exact = lr.phases(step(budget=peak, host_budget=host))
     assert exact.fits
-    assert "less than the 256.00 MiB that engines take" in exact.warnings[0]
+    assert "the tensors fit the budget, but with their allocators" in exact.warnings[0]
     assert lr.phases(step(budget=peak - 1)).fits is False
     assert lr.phases(step(budget=peak, host_budget=host - 1)).fits is False
 

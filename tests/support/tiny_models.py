@@ -5,6 +5,7 @@ import zlib
 import numpy as np
 
 from liverange.frontends.transformer.config import read_architecture
+from liverange.scenarios.training.models import Transformer
 from liverange.scenarios.training.setup import TrainingSetup
 from liverange.scenarios.training.stages import make_stages
 
@@ -39,8 +40,8 @@ def config_of(family, keys=None):
 
 
 def stages_of(family, keys=None, **options):
-    model = read_architecture(config_of(family, keys))
-    stages = make_stages(model, TrainingSetup.read(**options).checked(model))
+    model = Transformer(read_architecture(config_of(family, keys)))
+    stages = make_stages(model, model.checked(TrainingSetup.read(**options)))
     return [stage.unabridged for stage in stages]
 
 

@@ -45,7 +45,7 @@ def expect_same(found, expected):
 def test_gradients_are_finite_differences_with_and_without_recomputation(family, keys, options):
     (stage,) = stages_of(family, keys, **options)
     found = gradients_of(stage, stage.chunks[0].graph)
-    forward = build_forward(stage.model, stage.setup.recipe(stage.model))
+    forward = build_forward(stage.model.architecture, stage.model.recipe(stage.setup))
     direction = {name: random_for(f"along {name}", grad.shape) for name, grad in found.items()}
     expected = finite_difference(forward.graph, whole_feed(forward.parameters), direction, SIZES)
     assert sum((found[n] * direction[n]).sum() for n in found) == pytest.approx(expected, rel=1e-6)

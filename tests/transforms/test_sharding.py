@@ -34,7 +34,7 @@ def own_part(parameter, model, rank, ranks):
 
 def run_everywhere(stages):
     """The loss, and each gradient put together from the ranks and stages that have some of it."""
-    model, setup = stages[0].model, stages[0].setup
+    model, setup = stages[0].model.architecture, stages[0].setup
     by_stage = [stage.passes_without({}, setup.recompute) for stage in stages]
     chunks = [chunk for same_turn in zip(*by_stage) for chunk in same_turn]
     ranks, mailbox = range(setup.tp), []

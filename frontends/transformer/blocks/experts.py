@@ -39,17 +39,19 @@ class Experts(Block):
         return f"experts' width of {self.width:,}"
 
     def forward(self, net: Net, x: Tensor) -> Tensor:
-        x = net.enter(x)
-        tokens = net.reshape(x, net.rows * net.tokens, net.model.hidden)
+        is_whole = net.recipe.whole_experts
+        own, x = x, x if is_whole else net.enter(x)
+        tokens = net.reshape(x, x.shape[0] * x.shape[1], net.model.hidden)
         with net.inside("router"):
             shares, chosen = _route(net, tokens, self)
         with net.inside("experts"):
             run = _in_workspace if net.kernels.sorts_in_workspace else _sorted_rows
-            y = net.leave(net.reshape(run(net, tokens, shares, chosen, self), *x.shape))
+            y = net.reshape(run(net, tokens, shares, chosen, self), *x.shape)
+            y = y if is_whole else net.leave(y)
         if self.shared is None:
             return y
         with net.inside("shared"):
-            return net.apply("Add", y, self.shared.within(net, x))
+            return net.apply("Add", y, self.shared.within(net, net.enter(own) if is_whole else x))
 
 
 def _route(net: Net, tokens: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
@@ -81,6 +83,7 @@ def _wide_product(net: Net, tokens: Tensor, weights: list[Tensor]) -> Tensor:
 def _stack(net: Net, name: str, experts: Experts) -> list[Tensor]:
     """The matrices of this rank's experts in one tensor, and their biases if they have any."""
     hidden, count, part = net.model.hidden, experts.count // net.recipe.ep, net.part(experts.width)
+    part = experts.width if net.recipe.whole_experts else part
     whole, own = (2 * experts.width, hidden), (2 * part, hidden)
     if name == "down":
         whole, own = (hidden, experts.width), (hidden, part)
@@ -111,7 +114,9 @@ def _sorted_rows(
     def grouped(name: str, x: Tensor) -> Tensor:
         matrices, *biases = _stack(net, name, experts)
         for bias in biases:
-            if name == "down" and net.recipe.tp > 1:  # The ranks' results are about to be summed.
+            if (
+                name == "down" and net.recipe.tp > 1 and not net.recipe.whole_experts
+            ):  # The ranks' results are about to be summed.
                 bias = net.scale(net.replicated(bias), 1 / net.recipe.tp)
             offsets.append(net.apply(Embedding(), operand(bias), owners))
             net.variables(*offsets)

@@ -58,7 +58,7 @@ def activated(net: Net, activation: str, x: Tensor) -> Tensor:
 def gated(net: Net, activation: str, both: Tensor) -> Tensor:
     """The activation of one half of the last axis, times the other half."""
     if net.kernels.gates_in_one_kernel:
-        return net.apply(GatedActivation(), both)
+        return net.apply(GatedActivation(activation=activation), both)
     half = both.shape[-1] // 2
     gate, value = net.split(both, -1, half, half)
     if activation == "clamped_swiglu":

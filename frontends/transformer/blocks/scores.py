@@ -6,6 +6,7 @@ from liverange.frontends.transformer.blocks.cache import visible_tokens
 from liverange.frontends.transformer.net import Net
 from liverange.frontends.transformer.stacks.base import Rotary
 from liverange.ir import dtypes
+from liverange.ir.dims import Dim, ceil_divide, is_less
 from liverange.ir.ops.einsum import Einsum
 from liverange.ir.ops.kernels.experts import TopKScores
 from liverange.ir.ops.kernels.fused import FlashAttention, ScaledSoftmax
@@ -36,6 +37,29 @@ class Scores:
                 lambda: (net.filled("causal", net.recipe.stored, *shape, window=self.window),),
             )
 
+        if (is_masked := self._is_masked(net)) != 0:
+            size = (is_masked * net.tokens, visible_tokens(net, self.window))
+            net.share(("sdpa", self.window), lambda: (net.workspace(dtypes.BOOL, size),))
+
+    def _is_masked(self, net: Net) -> Dim:
+        """1 where transformers gives sdpa a mask, which is from the window's length on."""
+        return is_less(self.window - 1, net.seq) if self.window and net.recipe.masks_windows else 0
+
+    def _for_mask(self, net: Net, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+        """With a mask sdpa takes keys and values for every head, and makes the mask additive.
+
+        The sizes are 0 below the window. The first two are what the copies add to the originals.
+        """
+        if (on := self._is_masked(net)) == 0:
+            return []
+        dtype, (mask,) = net.recipe.compute, net.shared["sdpa", self.window]
+        more = [(on, *x.shape[:2], q.shape[2] - x.shape[2], x.shape[3]) for x in (k, v)]
+        additive = (net.rows, mask.shape[0], ceil_divide(mask.shape[1], 8) * 8)
+        return [
+            *(net.workspace(dtype, shape) for shape in more),
+            net.workspace(dtype, additive, mask),
+        ]
+
     def rotated(self, net: Net, x: Tensor) -> Tensor:
         return net.kernels.rotated(self.rotary, x, net.shared[self.rotary]) if self.rotary else x
 
@@ -45,8 +69,10 @@ class Scores:
                 net.cheap.add(net.scope)
                 return self._eager(net, q, k, v, *sinks)
         with net.inside("flash"):
-            op = FlashAttention(causal=net.model.causal, window=self.window)
-            mixed = net.apply(op, *(net.cast(x, net.recipe.compute) for x in (q, k, v, *sinks)))
+            carried = self._for_mask(net, q, k, v)
+            op = FlashAttention(causal=net.model.causal, window=self.window, carried=len(carried))
+            inputs = [net.cast(x, net.recipe.compute) for x in (q, k, v, *sinks)]
+            mixed = net.apply(op, *inputs, *carried)
             # The result is laid out as the query is, and the next product wants whole tokens.
             return net.apply(Copy(), mixed) if self._is_head_by_head(net) else mixed
 

@@ -51,8 +51,14 @@ def _gpt2(keys: Keys) -> Architecture:
         learns_positions=True,
         embedding_dropout=keys.fraction("embd_pdrop", 0.1),
     )
+    heads = model.blocks_of(Attention)[0].heads
+    kv_heads = keys.size("num_key_value_heads", default=heads)  # For Megatron's models.
+    if heads % kv_heads:
+        raise UsageError(f"in {keys.source}, {kv_heads} KV heads do not divide {heads} heads.")
     dropout = keys.fraction("attn_pdrop", 0.1)
-    model = model.with_mixers(fused_qkv=True, softmax_fp32=False, dropout=dropout)
+    model = model.with_mixers(
+        fused_qkv=True, kv_heads=kv_heads, softmax_fp32=False, dropout=dropout
+    )
     return model.with_layers(dropout=keys.fraction("resid_pdrop", 0.1))
 
 

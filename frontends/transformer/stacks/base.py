@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from liverange.frontends.transformer.emitter import Emitter
+from liverange.frontends.transformer.quantization import WeightFormat
+from liverange.ir import dtypes
 from liverange.ir.dims import Dim, minimum, symbol
 from liverange.ir.dtypes import DType
 from liverange.ir.ops.kernels.fused import CrossEntropy, FusedNorm, Rotate
@@ -54,6 +56,8 @@ class Kernels:
     """Whether its experts work in one buffer that all layers share."""
     saves_sorted_rows: ClassVar[bool] = False
     """Whether experts' results go back by `index_copy_`, which saves its source."""
+    grows_cache: ClassVar[bool] = False
+    """Whether its cache is made as it is written, and made again for each new token."""
     keeps_gradient_buffer: ClassVar[bool] = False
     """Whether gradients are added into a buffer that is always there, and reduced in it."""
 
@@ -86,7 +90,8 @@ class Kernels:
         return self.recipe.training
 
     def norm(self, kind: Norm, x: Tensor, weights: Sequence[Tensor]) -> Tensor:
-        return self.net.apply(FusedNorm(), self.net.cast(x, self.recipe.stored), *weights)
+        dtype = dtypes.FLOAT32 if self.recipe.autocasts else self.recipe.stored
+        return self.net.apply(FusedNorm(), self.net.cast(x, dtype), *weights)
 
     def activation(self, kind: str, x: Tensor) -> Tensor:
         return self.net.apply(_ONE_KERNEL.get(kind, "Gelu"), x)
@@ -111,3 +116,7 @@ class Kernels:
 
     def cross_entropy(self, logits: Tensor, labels: Tensor, is_causal: bool) -> Tensor:
         return self.net.apply(CrossEntropy(sharded=self.recipe.tp > 1), logits, labels)
+
+    def stored_as(self, weights: WeightFormat, is_expert: bool) -> WeightFormat | None:
+        """The format in which it loads a matrix of such a checkpoint, or None for unquantised."""
+        return weights

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from liverange.frontends.transformer.quantization import WeightFormat
 from liverange.frontends.transformer.stacks.base import Kernels, Norm, Rotary
 from liverange.ir import dtypes
 from liverange.ir.dims import Dim, maximum
@@ -25,6 +26,7 @@ class Transformers(Kernels):
     fuses_softmax = False
     follows_autocast = True
     saves_sorted_rows = True
+    grows_cache = True
 
     def after_caching(self, name: str, new: Tensor, visible: Dim, window: int) -> None:
         """It trims by slicing, so the tokens beyond the window stay until the next step."""
@@ -35,6 +37,16 @@ class Transformers(Kernels):
     def expands(self, dtype: DType) -> bool:
         """bitsandbytes expands a whole matrix for each product."""
         return self.recipe.training or dtype.name == "nf4"
+
+    def stored_as(self, weights: WeightFormat, is_expert: bool) -> WeightFormat | None:
+        """bitsandbytes replaces only Linear layers, and routed experts are 3-D parameters. MXFP4
+        has no backward pass, and is dequantised for training."""
+        is_passed_over = is_expert and weights.is_bitsandbytes(self.recipe.training)
+        return (
+            None
+            if is_passed_over or (self.recipe.training and weights.name == "mxfp4")
+            else weights
+        )
 
     def norm(self, kind: Norm, x: Tensor, weights: Sequence[Tensor]) -> Tensor:
         if kind == "layer":

@@ -98,6 +98,11 @@ class GatherWeights(Collective, Kernel):
 
 
 @register(domain=KERNELS)
+class Buckets(GatherWeights):
+    """Room that collectives work in. Like gathered weights, it is no activation."""
+
+
+@register(domain=KERNELS)
 class ScatterGradients(Collective, Kernel):
     """This rank's shard of each of the gradients in a bucket, summed over the ranks."""
 

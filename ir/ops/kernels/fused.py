@@ -1,9 +1,11 @@
 """Fused kernels of training and serving. What a gradient kernel reads is what PyTorch saves."""
 
+from typing import Any
+
 from liverange.ir import dtypes
 from liverange.ir.dims import Dim, product
 from liverange.ir.graph import Node
-from liverange.ir.ops.base import KERNELS, Backward, Context, Op, View, register
+from liverange.ir.ops.base import KERNELS, Backward, Context, Op, View, make_op, register
 from liverange.ir.ops.elementwise import Cast, Masked
 from liverange.ir.ops.reduce import Softmax
 from liverange.ir.tensors import Tensor, TensorType
@@ -11,6 +13,10 @@ from liverange.ir.tensors import Tensor, TensorType
 
 class Kernel(Op):
     """A kernel whose outputs' types are its attribute `types`."""
+
+    def __init__(self, *args: int, **attrs: Any) -> None:
+        super().__init__(*args, **attrs)
+        self.stream = attrs.get("stream", 0)
 
     def infer(self, ctx: Context, *inputs: TensorType) -> tuple[TensorType, ...]:
         types: tuple[TensorType, ...] = self.attrs["types"]
@@ -90,10 +96,19 @@ class ScaledSoftmax(Softmax):
 
 @register(domain=KERNELS)
 class GatedActivation(Op):
-    """`activation(gate) * up` from the two side by side in the last axis. For inference."""
+    """`activation(gate) * up` from the two side by side in the last axis."""
 
     def infer(self, ctx: Context, x: TensorType) -> TensorType:
         return x.like((*x.shape[:-1], x.shape[-1] // 2))
+
+    def gradient(self, back: Backward, index: int) -> Tensor:
+        op = GatedActivationGrad(types=types_of(back.inputs[0]), **self.attrs)
+        return back.emit(op, back.grad, back.inputs[0])
+
+
+@register(domain=KERNELS)
+class GatedActivationGrad(Kernel):
+    """From `grad` and the input."""
 
 
 def _attention_flops(q: Tensor, k: Tensor, v: Tensor) -> Dim:
@@ -103,7 +118,10 @@ def _attention_flops(q: Tensor, k: Tensor, v: Tensor) -> Dim:
 
 @register(domain=KERNELS)
 class FlashAttention(Op):
-    """Attention of `q, k, v, [sinks]` as batch, tokens, heads, width, and its log-sum-exp."""
+    """Attention of `q, k, v, [sinks]` as batch, tokens, heads, width, and its log-sum-exp.
+
+    Its last `carried` inputs change no value, but are saved with the rest.
+    """
 
     def infer(
         self, ctx: Context, q: TensorType, k: TensorType, v: TensorType, *sinks: TensorType
@@ -114,7 +132,8 @@ class FlashAttention(Op):
         return _attention_flops(*node.reads[:3])
 
     def gradient(self, back: Backward, index: int) -> Tensor:
-        op = FlashAttentionGrad(of=self, types=types_of(*back.inputs))
+        count = len(back.inputs) - self.attrs.get("carried", 0)
+        op = FlashAttentionGrad(of=self, types=types_of(*back.inputs[:count]))
         return back.emit_all(op, back.grad, *back.outputs, *back.inputs)[index]
 
 
@@ -166,6 +185,27 @@ class CrossEntropyGrad(Op):
 
     def infer(self, ctx: Context, *inputs: TensorType) -> TensorType:
         return inputs[0].like()
+
+
+@register(domain=KERNELS)
+class LinearCrossEntropy(Op):
+    """Liger's loss of `x, weight, labels`, which never holds more than `rows` rows of logits.
+
+    It makes both gradients as it goes, and gives them with the loss and those rows.
+    """
+
+    def infer(
+        self, ctx: Context, x: TensorType, weight: TensorType, _: TensorType
+    ) -> list[TensorType]:
+        logits = x.like((self.attrs["rows"], weight.shape[0]), self.attrs["dtype"])
+        grads = [x.like(), weight.like()] if self.attrs["trains_weight"] else [x.like()]
+        return [x.like((), dtypes.FLOAT32), *grads, logits]
+
+    def flops(self, node: Node) -> Dim:
+        return 2 * (len(node.outputs) - 1) * node.reads[0].type.size * node.reads[1].shape[0]
+
+    def gradient(self, back: Backward, index: int) -> Tensor:
+        return back.emit(make_op("Mul"), back.outputs[1 + index], back.grad, overwrites=0)
 
 
 @register(domain=KERNELS)

@@ -101,7 +101,10 @@ def _operands(book: Ledger, kept: _Flows, is_repeated: bool = False) -> None:
         book.omit("narrower grouped-query keys and values", spared)
     if is_repeated and not setup.fused:
         return
-    if model.latent:
+    if is_repeated and model.fused_qkv and not model.rotary_dim and kv_heads < heads:
+        beside = 2 * column * kv_heads * model.head_dim
+        book.keep("queries that are a view, and keep keys and values too", beside, kept.q)
+    elif model.latent:
         plain = column * heads * (model.head_dim - model.latent.rotary_dim)
         book.keep("values that are a view, and keep the keys beside them", plain, kept.v)
     elif model.fused_qkv and model.rotary_dim and not setup.fused:

@@ -64,7 +64,13 @@ class Setup:
         weights = self.weights
         if weights is None or kind == "small" or (weights.experts_only and kind != "expert"):
             return self.stored
+        if kind == "expert" and not self.fused and self.passes_experts_over(weights):
+            return self.stored
         return self.stored if kind == "table" and weights.scale_bits else weights
+
+    def passes_experts_over(self, weights: Format) -> bool:
+        """Whether transformers loads routed experts unquantised from such a checkpoint."""
+        return weights.name == "nf4"
 
     def cast_bytes(self, kind: str) -> int:
         """For each value of a weight, the bytes of the copy that a product needs, if it does."""
@@ -103,6 +109,9 @@ class Training(Setup):
     @property
     def computed(self) -> Format:
         return FORMATS["fp32" if self.precision == "fp32" else "bf16"]
+
+    def passes_experts_over(self, weights: Format) -> bool:
+        return weights.name in ("nf4", "mxfp4") or (weights.name == "int8" and not weights.group)
 
 
 @dataclass(frozen=True, kw_only=True)

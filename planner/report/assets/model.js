@@ -56,35 +56,49 @@ class Model {
     return this.runs.length > 1 ? ` on stage ${this.shownStage}` : "";
   }
 
-  /** Whether a peak fits the budget, or null where a lower bound does not settle it. */
-  fitsPeak(peak, budget = this.budget) {
-    if (peak > budget) return false;
-    return this.data.accuracy === "lower_bound" ? null : true;
+  /**
+   * Whether a peak fits, or null where only planning again can tell: the page cannot replay an
+   * allocator, and a lower bound settles nothing.
+   */
+  fitsPeak(peak, limit = this.budget - this.overhead) {
+    if (peak > limit) return false;
+    const isOpen = this.data.accuracy === "lower_bound" || !this.data.process.vouches;
+    return isOpen || this.isReplayed ? null : true;
+  }
+
+  get isReplayed() {
+    return this.data.process.judged && this.data.process.replayed;
+  }
+
+  get overhead() {
+    return this.data.process.judged ? BigInt(this.data.process.overhead) : 0n;
   }
 
   /** As `Plan.fits`, with the words for it. Null if there is nothing to fit in. */
   get verdict() {
     if (this.budget === null) return null;
-    return this.data.pool ? this.poolVerdict() : this.peakVerdict();
+    if (this.data.pool) return this.poolVerdict();
+    return this.moved ? this.movedVerdict() : this.data.verdict;
   }
 
-  peakVerdict() {
+  movedVerdict() {
     const fits = this.fitsPeak(this.fullest.peak);
-    const room = this.budget - this.fullest.peak;
+    const room = this.budget - this.overhead - this.fullest.peak;
     const where = this.data.budget.text;
-    if (fits === false && this.moved && this.data.revisable) {
-      const over = `${this.qualifier}${formatSize(-room)} over ${where}`;
-      return { fits: null, text: `As it was planned, this is ${over}. Planning again may fit.` };
+    const over = `${this.isReplayed ? "at least " : this.qualifier}${formatSize(-room)} over`;
+    if (fits === false && this.data.revisable) {
+      const text = `As it was planned, this is ${over} ${where}. Planning again may fit.`;
+      return { fits: null, text };
     }
-    let text = `Does not fit in ${where}: ${this.qualifier}${formatSize(-room)} over.`;
+    let text = `Does not fit in ${where}: ${over}.`;
     if (fits) text = `Fits in ${where}, with ${formatSize(room)} to spare.`;
-    else if (fits === null)
+    else if (fits === null && this.data.accuracy === "lower_bound") {
       text = `Whether it fits in ${where} is not known, since the peak is not.`;
-    else if (this.data.accuracy === "upper_bound") {
+    } else if (fits === null) {
+      const leave = `The tensors leave ${formatSize(room)} of ${where}.`;
+      text = `${leave} Plan at these values to see whether the job runs.`;
+    } else if (this.data.accuracy === "upper_bound") {
       text = `May not fit in ${where}: the worst case is ${formatSize(-room)} over.`;
-    }
-    if (fits && room < BigInt(this.data.overhead ?? 0)) {
-      text += " That leaves too little for the overhead.";
     }
     return { fits, text };
   }

@@ -3,7 +3,7 @@
 views.precisions = (root, model) => {
   const { rows, limit } = model.data.precisions;
   const room = BigInt(limit.bytes);
-  const row = ({ name, own, stages }) => {
+  const row = ({ name, own, fits, stages }) => {
     const { at } = model.binding;
     const { weights, cache, peak } = stages[indexOfLargest(stages.map((stage) => at(stage.peak)))];
     return {
@@ -19,7 +19,7 @@ views.precisions = (root, model) => {
         { category: "activations", bytes: at(peak) - at(weights) - at(cache) },
       ],
       peak: at(peak),
-      fits: at(peak) <= room,
+      fits: (model.moved ? model.fitsPeak(at(peak), room) : fits) ?? undefined,
     };
   };
   const categories = ["weights", "kv_cache", "activations"].map((category) => ({ category }));

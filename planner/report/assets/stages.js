@@ -24,7 +24,7 @@ views.stages = (root, model) => {
     ),
     parts: usage.partsAt(usage.peakStep),
     peak: usage.peak,
-    fits: model.budget === null || model.data.pool ? undefined : model.fitsPeak(usage.peak),
+    fits: model.budget === null || model.data.pool ? undefined : (model.fitsPeak(usage.peak) ?? undefined),
   });
   return () => {
     const rows = model.usages.map(row);

@@ -1,10 +1,11 @@
 """The page of `pack`. Offsets hold at one set of dimensions, so it has no sliders."""
 
 from liverange.analysis.binding import dim_flags
-from liverange.report import summary, text
+from liverange.report import text
 from liverange.report.arena import conclusion_text, verdict_text
 from liverange.report.html import plan as common
 from liverange.report.html.page import Answer, Bytes, Figure, Json, Mark, Page, Section
+from liverange.report.verdict import QUALIFIERS
 from liverange.results.arena import Arena
 
 
@@ -36,7 +37,7 @@ def arena_page(asked: Arena) -> Page:
 
 
 def _answer(arena: Arena, label: str) -> Answer:
-    size = Bytes(arena.arena_bytes, summary.QUALIFIERS[arena.accuracy])
+    size = Bytes(arena.arena_bytes, QUALIFIERS[arena.accuracy])
     verdict, remark = verdict_text(arena), conclusion_text(arena)
     if arena.plan and arena.arena_bytes is None:
         remark = f"Offsets depend on the dimensions. Add {dim_flags(arena.plan.unbound_dims)}"

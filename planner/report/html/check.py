@@ -30,6 +30,6 @@ def check_page(result: CrossCheck) -> Page:
         subject,
         answer,
         [fixed, *assumptions(plan, settings)],
-        plan.warnings,
+        result.warnings,
         [Section("The graph beside the closed forms", lead, template="check.html", content=rows)],
     )

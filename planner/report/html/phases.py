@@ -48,7 +48,6 @@ class Lanes(NamedTuple):
 def phases_page(plan: PhasePlan) -> Page:
     assumptions = [
         ("Dimensions", "those of the file. Each tenant is planned once, so there are no sliders."),
-        ("Not counted", "each process's CUDA context and the allocator's slack."),
     ]
     if plan.unified:
         assumptions.append(("Memory", "host and device are one, so offloading frees nothing."))
@@ -73,16 +72,18 @@ def _answer(plan: PhasePlan) -> Answer:
     budget, host, room = plan.basis.budget, plan.host_peak_bytes, plan.host_budget_bytes
     verdicts = [Mark(False, sentence) for sentence in words.starved_sentences(plan)]
     if budget:
-        sentence = words.fit_sentence(plan.peak_bytes, budget.size, text.budget_text(budget))
-        verdicts.append(Mark(plan.peak_bytes <= budget.size, sentence))
+        verdicts.append(Mark(*words.device_verdict(plan, budget)))
     if room is not None:
         verdicts.append(Mark(host <= room, words.fit_sentence(host, room, "the host's budget")))
     resident = "if no tenant left the device"
     if budget:
-        resident += "; that fits" if plan.resident_bytes <= budget.size else "; that does not fit"
+        fits = words.resident_need(plan) <= budget.size
+        resident += "; that fits" if fits else "; that does not fit"
     figures = [Figure("resident_bytes", "All resident", Bytes(plan.resident_bytes), resident)]
     if not plan.unified:
         figures.insert(0, Figure("host_peak_bytes", "Host", Bytes(host), "at its fullest"))
+    required = Bytes(plan.required_bytes)
+    figures.insert(0, Figure("required_bytes", "Required", required, words.REQUIRED_ADDS))
     if plan.step_seconds is not None:
         share = "" if plan.handoff_share is None else f"{plan.handoff_share:.1%} in hand-offs"
         figures.append(Figure("step_seconds", "Step", words.time_text(plan.step_seconds), share))

@@ -9,6 +9,7 @@ from liverange.report import summary, text
 from liverange.report.html.page import Bytes, Cell, Code, Json, Page, Section, Table, fit_mark
 from liverange.report.html.runs import run_json
 from liverange.report.html.sizes import Sizes
+from liverange.report.verdict import QUALIFIERS, ladder, verdict_text
 from liverange.results.plan import Plan, with_numbers
 
 TIMELINE = Section("Memory over the steps", view="timeline")
@@ -63,6 +64,10 @@ def planned_figure(key: str, label: str, value: int | str | None, note: str = ""
     return [] if value is None else [{"key": key, "label": label, "note": note, **shown}]
 
 
+def ladder_figures(plan: Plan) -> list[Json]:
+    return [figure for rung in ladder(plan) for figure in planned_figure(*rung)]
+
+
 def plan_json(
     plan: Plan, sizes: Sizes, runs: Sequence[Json], remark: str = "", kept: Sequence[str] = ()
 ) -> Json:
@@ -70,7 +75,7 @@ def plan_json(
 
     `kept` tells of choices that were made for those values, and that the page cannot make again.
     """
-    budget, caveats = plan.basis.budget, list(kept)
+    budget, room, caveats = plan.basis.budget, plan.basis.room, list(kept)
     if plan.order in SIZED_ORDERS:
         caveats.append(
             f"The {plan.order} order was chosen at {text.dims_text(sizes.free)}, and is kept "
@@ -80,7 +85,14 @@ def plan_json(
     if sizes.accuracy != "exact":
         caveats.append("Planning again at these values may give a tighter bound.")
     return {
-        "runs": runs,
+        "runs": [run | {"figures": [*ladder_figures(plan), *run["figures"]]} for run in runs],
+        "verdict": budget and {"fits": plan.fits, "text": text.printable(verdict_text(plan))},
+        "process": {
+            "judged": room.judges_process,
+            "replayed": room.allocator != "none",
+            "overhead": str(room.overhead),
+            "vouches": room.vouches,
+        },
         "accuracy": sizes.accuracy,
         "budget": budget and {"bytes": str(budget.size), "text": text.budget_text(budget)},
         "remark": text.printable(remark),
@@ -128,7 +140,7 @@ def _sweep_row(row: Plan, names: Sequence[str]) -> list[Cell]:
 
 
 def hedged(plan: Plan, size: int | None) -> Bytes:
-    return Bytes(size, summary.QUALIFIERS[plan.accuracy])
+    return Bytes(size, QUALIFIERS[plan.accuracy])
 
 
 def role_total(lifetimes: Lifetimes, sizes: Sizes, role: Role) -> int:

@@ -46,7 +46,7 @@ def serving_page(asked: ServingPlan) -> Page:
             *common.sweep_section(asked, sizes),
             common.TENSORS,
         ],
-        data={**views, **data, "overhead": str(plan.overhead_bytes)},
+        data={**views, **data},
     )
 
 
@@ -72,13 +72,11 @@ def _stage_json(plan: ServingPlan, stage: int, sizes: Sizes) -> Json:
     per_token = f"{format_size(plan.kv_bytes_per_token)} a token"
     decoding = "the peak of a step of one token for each sequence"
     room = None if capacity is None or plan.settings["utilization"] else f"{capacity:,} tokens"
-    overhead = "CUDA libraries and NCCL; no part of the peak"
     needed = common.figure("kv_needed_bytes", "These sequences' cache", cache, per_token)
     figures = [
         *([needed] if plan.kv_bytes_per_token else []),
         *common.planned_figure("kv_capacity_tokens", "Room for", room, "beside these activations"),
         *common.planned_figure("decode_peak_bytes", "Decoding", plan.decode_peak_bytes, decoding),
-        common.figure("overhead_bytes", "Overhead", sizes.of(plan.overhead_bytes), overhead),
     ]
     return run_json(lifetimes, sizes) | {"figures": figures}
 
@@ -117,7 +115,7 @@ def _precisions_json(plan: ServingPlan, sizes: Sizes) -> Json:
     if allowance is None or plan.basis.budget is None:
         return {}
     limit = text.budget_text(plan.basis.budget)
-    if plan.settings["utilization"]:
+    if allowance != plan.basis.budget.size:
         limit = f"the share for tensors ({format_size(allowance)})"
     rows = [_precision_json(plan, *row, sizes) for row in plan.basis.precisions()]
     return {"precisions": {"rows": rows, "limit": {"bytes": str(allowance), "text": limit}}}
@@ -135,7 +133,7 @@ def _precision_json(
         }
         for lifetimes in (usage.lifetimes for usage in needs)
     ]
-    return {"name": row.weights, "own": is_own, "stages": stages}
+    return {"name": row.weights, "own": is_own, "fits": row.fits, "stages": stages}
 
 
 def _frontier_json(plan: ServingPlan) -> Json:

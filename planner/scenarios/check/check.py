@@ -23,9 +23,16 @@ from liverange.scenarios.options.kinds import Switch
 from liverange.scenarios.serving import serve as serving
 from liverange.scenarios.serving.run import ServingRun
 from liverange.scenarios.training import train as training
+from liverange.scenarios.training.models import Transformer
 from liverange.scenarios.training.run import TrainingRun
 
 _Figures = Mapping[str, int | None]
+_WITHOUT_TERMS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("framework", "expert_tp", "lora_dropout", "lora_dtype", "unquantised"), ("",)),
+    **{"loss": ("liger", "fused"), "optimizer": ("paged",)},
+    "precision": ("fp16",),
+}
+"""For options of training, how the values start that the closed forms do not know."""
 
 
 def check(
@@ -65,7 +72,16 @@ def check(
         if index in shown or any(row.unexplained_bytes for row in stage)
         for row in stage
     )
-    return CrossCheck(plan, list(rows))
+    if not _has_masks(plan):
+        return CrossCheck(plan, list(rows))
+    note = "the closed forms have no terms for sdpa's mask, so activations are not checked."
+    return CrossCheck(plan, [row for row in rows if "activations" not in row.name], (note,))
+
+
+def _has_masks(plan: ServingPlan | TrainingPlan) -> bool:
+    nodes = plan.basis.usage.trace.steps
+    masked = (node for node in nodes if node.op.attrs.get("carried"))
+    return any(plan.basis.usage.number(node.reads[-1].type.nbytes or 0) for node in masked)
 
 
 def _expect_numbers(sizes: Dims, largest: str | None) -> None:
@@ -92,6 +108,12 @@ def _with_closed_forms(setup: Mapping[str, Any], serve: bool) -> dict[str, Any]:
             raise UsageError(
                 f"the closed forms hold for PyTorch's own buffers and order. Leave out --{name}."
             )
+    for name, value in given.items():
+        start = _WITHOUT_TERMS.get(name)
+        if start is not None and not serve and str(value).lower().startswith(start):
+            raise UsageError(
+                f"the closed forms have no terms for {flag(name)} {value}. Leave it out."
+            )
     if "sweep" in given:
         raise UsageError("a cross-check is of one size. Leave out --sweep, and check each value.")
     return given
@@ -105,8 +127,9 @@ def _sizes(plan: TrainingPlan | ServingPlan) -> tuple[int, int]:
 
 
 def _training(plan: TrainingPlan, run: TrainingRun) -> Iterable[list[CheckRow]]:
-    model = numbers.design(run.model)
-    setup = numbers.training(run, *_sizes(plan))
+    assert isinstance(run.model, Transformer)
+    model = numbers.design(run.model.architecture)
+    setup = numbers.training(run.model.architecture, run.setup, *_sizes(plan))
     for index, stage in enumerate(plan.basis.stages):
         report_progress(f"Checking stage {index + 1} of {setup.pp}")
         estimates = training_state(model, setup, index) | saved_activations(model, setup, index)

@@ -14,7 +14,7 @@ from liverange.frontends.transformer.blocks.latent import LatentAttention
 from liverange.frontends.transformer.quantization import WeightFormat
 from liverange.frontends.transformer.stacks.base import Rotary
 from liverange.scenarios.serving.run import ServingRun
-from liverange.scenarios.training.run import TrainingRun
+from liverange.scenarios.training.setup import TrainingSetup
 
 
 def design(model: Architecture) -> Design:
@@ -73,9 +73,9 @@ def _latent(block: LatentAttention) -> Latent:
     )
 
 
-def training(run: TrainingRun, batch: int, seq: int) -> Training:
-    weights = _format(run.model, run.setup.weights) if run.setup.lora else None
-    return Training(**_options(Training, run.setup), weights=weights, batch=batch, seq=seq)
+def training(model: Architecture, setup: TrainingSetup, batch: int, seq: int) -> Training:
+    weights = _format(model, setup.weights) if setup.lora else None
+    return Training(**_options(Training, setup), weights=weights, batch=batch, seq=seq)
 
 
 def serving(run: ServingRun, batch: int, seq: int) -> Serving:
@@ -86,7 +86,8 @@ def serving(run: ServingRun, batch: int, seq: int) -> Serving:
 
 def _options(kind: type[Training | Serving], setup: object) -> dict[str, Any]:
     names = (field.name for field in fields(kind) if field.name != "weights")
-    return {name: getattr(setup, name) for name in names if hasattr(setup, name)}
+    options = {name: getattr(setup, name) for name in names if hasattr(setup, name)}
+    return options | {"attention": "eager" if options["attention"] == "eager" else "flash"}
 
 
 def _format(model: Architecture, name: str | None) -> Format | None:

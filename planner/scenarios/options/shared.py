@@ -10,7 +10,8 @@ from liverange.analysis.binding import Dims
 from liverange.analysis.orders import Order
 from liverange.ir.units import parse_count
 from liverange.scenarios.options.declaration import Options, option
-from liverange.scenarios.options.kinds import Count, Kind, Number, Pairs
+from liverange.scenarios.options.kinds import Choice, Count, Kind, Number, Pairs
+from liverange.targets.room import ALLOCATORS
 from liverange.targets.target import Target
 
 Sweep = Mapping[str, Sequence[int]]
@@ -53,6 +54,12 @@ class SharedOptions(Options):
         None, Kind(metavar="SIZE"), "Memory to fit in: bytes, or 24GB, or 22GiB."
     )
     device: str | None = option(None, Kind(), "A device to fit in, such as h100-80gb.")
+    allocator: str | None = option(
+        None, Choice(ALLOCATORS), "Judge by whether the job runs under it. Default: the target's."
+    )
+    overhead: int | str | None = option(
+        None, Kind(metavar="SIZE"), "Memory outside the allocator, such as the CUDA context."
+    )
     max: str | None = option(None, Kind(), "Find the largest value of a dimension that fits.")
     sweep: Sweep | None = option(
         None,

@@ -18,6 +18,7 @@ from liverange.ir.graph import Graph
 from liverange.ir.progress import report_progress
 from liverange.results.comparison import Comparison, ComparisonBasis
 from liverange.results.plan import Basis, Plan
+from liverange.scenarios.planning import room_for
 from liverange.schedule.heuristics import breadth_first, depth_first, greedy
 from liverange.schedule.search import Schedule, best_schedule
 from liverange.targets.devices import find_budget
@@ -43,6 +44,8 @@ def compare(
     time_limit: float = DEFAULT_TIME_LIMIT,
     budget: int | str | None = None,
     device: str | None = None,
+    allocator: str | None = None,
+    overhead: int | str | None = None,
     save: PathLike | None = None,
 ) -> Comparison:
     """Which order of a model's nodes needs least memory, and how far that is from the limit.
@@ -51,9 +54,10 @@ def compare(
     Savings count from the row named by `order`: by default, the one that the target runs.
     `save` is as `Comparison.save`, with the path checked before the search starts.
     """
-    room = find_budget(budget, device)
+    limit = find_budget(budget, device)
     graph = load(model, inputs=inputs, set=set)
     runtime = find_target(target or graph.target, align)
+    room = room_for(limit, runtime, allocator, overhead)
     usage = Analyzer(graph, runtime, "file", time_limit).usage(dims or {})
     wanted = _wanted_orders({} if orders is None else orders, usage)
     baseline = runtime.order if order is None else order
@@ -64,7 +68,7 @@ def compare(
         check_destination(_savable_origin(graph, usage), save)
 
     usages, search = _in_each_order(usage, wanted, time_limit)
-    bases = {name: Basis(graph=graph, usage=usages[name], budget=room) for name in wanted}
+    bases = {name: Basis(graph=graph, usage=usages[name], room=room) for name in wanted}
     plans = {name: Plan(basis, name) for name, basis in bases.items()}
     base, best = plans[baseline], plans.get("best", plans[baseline])
     later = partial(_contractions, base), partial(_save, best)

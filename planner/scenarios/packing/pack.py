@@ -25,6 +25,7 @@ from liverange.scenarios.packing import buffer_lists
 from liverange.scenarios.planning import plan
 from liverange.targets.devices import find_budget
 from liverange.targets.known import PLAIN, find_target
+from liverange.targets.room import find_room
 from liverange.targets.target import Target
 
 _SAVED_KINDS = (".csv", ".json", ".h")
@@ -44,6 +45,7 @@ def pack(
     capacity: int | str | None = None,
     budget: int | str | None = None,
     device: str | None = None,
+    overhead: int | str | None = None,
     save: PathLike | None = None,
 ) -> Arena:
     """At which offset each buffer goes, and how large the arena is.
@@ -54,7 +56,9 @@ def pack(
     `save` is as `Arena.save`, with the path checked before the search starts.
     """
     check_time_limit(time_limit)
-    room = Room(None if capacity is None else parse_size(capacity), find_budget(budget, device))
+    limit = find_room(find_budget(budget, device), PLAIN, overhead=overhead)
+    outside = limit.overhead if limit.judges_process or overhead is not None else 0
+    room = Room(None if capacity is None else parse_size(capacity), limit.budget, outside)
     if save is not None:
         _check_destination(save, model)
     settings: dict[str, Any] = {

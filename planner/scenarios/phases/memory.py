@@ -24,7 +24,10 @@ class Memory:
         running = self.tenants[turn.run.name].peak_bytes if turn.run else 0
         device, host = self._totals(running + self._bytes(held), self._lasting - self._first(turn))
         run = turn.run.name if turn.run else None
-        return Phase(turn.name, run, self._names(held), device, host, seconds)
+        # A tenant that waits keeps its process, and so its overhead.
+        more = sum(t.plan.overhead_bytes for t in self.tenants.values())
+        more += self.tenants[run].slack_bytes if run else 0
+        return Phase(turn.name, run, self._names(held), device, host, seconds, device + more)
 
     def handoff(self, after: Turn, before: Turn, bandwidth: int | None) -> Handoff:
         old, new, lasting = self._last(after), self._first(before), self._lasting

@@ -57,8 +57,15 @@ def _within_its_room(file: PhaseFile, memory: Memory, found: Planned) -> Planned
     """A trainer that recomputes just enough to fit must fit beside what the others hold."""
     if found.tenant.options.get("recompute") != "auto" or file.budget is None:
         return found
-    own = [memory.phase(turn).device_bytes for turn in file.turns if turn.run is found.tenant]
-    others = max(own, default=found.peak_bytes) - found.peak_bytes
-    if not others:
+    plan, has_device = found.plan, file.budget.device is not None
+    phases = [memory.phase(turn) for turn in file.turns if turn.run is found.tenant]
+    beside = (
+        p.required_bytes - (plan.required_bytes or 0)
+        if has_device
+        else p.device_bytes - found.peak_bytes
+        for p in phases
+    )
+    if not (others := max(beside, default=0)):
         return found
-    return plan_tenant(file, found.tenant, Budget(max(file.budget.size - others, 0)))
+    process = {"allocator": plan.allocator, "overhead": plan.overhead_bytes} if has_device else {}
+    return plan_tenant(file, found.tenant, Budget(max(file.budget.size - others, 0)), **process)

@@ -26,15 +26,15 @@ class Step:
             for name, t in memory.tenants.items()
         }
         counts = LogCounts(len(log.steps), log.incomplete, log.paused) if log else None
+        resident = [memory.phase(memory.never_leaving(turn)) for turn in file.turns]
         source, own = file.places.source, tenants.items()
         return PhasePlan(
             basis=PhaseBasis(source, file.budget, file.bandwidth, counts, tenants, self._largest),
             phases=self.phases,
             handoffs=self.handoffs,
             unified=memory.unified,
-            resident_bytes=max(
-                memory.phase(memory.never_leaving(t)).device_bytes for t in file.turns
-            ),
+            resident_bytes=max(phase.device_bytes for phase in resident),
+            resident_required_bytes=max(phase.required_bytes for phase in resident),
             host_budget_bytes=None if memory.unified else file.host_budget,
             step_seconds=self.step_seconds,
             handoff_seconds=self.handoff_seconds,
@@ -99,11 +99,12 @@ class Step:
 
     def _memory_notes(self) -> Iterator[str]:
         budget = self.file.budget
-        overhead = sum(plan.overhead_bytes for plan in self._engines.values())
-        if budget and 0 <= budget.size - max(p.device_bytes for p in self.phases) < overhead:
+        tensors = max(phase.device_bytes for phase in self.phases)
+        required = max(phase.required_bytes for phase in self.phases)
+        if budget and not budget.device and tensors <= budget.size < required:
             yield (
-                f"the room to spare is less than the {format_size(overhead)} that engines take "
-                "outside their tensors."
+                "the tensors fit the budget, but with their allocators and overheads the "
+                f"processes need {format_size(required)}. To judge by that, name a device."
             )
         if budget and budget.device and budget.device.unified and not self.memory.unified:
             yield f"{budget.device.name} has one memory for host and device. Set unified = true."

@@ -29,6 +29,8 @@ _SHARED_KEYS: dict[str, tuple[Any, str]] = {
     "align": _NUMBER,
     "order": _TEXT,
     "time_limit": _NUMBER,
+    "allocator": _TEXT,
+    "overhead": (int | str, "a size"),
 }
 _OWN_KEYS: dict[str, tuple[Any, str]] = {"weights": _TEXT, "lora_targets": (str | list, "a list")}
 
@@ -41,6 +43,11 @@ class Planned:
     @property
     def peak_bytes(self) -> int:
         return self.plan.peak_bytes or 0
+
+    @property
+    def slack_bytes(self) -> int:
+        """What its allocator needs beyond the tensors."""
+        return (self.plan.required_bytes or 0) - self.plan.overhead_bytes - self.peak_bytes
 
     @property
     def parts(self) -> dict[Part, int]:

@@ -8,11 +8,14 @@ from functools import cache, cached_property, partial
 from liverange.analysis import state
 from liverange.analysis.analyzer import Analyzer
 from liverange.analysis.binding import Dims
-from liverange.analysis.fit import largest_fitting
+from liverange.analysis.fit import largest_fitting, largest_running
 from liverange.analysis.orders import Order
+from liverange.analysis.process import Footprint, process_of
+from liverange.analysis.requests import Loop
 from liverange.analysis.usage import Usage
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.builder import build_forward
+from liverange.frontends.transformer.stacks import STACKS
 from liverange.ir.errors import UsageError
 from liverange.ir.graph import Graph
 from liverange.ir.program import Program
@@ -23,6 +26,7 @@ from liverange.scenarios.serving.notes import described, vllm_notes
 from liverange.scenarios.serving.setup import FLOATS, ServingSetup
 from liverange.scenarios.transformers import context_of, window_notes
 from liverange.targets.devices import Budget
+from liverange.targets.room import Room
 from liverange.targets.target import Target
 from liverange.transforms.pipeline import split_layers
 
@@ -48,17 +52,35 @@ class ServingRun:
     target: Target
     order: Order | None
     time_limit: float
-    budget: Budget | None
+    asked_room: Room
+
+    @property
+    def budget(self) -> Budget | None:
+        return self.asked_room.budget
 
     @cached_property
     def setup(self) -> ServingSetup:
         return self.asked.checked(self.model, self.budget.device if self.budget else None)
 
     @cached_property
+    def room(self) -> Room:
+        """An engine sizes its pool by a run of its own, so no allocator is replayed for one."""
+        if self.setup.utilization is None:
+            return self.asked_room
+        words = "memory outside PyTorch" if self.setup.overhead is None else "the given overhead"
+        overhead = self.setup.overhead_bytes
+        return replace(self.asked_room, allocator="none", overhead=overhead, overhead_is=words)
+
+    @property
+    def tensor_room(self) -> Room:
+        """For searches: with a pool, its share is all that counts."""
+        return self.room if self.setup.utilization is None else Room(self.allowance)
+
+    @cached_property
     def allowance(self) -> Budget | None:
-        """What the tensors may take. Only a pool leaves room for the overhead."""
+        """What the tensors may take."""
         if self.budget is None or self.setup.utilization is None:
-            return self.budget
+            return self.budget and Budget(self.room.for_tensors)
         share = int(self.budget.size * Fraction(str(self.setup.utilization)))
         return Budget(max(share - self.setup.overhead_bytes, 0))
 
@@ -82,7 +104,22 @@ class ServingRun:
         """The largest value of a dimension at which every stage fits, or None for no limit."""
         room = self.allowance.size if self.allowance else 0
         found = (largest_fitting([a], _own(a, dims), name, room) for a in self.analyzers)
-        return min((value for value in found if value is not None), default=None)
+        value = min((value for value in found if value is not None), default=None)
+        if not value or not self.room.judges_process or self.room.allocator == "none":
+            return value
+        first = self.analyzers[0]
+        return largest_running(
+            first, _own(first, dims), name, value, partial(self._runs, dims), 100
+        )
+
+    def _runs(self, fixed: Dims, searched: Dims) -> bool:
+        usages = [a.unchecked(_own(a, {**fixed, **searched})) for a in self.analyzers]
+        processes = [process_of(usage, self.room.allocator, self._loop) for usage in usages]
+        return Footprint(processes, self.room).runs
+
+    @property
+    def _loop(self) -> Loop:
+        return Loop(grows_cache=STACKS[self.setup.kernels].grows_cache)
 
     def _plan(self, needs: Sequence[Usage], usages: Sequence[Usage]) -> ServingPlan:
         model, setup = self.model, self.setup
@@ -92,14 +129,15 @@ class ServingRun:
         basis = ServingBasis(
             graph=usages[stage].lifetimes.graph,
             usage=usages[stage],
-            budget=self.budget,
+            room=self.room,
+            ranks=[(usage, self._loop) for usage in sorted(usages, key=lambda u: -(u.peak or 0))],
             notes=list(self._notes(usages[stage], sizes)),
             context=context_of(model),
             plan_at=self.plan_at,
             stage=stage,
             needs=needs,
             usages=usages,
-            settings=setup.values() | {"weights": self._format, "overhead": setup.overhead_bytes},
+            settings=setup.values() | {"weights": self._format, "overhead": self.room.overhead},
             described=described(setup, model),
             parameters=sum(counts.values()),
             allowance=self.allowance.size if self.allowance else None,
@@ -193,6 +231,7 @@ class ServingRun:
         least = plan.weight_bytes if plan.peak_bytes is None else plan.peak_bytes
         fits = False if (least or 0) > room else None if plan.peak_bytes is None else True
         pooled = self._plan(needs, self._pools(needs)) if self.setup.utilization else plan
+        fits = fits and (bool(self.setup.utilization) or plan.fits)
         row = PrecisionRow(
             name,
             plan.weight_bytes,

@@ -18,7 +18,8 @@ class ServeOptions(ServingSetup, ConfigOptions):
         if self.utilization and budget is None:
             raise UsageError("--utilization is a fraction of something. Add --device or --budget.")
         asked, target = self.part(ServingSetup), self.stateful_target()
-        return ServingRun(model, asked, target, self.order, self.time_limit, budget)
+        room = self.room(target, self.tp * self.pp)
+        return ServingRun(model, asked, target, self.order, self.time_limit, room)
 
 
 @taking(ServeOptions)
@@ -32,11 +33,11 @@ def serve(options: ServeOptions) -> ServingPlan:
 
 
 def answer(options: ServeOptions, run: ServingRun) -> ServingPlan:
-    question = replace(options.question(), budget=run.allowance)
+    question = options.question()
     name, sizes = question.max, question.dims
     if name in ("new_tokens", "step_tokens", "sampled"):
         raise UsageError(f"{name} follows from batch, seq and --chunk. Ask for --max batch or seq.")
-    plan = question.answer(run.analyzers, run.plan_at)
+    plan = question.answer(run.analyzers, run.plan_at, run.tensor_room)
     if name == "seq" and name not in sizes and plan.max and plan.max.value is None:
         # Any length fits, so show the longest that the model is made for.
         return replace(run.plan_at({**sizes, "seq": run.model.context}), max=plan.max)

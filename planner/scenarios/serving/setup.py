@@ -52,7 +52,7 @@ class ServingSetup(LayoutOptions):
         "Make the cache a pool of what is left of this fraction.",
     )
     overhead: int | str | None = option(
-        None, Kind(metavar="SIZE"), "Memory outside the tensors, in place of the usual figure."
+        None, Kind(metavar="SIZE"), "Memory outside the allocator, such as the CUDA context."
     )
 
     def checked(self, model: Architecture, device: Device | None = None) -> "ServingSetup":
@@ -95,7 +95,8 @@ class ServingSetup(LayoutOptions):
         dtype = dtypes.dtype(str(self.precision))
         return Recipe(
             kernels=self.kernels,
-            flash=self.attention == "flash",
+            flash=self.attention != "eager",
+            masks_windows=self.attention == "sdpa" and self.kernels == "transformers",
             stored=dtype,
             compute=dtype,
             weights=model.frozen_format(self.weights),

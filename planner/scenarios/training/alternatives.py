@@ -38,16 +38,16 @@ def _changes(setup: TrainingSetup, batch: object) -> Iterator[Changes]:
         yield {"recompute": "selective"}
     if setup.recompute in ("none", "selective"):
         yield {"recompute": "full"}
-    if setup.attention == "eager":
+    if setup.attention != "flash":
         yield {"attention": "flash"}
-    if setup.loss_chunks == 1:
+    if setup.loss_chunks == 1 and setup.loss != "liger":
         yield {"loss_chunks": _SUGGESTED_LOSS_CHUNKS}
     if setup.optimizer_impl != "fused":
         yield {"optimizer_impl": "fused"}
     if setup.optimizer == "adamw":
         yield {"optimizer": "adamw8bit"}
     if setup.dp > 1 and setup.zero < 3:
-        yield {"zero": setup.zero + 1}
+        yield {"zero": 3 if setup.code.has_fsdp else setup.zero + 1}
     if setup.tp > 1 and not setup.sequence_parallel:
         yield {"sequence_parallel": True}
     if isinstance(batch, int) and batch > 1:

@@ -18,16 +18,18 @@ from liverange.transforms.step import TrainingStep
 class AutoRecompute:
     """Takes the cheapest choices first. Each candidate's peak comes from planning its graph."""
 
-    def __init__(self, stage: Stage, measure: Callable[[Graph], Usage], budget: int) -> None:
-        self._stage, self._measure = stage, measure
+    def __init__(
+        self, stage: Stage, measure: Callable[[Graph], Usage], fits: Callable[[Usage], bool]
+    ) -> None:
+        self._stage, self._measure, self._fits = stage, measure, fits
         all_saved = measure(stage.step_without({}).graph)
-        self._peaks = {0: all_saved.peak or 0}
+        self._tried = {0: (all_saved.peak or 0, fits(all_saved))}
         self._number = number = all_saved.number
         found = (choices(chunk.graph, lambda size: number(size) or 0) for chunk in stage.chunks)
         self._choices: list[Choice] = sorted((c for cs in found for c in cs), key=lambda c: c.price)
         runs = (len(list(run)) for _, run in groupby(self._choices, lambda c: c.price))
         self._levels = list(accumulate(runs, initial=0))
-        self._taken = self._fewest(budget)
+        self._taken = self._fewest()
         self.step = self._step(self._taken)
 
     def curve(self) -> list[CurvePoint]:
@@ -56,14 +58,21 @@ class AutoRecompute:
             key=lambda r: r.layers,
         )
 
-    def _fewest(self, budget: int) -> int:
+    def _fewest(self) -> int:
         """How many choices it takes to fit, or failing that to get as low as it can."""
+        fitting = self._first(lambda count: self._try(count)[1])
+        if fitting is not None:
+            return fitting
+        lowest = min(map(self._peak, self._levels))
+        return self._first(lambda count: self._peak(count) <= lowest) or 0
+
+    def _first(self, is_enough: Callable[[int], bool]) -> int | None:
         before = -1
         for level in self._levels:
-            if self._peak(level) <= budget:
-                return last_true(lambda count: self._peak(count) > budget, before, level - 1) + 1
+            if is_enough(level):
+                return last_true(lambda count: not is_enough(count), before, level - 1) + 1
             before = level
-        return self._fewest(min(map(self._peak, self._levels)))
+        return None
 
     def _in_force(self, count: int) -> Sequence[Choice]:
         return list({choice.layer: choice for choice in self._choices[:count]}.values())
@@ -73,7 +82,11 @@ class AutoRecompute:
         return self._stage.step_without({tensor: tensor for tensor in dropped})
 
     def _peak(self, count: int) -> int:
-        if count not in self._peaks:
-            report_progress(f"Choosing what to recompute: {len(self._peaks)} plans tried")
-            self._peaks[count] = self._measure(self._step(count).graph).peak or 0
-        return self._peaks[count]
+        return self._try(count)[0]
+
+    def _try(self, count: int) -> tuple[int, bool]:
+        if count not in self._tried:
+            report_progress(f"Choosing what to recompute: {len(self._tried)} plans tried")
+            usage = self._measure(self._step(count).graph)
+            self._tried[count] = usage.peak or 0, self._fits(usage)
+        return self._tried[count]

@@ -1,40 +1,40 @@
 """A model and a setup, to be planned at any dimensions."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from liverange.analysis.analyzer import Analyzer
 from liverange.analysis.binding import Dims
 from liverange.analysis.orders import Order
+from liverange.analysis.process import Footprint, process_of
+from liverange.analysis.requests import Loop
 from liverange.analysis.usage import Usage
-from liverange.frontends.transformer.architecture import Architecture
 from liverange.ir.graph import Graph
 from liverange.ir.progress import report_progress
 from liverange.results.training import Alternative, StageUsage, TrainingBasis, TrainingPlan
 from liverange.scenarios.planning import order_name
-from liverange.scenarios.training import alternatives, words
+from liverange.scenarios.training import alternatives
 from liverange.scenarios.training.auto_recompute import AutoRecompute
+from liverange.scenarios.training.models import Trainable
 from liverange.scenarios.training.setup import TrainingSetup
-from liverange.scenarios.training.stages import Built, Stage, make_stages, parameter_counts
-from liverange.scenarios.transformers import context_of, window_notes
-from liverange.targets.devices import Budget
+from liverange.scenarios.training.stages import Stage, make_stages, parameter_counts
+from liverange.targets.room import Room
 from liverange.targets.target import Target
 
 
 @dataclass(frozen=True, eq=False)
 class TrainingRun:
-    model: Architecture
+    model: Trainable
     setup: TrainingSetup
     target: Target
     order: Order | None
     time_limit: float
-    budget: Budget | None
-    built: Built = field(default_factory=dict)
+    room: Room
 
     @cached_property
     def stages(self) -> list[Stage]:
-        return make_stages(self.model, self.setup, self.built)
+        return make_stages(self.model, self.setup)
 
     @cached_property
     def analyzers(self) -> list[Analyzer]:
@@ -45,18 +45,19 @@ class TrainingRun:
         fullest = max(stages, key=lambda stage: stage.usage.peak or 0)
         peak, (parameters, trained) = fullest.usage.peak, parameter_counts(self.stages)
         sizes = {n: v for n, v in fullest.usage.binding.values.items() if isinstance(v, int)}
-        attempt = partial(self._attempt, sizes, peak or 0)
+        attempt = partial(self._attempt, sizes)
         basis = TrainingBasis(
             graph=fullest.step.graph,
             usage=fullest.usage,
-            budget=self.budget,
+            room=self.room,
+            ranks=self._ranks([(stage, found.usage) for stage, found in zip(self.stages, stages)]),
             notes=list(self._notes(fullest)),
-            context=context_of(self.model),
+            context=self.model.context,
             plan_at=self.plan_at,
             stages=stages,
             fullest=fullest,
             settings=self.setup.values(),
-            described=words.described(self.setup, self.model),
+            described=self.model.described(self.setup),
             parameters=parameters,
             trained_parameters=trained,
             schedules=lambda: alternatives.schedules(self.setup, attempt) if peak else [],
@@ -66,23 +67,39 @@ class TrainingRun:
         )
         return TrainingPlan(basis, order_name(self.analyzers[0]))
 
-    def _attempt(self, dims: Dims, peak: int, changes: alternatives.Changes) -> Alternative:
-        """The fullest device under a changed setup. No best order is searched for."""
+    def _attempt(self, dims: Dims, changes: alternatives.Changes) -> Alternative:
+        """The fullest device under a changed setup."""
         report_progress(f"Trying {alternatives.as_flags(changes)}")
         options = {name: value for name, value in changes.items() if name != "batch"}
-        setup = replace(self.setup, **options).checked(self.model)
-        if setup != self.setup or "batch" in changes:
-            sizes = {n: changes.get(n, v) for n, v in dims.items()}
-            stages = self.stages if setup == self.setup else replace(self, setup=setup).stages
-            peak = self._peak(stages, sizes)
-        fits = peak <= self.budget.size if self.budget else None
+        setup = self.model.checked(replace(self.setup, **options))
+        run = self if setup == self.setup else replace(self, setup=setup)
+        usages = run.quickly({name: changes.get(name, size) for name, size in dims.items()})
+        peak = max(usage.peak or 0 for _, usage in usages)
+        fits = self._fits(usages) if self.room.budget else None
         return Alternative(alternatives.as_flags(changes), peak, fits)
 
-    def _peak(self, stages: Sequence[Stage], sizes: dict[str, int]) -> int:
-        distinct = {stage.kind: stage for stage in reversed(stages)}.values()
+    def quickly(self, sizes: Mapping[str, int]) -> list[tuple[Stage, Usage]]:
+        """The stages that can be the fullest. No best order is searched for."""
+        distinct = {stage.kind: stage for stage in reversed(self.stages)}.values()
         order = self.order if isinstance(self.order, str) and self.order != "best" else None
-        graphs = (stage.step_at(sizes).graph for stage in distinct)
-        return max(Analyzer(graph, self.target, order).usage(sizes).peak or 0 for graph in graphs)
+        graphs = ((stage, stage.step_at(sizes).graph) for stage in distinct)
+        return [
+            (stage, Analyzer(graph, self.target, order).usage(sizes)) for stage, graph in graphs
+        ]
+
+    def _fits(self, usages: Sequence[tuple[Stage, Usage]]) -> bool:
+        if any((usage.peak or 0) > self.room.for_tensors for _, usage in usages):
+            return False
+        ranks = self._ranks(usages) if self.room.judges_process else []
+        processes = [process_of(usage, self.room.allocator, loop) for usage, loop in ranks]
+        return not processes or Footprint(processes, self.room).runs
+
+    @staticmethod
+    def _ranks(usages: Sequence[tuple[Stage, Usage]]) -> list[tuple[Usage, Loop]]:
+        fullest_first = sorted(usages, key=lambda pair: -(pair[1].peak or 0))
+        distinct = {stage.kind: (stage, usage) for stage, usage in reversed(fullest_first)}
+        kept = [pair for pair in fullest_first if distinct[pair[0].kind][0] is pair[0]]
+        return [(usage, stage.setup.loop(stage.index)) for stage, usage in kept]
 
     def _analyzer(self, graph: Graph) -> Analyzer:
         return Analyzer(graph, self.target, self.order, self.time_limit / self.setup.pp)
@@ -93,22 +110,23 @@ class TrainingRun:
             usage = self._analyzer(step.graph).usage(dims)
         layers = [layer for part in stage.layers for layer in part]
         found = StageUsage(stage.index, layers, max(map(sum, stage.in_flight)), step, usage)
-        if self.setup.recompute != "auto" or self.budget is None or usage.peak is None:
+        if self.setup.recompute != "auto" or self.room.budget is None or usage.peak is None:
             return found
 
         def measure(graph: Graph) -> Usage:
             return Analyzer(graph, self.target).usage(dims)
 
-        auto = AutoRecompute(stage.unabridged, measure, self.budget.size)
+        auto = AutoRecompute(stage.unabridged, measure, lambda u: self._fits([(stage, u)]))
         chosen = self._analyzer(auto.step.graph).usage(dims)
-        if (chosen.peak or 0) > max(self.budget.size, usage.peak):  # Whole layers do better.
-            return found
+        if not self._fits([(stage, chosen)]) and (
+            (chosen.peak or 0) > usage.peak or self._fits([(stage, usage)])
+        ):
+            return found  # Whole layers do better.
         return replace(found, step=auto.step, usage=chosen, auto=auto)
 
     def _notes(self, fullest: StageUsage) -> Iterator[str]:
-        setup, model = self.setup, self.model
-        yield from window_notes(model, setup.recipe(model), fullest.usage.binding.values.get("seq"))
-        yield from words.setup_notes(setup, model)
+        setup = self.setup
+        yield from self.model.notes(setup, fullest.usage.binding.values)
         if setup.pp > 1 and fullest.usage.peak is None:
             yield "which stage is fullest depends on the dimensions. The formula is the first's."
         if setup.recompute == "auto" and fullest.auto is None:

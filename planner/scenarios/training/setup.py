@@ -4,27 +4,34 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from liverange.frontends.transformer.architecture import Architecture
+from liverange.analysis.requests import Loop, Turn
 from liverange.frontends.transformer.quantization import WEIGHT_FORMATS
-from liverange.frontends.transformer.recipe import Recipe
 from liverange.frontends.transformer.stacks import STACKS
 from liverange.ir import dtypes
+from liverange.ir.dtypes import DType
 from liverange.ir.errors import UsageError
-from liverange.scenarios.options.declaration import option
+from liverange.scenarios.options.declaration import flag, option
 from liverange.scenarios.options.kinds import Choice, Count, Names, Number, Switch
-from liverange.scenarios.transformers import LayoutOptions, divisors, expect_layout, listed
+from liverange.scenarios.training.frameworks import FRAMEWORKS, Framework
+from liverange.scenarios.transformers import LayoutOptions
 from liverange.transforms.data_parallel import DataParallel
 from liverange.transforms.optimizer import IMPLEMENTATIONS, OPTIMIZERS, Optimizer
-from liverange.transforms.pipeline import SCHEDULES
+from liverange.transforms.pipeline import SCHEDULES, turns
 
 LORA_TARGETS = ("q", "k", "v", "o", "gate", "up", "down")
 MAX_LOSS_CHUNKS = 256
+_OPTIMIZER_SPELLINGS = {"adam": "adamw", "adamwtorch": "adamw", "adamwbnb8bit": "adamw8bit"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingSetup(LayoutOptions):
+    framework: str | None = option(
+        None, Choice(tuple(FRAMEWORKS)), "Plan what this code does with its own defaults."
+    )
     precision: str = option(
-        "mixed", Choice(("fp32", "bf16", "autocast", "mixed")), "Of weights, products and state."
+        "mixed",
+        Choice(("fp32", "bf16", "autocast", "mixed", "fp16")),
+        "Of weights, products and state.",
     )
     kernels: str = option("transformers", Choice(("transformers", "megatron")), "Whose code runs.")
     recompute: str = option(
@@ -35,7 +42,12 @@ class TrainingSetup(LayoutOptions):
     loss_chunks: int = option(
         1, Count(most=MAX_LOSS_CHUNKS), "Take the logits and the loss in this many parts."
     )
-    optimizer: str = option("adamw", Choice(OPTIMIZERS), "The optimizer.")
+    loss: str = option(
+        "plain",
+        Choice(("plain", "liger", "fused")),
+        "liger fuses the head with the loss. fused is Megatron's compiled loss.",
+    )
+    optimizer: str = option("adamw", Choice(OPTIMIZERS, _OPTIMIZER_SPELLINGS), "The optimizer.")
     optimizer_impl: str = option("foreach", Choice(IMPLEMENTATIONS), "How it takes its step.")
     fp32_gradients: bool = option(False, Switch(), "Accumulate gradients in fp32.")
     microbatches: int = option(1, Count(), "Micro-batches in a step, pipelined or accumulated.")
@@ -51,6 +63,9 @@ class TrainingSetup(LayoutOptions):
         "Shard over them: 1 optimizer, 2 gradients too, 3 weights too.",
     )
     ep: int = option(1, Count(), "Spread the experts over this many of them.")
+    expert_tp: int | None = option(
+        None, Count(), "Tensor-parallel ranks of an expert: 1, or by default --tp."
+    )
     imbalance: float = option(
         1.0,
         Number("from 1 (even routing) to --ep", lambda x: x >= 1),
@@ -64,26 +79,55 @@ class TrainingSetup(LayoutOptions):
         Names(LORA_TARGETS, {"all": LORA_TARGETS}, suffixes=("_proj", "-linear")),  # As in peft.
         "Where the adapters go.",
     )
+    lora_dropout: float = option(
+        0.0, Number("from 0 to below 1", lambda x: 0 <= x < 1, metavar="P"), "On adapters' inputs."
+    )
+    lora_dtype: str | None = option(
+        None, Choice(("fp32", "bf16")), "Of the adapters. Default: the weights', or peft's fp32."
+    )
+    unquantised: str | None = option(
+        None,
+        Choice(("fp32", "bf16")),
+        "The dtype of what bitsandbytes leaves unquantised: fp32 after peft's k-bit preparation.",
+    )
     weights: str | None = option(
         None, Choice(WEIGHT_FORMATS), "With --lora, the format of the frozen weights."
     )
 
     @classmethod
     def with_defaults(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        if "lora_targets" in given and not given.get("lora"):
-            raise UsageError("--lora-targets says where the adapters go. Add --lora RANK.")
-        return given
+        for name in ("lora_targets", "lora_dtype", "lora_dropout"):
+            if given.get(name) and not given.get("lora"):
+                raise UsageError(f"{flag(name)} is about the adapters. Add --lora RANK.")
+        return {**FRAMEWORKS.get(given.get("framework", ""), Framework()).defaults, **given}
 
-    def checked(self, model: Architecture) -> "TrainingSetup":
-        """The same setup in its one spelling. Raises a `UsageError` if it cannot be run."""
-        expect_layout(model, self.tp, self.pp, self.interleave)
+    @property
+    def code(self) -> Framework:
+        return FRAMEWORKS.get(self.framework or "", Framework())
+
+    @property
+    def devices(self) -> int:
+        return self.tp * self.pp * self.dp
+
+    def checked(self) -> "TrainingSetup":
+        """The same setup in its one spelling. Raises a `UsageError` if no model can run so."""
         self._check_pipeline()
-        setup = self._with_experts_placed(model)
-        if setup.weights and not setup.lora:
+        if self.weights and not self.lora:
             raise UsageError("--weights sets the format of frozen weights. Add --lora RANK.")
-        if setup.optimizer == "adamw8bit":  # It exists only as one kernel.
-            setup = replace(setup, optimizer_impl="fused")
-        return replace(setup, sequence_parallel=setup.sequence_parallel and setup.tp > 1)
+        if self.loss == "fused" and self.framework != "megatron":
+            raise UsageError("--loss fused is Megatron's. Add --framework megatron, or use liger.")
+        if self.loss == "liger" and (self.loss_chunks > 1 or self.tp > 1):
+            raise UsageError("--loss liger has its own chunks, and needs --tp 1. Leave one out.")
+        if self.framework and self.kernels != self.code.defaults.get("kernels", "transformers"):
+            raise UsageError(
+                f"--framework {self.framework} has its own kernels. Leave out --kernels."
+            )
+        is_eight_bit = self.optimizer.endswith("8bit")  # It exists only as one kernel.
+        return replace(
+            self,
+            optimizer_impl="fused" if is_eight_bit else self.optimizer_impl,
+            sequence_parallel=self.sequence_parallel and self.tp > 1,
+        )
 
     def _check_pipeline(self) -> None:
         if self.interleave > 1 and self.pp == 1:
@@ -95,57 +139,64 @@ class TrainingSetup(LayoutOptions):
                 f"micro-batches. --microbatches {above} would work."
             )
 
-    def _with_experts_placed(self, model: Architecture) -> "TrainingSetup":
-        """Experts are spread over data-parallel ranks, so there are at least `ep` of those."""
-        count = model.expert_count or 1
-        if count % self.ep:
-            has = f"{count} experts" if model.expert_count else "no experts"
-            valid = listed(divisors(count))
-            raise UsageError(
-                f"--ep {self.ep} cannot be: {model.name} has {has}. These would work: {valid}."
-            )
-        dp = self.ep if self.dp == 1 else self.dp
-        if dp % self.ep:
-            raise UsageError(
-                f"--dp must be a multiple of --ep, such as {-(-dp // self.ep) * self.ep}."
-            )
-        if self.imbalance > self.ep:
-            raise UsageError(
-                f"--imbalance must be from 1 (even routing) to --ep, which is {self.ep}."
-            )
-        return replace(self, dp=dp)
+    @property
+    def has_fsdp(self) -> bool:
+        return self.code.has_fsdp and self.zero == 3 and self.dp > 1
 
-    def recipe(self, model: Architecture) -> Recipe:
-        # transformers asks for the embeddings' gradient when it turns checkpointing on.
-        asks = bool(self.lora) and self.recompute == "full" and self.kernels == "transformers"
-        return Recipe(
-            kernels=self.kernels,
-            flash=self.attention == "flash",
-            stored=dtypes.FLOAT32 if self.precision in ("fp32", "autocast") else dtypes.BFLOAT16,
-            compute=dtypes.FLOAT32 if self.precision == "fp32" else dtypes.BFLOAT16,
-            weights=model.frozen_format(self.weights) if self.lora else None,
-            training=True,
-            loss_chunks=self.loss_chunks,
-            lora_rank=self.lora,
-            lora_targets=frozenset(self.lora_targets if self.lora else ()),
-            tp=self.tp,
-            sequence_parallel=self.sequence_parallel,
-            ep=self.ep,
-            imbalance=self.imbalance,
-            embeddings_want_gradient=asks,
-        )
+    @property
+    def held_as(self) -> str:
+        """The precision whose sizes this one has.
+
+        Under FSDP2 a policy takes the place of autocast's casts. fp16 needs fp32 weights to
+        step, unless only adapters are trained.
+        """
+        if self.has_fsdp and (self.precision == "mixed" or self.code.autocasts):
+            return "fp32" if self.precision == "fp32" else "bf16"
+        if self.precision == "fp16" and self.code.has_fsdp:
+            return "bf16" if self.lora else "autocast"
+        return "mixed" if self.precision == "fp16" else self.precision
+
+    def formats(self) -> tuple[DType, DType]:
+        """Of the parameters, and of matrix products."""
+        half = dtypes.FLOAT16 if self.precision == "fp16" else dtypes.BFLOAT16
+        stored = dtypes.FLOAT32 if self.held_as in ("fp32", "autocast") else half
+        return stored, dtypes.FLOAT32 if self.precision == "fp32" else half
+
+    @property
+    def autocasts(self) -> bool:
+        """Whether autocast is on whatever the weights' dtype."""
+        asked = self.code.autocasts or (self.precision == "fp16" and self.code.has_fsdp)
+        return asked and self.precision != "fp32"
 
     def data_parallel(self) -> DataParallel:
         """Megatron-LM always has a gradient buffer, and PyTorch from the second micro-batch on."""
-        has_buffer = STACKS[self.kernels].keeps_gradient_buffer
+        code, zero = self.code, self.zero if self.dp > 1 else 0
+        experts = self.dp * self.tp // (self.ep * (self.expert_tp or self.tp))
         return DataParallel(
             ranks=self.dp,
-            expert_ranks=self.dp // self.ep,
-            zero=self.zero if self.dp > 1 else 0,
-            accumulates=has_buffer or self.microbatches > 1 or self.fp32_gradients,
+            expert_ranks=experts,
+            zero=zero,
+            accumulates=self.keeps_gradient_buffer or self.microbatches > 1 or self.fp32_gradients,
             fp32_gradients=self.fp32_gradients,
-            has_buckets=not has_buffer and not self.zero,
+            has_buckets=not (self.keeps_gradient_buffer or self.zero or code.bucket),
+            bucket=code.bucket if self.zero or self.dp > 1 else 0,
+            kept_whole=code.kept_whole(zero),
+            fsdp=code.fsdp(self.precision) if self.has_fsdp else None,
+        )
+
+    @property
+    def keeps_gradient_buffer(self) -> bool:
+        return STACKS[self.kernels].keeps_gradient_buffer or bool(
+            self.code.bucket and self.zero == 3
         )
 
     def stepper(self) -> Optimizer:
-        return Optimizer(self.optimizer, self.optimizer_impl, self.precision == "mixed")
+        is_mixed = self.held_as == "mixed"
+        widened = self.code.widened_at_once(self.zero) if is_mixed else 0
+        return Optimizer(self.optimizer, self.optimizer_impl, is_mixed, widened)
+
+    def loop(self, stage: int) -> Loop:
+        schedule = self.schedule if self.pp > 1 else "1f1b"
+        passes = turns(self.interleave, stage, self.pp, self.microbatches, schedule)
+        adopts = not (self.keeps_gradient_buffer or self.fp32_gradients)
+        return Loop(tuple(map(Turn._make, passes)), adopts, self.dp if self.has_fsdp else 1)

@@ -1,14 +1,13 @@
 """The graph of each pipeline stage of a training run. Without a pipeline there is one stage."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
-from liverange.frontends.transformer.architecture import Architecture
-from liverange.frontends.transformer.builder import build_forward
 from liverange.ir.dims import Dim, Substitution
 from liverange.ir.errors import UsageError
 from liverange.ir.progress import report_progress
+from liverange.scenarios.training.models import Trainable
 from liverange.scenarios.training.setup import TrainingSetup
 from liverange.transforms.pipeline import in_flight, split_layers
 from liverange.transforms.recompute import Dropped
@@ -17,33 +16,25 @@ from liverange.transforms.step import Passes, TrainingStep, training_step
 _USUAL_SIZE = {"batch": 1, "seq": 4096}
 """At which a stage's chunks are weighed while the dimensions have no values."""
 
-Built = dict[Hashable, Passes]
-"""The passes of one model so far. Most changes to a setup leave them as they are."""
-
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    model: Architecture
+    model: Trainable
     setup: TrainingSetup
     index: int
     layers: Sequence[range]
     """One range for each chunk."""
     abridged: bool = True
-    built: Built = field(default_factory=dict)
 
     @cached_property
     def unabridged(self) -> "Stage":
-        return replace(self, abridged=False, built={}) if self.abridged else self
+        return replace(self, abridged=False) if self.abridged else self
 
     @cached_property
     def chunks(self) -> list[Passes]:
         """Before any recomputation."""
         report_progress(f"Building stage {self.index + 1} of {self.setup.pp}")
-        recipe = self.setup.recipe(self.model)
-        for part in (part for part in self.layers if (recipe, part) not in self.built):
-            program = build_forward(self.model, recipe, part, self.abridged)
-            self.built[recipe, part] = Passes.of(program)
-        return [self.built[recipe, part] for part in self.layers]
+        return [self.model.passes(self.setup, part, self.abridged) for part in self.layers]
 
     @cached_property
     def in_flight(self) -> list[tuple[int, ...]]:
@@ -74,7 +65,7 @@ class Stage:
     @property
     def kind(self) -> Hashable:
         """Of the stages that are alike in this, the earliest has the most in flight."""
-        layers = tuple(self.model.layers[part.start : part.stop] for part in self.layers)
+        layers = tuple(map(self.model.kind, self.layers))
         return self.index == 0, self.index == self.setup.pp - 1, layers
 
     @cached_property
@@ -100,12 +91,9 @@ class Stage:
         return self._in_flight([_saved_bytes(chunk, sizes) for chunk in chunks])
 
 
-def make_stages(
-    model: Architecture, setup: TrainingSetup, built: Built | None = None
-) -> list[Stage]:
-    layers = split_layers(len(model.layers), setup.pp, setup.interleave)
-    built = {} if built is None else built
-    return [Stage(model, setup, index, parts, built=built) for index, parts in enumerate(layers)]
+def make_stages(model: Trainable, setup: TrainingSetup) -> list[Stage]:
+    layers = split_layers(model.depth, setup.pp, setup.interleave)
+    return [Stage(model, setup, index, parts) for index, parts in enumerate(layers)]
 
 
 def parameter_counts(stages: Sequence[Stage]) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from liverange.ir.errors import ShapeError, UsageError
 from liverange.results.plan import Largest
 from liverange.results.training import TrainingPlan
 from liverange.scenarios.options.declaration import taking
+from liverange.scenarios.training.models import Transformer
 from liverange.scenarios.training.run import TrainingRun
 from liverange.scenarios.training.setup import TrainingSetup
 from liverange.scenarios.transformers import ConfigOptions
@@ -17,14 +18,16 @@ from liverange.scenarios.transformers import ConfigOptions
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(TrainingSetup, ConfigOptions):
     def run(self) -> TrainingRun:
-        budget, model = self.question().budget, self.architecture()
-        setup = self.part(TrainingSetup).checked(model)
+        budget, model = self.question().budget, Transformer(self.architecture())
+        setup = model.checked(self.part(TrainingSetup))
         if setup.recompute == "auto" and budget is None:
             raise UsageError(
                 "--recompute auto needs something to fit in. Add --budget or --device."
             )
         target = self.stateful_target()
-        return TrainingRun(model, setup, target, self.order, self.time_limit, budget)
+        return TrainingRun(
+            model, setup, target, self.order, self.time_limit, self.room(target, setup.devices)
+        )
 
 
 @taking(TrainOptions)
@@ -39,7 +42,7 @@ def train(options: TrainOptions) -> TrainingPlan:
 
 def answer(options: TrainOptions, run: TrainingRun) -> TrainingPlan:
     question = options.question()
-    plan = question.answer(run.analyzers, run.plan_at)
+    plan = question.answer(run.analyzers, run.plan_at, run.room)
     if run.setup.recompute != "auto" or question.max is None:
         return plan
     if not plan.sweep or not question.sweep:

@@ -14,6 +14,7 @@ _FUSED_OPERATORS = ("Conv", "MatMulInteger", "DequantizeLinear")
 
 @dataclass(frozen=True)
 class OnnxRuntime(Runtime):
+    processor = "cpu"
     has_own_arena = True
 
     def scratch(self, node: Node) -> Sequence[Dim]:
