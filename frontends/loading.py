@@ -7,6 +7,7 @@ from typing import Any
 from liverange.ir.errors import UsageError
 from liverange.ir.graph import Graph
 from liverange.ir.program import Program
+from liverange.ir.protection import keeping_inputs
 
 Model = Any
 """A `Graph`, a path, an `onnx.ModelProto`, or a transformer's preset, hub id or config."""
@@ -18,6 +19,7 @@ _ONNX_JSON_KEYS = ("ir_version", "irVersion", "opset_import", "opsetImport", "gr
 _SNIFFED_BYTES = 4096
 
 
+@keeping_inputs
 def load(model: Model, *, inputs: Inputs | None = None, set: Overrides | None = None) -> Graph:
     """The graph of an ONNX model, an einsum file, or a transformer's forward pass.
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from liverange.ir.blocks import Blocks
 from liverange.ir.dims import Dim, symbols_of
 from liverange.ir.polynomial import Atom
+from liverange.ir.protection import FromFiles
 from liverange.ir.tensors import Role, Tensor, TensorType
 
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ class Origin(Protocol):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Graph:
+class Graph(FromFiles):
     """Nodes in a valid order, and the tensors at their edges."""
 
     name: str

@@ -9,8 +9,7 @@ The names in `__all__` are the public interface. Each is imported on first use, 
 command line starts quickly.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING
+TYPE_CHECKING = False  # Until the command has started, an import is a window for a traceback.
 
 if TYPE_CHECKING:
     from liverange.frontends.einsum.axes import Operand
@@ -122,6 +121,8 @@ __all__ = [
 if not TYPE_CHECKING:  # A type checker must not take every misspelt name for an export.
 
     def __getattr__(name: str) -> object:
+        from importlib import import_module
+
         for module, names in _EXPORTS.items():
             if name in names:
                 return getattr(import_module(f"{__name__}.{module}"), name)

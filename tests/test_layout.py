@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[1]
 PACKAGES = {"planner": "liverange", "ir": "liverange.ir", "frontends": "liverange.frontends"}
 SETUP = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["tool"]["setuptools"]
 # Errors, progress and files know nothing of graphs.
-UTILITIES = ("liverange.ir.errors", "liverange.ir.progress", "liverange.ir.files")
+UTILITIES = [f"liverange.ir.{name}" for name in ("errors", "progress", "files", "protection")]
 
 
 def module_name(path):

@@ -18,11 +18,13 @@ from liverange.frontends.onnx.values import text
 from liverange.ir.errors import FileError, UsageError
 from liverange.ir.files import atomic_file
 from liverange.ir.progress import report_progress
+from liverange.ir.protection import is_same_file
 
 if TYPE_CHECKING:
     import onnx
 
 _PIECE_BYTES = 2**22
+_LONGEST_PATH = 4096
 
 
 class DataFiles:
@@ -84,14 +86,18 @@ def copy_range(source: BinaryIO, start: int, end: int, output: BinaryIO) -> None
             raise FileError("the model was cut short while it was being copied. Load it again.")
 
 
-def is_same_file(first: Path, second: Path) -> bool:
-    """Through links of either kind, and also where neither exists yet."""
-    try:
-        return os.path.samefile(first, second)
-    except OSError:
-        return os.path.realpath(first) == os.path.realpath(second)
-    except ValueError:  # A name with a null character is no file's.
-        return False
+def referred_files(model: onnx.ModelProto, path: Path) -> Iterator[str]:
+    """All that a loader may take for the external data of the model at `path`."""
+    compiled = (
+        text(attribute.s)
+        for node in model.graph.node
+        if node.op_type == "EPContext"
+        for attribute in node.attribute
+        if attribute.name == "ep_cache_context" and len(attribute.s) <= _LONGEST_PATH
+    )
+    folders = {path.parent, Path(os.path.realpath(path)).parent}
+    for location in (*_locations(model), *compiled):
+        yield from (os.path.join(folder, location) for folder in folders)
 
 
 def _find(model: Path | None, location: str) -> Path | None:

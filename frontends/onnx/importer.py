@@ -7,10 +7,12 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from liverange.frontends.onnx.context import ModelContext, opsets_of
+from liverange.frontends.onnx.data_files import referred_files
 from liverange.frontends.onnx.declared import Dimensions
 from liverange.frontends.onnx.frames import Frame
 from liverange.frontends.onnx.notices import import_warnings
@@ -20,6 +22,7 @@ from liverange.ir.dims import Dim
 from liverange.ir.errors import FileError, UsageError
 from liverange.ir.files import PathLike
 from liverange.ir.graph import Graph
+from liverange.ir.protection import note_inputs
 from liverange.ir.tensors import Role
 
 if TYPE_CHECKING:
@@ -39,6 +42,7 @@ def load_onnx(
     else:
         raise UsageError(f"cannot load a {type(source).__name__}. Give a path or a ModelProto.")
     _expect_complete(origin.model, str(source) if origin.path else "the model")
+    note_inputs(partial(referred_files, origin.model, origin.path or Path.cwd() / "in memory"))
     return origin.reload({}, inputs or {})
 
 

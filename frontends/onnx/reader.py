@@ -14,6 +14,7 @@ from liverange.frontends.onnx.wire import WireError, nested_too_deeply, strip_we
 from liverange.ir.errors import FileError
 from liverange.ir.files import PathLike, read_text
 from liverange.ir.progress import report_progress
+from liverange.ir.protection import note_input
 
 if TYPE_CHECKING:
     import onnx
@@ -36,6 +37,7 @@ def read_model(path: PathLike) -> onnx.ModelProto:
     """The model in a binary, text or JSON file. Large tensors of a binary one have no values."""
     path = Path(path)
     _require_file(path)
+    note_input(path)
     report_progress(f"reading {path.name}")
     try:
         with open(path, "rb") as file:

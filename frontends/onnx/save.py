@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copy
 import io
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,13 +16,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from liverange.frontends.onnx import foreign
-from liverange.frontends.onnx.data_files import DataFiles, copy_range, is_same_file
+from liverange.frontends.onnx.data_files import DataFiles, copy_range
 from liverange.frontends.onnx.importer import OnnxOrigin
 from liverange.frontends.onnx.order import entries
 from liverange.frontends.onnx.reader import SUFFIXES, is_text_form, read_model
 from liverange.frontends.onnx.wire import DELIMITED, Field, Walk, encode_varint
 from liverange.ir.errors import FileError, LimitError, UsageError
-from liverange.ir.files import PathLike, atomic_file
+from liverange.ir.files import PathLike, atomic_file, expect_writable
 from liverange.ir.graph import Graph
 
 if TYPE_CHECKING:
@@ -36,12 +35,7 @@ _TEXT_SUFFIXES = (SUFFIXES | {".json"}) - {".onnx", ".pb"}
 def check_destination(origin: OnnxOrigin, path: PathLike) -> DataFiles:
     """Refuse a path that the model cannot be saved to, before any work is spent on it."""
     path = Path(path)
-    if origin.path and is_same_file(origin.path, path):
-        raise UsageError(f"{path} is the input, which is never overwritten. Choose another path.")
-    if os.path.isdir(path):
-        raise FileError(f"cannot write {path}: it is a folder. Name a file in it.")
-    if not os.path.isdir(path.parent):
-        raise FileError(f"cannot write {path}: there is no folder {path.parent}. Create it first.")
+    expect_writable(path)
     if path.suffix.lower() in _TEXT_SUFFIXES:
         raise UsageError(f"{path} names a text form, and models are saved as binary. Use .onnx.")
     if path.suffix.lower() in (".csv", ".h", ".html"):

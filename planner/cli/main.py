@@ -6,6 +6,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 
 import click
@@ -26,7 +27,7 @@ class _Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
-        if cmd_name not in COMMANDS:
+        if (cmd_name := cmd_name.lower()) not in COMMANDS:
             raise unknown_name("command", cmd_name, COMMANDS)
         command: click.Command = import_module(f"liverange.cli.{cmd_name}").command
         return command
@@ -34,13 +35,17 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 100,
+        "token_normalize_func": lambda word: word.lower().replace("_", "-"),
+    },
 )
 @click.version_option(package_name="liverange")
 def _liverange() -> None:
     """How much memory a model needs, from the lifetimes of its tensors.
 
-    Exit status: 0 done; 1 does not fit, or a cross-check failed; 2 bad input.
+    Exit status: 0 done; 1 does not fit, grew, or a cross-check failed; 2 bad input.
     """
 
 
@@ -54,8 +59,10 @@ def _plainer(error: UnicodeError) -> tuple[str, int]:
 
 def main(args: Sequence[str] | None = None) -> int:
     codecs.register_error("liverange", _plainer)
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # Not every terminal can show every name.
+    for name in ("stdout", "stderr"):
+        if (stream := getattr(sys, name)) is None:  # The shell has closed it.
+            setattr(sys, name, io.StringIO())
+        elif isinstance(stream, io.TextIOWrapper):  # Not every terminal can show every name.
             stream.reconfigure(errors="liverange")
     thresholds = gc.get_threshold()
     gc.set_threshold(2_000_000, 5, 10)  # Graphs are many small objects, and little is garbage.
@@ -63,16 +70,31 @@ def main(args: Sequence[str] | None = None) -> int:
     try:
         return int(_liverange.main(args, "liverange", standalone_mode=False) or 0)
     except click.ClickException as error:
-        error.show()
+        with suppress(OSError):
+            error.show()
     except LiverangeError as error:
-        from liverange.report.text import printable
-
-        click.echo("Error: " + "\n".join(map(printable, str(error).split("\n"))), err=True)
+        _complain(str(error))
     except click.Abort:
         return INTERRUPTED
-    except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+    except OSError as error:  # Such as a full disk under `--help > file`.
+        _complain(f"{error.filename or 'cannot write the result'}: {error.strerror or error}.")
     finally:
         gc.set_threshold(*thresholds)
+        _flush_or_drop()
     return BAD_INPUT
+
+
+def _complain(message: str) -> None:
+    from liverange.report.text import printable
+
+    with suppress(OSError):
+        click.echo("Error: " + "\n".join(map(printable, message.split("\n"))), err=True)
+
+
+def _flush_or_drop() -> None:
+    """Python would complain of the same full disk or closed pipe again, and change the status."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

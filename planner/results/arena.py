@@ -12,7 +12,7 @@ from typing import Any
 from liverange.analysis.binding import Accuracy, dim_flags
 from liverange.arena.problem import Block, Packing
 from liverange.ir.errors import UsageError
-from liverange.ir.files import PathLike, write_text
+from liverange.ir.files import PathLike
 from liverange.results.base import FORMAT, Result, as_dict
 from liverange.results.plan import Plan
 from liverange.targets.devices import Budget
@@ -127,9 +127,9 @@ class Arena(Result):
         self.basis.contents.require_sizes()
         suffix = Path(path).suffix.lower()
         if suffix == ".json":
-            write_text(path, json.dumps(self.to_dict()) + "\n")
+            self._write(path, json.dumps(self.to_dict()) + "\n")
         else:
-            write_text(path, self._shown("csv" if suffix == ".csv" else "header", Path(path).stem))
+            self._write(path, self._shown("csv" if suffix == ".csv" else "header", Path(path).stem))
         self.basis.saved.append(Path(path))
 
     def write_csv(self, path: PathLike) -> None:
@@ -190,7 +190,6 @@ class Contents:
     """What goes into an arena."""
 
     name: str
-    source: PathLike | None
     blocks: dict[str, Block] | None
     """By their ids. None while a dimension has no value."""
     align: int

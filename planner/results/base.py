@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import Any
 
 from liverange.ir.files import PathLike, write_text
+from liverange.ir.protection import FromFiles, protecting
 
 FORMAT = 1
 
@@ -12,14 +13,14 @@ def as_dict(record: Any) -> dict[str, Any]:
     return {name: getattr(record, name) for name in record.__slots__}
 
 
-class Result:
+class Result(FromFiles):
     def write_csv(self, path: PathLike) -> None:
         """Write the main table. For a plan, that is its tensors."""
-        write_text(path, self._shown("csv"))
+        self._write(path, self._shown("csv"))
 
     def write_html(self, path: PathLike) -> None:
         """Write the report as one page that works offline."""
-        write_text(path, self._shown("html"))
+        self._write(path, self._shown("html"))
 
     def __str__(self) -> str:
         return self._shown("text")
@@ -29,6 +30,10 @@ class Result:
 
     def _repr_html_(self) -> str:
         return self._shown("frame")
+
+    def _write(self, path: PathLike, text: str) -> None:
+        with protecting(self):
+            write_text(path, text)
 
     def _shown(self, form: str, *details: str) -> str:
         """The one way up from a result to the reports, which import it."""

@@ -9,6 +9,7 @@ from typing import Any
 from liverange.analysis.binding import Accuracy
 from liverange.analysis.trace import ACTIVATION_ROLES
 from liverange.ir.files import PathLike
+from liverange.ir.protection import protecting
 from liverange.results.base import FORMAT, Result
 from liverange.results.plan import Plan, Step
 from liverange.schedule.search import Schedule
@@ -131,7 +132,8 @@ class Comparison(Result):
 
     def save(self, path: PathLike) -> None:
         """Write the ONNX model in the best order. See `warnings` afterwards."""
-        self.basis.saved.append((Path(path), self.basis.save(path)))
+        with protecting(self):
+            self.basis.saved.append((Path(path), self.basis.save(path)))
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON of this comparison."""

@@ -13,6 +13,7 @@ from liverange.analysis.orders import SIZED_ORDERS, Order
 from liverange.frontends.loading import Inputs, Model, Overrides, load
 from liverange.ir.errors import LimitError, ShapeError, UsageError
 from liverange.ir.progress import report_progress
+from liverange.ir.protection import keeping_inputs
 from liverange.results.plan import AnyPlan, Basis, Largest, Plan
 from liverange.scenarios.options.shared import SharedOptions, Sweep
 from liverange.targets.devices import Budget, find_budget
@@ -23,6 +24,7 @@ from liverange.targets.target import Target
 MAX_SWEEP_ROWS = 10_000
 
 
+@keeping_inputs
 def plan(
     model: Model,
     dims: Dims | None = None,

@@ -2,6 +2,8 @@
 
 import io
 import os
+import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -105,3 +107,61 @@ def test_a_closed_pipe_keeps_the_verdict():
     done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE)
     os.close(writing)
     assert (done.returncode, done.stderr) == (1, b"")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [
+        *(("--help > /dev/full", 2), ("--version > /dev/full", 2), ("oops 2> /dev/full", 2)),
+        *(("train tiny > /dev/full 2>&1", 2), ("train --nonsense 2> /dev/full", 2)),
+        *(("train tiny >&- 2>&-", 0), ("train tiny --budget 1 >&-", 1)),
+        ("train tiny --csv /dev/stdout | true", 0),
+    ],
+)
+def test_streams_that_take_nothing(words, status):
+    done = subprocess.run(f"{shlex.join(COMMAND)} {words}", shell=True, capture_output=True)
+    assert done.returncode == status and done.stderr.count(b"\n") <= (status == 2)
+
+
+@pytest.mark.parametrize("module", ["signal", "click", "liverange.ir.dims", "google.protobuf"])
+def test_ctrl_c_during_an_import_is_quiet(module):
+    program = f"""if True:
+        import os, sys
+        class Interrupting:
+            def find_spec(self, name, *_):
+                if name == {module!r}:
+                    os.kill(os.getpid(), 2)
+        sys.modules.pop("signal", None)
+        sys.meta_path.insert(0, Interrupting())
+        from liverange.cli.start import start
+        sys.exit(start())"""
+    done = subprocess.run(
+        [sys.executable, "-c", program, "analyze", EXAMPLES / "encoder.onnx"],
+        capture_output=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    assert (done.returncode, done.stdout, done.stderr) == (130, b"", b"")
+
+
+@pytest.mark.parametrize(
+    ("line", "usual", "strict", "reason"),
+    [
+        ("analyze m.onnx --input x=2x2 --budget 1MB", 0, 0, ""),
+        ("analyze m.onnx --input x=2x2 --budget 1", 1, 1, ""),
+        ("analyze m.onnx --dim batch=2 --budget 1MB", 0, 1, "not settled"),
+        ("analyze m.onnx --input x=2x2", 0, 1, "Add --budget"),
+        ("analyze m.onnx --dim seq=8 --max batch --budget 1MB", 0, 0, ""),
+        ("analyze m.onnx --dim seq=8 --sweep batch=1,2 --budget 1MB", 0, 0, ""),
+        ("analyze m.onnx --dim seq=8 --sweep batch=1,1m --budget 1MB", 0, 1, "a row"),
+        ("pack m.onnx --input x=2x2 --capacity 1MB", 0, 0, ""),
+        ("pack m.onnx --capacity 1MB", 0, 1, "not settled"),
+        ("compare m.onnx --budget 1MB", 0, 1, "not settled"),
+        ("train tiny --budget 1GB", 0, 1, "not settled"),
+        ("check tiny --batch 1 --seq 8 --budget 1GB", 0, 0, ""),
+    ],
+)
+def test_strict_passes_only_what_is_known_to_fit(run, line, usual, strict, reason):
+    assert run(line)[0] == usual
+    status, out, error = run(f"{line} --strict")
+    assert status == strict and out and reason in error and bool(reason) == bool(error)

@@ -190,7 +190,7 @@ def test_the_command_prints_json_writes_csv_and_judges_the_best_order(path, tmp_
 
 def test_the_command_refuses_to_save_over_its_input(path, capsys):
     assert main(["compare", path, "--dim", "n=16", "--save", path]) == 2
-    assert "is the input" in capsys.readouterr().err
+    assert "is an input" in capsys.readouterr().err
     assert onnx.load(path) == model_of(BRANCHES)
 
 

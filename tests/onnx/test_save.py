@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 from onnx import numpy_helper
 
+import liverange as lr
 from liverange.frontends.onnx import save
 from liverange.frontends.onnx.importer import OnnxOrigin
 from liverange.frontends.onnx.reader import read_model
@@ -164,8 +165,8 @@ def test_the_input_and_its_data_are_never_the_destination(external, tmp_path):
     data = external.parent / "data" / "w.bin"
     before = external.read_bytes(), data.read_bytes()
     for path in (external, tmp_path / "soft.onnx", tmp_path / "hard.onnx", data):
-        with pytest.raises(UsageError, match="another path"):
-            save_reordered(origin_of(external), STEPS, path)
+        with pytest.raises(UsageError, match="is an input"):
+            lr.compare(external).save(path)
     assert (external.read_bytes(), data.read_bytes()) == before
 
 
@@ -191,7 +192,8 @@ def test_a_file_that_changed_since_it_was_loaded_is_refused(source, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [(".", "a folder"), ("no/out.onnx", "no folder"), ("o.txtpb", "binary")]
+    ("name", "message"),
+    [(".", "a folder"), ("no/out.onnx", "folder does not"), ("o.txtpb", "binary")],
 )
 def test_destinations_that_cannot_work(source, tmp_path, name, message):
     with pytest.raises((FileError, UsageError), match=message):

@@ -13,6 +13,7 @@ from liverange.frontends.transformer.config import Config
 from liverange.ir.errors import UsageError
 from liverange.ir.ops.kernels.fused import Update
 from liverange.ir.progress import report_progress
+from liverange.ir.protection import keeping_inputs
 from liverange.ir.tensors import Role
 from liverange.results.check import CheckRow, CrossCheck, Difference
 from liverange.results.serving import ServingPlan
@@ -35,6 +36,7 @@ _WITHOUT_TERMS: dict[str, tuple[str, ...]] = {
 """For options of training, how the values start that the closed forms do not know."""
 
 
+@keeping_inputs
 def check(
     model: Config,
     *,

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, ParamSpec, Self, TypeVar, cast
 
 from liverange.ir.errors import unknown_name
+from liverange.ir.protection import keeping_inputs
 from liverange.scenarios.options.kinds import Kind
 
 Value = TypeVar("Value")
@@ -80,6 +81,7 @@ def taking(
     """Give a function of one record the record's own signature, for people and type checkers."""
 
     def decorate(run: Callable[[Some], Answer]) -> Callable[Keywords, Answer]:
+        @keeping_inputs
         @functools.wraps(run)
         def call(*args: Keywords.args, **given: Keywords.kwargs) -> Answer:
             return run(cast(type[Some], options).read(*args, **given))

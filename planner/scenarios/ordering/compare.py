@@ -16,6 +16,7 @@ from liverange.ir.errors import UsageError, unknown_name
 from liverange.ir.files import PathLike
 from liverange.ir.graph import Graph
 from liverange.ir.progress import report_progress
+from liverange.ir.protection import keeping_inputs
 from liverange.results.comparison import Comparison, ComparisonBasis
 from liverange.results.plan import Basis, Plan
 from liverange.scenarios.planning import room_for
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 _HEURISTICS = {"dfs": depth_first, "bfs": breadth_first, "greedy": greedy}
 
 
+@keeping_inputs
 def compare(
     model: Model,
     dims: Dims | None = None,

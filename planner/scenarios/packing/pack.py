@@ -15,8 +15,9 @@ from liverange.analysis.orders import Order
 from liverange.arena.problem import Block
 from liverange.arena.solve import search_packing
 from liverange.frontends.loading import Inputs, Model, Overrides
-from liverange.ir.errors import FileError, UsageError
-from liverange.ir.files import PathLike
+from liverange.ir.errors import UsageError
+from liverange.ir.files import PathLike, expect_writable
+from liverange.ir.protection import keeping_inputs
 from liverange.ir.tensors import Role
 from liverange.ir.units import parse_size
 from liverange.results.arena import Arena, ArenaBasis, Contents, Room
@@ -32,6 +33,7 @@ _SAVED_KINDS = (".csv", ".json", ".h")
 _EXAMPLE_SECONDS = 1.0
 
 
+@keeping_inputs
 def pack(
     model: Model,
     dims: Dims | None = None,
@@ -60,7 +62,7 @@ def pack(
     outside = limit.overhead if limit.judges_process or overhead is not None else 0
     room = Room(None if capacity is None else parse_size(capacity), limit.budget, outside)
     if save is not None:
-        _check_destination(save, model)
+        _check_destination(save)
     settings: dict[str, Any] = {
         "dims": dims,
         "inputs": inputs,
@@ -92,8 +94,8 @@ def _packed(contents: Contents, room: Room, time_limit: float) -> Arena:
     if contents.blocks is not None:
         blocks, most = list(contents.blocks.values()), room.for_arena(contents.resident)
         packing = search_packing(blocks, contents.align, most, time_limit)
-    checks = partial(_check_destination, source=contents.source)
-    return Arena(ArenaBasis(contents, packing, room, checks, partial(_example, contents, room)))
+    example = partial(_example, contents, room)
+    return Arena(ArenaBasis(contents, packing, room, _check_destination, example))
 
 
 def _example(contents: Contents, room: Room) -> tuple[Arena, dict[str, int]]:
@@ -111,14 +113,14 @@ def _is_list(model: Model) -> bool:
 def _of_list(given: Any, align: int | None) -> Contents:
     align = find_target(PLAIN, align).align
     if isinstance(given, str | os.PathLike):
-        name, source, listed = os.path.basename(given), given, buffer_lists.read_buffer_file(given)
+        name, listed = os.path.basename(given), buffer_lists.read_buffer_file(given)
     else:
-        name, source, listed = "The list", None, buffer_lists.from_items(given)
-    return Contents(name, source, listed.blocks, math.lcm(align, listed.align), listed.warnings)
+        name, listed = "The list", buffer_lists.from_items(given)
+    return Contents(name, listed.blocks, math.lcm(align, listed.align), listed.warnings)
 
 
 def _of_plan(planned: Plan) -> Contents:
-    usage, graph = planned.basis.usage.unabridged, planned.graph
+    usage = planned.basis.usage.unabridged
     blocks: dict[str, Block] = {}
     tensors: dict[str, list[str]] = {}
     for buffer in usage.trace.transients:
@@ -129,7 +131,6 @@ def _of_plan(planned: Plan) -> Contents:
         tensors[name] = [t.name for t in buffer.tensors if t.role is not Role.SCRATCH]
     return Contents(
         planned.basis.name,
-        graph.origin.path if graph.origin else None,
         None if usage.peak is None else blocks,
         planned.basis.target.align,
         planned.warnings,
@@ -146,13 +147,7 @@ def _refuse(subject: str, settings: dict[str, Any]) -> None:
             raise UsageError(f"--{flag} does not apply to {subject}. Leave it out.")
 
 
-def _check_destination(path: PathLike, source: object) -> None:
+def _check_destination(path: PathLike) -> None:
     if Path(path).suffix.lower() not in _SAVED_KINDS:
         raise UsageError(f"cannot tell what to write to {path}. End it in .csv, .json or .h.")
-    if os.path.isdir(path) or not os.path.isdir(Path(path).parent):
-        why = "it is a folder" if os.path.isdir(path) else "its folder does not exist"
-        raise FileError(f"cannot write {path}: {why}. Choose another path.")
-    if not isinstance(source, str | os.PathLike) or not os.path.exists(source):
-        return
-    if os.path.exists(path) and os.path.samefile(source, path):
-        raise UsageError(f"{path} is an input, and would be lost. Write to another file.")
+    expect_writable(path)

@@ -7,6 +7,7 @@ from typing import Any
 
 from liverange.ir.errors import UsageError
 from liverange.ir.files import PathLike
+from liverange.ir.protection import keeping_inputs
 from liverange.results.phases import PhasePlan
 from liverange.scenarios.phases.file import PhaseFile, parse_bandwidth, read_phase_file
 from liverange.scenarios.phases.memory import Memory
@@ -16,6 +17,7 @@ from liverange.scenarios.phases.tenants import Planned, plan_tenant
 from liverange.targets.devices import Budget, find_budget
 
 
+@keeping_inputs
 def phases(
     file: PathLike | Mapping[str, Any],
     *,
