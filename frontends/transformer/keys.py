@@ -1,9 +1,11 @@
 """Typed access to a config's keys, with errors that name the key."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from liverange.ir.errors import LimitError, UsageError
+from liverange.ir.units import parse_number
 
 MAX_SIZE = 2**40
 _REQUIRED: Any = object()
@@ -81,7 +83,13 @@ class Keys:
     def _number(self, name: str, value: Any) -> float:
         try:
             if not isinstance(value, bool):
-                return float(value)
+                return _typed_number(value) if isinstance(value, str) else float(value)
         except (TypeError, ValueError, OverflowError):
             pass
         raise self.wrong(name, value, "a number")
+
+
+def _typed_number(text: str) -> float:
+    if math.isnan(number := parse_number(text)):
+        raise ValueError(text)
+    return number

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -71,6 +72,8 @@ def _read_value(name: str, value: object, names: Mapping[str, Dim]) -> Dim:
     if isinstance(value, str) and (count := parse_count(value)) is not None:
         return count
     size = parse_dim(value, names) if isinstance(value, str) else None
+    if size is None and isinstance(value, str):  # As in `past+4k`.
+        size = parse_dim(re.sub(r"\b(\d+)[kK]\b", r"(\1*1024)", value), names)
     if size is None:
         raise UsageError(
             f"dimension {name!r} cannot be {value!r}. Give a whole number, or an expression in "

@@ -10,6 +10,7 @@ from liverange.analysis.storage import Storage
 from liverange.analysis.usage import Usage
 from liverange.ir.errors import UsageError, unknown_name
 from liverange.ir.graph import Node
+from liverange.ir.spellings import spelt
 from liverange.ir.tensors import Role, Space, Tensor
 from liverange.schedule.problem import Problem, Task
 
@@ -21,9 +22,9 @@ Order = str | Sequence[str]
 
 
 def read_order(order: Order) -> Order:
-    """A name as it is, and any other collection of names as one that can be read again."""
+    """A name in its one spelling, and any collection of names as one that can be read again."""
     if isinstance(order, str):
-        return order
+        return spelt(order, ORDERS) or order
     names = tuple(order) if isinstance(order, Iterable) else (order,)
     for odd in (name for name in names if not isinstance(name, str)):
         raise UsageError(

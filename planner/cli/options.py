@@ -67,7 +67,7 @@ def _flag(name: str, option: Option) -> Callable[[Command], Command]:
         )
 
     def check(_: click.Context, __: click.Parameter, text: str | None) -> object:
-        return text if text is None else kind.read(flag(name), text)
+        return text if text is None or kind.implied(text) else kind.read(flag(name), text)
 
     return click.option(flag(name), metavar=kind.metavar, callback=check, help=words)
 
@@ -81,4 +81,6 @@ def _pairs(kind: Pairs, _: click.Context, __: click.Parameter, words: tuple[str,
             raise click.BadParameter(f"{word!r} is not written like {kind.example}")
         if pairs.setdefault(name.strip(), value) != value:
             raise click.BadParameter(f"{name!r} is given twice, with different values")
+        if doubt := kind.doubt(text.strip()):
+            click.echo(f"Note: {doubt}", err=True)
     return pairs

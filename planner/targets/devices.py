@@ -7,7 +7,7 @@ from functools import cache
 from importlib import resources
 
 from liverange.ir.errors import UsageError, unknown_name
-from liverange.ir.units import parse_size
+from liverange.ir.units import parse_size, size_notes
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,7 @@ class Budget:
 
     size: int
     device: Device | None = None
+    notes: tuple[str, ...] = ()
 
 
 def find_budget(budget: int | str | None, device: str | None) -> Budget | None:
@@ -55,4 +56,4 @@ def find_budget(budget: int | str | None, device: str | None) -> Budget | None:
     if device is not None:
         found = find_device(device)
         return Budget(found.memory_bytes, found)
-    return None if budget is None else Budget(parse_size(budget))
+    return None if budget is None else Budget(parse_size(budget), None, size_notes(budget=budget))

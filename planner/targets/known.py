@@ -1,9 +1,12 @@
 """The targets that can be named."""
 
 from dataclasses import replace
+from typing import Any
 
 from liverange.ir.errors import unknown_name
 from liverange.ir.ops.base import View
+from liverange.ir.spellings import spelt
+from liverange.ir.units import parse_count
 from liverange.targets.onnxruntime.runtime import ONNXRUNTIME
 from liverange.targets.pytorch import PYTORCH
 from liverange.targets.target import Runtime, Target
@@ -23,12 +26,14 @@ STATIC = Target(
 TARGETS = {target.name: target for target in (PLAIN, STATIC, ONNXRUNTIME, PYTORCH)}
 
 
-def find_target(target: Target | str, align: int | None = None) -> Target:
+def find_target(target: Target | str, align: Any = None) -> Target:
     if not isinstance(target, Target):
-        if str(target) not in TARGETS:
+        if (name := spelt(str(target), TARGETS)) is None:
             raise unknown_name("target", str(target), TARGETS)
-        target = TARGETS[target]
+        target = TARGETS[name]
     elif target.name in TARGETS and target.runtime == Runtime():
         # Users write `Target("onnxruntime", align=64)` for that runtime's kernels.
         target = replace(target, runtime=TARGETS[target.name].runtime)
+    if isinstance(align, str):
+        align = parse_count(align) or align
     return target if align is None else replace(target, align=align)

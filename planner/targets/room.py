@@ -7,7 +7,7 @@ is whether the job runs: whether the allocator serves every request in what the 
 from dataclasses import dataclass
 
 from liverange.ir.errors import UsageError
-from liverange.ir.units import format_size, parse_size
+from liverange.ir.units import format_size, lacks_unit, parse_size, size_notes
 from liverange.targets.devices import Budget
 from liverange.targets.target import Target
 
@@ -55,11 +55,11 @@ def find_room(
         size, words = CUDA_CONTEXT, "the CUDA context"
         if ranks > 1:
             size, words = size + NCCL_BUFFERS, f"{words} and NCCL's buffers"
-    notes = []
+    notes = [*(budget.notes if budget else ()), *size_notes(overhead=overhead)]
     if overhead is not None:
         size, words = parse_size(overhead), "the overhead that was given"
-        if 0 < size < _LEAST_LIKELY_OVERHEAD:
-            meant = f"For gibibytes, write --overhead {size}GiB."
+        if lacks_unit(overhead) and parse_size(f"{overhead}GiB") and size < _LEAST_LIKELY_OVERHEAD:
+            meant = f"For gibibytes, write --overhead {overhead}GiB."
             notes.append(f"the overhead is only {format_size(size)}. {meant}")
     vouches = not (device and runtime.processor == "cpu")
     if device and not vouches:

@@ -12,7 +12,8 @@ from liverange.targets.devices import find_budget, find_device, known_devices
     [
         *((0, 0), (1e9, 10**9), (1e22, 10**22), ("1_000", 1000), ("12 B", 12), ("2e3", 2000)),
         *(("80GB", 80 * 10**9), (" 80 gib ", 80 * 2**30), ("0.1GB", 10**8), (".5KiB", 512)),
-        ("1.1 kB", 1100),
+        *(("1.1 kB", 1100), ("24Gi", 24 * 2**30), ("512M", 512 * 10**6), ("8,192", 8192)),
+        *(("24,564 MiB", 24564 * 2**20), ("1Ei", 2**60), ("12 bytes", 12)),
         (2**70 + 1, 2**70 + 1),
     ],
 )
@@ -20,7 +21,9 @@ def test_parsing(text, size):
     assert parse_size(text) == size
 
 
-@pytest.mark.parametrize("text", ["", "GB", "80G", "-1", "1,5GB", "inf", "nan", True, "9" * 5000])
+@pytest.mark.parametrize(
+    "text", ["", "GB", "80e", "90%", "-1", "1,5GB", "inf", "nan", True, "9" * 5000]
+)
 def test_what_is_unclear_is_refused(text):
     with pytest.raises(UsageError, match="80GiB for"):
         parse_size(text)

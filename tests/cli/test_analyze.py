@@ -127,7 +127,7 @@ def test_a_sweep(run, layer):
         ("--sweep batch=1,,2", "batch=1,2,4"),
         ("--input x=2x-4", "2x3x224x224"),
         ("--input x=2x5", "shape conflict"),
-        ("--budget 80G", "80GiB"),
+        ("--budget 80Q", "80GiB"),
         ("--align 0", "--align must"),
         ("--max batch", "--budget"),
     ],

@@ -54,6 +54,7 @@ class Options:
         for name, value in given.items():
             if name in declared and value is not None:
                 values[name] = declared[name].kind.read(flag(name), value)
+                values = {**declared[name].kind.implied(value), **values}
             elif name not in cls.__dataclass_fields__:
                 raise unknown_name("option", name, declared)
             elif name not in declared:

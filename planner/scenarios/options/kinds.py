@@ -8,15 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from liverange.ir.errors import UsageError, unknown_name
-from liverange.ir.units import parse_count
+from liverange.ir.spellings import bare, spelt
+from liverange.ir.units import parse_count, parse_number
 
-_SPELLINGS = {
-    **{"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"},
-    **dict.fromkeys(("float8", "fp8e4m3", "fp8e5m2", "float8e4m3fn"), "fp8"),
-    **dict.fromkeys(("flashattention", "flashattention2", "flashattention3"), "flash"),
-    **dict.fromkeys(("flashattn", "flash2", "fa2", "fa3"), "flash"),
-}
-"""Without case, dashes and underscores."""
+_SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 @dataclass(frozen=True)
@@ -29,23 +25,26 @@ class Kind:
         """The value in its one spelling. Raises a `UsageError` that names the flag."""
         return value
 
+    def implied(self, value: Any) -> Mapping[str, Any]:
+        """What this spelling says of other options."""
+        return {}
+
 
 @dataclass(frozen=True)
 class Choice(Kind):
     choices: tuple[str, ...]
     spellings: Mapping[str, str] = field(default_factory=dict)
+    """Beside those that every option has."""
+    implies: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     def read(self, flag: str, value: Any) -> str:
-        word = _bare(str(value)).removeprefix("torch.")
-        word = {**_SPELLINGS, **self.spellings}.get(word, word)
-        for choice in self.choices if isinstance(value, str | float) else ():
-            if _bare(choice) == _bare(word):
-                return choice
+        is_word = isinstance(value, str | float | int)
+        if is_word and (choice := spelt(str(value), self.choices, self.spellings)):
+            return choice
         raise unknown_name(flag, str(value), self.choices)
 
-
-def _bare(word: str) -> str:
-    return re.sub(r"[\s_-]+", "", word.lower())
+    def implied(self, value: Any) -> Mapping[str, Any]:
+        return self.implies.get(bare(str(value)), {})
 
 
 @dataclass(frozen=True)
@@ -53,9 +52,13 @@ class Count(Kind):
     least: int = 1
     most: int = 10**9
     metavar: str = field(default="N", kw_only=True)
+    prefix: str = field(default="", kw_only=True)
+    """A pattern for words that may stand before it, as in `stage3`."""
 
     def read(self, flag: str, value: Any) -> int:
-        count = parse_count(value) if isinstance(value, str) else value
+        count = value
+        if isinstance(value, str):
+            count = parse_count(re.sub(f"(?i)^(?:{self.prefix})", "", value.strip()))
         is_whole = isinstance(count, numbers.Integral) and not isinstance(count, bool)
         if not is_whole or not self.least <= int(count or 0) <= self.most:
             raise UsageError(
@@ -76,25 +79,29 @@ class Number(Kind):
         if isinstance(value, numbers.Real) and not isinstance(value, bool):
             number = float(value)
         elif isinstance(value, str):
-            number = _typed_number(value.strip())
+            number = self.parse(value)
         if not self.allows(number):
             raise UsageError(f"{flag} must be {self.meaning}, not {value!r}.")
         return number
 
+    def parse(self, text: str) -> float:
+        return parse_number(text)
 
-def _typed_number(text: str) -> float:
-    try:
-        return float(f"{text[:-1].strip()}e-2" if text.endswith("%") else text)
-    except ValueError:
-        return math.nan
+
+@dataclass(frozen=True)
+class Seconds(Number):
+    def parse(self, text: str) -> float:
+        found = re.fullmatch(rf"([\d.]+)\s*({'|'.join(_SECONDS)})", text.strip().lower())
+        return parse_number(found[1]) * _SECONDS[found[2]] if found else parse_number(text)
 
 
 @dataclass(frozen=True)
 class Switch(Kind):
     def read(self, flag: str, value: Any) -> bool:
-        if not isinstance(value, bool):
+        truth = _TRUTHS.get(value.strip().lower()) if isinstance(value, str) else value
+        if not isinstance(truth, bool):
             raise UsageError(f"{flag} must be true or false, not {value!r}.")
-        return value
+        return truth
 
 
 @dataclass(frozen=True)
@@ -107,16 +114,18 @@ class Names(Kind):
     metavar: str = field(default="LIST", kw_only=True)
 
     def read(self, flag: str, value: Any) -> tuple[str, ...]:
-        words = re.split(r"[,\s]+", value.strip()) if isinstance(value, str) else value
+        words = value
+        if isinstance(value, str):  # Also as a list is written in Python.
+            words = re.findall(r"""[^,\s\[\]"']+""", value) or [value]
         if not isinstance(words, Iterable):
             example = ",".join(self.choices[:4])
             raise UsageError(f"{flag} must be a list such as {example}, not {value!r}.")
         found = set[str]()
         for name in (str(word).lower() for word in words):
             name = next((name.removesuffix(s) for s in self.suffixes if name.endswith(s)), name)
-            if name not in (*self.choices, *self.groups):
+            if (known := spelt(name, (*self.choices, *self.groups))) is None:
                 raise unknown_name(f"name in {flag}:", name, (*self.choices, *self.groups))
-            found.update(self.groups.get(name, [name]))
+            found.update(self.groups.get(known, [known]))
         return tuple(name for name in self.choices if name in found)
 
 
@@ -128,3 +137,5 @@ class Pairs(Kind):
     example: str
     parse: Callable[[str], object] = lambda text: text or None
     """From what is typed after the sign. None refuses it."""
+    doubt: Callable[[str], str] = lambda text: ""
+    """A remark on text that could have been meant otherwise."""

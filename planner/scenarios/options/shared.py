@@ -10,7 +10,7 @@ from liverange.analysis.binding import Dims
 from liverange.analysis.orders import Order
 from liverange.ir.units import parse_count
 from liverange.scenarios.options.declaration import Options, option
-from liverange.scenarios.options.kinds import Choice, Count, Kind, Number, Pairs
+from liverange.scenarios.options.kinds import Choice, Count, Kind, Pairs, Seconds
 from liverange.targets.room import ALLOCATORS
 from liverange.targets.target import Target
 
@@ -23,7 +23,35 @@ def _counts(words: Sequence[str]) -> list[int] | None:
 
 
 def _shape(text: str) -> list[int] | None:
-    return _counts(re.split(r"[xX×,]", text.strip("[]()")) if text.strip("[]()") else [])
+    """`2x3x224x224`, `[2, 3, 224, 224]` or `1x8,192`."""
+    words = re.split(r"[xX×*]", text := text.strip("[]()"))
+    if len(words) > 1 and all(word.count(",") <= 1 for word in words) and _counts(words):
+        return _counts(words)
+    return _values(",".join(words).removesuffix(",")) if text else []
+
+
+def _values(text: str) -> list[int] | None:
+    """`1,2,4` or `4k,8k`. Commas group thousands if spaces part the values, or as in `1,024`."""
+    words = re.split(r"\s*;\s*|,?\s+(?!k\b)", text)
+    if len(words) > 1 and _counts(words) and all(_is_round(w) for w in words if "," in w):
+        return _counts(words)
+    if re.search(r",0\d\d(,|$)", text):
+        words = re.findall(r"\d{1,3},\d{3}(?=,|$)|[^,]+", text)
+        return None if any(word.startswith("0") for word in words) else _counts(words)
+    return _counts(text.split(","))
+
+
+def _is_round(word: str) -> bool:
+    count = parse_count(word) or 1000
+    return count.bit_count() == 1 or count % 1000 < 100
+
+
+def _may_be_grouped(text: str) -> str:
+    numbers = re.findall(r"(?:^|,)(\d{1,3},\d{3})(?=,|$)", text)
+    powers = [n for n in numbers if _is_round(n)]
+    if not powers or parse_count(powers[0]) in (_values(text) or ()):
+        return ""
+    return f"{powers[0]} is read as two values. For one, write {powers[0].replace(',', '')}."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +75,7 @@ class SharedOptions(Options):
     )
     time_limit: float = option(
         DEFAULT_TIME_LIMIT,
-        Number("0 seconds or more", lambda x: x >= 0, metavar="SECONDS"),
+        Seconds("0 seconds or more", lambda x: x >= 0, metavar="SECONDS"),
         "For searches. Ctrl-C also ends one with the best so far.",
     )
     budget: int | str | None = option(
@@ -63,9 +91,7 @@ class SharedOptions(Options):
     max: str | None = option(None, Kind(), "Find the largest value of a dimension that fits.")
     sweep: Sweep | None = option(
         None,
-        Pairs(
-            "--sweep", "batch=1,2,4", lambda text: _counts(text.split(",")), metavar="NAME=1,2,4"
-        ),
+        Pairs("--sweep", "batch=1,2,4", _values, _may_be_grouped, metavar="NAME=1,2,4"),
         "One row for each value.",
     )
 

@@ -17,6 +17,7 @@ from liverange.ir.files import PathLike
 from liverange.ir.graph import Graph
 from liverange.ir.progress import report_progress
 from liverange.ir.protection import keeping_inputs
+from liverange.ir.spellings import spelt
 from liverange.results.comparison import Comparison, ComparisonBasis
 from liverange.results.plan import Basis, Plan
 from liverange.scenarios.planning import room_for
@@ -63,6 +64,8 @@ def compare(
     usage = Analyzer(graph, runtime, "file", time_limit).usage(dims or {})
     wanted = _wanted_orders({} if orders is None else orders, usage)
     baseline = runtime.order if order is None else order
+    if isinstance(baseline, str) and baseline not in wanted:
+        baseline = spelt(baseline, ORDERS) or baseline
     _check_baseline(baseline, wanted, usage)
     if save is not None:
         from liverange.frontends.onnx.save import check_destination

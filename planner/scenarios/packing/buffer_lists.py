@@ -217,7 +217,7 @@ def _number(column: str, cell: str, separator: str) -> int:
             )
         if not digits[exponent:].strip("0"):
             return int(scientific[1] + digits[:exponent])
-    if column == "size" and re.fullmatch(r"\d+\s*([kmgtpe]i?)?b", cell.lower()):
+    if column == "size" and re.fullmatch(r"\d+\s*([kmgtpe]?b|[kmgtpe]ib?)", cell.lower()):
         with suppress(UsageError):
             return parse_size(cell)
     raise ValueError(f"{column} is {_quoted(cell)}, which is not a whole number.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from liverange.ir.errors import UsageError
 from liverange.ir.files import PathLike, expect_writable
 from liverange.ir.protection import keeping_inputs
 from liverange.ir.tensors import Role
-from liverange.ir.units import parse_size
+from liverange.ir.units import parse_size, size_notes
 from liverange.results.arena import Arena, ArenaBasis, Contents, Room
 from liverange.results.plan import Plan, with_numbers
 from liverange.scenarios.packing import buffer_lists
@@ -83,7 +84,8 @@ def pack(
             time_limit -= min(time.monotonic() - start, time_limit / 2)
     if save is not None:
         contents.require_sizes()
-    arena = _packed(contents, room, time_limit)
+    notes = [*contents.warnings, *limit.notes, *size_notes(capacity=capacity)]
+    arena = _packed(replace(contents, warnings=notes), room, time_limit)
     if save is not None:
         arena.save(save)
     return arena

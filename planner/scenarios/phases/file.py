@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from liverange.ir.errors import FileError, LimitError, UsageError, unknown_name
 from liverange.ir.files import PathLike, read_text
-from liverange.ir.units import parse_size
+from liverange.ir.units import parse_size, size_notes
 from liverange.scenarios.phases.places import Keys, Places
 from liverange.scenarios.phases.step_log import MAX_SECONDS, timer_name
 from liverange.scenarios.phases.step_log_formats import STEP_TIME, column_name
@@ -74,6 +74,7 @@ class PhaseFile:
     bandwidth: int | None
     tenants: Mapping[str, Tenant]
     turns: tuple[Turn, ...]
+    notes: tuple[str, ...] = ()
 
 
 def read_phase_file(file: PathLike | Mapping[str, Any]) -> PhaseFile:
@@ -93,7 +94,7 @@ def parse_bandwidth(rate: object) -> int:
     """Bytes a second, from a number or from text such as `25GB/s`."""
     example = "Write bytes a second, such as 25GB/s."
     text = re.sub(r"\s*/\s*s(ec)?$", "", str(rate).strip())
-    if re.search(r"(b|bps|bits?)$", text):
+    if re.search(r"(b|bps|bits?|\d\s*[KMGTkmgt])$", text):
         raise UsageError(f"the bandwidth {rate!r} may be in bits. {example}")
     try:
         size = parse_size(text)
@@ -123,7 +124,9 @@ class _Reader:
             bandwidth = parse_bandwidth(table["bandwidth"]) if "bandwidth" in table else None
         tenants = self._tenants(table.get("tenants"))
         turns = self._turns(table.get("phases"), tenants)
-        return PhaseFile(self._places, folder, budget, host, unified, bandwidth, tenants, turns)
+        stated = (budget, host, unified, bandwidth, tenants, turns)
+        notes = size_notes(host_budget=table.get("host_budget"))
+        return PhaseFile(self._places, folder, *stated, notes)
 
     def _expect_keys(
         self, table: Mapping[str, Any], valid: Collection[str], *keys: str | int

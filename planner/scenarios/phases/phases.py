@@ -57,7 +57,7 @@ def _is_unified(file: PhaseFile) -> bool:
 
 def _within_its_room(file: PhaseFile, memory: Memory, found: Planned) -> Planned:
     """A trainer that recomputes just enough to fit must fit beside what the others hold."""
-    if found.tenant.options.get("recompute") != "auto" or file.budget is None:
+    if found.plan.settings.get("recompute") != "auto" or file.budget is None:
         return found
     plan, has_device = found.plan, file.budget.device is not None
     phases = [memory.phase(turn) for turn in file.turns if turn.run is found.tenant]

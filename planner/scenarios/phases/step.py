@@ -99,6 +99,7 @@ class Step:
 
     def _memory_notes(self) -> Iterator[str]:
         budget = self.file.budget
+        yield from (*(budget.notes if budget else ()), *self.file.notes)
         tensors = max(phase.device_bytes for phase in self.phases)
         required = max(phase.required_bytes for phase in self.phases)
         if budget and not budget.device and tensors <= budget.size < required:

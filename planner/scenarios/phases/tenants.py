@@ -19,7 +19,7 @@ from liverange.scenarios.training.train import train
 from liverange.targets.devices import Budget
 
 _SETUPS: dict[str, type[Options]] = {"serve": ServingSetup, "train": TrainingSetup}
-_TEXT, _NUMBER, _TABLE = (str, "text"), (int | float, "a number"), (Mapping, "a table")
+_TEXT, _NUMBER, _TABLE = (str, "text"), (int | float | str, "a number"), (Mapping, "a table")
 _SHARED_KEYS: dict[str, tuple[Any, str]] = {
     "model": (str | os.PathLike | Mapping, "a preset, a path, a hub id or a table"),
     "batch": _NUMBER,
@@ -81,7 +81,7 @@ def _options(file: PhaseFile, tenant: Tenant) -> dict[str, Any]:
     valid = [*_SHARED_KEYS, *_SETUPS[tenant.kind].declared()]
     options: dict[str, Any] = {}
     for key, value in tenant.options.items():
-        name = str(key).replace("-", "_")
+        name = str(key).lower().replace("-", "_")
         with file.places.at(*tenant.keys, str(key)):
             if name in ("device", "budget", "host_budget", "unified", "bandwidth"):
                 raise UsageError(f"{key} is for the whole file. Move it above the first table.")

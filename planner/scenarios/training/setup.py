@@ -20,7 +20,13 @@ from liverange.transforms.pipeline import SCHEDULES, turns
 
 LORA_TARGETS = ("q", "k", "v", "o", "gate", "up", "down")
 MAX_LOSS_CHUNKS = 256
-_OPTIMIZER_SPELLINGS = {"adam": "adamw", "adamwtorch": "adamw", "adamwbnb8bit": "adamw8bit"}
+_OPTIMIZER = Choice(
+    OPTIMIZERS,
+    dict.fromkeys(("adam", "adamwtorch", "adamwtorchfused"), "adamw")
+    | dict.fromkeys(("adamwbnb8bit", "adam8bit"), "adamw8bit")
+    | {"pagedadam8bit": "paged_adamw8bit"},
+    implies={"adamwtorchfused": {"optimizer_impl": "fused"}},
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +53,7 @@ class TrainingSetup(LayoutOptions):
         Choice(("plain", "liger", "fused")),
         "liger fuses the head with the loss. fused is Megatron's compiled loss.",
     )
-    optimizer: str = option("adamw", Choice(OPTIMIZERS, _OPTIMIZER_SPELLINGS), "The optimizer.")
+    optimizer: str = option("adamw", _OPTIMIZER, "The optimizer.")
     optimizer_impl: str = option("foreach", Choice(IMPLEMENTATIONS), "How it takes its step.")
     fp32_gradients: bool = option(False, Switch(), "Accumulate gradients in fp32.")
     microbatches: int = option(1, Count(), "Micro-batches in a step, pipelined or accumulated.")
@@ -59,7 +65,7 @@ class TrainingSetup(LayoutOptions):
     dp: int = option(1, Count(), "Data-parallel ranks.")
     zero: int = option(
         0,
-        Count(0, 3, metavar="STAGE"),
+        Count(0, 3, metavar="STAGE", prefix="((zero|stage)[ _-]?)*"),
         "Shard over them: 1 optimizer, 2 gradients too, 3 weights too.",
     )
     ep: int = option(1, Count(), "Spread the experts over this many of them.")
@@ -76,7 +82,9 @@ class TrainingSetup(LayoutOptions):
     )
     lora_targets: str | Sequence[str] = option(
         LORA_TARGETS[:4],
-        Names(LORA_TARGETS, {"all": LORA_TARGETS}, suffixes=("_proj", "-linear")),  # As in peft.
+        Names(
+            LORA_TARGETS, {"all": LORA_TARGETS}, suffixes=("_proj", "-linear", "_linear")
+        ),  # As in peft.
         "Where the adapters go.",
     )
     lora_dropout: float = option(
