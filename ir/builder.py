@@ -14,6 +14,7 @@ from liverange.ir.errors import GraphError, LimitError, ShapeError
 from liverange.ir.facts import Facts
 from liverange.ir.graph import Constraint, Graph, Node
 from liverange.ir.ops.base import Conflict, Context, Op, make_op
+from liverange.ir.polynomial import TooLong
 from liverange.ir.records import quick_constructor
 from liverange.ir.tensors import Role, Space, Tensor, TensorType, Undetermined
 
@@ -247,7 +248,7 @@ class GraphBuilder:
 def _run_rule(context: Context, node: Node, given: list[TensorType | None]) -> Types:
     try:
         types = context.run(given)
-    except Undetermined:
+    except (Undetermined, TooLong):
         types = (NOT_KNOWN,)
     except Conflict as conflict:
         raise shape_conflict(node, str(conflict)) from None

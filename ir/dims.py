@@ -11,14 +11,18 @@ values, and answer True, False, or None for "it depends".
 """
 
 import math
+import re
+import zlib
 from collections.abc import Iterable, Mapping
 
 from liverange.ir.polynomial import (
+    MAX_FACTOR_CHARS,
     Atom,
     Bound,
     Dim,
     Expr,
     Monomial,
+    TooLong,
     Unknown,
     atom,
     from_atom,
@@ -26,9 +30,11 @@ from liverange.ir.polynomial import (
     lone_atom,
     memoised,
     range_of,
+    rescaled,
     terms_of,
+    total,
 )
-from liverange.ir.proofs import never_negative
+from liverange.ir.proofs import never_negative, sample
 
 __all__ = [
     "Dim",
@@ -38,6 +44,7 @@ __all__ = [
     "Unknown",
     "cancelled",
     "ceil_divide",
+    "choice",
     "equal",
     "exact_quotient",
     "is_equal",
@@ -45,18 +52,37 @@ __all__ = [
     "less_equal",
     "maximum",
     "minimum",
+    "name_after",
     "product",
     "select",
     "symbol",
     "symbols_of",
+    "total",
 ]
 
 Shape = tuple[Dim, ...]
+
+_LONGEST_STEM = 32
+_MOST_COMPARED = 32
+_LONGEST_COMPARED = 500
+"""After a substitution, a larger choice stays as it is: simplifying it again takes too long."""
 
 
 def symbol(name: str, low: int = 1, high: int | None = None, unknown: Unknown | None = None) -> Dim:
     """A named size from `low` to `high`."""
     return from_atom(atom("symbol", (), low, math.inf if high is None else high, name, unknown))
+
+
+def name_after(owner: str, label: str, otherwise: str = "tensor") -> str:
+    """A name to type for a size of a node or a tensor, such as `NonZero_4_size`.
+
+    Of a long name it keeps the end, and a checksum to tell it from others that end alike.
+    """
+    stem = re.sub(r"\W+", "_", owner).strip("_") or otherwise
+    if len(stem) > _LONGEST_STEM:
+        end = stem[-(_LONGEST_STEM - 9) :]
+        stem = f"{re.sub(r'^[^_]*_[0-9_]*', '', end) or end}_{zlib.crc32(stem.encode()):08x}"
+    return f"{stem}_{label}"
 
 
 def symbols_of(dims: Iterable[Dim]) -> dict[str, Atom]:
@@ -84,6 +110,8 @@ def less_equal(a: Dim, b: Dim) -> bool | None:
 def equal(a: Dim, b: Dim) -> bool | None:
     if a == b:
         return True
+    if sample(a, 0) == sample(b, 0) and sample(a, 1) != sample(b, 1):
+        return None
     below, above = less_equal(a, b), less_equal(b, a)
     return False if below is False or above is False else below and above
 
@@ -154,19 +182,54 @@ def maximum(*dims: Dim) -> Dim:
 
 @memoised
 def _extreme(kind: str, dims: tuple[Dim, ...]) -> Dim:
-    sign, pick = (1, max) if kind == "max" else (-1, min)
+    def covers(a: Dim, b: Dim) -> bool:
+        high, low = (a, b) if kind == "max" else (b, a)
+        if _are_unrelated(high, low):
+            return range_of(high)[0] >= range_of(low)[1]
+        return never_negative(high - low)
+
     kept: list[Dim] = []
     for dim in dims:
-        inner = lone_atom(dim)
-        for arg in inner.args if inner and inner.kind == kind else (dim,):
-            if not any(never_negative(sign * (other - arg)) for other in kept):
-                kept = [other for other in kept if not never_negative(sign * (arg - other))]
-                kept.append(arg)
-    if len(kept) == 1:
-        return kept[0]
-    lows, highs = zip(*map(range_of, kept))
-    args = tuple(sorted(kept, key=lambda arg: (isinstance(arg, int), str(arg))))
+        # The options of one choice have been held against each other already.
+        new = [arg for arg in _options(kind, dim) if not any(covers(old, arg) for old in kept)]
+        kept = [old for old in kept if not any(covers(arg, old) for arg in new)] + new
+    return _limited(choice(kind, kept))
+
+
+def _are_unrelated(a: Dim, b: Dim) -> bool:
+    """Two of the model's own dimensions, of which only the ranges say anything."""
+    x, y = lone_atom(a), lone_atom(b)
+    return bool(x and y and x is not y and not (x.args or y.args or x.unknown or y.unknown))
+
+
+def choice(kind: str, options: Iterable[Dim]) -> Dim:
+    """The `min` or the `max` of these sizes as they are, with no attempt to drop one."""
+    args = tuple(sorted(set(options), key=lambda arg: (isinstance(arg, int), str(arg))))
+    if len(args) == 1:
+        return args[0]
+    pick = max if kind == "max" else min
+    lows, highs = zip(*map(range_of, args))
+    if isinstance(args[0], int):
+        return pick(lows)  # type: ignore[no-any-return]
     return from_atom(atom(kind, args, pick(lows), pick(highs)))
+
+
+def _options(kind: str, dim: Dim) -> Iterable[Dim]:
+    """What a choice of this kind is between: `n - 2` and `-1` for `max(n - 1, 0) - 1`."""
+    if isinstance(dim, int):
+        return (dim,)
+    shift = 0 if dim.terms[-1][0] else dim.terms[-1][1]
+    inner = lone_atom(dim - shift if shift and len(dim.terms) == 2 else dim)
+    if inner is None or inner.kind != kind:
+        return (dim,)
+    return [arg + shift for arg in inner.args] if shift else inner.args
+
+
+def _limited(size: Dim) -> Dim:
+    """A factor may hold another twice, so its text can double with each step."""
+    if (factor := lone_atom(size)) and len(factor.text) > MAX_FACTOR_CHARS:
+        raise TooLong
+    return size
 
 
 def ceil_divide(a: Dim, b: Dim) -> Dim:
@@ -179,6 +242,10 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
     """`a / b` if the polynomials divide without remainder."""
     if b == 0:
         raise ZeroDivisionError("division by zero")
+    if isinstance(a, int) and isinstance(b, int):
+        return None if a % b else a // b
+    if isinstance(a, Expr) and isinstance(b, int) and b > 0:
+        return None if any(value % b for _, value in a.terms) else rescaled(a, 1, b)
     lead, lead_coefficient = next(iter(terms_of(b)))
     quotient: Dim = 0
     while a != 0:
@@ -213,12 +280,12 @@ def floor_divide(a: Dim, b: Dim) -> Dim:
     low, high = range_of(a)
     # A divisor of 0 comes only from an empty tensor, and must not break a formula.
     if not never_negative(b):
-        return from_atom(atom("//", (a, b + is_equal(b, 0)), -math.inf, math.inf))
+        return _limited(from_atom(atom("//", (a, b + is_equal(b, 0)), -math.inf, math.inf)))
     if low >= 0 and never_negative(b - a - 1):
         return 0
     if high < 0 and never_negative(maximum(b, 1) + a):
         return -1
-    return from_atom(atom("//", (a, maximum(b, 1)), min(low, 0), max(high, 0)))
+    return _limited(from_atom(atom("//", (a, maximum(b, 1)), min(low, 0), max(high, 0))))
 
 
 def _cancel(a: Dim, b: Expr) -> tuple[Dim, Dim]:
@@ -283,26 +350,33 @@ class Substitution:
     def __call__(self, dim: Dim) -> Dim:
         if isinstance(dim, int):
             return dim
-        total = self._known.get(dim)
-        if total is None:
-            total = 0
+        result = self._known.get(dim)
+        if result is None:
+            number, others = 0, []
             for monomial, coefficient in dim.terms:
-                total = total + product(map(self._atom, monomial)) * coefficient
-            self._known[dim] = total
-        return total
+                term = product(map(self._atom, monomial)) * coefficient
+                if isinstance(term, int):
+                    number += term
+                else:
+                    others.append(term)
+            result = self._known[dim] = total([*others, number]) if others else number
+        return result
 
     def _atom(self, factor: Atom) -> Dim:
         if factor.kind == "symbol":
             return self.values[factor.name] if factor.name in self.values else from_atom(factor)
         if factor not in self._known:
-            self._known[factor] = _apply(factor.kind, [self(arg) for arg in factor.args])
+            args = tuple([self(arg) for arg in factor.args])
+            is_same = args == factor.args
+            self._known[factor] = from_atom(factor) if is_same else _apply(factor.kind, args)
         return self._known[factor]
 
 
-def _apply(kind: str, args: list[Dim]) -> Dim:
+def _apply(kind: str, args: tuple[Dim, ...]) -> Dim:
     if kind in ("min", "max"):
         numbers = [arg for arg in args if isinstance(arg, int)]
         if len(numbers) == len(args):
             return min(numbers) if kind == "min" else max(numbers)
-        return _extreme(kind, tuple(args))
+        is_short = len(args) <= _MOST_COMPARED and all(len(str(a)) <= _LONGEST_COMPARED for a in args)
+        return _extreme(kind, args) if is_short else choice(kind, args)
     return args[0] // args[1] if kind == "//" else args[0] % args[1]

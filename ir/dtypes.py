@@ -19,6 +19,8 @@ class DType:
     scale_bits: int = 0
 
     def nbytes(self, count: Dim) -> Dim:
+        if not self.block and self.bits % 8 == 0:
+            return count * (self.bits // 8)
         bits = count * self.bits
         if self.block:
             bits = bits + ceil_divide(count, self.block) * self.scale_bits

@@ -8,37 +8,46 @@ from __future__ import annotations
 import json
 import keyword
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, TypeAlias
+from operator import attrgetter
+from typing import Any, Literal, TypeAlias
 from weakref import WeakValueDictionary
 
 from liverange.ir.errors import LimitError
 
-MAX_EXPRESSION_CHARS = 200_000
+MAX_FACTOR_CHARS = 200_000
 MAX_PRODUCT_TERMS = 20_000
 
 Bound: TypeAlias = int | float  # A float is an infinity.
+Span: TypeAlias = tuple[Bound, Bound]
 Monomial: TypeAlias = tuple["Atom", ...]
+Cause: TypeAlias = Literal["data", "length", "setting"]
+"""A node's data decides a size, its formula is too long to keep, or the caller chooses it."""
 
+_own_range = attrgetter("low", "high")
 memoised = lru_cache(maxsize=1 << 16)
 _interned: WeakValueDictionary[Any, Any] = WeakValueDictionary()
 
 
 @dataclass(frozen=True, slots=True)
 class Unknown:
-    """Why a symbol is not one of the model's own dimensions: a node's data decides it."""
+    """Why a symbol is not one of the model's own dimensions: a node's rule could not tell it."""
 
     node: str
     op: str
     bound: Dim | None = None
+    cause: Cause = "data"
 
 
 class Atom:
     """A factor that is no polynomial: a symbol, or `//`, `%`, `min` or `max` of sizes."""
 
-    __slots__ = ("__weakref__", "args", "high", "kind", "low", "name", "symbols", "text", "unknown")
+    __slots__ = (
+        *("__weakref__", "args", "depth", "high", "kind"),
+        *("low", "name", "symbols", "text", "unknown"),
+    )
 
     kind: str
     name: str
@@ -47,6 +56,8 @@ class Atom:
     low: Bound
     high: Bound
     text: str
+    depth: int
+    """How many atoms lie within each other here. A symbol has 0."""
     symbols: frozenset[Atom]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -70,21 +81,29 @@ def atom(
         made = _interned[key] = Atom()
         made.kind, made.args, made.low, made.high, made.name, made.unknown = key
         made.text = _symbol_text(name) if kind == "symbol" else _call_text(kind, args)
-        inner = (symbol for arg in args if isinstance(arg, Expr) for symbol in arg.symbols)
-        made.symbols = frozenset([made] if kind == "symbol" else inner)
+        inner = [factor for arg in args for factor in factors_of(arg)]
+        made.depth = 1 + max((factor.depth for factor in inner), default=-1)
+        made.symbols = frozenset([made]) if kind == "symbol" else _symbols_in(inner)
     return made
 
 
 class Expr:
     """A size that depends on symbols. It does arithmetic with integers and with its like."""
 
-    __slots__ = ("__weakref__", "high", "low", "symbols", "terms", "text")
+    __slots__ = ("__weakref__", "_text", "high", "low", "symbols", "terms")
 
     terms: tuple[tuple[Monomial, int], ...]
     low: Bound
     high: Bound
-    text: str
     symbols: frozenset[Atom]
+    _text: str
+
+    @property
+    def text(self) -> str:
+        """Most expressions are steps of a proof, and are never written out."""
+        if not self._text:
+            self._text = _sum_text(self.terms)
+        return self._text
 
     def __add__(self, other: Dim) -> Dim:
         return _add(self, other, 1)
@@ -139,12 +158,40 @@ def from_terms(terms: Mapping[Monomial, int]) -> Dim:
         return kept[0][1] if kept else 0
     made: Expr | None = _interned.get(kept)
     if made is None:
-        text = _sum_text(kept)
         made = _interned[kept] = Expr()
-        made.terms, made.text = kept, text
-        made.low, made.high = _sum_range(kept)
-        made.symbols = frozenset().union(*(a.symbols for monomial, _ in kept for a in monomial))
+        made.terms, made._text = kept, ""
+        made.low, made.high = sum_range(kept, _own_range)
+        made.symbols = _symbols_in([factor for monomial, _ in kept for factor in monomial])
     return made
+
+
+def rescaled(size: Expr, times: int, over: int = 1) -> Expr:
+    """`size * times / over` for positive numbers, if that is exact. The terms keep their order."""
+    kept = tuple([(monomial, value * times // over) for monomial, value in size.terms])
+    made: Expr | None = _interned.get(kept)
+    if made is None:
+        made = _interned[kept] = Expr()
+        made.terms, made._text, made.symbols = kept, "", size.symbols
+        ends = (end if isinstance(end, float) else end * times // over for end in range_of(size))
+        made.low, made.high = ends
+    return made
+
+
+def factors_of(dim: Dim) -> list[Atom]:
+    return [factor for monomial, _ in terms_of(dim) for factor in monomial]
+
+
+def _symbols_in(factors: list[Atom]) -> frozenset[Atom]:
+    return frozenset().union(*[factor.symbols for factor in factors])
+
+
+def total(dims: Iterable[Dim]) -> Dim:
+    """As `sum`, in a time that follows the number of terms and not its square."""
+    terms: dict[Monomial, int] = {}
+    for dim in dims:
+        for monomial, coefficient in terms_of(dim):
+            terms[monomial] = terms.get(monomial, 0) + coefficient
+    return from_terms(terms)
 
 
 def from_atom(factor: Atom) -> Dim:
@@ -174,8 +221,10 @@ def _add(a: Dim, b: Dim, sign: int) -> Dim:
 
 @memoised
 def _multiply(a: Expr, b: Dim) -> Dim:
+    if isinstance(b, int) and b > 0:
+        return a if b == 1 else rescaled(a, b)
     if isinstance(b, Expr) and len(a.terms) * len(b.terms) > MAX_PRODUCT_TERMS:
-        raise _too_long()
+        raise TooLong
     terms: dict[Monomial, int] = {}
     for left, x in a.terms:
         for right, y in terms_of(b):
@@ -211,15 +260,22 @@ def _plus(a: Bound, b: Bound) -> Bound:
     return a if isinstance(a, float) else b if isinstance(b, float) else a + b
 
 
-def _sum_range(terms: Iterable[tuple[Monomial, int]]) -> tuple[Bound, Bound]:
+def sum_range(terms: Iterable[tuple[Monomial, int]], of: Callable[[Atom], Span]) -> Span:
+    """The range of a polynomial, from those of its factors."""
     total_low: Bound = 0
     total_high: Bound = 0
     for monomial, coefficient in terms:
-        ends: list[Bound] = [coefficient]
+        low: Bound = coefficient
+        high: Bound = coefficient
         for factor in monomial:
-            ends = [_times(end, other) for end in ends for other in (factor.low, factor.high)]
-            ends = [min(ends), max(ends)]
-        total_low, total_high = _plus(total_low, ends[0]), _plus(total_high, ends[-1])
+            least, most = of(factor)
+            if least >= 0:
+                low = _times(low, least if low >= 0 else most)
+                high = _times(high, most if high >= 0 else least)
+            else:
+                ends = [_times(a, b) for a in (low, high) for b in (least, most)]
+                low, high = min(ends), max(ends)
+        total_low, total_high = _plus(total_low, low), _plus(total_high, high)
     return total_low, total_high
 
 
@@ -251,14 +307,12 @@ def _sum_text(terms: tuple[tuple[Monomial, int], ...]) -> str:
             "*".join(number + [a.text for a in monomial]),
         ]
     parts[0] = "-" if terms[0][1] < 0 else ""
-    text = "".join(parts)
-    if len(text) > MAX_EXPRESSION_CHARS:
-        raise _too_long()
-    return text
+    return "".join(parts)
 
 
-def _too_long() -> LimitError:
-    return LimitError(
-        f"a symbolic size grew past the limit of {MAX_EXPRESSION_CHARS:,} characters or "
-        f"{MAX_PRODUCT_TERMS:,} terms. Give the inputs' shapes with --input NAME=2x3x224x224."
-    )
+class TooLong(LimitError):
+    def __init__(self, *_: object) -> None:
+        super().__init__(
+            f"a symbolic size grew past the limit of {MAX_FACTOR_CHARS:,} characters or "
+            f"{MAX_PRODUCT_TERMS:,} terms. Give the inputs' shapes with --input NAME=2x3x224x224."
+        )

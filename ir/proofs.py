@@ -5,6 +5,7 @@ from liverange.ir.polynomial import (
     Dim,
     Expr,
     Monomial,
+    factors_of,
     from_terms,
     memoised,
     range_of,
@@ -12,25 +13,25 @@ from liverange.ir.polynomial import (
 
 _MAX_DEPTH = 8
 _MAX_TERMS = 48
-
-
-def never_negative(dim: Dim) -> bool:
-    return _prove(dim, _MAX_DEPTH)
+_MAX_STEPS = 200
+"""A choice between thirty sizes branches thirty ways at each depth, so a proof also ends here."""
 
 
 @memoised
-def _prove(dim: Dim, depth: int) -> bool:
+def never_negative(dim: Dim) -> bool:
+    plain = _at_a_glance(dim)
+    return _Proof().holds(dim, _MAX_DEPTH) if plain is None else plain
+
+
+@memoised
+def _at_a_glance(dim: Dim) -> bool | None:
+    """None if it takes a closer look."""
     low, high = range_of(dim)
     if low >= 0 or high < 0 or not isinstance(dim, Expr):
         return low >= 0
     if len(dim.terms) > _MAX_TERMS or any(sample(dim, point) < 0 for point in range(3)):
         return False
-    if _positive_once_shifted(dim):
-        return True
-    loose = [a for monomial, _ in dim.terms for a in monomial if a.args or a.unknown]
-    if not loose or not depth:
-        return False
-    return _prove_without(dim, max(loose, key=lambda a: len(a.text)), depth - 1)
+    return _positive_once_shifted(dim) or None
 
 
 @memoised
@@ -46,6 +47,7 @@ def sample(dim: Dim, point: int) -> int:
     return total
 
 
+@memoised
 def _sample_atom(factor: Atom, point: int) -> int:
     if factor.kind == "symbol":
         spread = (0, 2 + sum(map(ord, factor.name)) % 61, 10**6 + 3)[point]
@@ -71,30 +73,49 @@ def _positive_once_shifted(dim: Expr) -> bool:
     return all(value >= 0 for value in shifted.values())
 
 
-def _prove_without(dim: Expr, factor: Atom, depth: int) -> bool:
-    """Write `dim` as `slope * factor + rest`, and put bounds in the factor's place."""
-    slope, rest = _split(dim, factor)
+class _Proof:
+    def __init__(self) -> None:
+        self.known: dict[tuple[Dim, int], bool] = {}
 
-    def holds_at(value: Dim) -> bool:
-        return _prove(slope * value + rest, depth)
+    def holds(self, dim: Dim, depth: int) -> bool:
+        if (dim, depth) not in self.known:
+            self.known[dim, depth] = False
+            self.known[dim, depth] = self._look(dim, depth)
+        return self.known[dim, depth]
 
-    rising = _prove(slope, depth)
-    if not rising and not _prove(-slope, depth):
-        return factor.kind in ("min", "max") and all(map(holds_at, factor.args))
-    end = factor.low if rising else factor.high
-    if isinstance(end, int) and holds_at(end):
-        return True
-    if factor.kind in ("min", "max"):
-        one_is_enough = rising == (factor.kind == "max")
-        return (any if one_is_enough else all)(map(holds_at, factor.args))
-    if factor.unknown:
-        return not rising and factor.unknown.bound is not None and holds_at(factor.unknown.bound)
-    top, divisor = factor.args
-    if factor.kind == "%" or not isinstance(divisor, int):
-        return not rising and range_of(top)[0] >= 0 and range_of(divisor)[0] >= 1 and holds_at(top)
-    # Scaled by the divisor, an integer above -divisor is not negative.
-    scaled = top - (divisor - 1) if rising else top
-    return _prove(slope * scaled + rest * divisor + (divisor - 1), depth)
+    def _look(self, dim: Dim, depth: int) -> bool:
+        plain = _at_a_glance(dim)
+        if plain is not None or not isinstance(dim, Expr):
+            return bool(plain)
+        loose = [factor for factor in factors_of(dim) if factor.args or factor.unknown]
+        if not loose or not depth or len(self.known) > _MAX_STEPS:
+            return False
+        return self._holds_without(dim, max(loose, key=lambda a: len(a.text)), depth - 1)
+
+    def _holds_without(self, dim: Expr, factor: Atom, depth: int) -> bool:
+        """Write `dim` as `slope * factor + rest`, and put bounds in the factor's place."""
+        slope, rest = _split(dim, factor)
+
+        def holds_at(value: Dim) -> bool:
+            return len(self.known) <= _MAX_STEPS and self.holds(slope * value + rest, depth)
+
+        rising = self.holds(slope, depth)
+        if not rising and not self.holds(-slope, depth):
+            return factor.kind in ("min", "max") and all(map(holds_at, factor.args))
+        end = factor.low if rising else factor.high
+        if isinstance(end, int) and holds_at(end):
+            return True
+        if factor.kind in ("min", "max"):
+            one_is_enough = rising == (factor.kind == "max")
+            return (any if one_is_enough else all)(map(holds_at, factor.args))
+        if factor.unknown:
+            return not rising and factor.unknown.bound is not None and holds_at(factor.unknown.bound)
+        top, divisor = factor.args
+        if factor.kind == "%" or not isinstance(divisor, int):
+            return not rising and range_of(top)[0] >= 0 and range_of(divisor)[0] >= 1 and holds_at(top)
+        # Scaled by the divisor, an integer above -divisor is not negative.
+        scaled = top - (divisor - 1) if rising else top
+        return self.holds(slope * scaled + rest * divisor + (divisor - 1), depth)
 
 
 def _split(dim: Expr, factor: Atom) -> tuple[Dim, Dim]:

@@ -22,6 +22,12 @@ Scalar: TypeAlias = int | float | Expr | Ratio | None
 """One element. Booleans are 0 and 1, and None is an element that is not known."""
 
 
+def symbolic_parts(value: Scalar) -> tuple[Expr, ...]:
+    """The symbolic sizes that an element is made of."""
+    parts = (value.top, value.bottom) if isinstance(value, Ratio) else (value,)
+    return tuple(part for part in parts if isinstance(part, Expr))
+
+
 def as_ratio(value: Scalar) -> Ratio | None:
     if isinstance(value, int | Expr):
         return Ratio(value)

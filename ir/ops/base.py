@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
-import re
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
 from functools import cache
@@ -15,9 +14,10 @@ from liverange.ir.dims import Dim, Expr, Shape, Unknown
 from liverange.ir.errors import unknown_name
 from liverange.ir.facts import Facts, unless_empty
 from liverange.ir.graph import Graph, Node
-from liverange.ir.polynomial import from_atom, range_of
+from liverange.ir.polynomial import Cause, from_atom, range_of
 from liverange.ir.strides import Strides, reshaped
 from liverange.ir.tensors import Tensor, TensorType, Undetermined
+from liverange.ir.unwieldy import is_long, is_unwieldy, shortened
 
 LATEST_OPSET = 1_000
 KERNELS = "liverange"
@@ -187,21 +187,31 @@ class Context:
                 self.facts.state(size)
         result = self.op.infer(self, *given)
         types = (result,) if isinstance(result, TensorType) else tuple(result)
-        return tuple(map(self._simplified, types)) if self.facts else types
+        types = tuple(map(self._simplified, types)) if self.facts else types
+        if not any(map(is_unwieldy, types)):
+            return types
+        named = cache(self._named)
+        return tuple(shortened(kind, named) for kind in types)
+
+    def _named(self, size: Dim) -> Dim:
+        """A symbol for a size whose formula is too long. Numbers will settle it."""
+        return self.unknown(low=int(max(range_of(size)[0], 0)), cause="length")
 
     def _simplified(self, kind: TensorType) -> TensorType:
         shape = kind.known_shape and tuple(map(self.facts.simplify, kind.known_shape))
         return TensorType(kind.dtype, shape, kind.value, kind.members)
 
-    def unknown(self, bound: Dim | None = None, low: int = 0) -> Dim:
+    def unknown(
+        self, bound: Dim | None = None, low: int = 0, cause: Cause = "data", label: str = ""
+    ) -> Dim:
         """A new symbol, named after the node, for a size that data decides."""
         if bound == low:
             return low
         self.unknown_count += 1
-        name = re.sub(r"\W+", "_", self.node).strip("_") or self.op.name
-        name += f"_size{self.unknown_count if self.unknown_count > 1 else ''}"
+        label = label or f"size{self.unknown_count if self.unknown_count > 1 else ''}"
+        name = dims.name_after(self.node, label, self.op.name)
         high = None if bound is None else range_of(bound)[1]
-        origin = Unknown(self.node, self.op.name, bound)
+        origin = Unknown(self.node, self.op.name, bound, cause)
         return dims.symbol(name, low, high if isinstance(high, int) else None, origin)
 
     def shape(self, sizes: Iterable[Dim | None]) -> Shape:
@@ -235,7 +245,8 @@ class Context:
         result: list[Dim] = [1] * rank
         for shape in shapes:
             for axis, size in enumerate(shape, rank - len(shape)):
-                result[axis] = self._broadcast_sizes(result[axis], size)
+                both = self._broadcast_sizes(result[axis], size)
+                result[axis] = self._named(both) if len(shapes) > 2 and is_long(both) else both
         return tuple(result)
 
     def _broadcast_sizes(self, a: Dim, b: Dim) -> Dim:

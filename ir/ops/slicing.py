@@ -43,14 +43,26 @@ def slice_length(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
             end = -1 - _ENDLESS
         span = dims.maximum(_position(start, size, -1), 0) - _position(end, size, -1)
         return dims.ceil_divide(dims.maximum(dims.minimum(span, size), 0), -step)
+    return dims.ceil_divide(_span(size, start, end), step)
+
+
+def _span(size: Dim, start: Dim, end: Dim) -> Dim:
+    """From `start` to `end`. It names the size once where it can, so slices in a row stay short."""
+    is_open = isinstance(end, int) and end >= _ENDLESS and not isinstance(size, int)
+    if isinstance(start, int) and abs(start) < _ENDLESS and isinstance(end, int):
+        left = size - start if start >= 0 else dims.minimum(size, -start)
+        if is_open or -_ENDLESS < end < 0:
+            span = left if is_open else left + end
+            return span if start <= 0 and is_open else dims.maximum(span, 0)
+        if start >= 0 and 0 <= end < _ENDLESS:
+            return dims.maximum(dims.minimum(size, end) - start, 0)
     span = _position(end, size, 0) - _position(start, size, 0)
     if isinstance(start, int) and -_ENDLESS < start < 0 and _position(end, size, 0) == size:
-        span = dims.minimum(size, -start)
-    elif span != size:
-        span = dims.maximum(span, 0)
-    return dims.ceil_divide(span, step)
+        return dims.minimum(size, -start)
+    return span if span == size else dims.maximum(span, 0)
 
 
+@register("DynamicSlice")
 @register()
 class Slice(Op):
     view = View.STRIDED
@@ -121,9 +133,9 @@ class Concat(Op):
             if x.rank != len(shape):
                 raise Conflict("the ranks differ")
             for i, size in enumerate(x.shape):
-                reason = f"axis {i} differs between the inputs"
-                shape[i] = shape[i] + size if i == axis else ctx.same(shape[i], size, reason)
-        shape[axis] = dims.cancelled(shape[axis])
+                if i != axis:
+                    shape[i] = ctx.same(shape[i], size, f"axis {i} differs between the inputs")
+        shape[axis] = dims.cancelled(dims.total(x.shape[axis] for x in ranked))
         if len(ranked) < len(parts):
             shape[axis] = shape[axis] + ctx.unknown()
         result = ranked[0].like(shape)
@@ -174,7 +186,7 @@ class Split(Op):
             return [each] * (count - 1) + [whole - each * (count - 1)]
         sizes = [ctx.unknown(whole) if size is None else size for size in asked]
         if None not in asked:
-            ctx.same(sum(sizes), whole, f"the parts {sizes} do not add up to the axis")
+            ctx.same(dims.total(sizes), whole, f"the parts {sizes} do not add up to the axis")
         return sizes
 
     def gradient(self, back: Backward, index: int) -> Tensor:

@@ -126,7 +126,7 @@ class Analyzer:
     def _sharpened(self, binding: Binding) -> Binding:
         """Some shapes follow only from numbers. Infer again with them, if that is any better."""
         origin = self.graph.origin
-        own = {n: v for n, v in binding.values.items() if n in self.graph.dimensions}
+        own = {n: v for n, v in binding.values.items() if not self.graph.symbols[n].unknown}
         if binding.open or origin is None or not own:
             return binding
         rounds = scales_in_floats(self.graph)

@@ -14,6 +14,7 @@ from liverange.ir.dim_text import parse_dim
 from liverange.ir.dims import Dim, Expr, Substitution, minimum, symbol, symbols_of
 from liverange.ir.errors import ShapeError, UsageError, unknown_name
 from liverange.ir.graph import Constraint, Graph, Node
+from liverange.ir.intervals import Intervals
 from liverange.ir.polynomial import Atom, from_atom, range_of
 from liverange.ir.proofs import never_negative
 from liverange.ir.tensors import Tensor, shape_text
@@ -24,10 +25,14 @@ Dims = Mapping[str, int | str]
 """A number for each name, or an expression in other names, such as `"past+seq"`."""
 
 MAX_DIM = 2**128
+_MOST_FLAGS = 20
 
 
 def dim_flags(names: Iterable[str]) -> str:
-    return " ".join(f"--dim {shlex.quote(f'{name}=N')}" for name in names)
+    listed = list(names)
+    flags = " ".join(f"--dim {shlex.quote(f'{name}=N')}" for name in listed[:_MOST_FLAGS])
+    more = len(listed) - _MOST_FLAGS
+    return f"{flags} and {more:,} more" if more > 0 else flags
 
 
 def expect_dims(given: object) -> None:
@@ -140,6 +145,8 @@ class Binding:
         number = _number(at_end(size))
         if number is None or not self.data_dependent or isinstance(size, int):
             return number
+        if self._spans(size)[sign > 0] == number:
+            return number
         ranged = self._in_ranges(size)
         if isinstance(ranged, int):
             return ranged
@@ -151,6 +158,13 @@ class Binding:
     @cached_property
     def _at_least(self) -> Substitution:
         return Substitution(self._ends(upper=False))
+
+    @cached_property
+    def _spans(self) -> Intervals:
+        spans = Intervals({name: range_of(value) for name, value in self.values.items()})
+        for found in self.data_dependent:  # In order, so that a chain of bounds does not recurse.
+            spans(from_atom(found))
+        return spans
 
     @cached_property
     def _in_ranges(self) -> Substitution:
@@ -176,7 +190,9 @@ class Binding:
 
     def violation(self) -> Constraint | None:
         """The first thing that the graph asks of its dimensions and does not get."""
-        limits = (rule for name, rule in _data_limits(self.graph).items() if name in self.values)
+        symbols = self.graph.symbols
+        counts = [name for name in self.values if name in symbols and symbols[name].unknown]
+        limits = filter(None, map(_data_limits(self.graph).get, counts)) if counts else ()
         for rule in (*self.rules, *limits):
             if all(self.exact(zero) for zero in rule.zeros):
                 return rule
@@ -211,11 +227,12 @@ class Binding:
         for found in self.data_dependent:
             end = found.unknown.bound if upper and found.unknown else int(found.low)
             if end is not None:
-                ends[found.name] = end
+                ends[found.name] = Substitution(ends)(end)
         pending = [name for name, end in ends.items() if isinstance(end, Expr)]
         for _ in pending:  # A bound may name another size that data decides.
             before = dict(ends)
-            ends.update({name: Substitution(before)(ends[name]) for name in pending})
+            at = Substitution(before)
+            ends.update({name: at(ends[name]) for name in pending})
             if ends == before:
                 break
         return ends

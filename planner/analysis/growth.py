@@ -12,6 +12,8 @@ from liverange.ir.polynomial import range_of
 _FARTHEST = 1024
 """A takeover is looked for up to this many times a dimension's value, or times `_TYPICAL`."""
 _TYPICAL = 64
+_MOST_DIMENSIONS = 12
+"""Only so many are varied one by one. A summary has room for fewer."""
 
 
 class Takeover(NamedTuple):
@@ -23,13 +25,18 @@ class Takeover(NamedTuple):
 
 
 def ruling_term(terms: Sequence[Term], binding: Binding) -> Term:
+    if len(terms) == 1:
+        return terms[0]
     return max(terms, key=lambda term: binding.assumed(term.size) or 0)
 
 
 def leading_terms(terms: Sequence[Term], binding: Binding) -> list[Term]:
     """The terms that rule where the open dimensions are all alike, or one is far larger."""
+    if len(terms) == 1:
+        return list(terms)
     alike = [dict.fromkeys(binding.open, value) for value in (_TYPICAL, _TYPICAL**2)]
-    points = [*alike, *({**alike[0], name: _TYPICAL**2} for name in binding.open)]
+    varied = binding.open[:_MOST_DIMENSIONS]
+    points = [*alike, *({**alike[0], name: _TYPICAL**2} for name in varied)]
     sizes = [{**at, **_tied(binding.values, at)} for at in points]
     return list(dict.fromkeys(ruling_term(terms, Binding(binding.graph, at)) for at in sizes))
 
@@ -53,7 +60,8 @@ def takeovers(terms: Sequence[Term], binding: Binding) -> list[Takeover]:
     if len(terms) < 2 or not symbols_of(t.size for t in terms).keys() <= binding.values.keys():
         return []
     ruling = ruling_term(terms, binding)
-    found = (_takeover(terms, ruling, binding, free, name) for name in free)
+    varied = list(free)[:_MOST_DIMENSIONS]
+    found = (_takeover(terms, ruling, binding, free, name) for name in varied)
     return [takeover for takeover in found if takeover]
 
 

@@ -16,7 +16,7 @@ from liverange.analysis.repeats import written_out
 from liverange.analysis.storage import Storage
 from liverange.analysis.trace import Buffer, Trace
 from liverange.ir import dtypes
-from liverange.ir.dims import Dim, maximum
+from liverange.ir.dims import Dim, maximum, total
 from liverange.ir.graph import Graph, Node
 from liverange.ir.tensors import Role, Space, Tensor, TensorType, Undetermined
 
@@ -89,7 +89,7 @@ class Lifetimes:
         """What is alive at a step, before alignment. It reads better than the exact term."""
         counted = (b for b in self.trace.alive_at(step) if b.is_activation or not activations_only)
         sizes = Counter(self.storage.owner(b.tensors[0]).type.nbytes or 0 for b in counted)
-        return sum((size * count for size, count in sizes.items()), 0)
+        return total(size * count for size, count in sizes.items())
 
     @cached_property
     def _first_step(self) -> dict[Tensor, int]:

@@ -12,13 +12,15 @@ from operator import ge, mul
 from typing import NamedTuple, cast
 
 from liverange.analysis.trace import Buffer, Trace
-from liverange.ir.dims import Dim, Substitution, maximum, minimum, symbols_of
-from liverange.ir.polynomial import Atom, Monomial, from_terms, terms_of
+from liverange.ir.dims import Dim, Substitution, choice, maximum, minimum, symbols_of, total
+from liverange.ir.polynomial import Atom, Monomial, from_terms, range_of, terms_of
 from liverange.ir.proofs import never_negative
 
 Row = tuple[int, ...]
 """A polynomial, as the coefficient of each monomial."""
 
+_MAX_MONOMIALS = 256
+"""With more, a row for each step would take the square of the graph's size."""
 _MAX_RIVALS = 200
 _MAX_ROUNDED = 8
 _MAX_FAILURES = 60
@@ -26,13 +28,20 @@ _MAX_FAILURES = 60
 
 class Term(NamedTuple):
     step: int
+    """`MANY_STEPS` if its size is the highest of several."""
     size: Dim
+
+
+MANY_STEPS = -1
 
 
 def peak_terms(trace: Trace, buffers: Sequence[Buffer]) -> list[Term]:
     """The steps at which these of a trace's buffers can be at their most."""
     sizes = list(dict.fromkeys([buffer.size for buffer in buffers]))
     monomials = list(dict.fromkeys(m for size in sizes for m, _ in terms_of(size)))
+    if len(monomials) > _MAX_MONOMIALS:
+        changes = _changes(trace, buffers)
+        return [Term(changes[0].step if len(changes) == 1 else MANY_STEPS, _highest(changes)[0])]
     crests = _crests(trace, buffers, _Packing(sizes, monomials, len(buffers)))
     return sorted(_drop_dominated(_drop_midpoints(crests, trace), monomials)) or [Term(0, 0)]
 
@@ -40,6 +49,35 @@ def peak_terms(trace: Trace, buffers: Sequence[Buffer]) -> list[Term]:
 def formula_text(terms: Iterable[Dim]) -> str:
     texts = list(dict.fromkeys(map(str, terms)))
     return texts[0] if len(texts) == 1 else f"max({', '.join(texts)})"
+
+
+def _changes(trace: Trace, buffers: Sequence[Buffer]) -> list[Term]:
+    """For each step after which memory falls, how much more is alive than at the one before."""
+    born, dying = defaultdict[int, list[Dim]](list), defaultdict[int, list[Dim]](list)
+    for buffer in buffers:
+        born[buffer.first].append(buffer.size)
+        dying[buffer.last].append(buffer.size)
+    changes, gains, losses, risen_at = [], list[Dim](), list[Dim](), 0
+    for step in range(trace.end + 1):
+        if step in born:
+            gains += born[step]
+            risen_at = step
+        if step in dying and gains:
+            changes.append(Term(risen_at, total(gains) - total(losses)))
+            gains, losses = [], []
+        losses += dying.get(step, ())
+    return changes
+
+
+def _highest(changes: Sequence[Term]) -> tuple[Dim, Dim]:
+    """The highest running sum, and the last. By halves: `max(a, a + b + max(c, c + d))`."""
+    if len(changes) == 1:
+        return changes[0].size, changes[0].size
+    half = len(changes) // 2
+    (early, before), (late, after) = _highest(changes[:half]), _highest(changes[half:])
+    late += before
+    low, high = range_of(late - early)
+    return late if low >= 0 else early if high <= 0 else choice("max", (early, late)), before + after
 
 
 class _Packing:
@@ -80,7 +118,7 @@ def _crests(trace: Trace, buffers: Sequence[Buffer], packing: _Packing) -> dict[
                 crests.setdefault(live, risen_at)
             risen_at = None
         live -= loss
-    return {packing.row(total): step for total, step in crests.items()}
+    return {packing.row(held): step for held, step in crests.items()}
 
 
 def _drop_midpoints(crests: dict[Row, int], trace: Trace) -> dict[Row, int]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from liverange.analysis.binding import dim_flags
 from liverange.analysis.growth import leading_terms, ruling_term, takeovers, undominated
-from liverange.analysis.peaks import Term
+from liverange.analysis.peaks import MANY_STEPS, Term
 from liverange.analysis.trace import Buffer
 from liverange.ir.dims import Dim
 from liverange.ir.tensors import Role, Tensor, shape_text
@@ -179,7 +179,8 @@ def growth(plan: Plan, activations_only: bool = True) -> list[str]:
     unit += ", as far as sizes are known" if plan.accuracy == "lower_bound" else ""
 
     def shown(term: Term) -> Dim:
-        return lifetimes.unpadded(term.step, activations_only) if is_padded else term.size
+        is_plain = not is_padded or term.step == MANY_STEPS
+        return term.size if is_plain else lifetimes.unpadded(term.step, activations_only)
 
     if plan.peak_bytes is None:
         ranked = dict.fromkeys([*leading_terms(terms, binding), *terms[:_MOST_TERMS]])

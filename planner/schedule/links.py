@@ -51,8 +51,9 @@ class Links:
                 unread[buffer] -= 1
                 if not unread[buffer] and buffer not in kept:
                     live -= sizes[buffer]
-                    if buffer in task.reuses:
-                        saved = sizes[buffer]
+            for buffer in task.reuses:
+                if not unread[buffer] and buffer not in kept:
+                    saved = sizes[buffer]
             live += self.left[index]
             steps.append(step - saved)
         if steps:
