@@ -45,6 +45,7 @@ class GraphBuilder:
         self.scope = ""
         self.phase = ""
         self.constraints: dict[tuple[Dim, ...], Constraint] = {}
+        self.assumptions: dict[Dim, None] = {}
         self.blocks = Blocks()
         """Where there are blocks, nodes are numbered within their module. Equal blocks then have
         equal names, however many of them are built."""
@@ -138,6 +139,9 @@ class GraphBuilder:
         )
         for zeros, reason in context.constraints if context else ():
             self.constraints.setdefault(zeros, Constraint(zeros, reason, node))
+        if context and (context.assumptions or bodies):
+            inner = (size for body in bodies for size in body.assumptions)
+            self.assumptions.update(dict.fromkeys((*context.assumptions, *inner)))
         if overwrites is not None:
             _expect_same_size(node.reads[overwrites], node.writes[0], node)
         self.nodes.append(node)
@@ -204,6 +208,7 @@ class GraphBuilder:
             outputs,
             tuple(self.constraints.values()),
             tuple(dict.fromkeys(self.warnings)),
+            assumptions=tuple(self.assumptions),
             **{"blocks": self.blocks, "roles": roles, **fields},
         )
 

@@ -377,6 +377,8 @@ def _apply(kind: str, args: tuple[Dim, ...]) -> Dim:
         numbers = [arg for arg in args if isinstance(arg, int)]
         if len(numbers) == len(args):
             return min(numbers) if kind == "min" else max(numbers)
-        is_short = len(args) <= _MOST_COMPARED and all(len(str(a)) <= _LONGEST_COMPARED for a in args)
+        is_short = len(args) <= _MOST_COMPARED and all(
+            len(str(a)) <= _LONGEST_COMPARED for a in args
+        )
         return _extreme(kind, args) if is_short else choice(kind, args)
     return args[0] // args[1] if kind == "//" else args[0] % args[1]

@@ -20,6 +20,8 @@ class Facts:
         self._guards: dict[Atom, Dim] = {}
         self._stated: set[Expr] = set()
         self._pending: list[Expr] = []
+        self.are_assumed = False
+        """Whether some rule's formula leaves out sizes at which its node runs."""
 
     def state(self, size: Dim) -> None:
         """Take it that `size >= 0`."""

@@ -35,7 +35,8 @@ class Node:
     overwrites: int | None = None
     """The input whose storage the first output takes, because the program says so."""
     holds: tuple[Tensor, ...] = ()
-    """Tensors that it does not read, but that a Python variable keeps until it has run."""
+    """Tensors that it needs besides its inputs: weights in its attributes, and those that a
+    Python variable keeps until it has run."""
     after: tuple[str, ...] = ()
     """Names of nodes that must run first although no tensor says so."""
 
@@ -99,6 +100,12 @@ class Graph(FromFiles):
     """Tensors that it has for another purpose than they were made for, such as kept gradients."""
     unabridged: Callable[[], Graph] | None = None
     """For an abridged graph: builds the one with every block, or gives the one that it built."""
+    assumptions: tuple[Dim, ...] = ()
+    """Its formulas hold where none of these is negative. Elsewhere it may run, by other rules."""
+    omissions: tuple[str, ...] = ()
+    """Memory that it is known to leave out, each as a sentence. Its plans are lower bounds."""
+    outer: Mapping[Tensor, Tensor] = field(default_factory=dict)
+    """For a body: the tensors around it that some of its inputs stand for."""
 
     def role(self, tensor: Tensor) -> Role:
         return self.own_roles.get(tensor, tensor.role)
@@ -136,7 +143,8 @@ class Graph(FromFiles):
         sizes = [
             dim for kind in self.types for dim in (*(kind.known_shape or ()), kind.nbytes or 0)
         ]
-        return symbols_of(sizes + [zero for rule in self.constraints for zero in rule.zeros])
+        zeros = [zero for rule in self.constraints for zero in rule.zeros]
+        return symbols_of([*sizes, *zeros, *self.assumptions])
 
     @cached_property
     def counts_worst_case(self) -> bool:

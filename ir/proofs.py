@@ -109,10 +109,14 @@ class _Proof:
             one_is_enough = rising == (factor.kind == "max")
             return (any if one_is_enough else all)(map(holds_at, factor.args))
         if factor.unknown:
-            return not rising and factor.unknown.bound is not None and holds_at(factor.unknown.bound)
+            return (
+                not rising and factor.unknown.bound is not None and holds_at(factor.unknown.bound)
+            )
         top, divisor = factor.args
         if factor.kind == "%" or not isinstance(divisor, int):
-            return not rising and range_of(top)[0] >= 0 and range_of(divisor)[0] >= 1 and holds_at(top)
+            return (
+                not rising and range_of(top)[0] >= 0 and range_of(divisor)[0] >= 1 and holds_at(top)
+            )
         # Scaled by the divisor, an integer above -divisor is not negative.
         scaled = top - (divisor - 1) if rising else top
         return self.holds(slope * scaled + rest * divisor + (divisor - 1), depth)

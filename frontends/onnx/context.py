@@ -15,7 +15,7 @@ from liverange.frontends.onnx.order import Entry
 from liverange.frontends.onnx.values import Values, text
 from liverange.ir import dtypes
 from liverange.ir.builder import GraphBuilder
-from liverange.ir.dims import Dim, Expr, Unknown, symbol
+from liverange.ir.dims import Dim, Expr, Unknown, name_after, symbol
 from liverange.ir.errors import LimitError
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import LATEST_OPSET, Op, find_op
@@ -24,6 +24,8 @@ from liverange.ir.tensors import Tensor, TensorType, shape_text
 
 if TYPE_CHECKING:
     import onnx
+
+_LONGEST_NAME = 48
 
 
 def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
@@ -41,15 +43,20 @@ class ModelContext:
         path: Path | None,
         dimensions: Dimensions,
         trusts_declared: bool,
+        evaluates: bool,
     ) -> None:
         self.dimensions = dimensions
         self.trusts_declared = trusts_declared
+        self.evaluates = evaluates
+        """Whether nodes whose inputs are numbers are run, where their rules give no values."""
         self.functions = Functions(model)
         self.values = Values(path, self._attribute_type)
         self.builder = GraphBuilder(text(model.graph.name) or "graph")
         self.stale: dict[str, str] = {}
         """For each tensor whose declared shape is wrong, how."""
         self.used_declared = False
+        self.omissions: dict[str, None] = {}
+        """Sentences on memory that is not counted, in order and once each."""
         self.unknown_ops: dict[str, tuple[str, bool]] = {}
         """For each, its first node, or its first without declared shapes, and which it is."""
         self._classes: dict[tuple[str, str, int], type[Op]] = {}
@@ -139,6 +146,8 @@ class ModelContext:
             if (known := self.dimensions.size(dim)) is not None:
                 return known
             name = str(dim or self.dimensions.unused_name(tensor.name, label, self._unknowns))
+            if len(name) > _LONGEST_NAME:  # Exporters write whole formulas as a dimension's name.
+                name = name_after(name, "size")
             fresh = symbol(name, low=0, unknown=Unknown(node.name, node.op.name))
             return self._unknowns.setdefault(name, fresh)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from liverange.frontends.onnx.values import check_rank, text
 from liverange.ir import dtypes
 from liverange.ir.dim_text import parse_dim
-from liverange.ir.dims import Dim, Expr, symbol
+from liverange.ir.dims import Dim, Expr, name_after, symbol
 from liverange.ir.errors import UsageError, unknown_name
 from liverange.ir.tensors import TensorType
 
@@ -125,7 +125,7 @@ class Dimensions:
 
     def unused_name(self, tensor: str, label: str, others: Container[str] = ()) -> str:
         """A name for a tensor's dimension that has none, such as `pixels_dim0`."""
-        stem = re.sub(r"\W+", "_", tensor).strip("_") or "tensor"
+        stem = name_after(tensor, "")[:-1]
         name, count = f"{stem}_{label}", 1
         while name in self.named or name in others:
             count += 1

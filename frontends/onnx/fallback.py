@@ -27,6 +27,7 @@ class UnknownOp(Op):
     """An operator of which nothing is known, not even that it gives the same result twice."""
 
     random = True
+    has_rule = False
 
 
 class StandardOp(Op):
@@ -94,7 +95,7 @@ class StandardOp(Op):
             return (NOT_KNOWN,) * ctx.output_count
         sizes: dict[str, Dim] = {}
         types = {name: _type_proto(kind, sizes) for name, kind in given.items()}
-        data = {name: value for name, kind in given.items() if (value := _tensor_proto(kind))}
+        data = {name: value for name, kind in given.items() if (value := tensor_proto(kind))}
         opsets = [onnx.helper.make_opsetid(self.domain, self.opset)]
         try:
             found = onnx.shape_inference.infer_node_outputs(
@@ -147,13 +148,13 @@ def _type_proto(kind: TensorType | None, sizes: dict[str, Dim]) -> onnx.TypeProt
     return helper.make_tensor_type_proto(number, shape)
 
 
-def _tensor_proto(kind: TensorType) -> onnx.TensorProto | None:
+def tensor_proto(kind: TensorType) -> onnx.TensorProto | None:
     from onnx import helper
 
-    if kind.value is None or not all(isinstance(e, int | float) for e in kind.value):
+    if kind.small_shape is None or not all(isinstance(e, int | float) for e in kind.elements()):
         return None
     try:
-        values: Any = list(kind.value)
+        values: Any = list(kind.elements())
         return helper.make_tensor("", _DTYPE_NUMBERS[kind.dtype], kind.small_shape or (), values)
     except (ValueError, TypeError, OverflowError):
         return None

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from liverange.frontends.onnx.context import ModelContext, opsets_of
+from liverange.frontends.onnx.evaluation import can_run, evaluated
 from liverange.frontends.onnx.fallback import Inputs, StandardOp
 from liverange.frontends.onnx.order import Entry, entries, in_order, subgraphs
 from liverange.frontends.onnx.scopes import scope_from_metadata, scope_from_name
 from liverange.frontends.onnx.values import text
-from liverange.ir.builder import NOT_KNOWN, GraphBuilder
+from liverange.ir.builder import NOT_KNOWN, GraphBuilder, Types
 from liverange.ir.errors import GraphError
 from liverange.ir.graph import Graph, Node
-from liverange.ir.ops.base import Conflict, Op
+from liverange.ir.ops.base import Conflict, Context, Op
 from liverange.ir.ops.control.flow import ignoring_captures
 from liverange.ir.progress import report_progress
 from liverange.ir.tensors import Role, Tensor, TensorType
@@ -140,7 +142,8 @@ class Frame:
         if isinstance(op, StandardOp):
             op.protos, op.expand = attributes, self._expand
         role = Role.WEIGHT if op.name == "Constant" else Role.INTERMEDIATE
-        node = builder.add(op, inputs, self._output_names(entry), name=name, role=role)
+        run = partial(self._run, entry, attributes, inputs) if self.model.evaluates else None
+        node = builder.add(op, inputs, self._output_names(entry), name=name, role=role, refine=run)
         for local, tensor in zip(entry.outputs, node.outputs):
             if tensor is not None:
                 tensors[local] = tensor
@@ -148,6 +151,19 @@ class Frame:
                     kind = self.model.reconcile(node, tensor, self.declared.get(local))
                     if kind is not tensor.type:
                         (tensors[local],) = builder.revise({tensor: replace(tensor, type=kind)})
+
+    def _run(
+        self,
+        entry: Entry,
+        attributes: Sequence[onnx.AttributeProto],
+        inputs: Sequence[Tensor | None],
+        ctx: Context,
+        outputs: Types,
+    ) -> Types:
+        given = [tensor.type if tensor else None for tensor in inputs]
+        if not can_run(ctx.op, list(filter(None, given)), outputs):
+            return outputs
+        return evaluated(entry.proto, attributes, self.opsets, given, outputs)
 
     def _enter(self, entry: Entry) -> str:
         """Set the builder's scope to the node's module, and return a name of its own for it."""

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from liverange.frontends.onnx.context import ModelContext, opsets_of
 from liverange.frontends.onnx.data_files import referred_files
 from liverange.frontends.onnx.declared import Dimensions
+from liverange.frontends.onnx.evaluation import would_help
 from liverange.frontends.onnx.frames import Frame
 from liverange.frontends.onnx.notices import import_warnings
 from liverange.frontends.onnx.reader import read_model
@@ -84,11 +85,11 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _import(origin: OnnxOrigin, trusts_declared: bool = True) -> Graph:
+def _import(origin: OnnxOrigin, trusts_declared: bool = True, evaluates: bool = False) -> Graph:
     graph = origin.model.graph
     inputs = _true_inputs(graph, origin.inputs)
     dimensions = Dimensions(inputs, origin.dims, origin.inputs)
-    model = ModelContext(origin.model, origin.path, dimensions, trusts_declared)
+    model = ModelContext(origin.model, origin.path, dimensions, trusts_declared, evaluates)
     frame = Frame(model, model.builder, opsets_of(origin.model) or {"": 1})
     for value in inputs:
         frame.declare(text(value.name), dimensions.input_type(value), Role.INPUT)
@@ -99,9 +100,10 @@ def _import(origin: OnnxOrigin, trusts_declared: bool = True) -> Graph:
     frame.add_nodes(graph.node)
     outputs = list(frame.outputs((value.name for value in graph.output), "the model"))
     if model.used_declared and (model.stale or dimensions.overridden):
-        return _import(origin, trusts_declared=False)  # Those that were used may be as wrong.
+        return _import(origin, False, evaluates)  # Those that were used may be as wrong.
     model.builder.warnings[:0] = import_warnings(model)
-    return model.builder.build(*outputs, origin=origin)
+    built = model.builder.build(*outputs, origin=origin, omissions=tuple(model.omissions))
+    return _import(origin, trusts_declared, True) if not evaluates and would_help(built) else built
 
 
 def _true_inputs(graph: onnx.GraphProto, given: Mapping[str, object]) -> list[onnx.ValueInfoProto]:

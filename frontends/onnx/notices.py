@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from liverange.frontends.onnx.context import ModelContext
+from liverange.frontends.onnx.evaluation import loses_a_size
 from liverange.frontends.onnx.fallback import UnknownOp
 from liverange.ir.builder import GraphBuilder
-from liverange.ir.dims import symbols_of
 from liverange.ir.graph import Node
 from liverange.ir.ops.control.bodies import truth
 from liverange.ir.tensors import Role, Tensor
@@ -56,7 +56,7 @@ def _missed_values(builder: GraphBuilder) -> tuple[Tensor, Node] | None:
         source = next((sources[tensor] for tensor in node.inputs if tensor in sources), None)
         if source is None or isinstance(node.op, UnknownOp):
             continue
-        if _loses_a_size(node):
+        if loses_a_size(node):
             return source, node
         if all(tensor in sources or tensor.type.value for tensor in node.reads):
             sources.update((tensor, source) for tensor in node.writes if _lacks_values(tensor))
@@ -66,10 +66,3 @@ def _missed_values(builder: GraphBuilder) -> tuple[Tensor, Node] | None:
 def _lacks_values(tensor: Tensor) -> bool:
     kind = tensor.type
     return kind.small_shape is not None and kind.size != 0 and None in (kind.value or (None,))
-
-
-def _loses_a_size(node: Node) -> bool:
-    if any(tensor.type.nbytes is None for tensor in node.writes):
-        return all(tensor.type.nbytes is not None for tensor in node.reads)
-    found = symbols_of(tensor.type.nbytes or 0 for tensor in node.writes).values()
-    return any(symbol.unknown and symbol.unknown.node == node.name for symbol in found)

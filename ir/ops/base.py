@@ -56,6 +56,9 @@ class Op:
     """Whether its first output may take the storage of a dying input of the same shape."""
     random: ClassVar[bool] = False
     """Whether equal inputs may give different outputs, so that it is never folded."""
+    has_rule: ClassVar[bool] = True
+    rounds: ClassVar[bool] = False
+    """Whether it works sizes out in floating point, so that a formula can be one element out."""
     never_saved: ClassVar[bool] = False
     """Whether a backward pass that needs its output makes it again."""
     returns_body_outputs: ClassVar[bool] = False
@@ -173,6 +176,7 @@ class Context:
     def __init__(self, node: str, op: Op, output_count: int) -> None:
         self.node, self.op, self.output_count = node, op, output_count
         self.constraints: list[tuple[tuple[Dim, ...], str]] = []
+        self.assumptions: list[Dim] = []
         self.bodies: list[Graph] = []
         self.warnings: list[str] = []
         self.unknown_count = 0
@@ -231,6 +235,12 @@ class Context:
         if not dims.less_equal(least, size):
             self.require_zero([self.facts.simplify(dims.minimum(size - least, 0))], reason)
             self.facts.state(size - least)
+
+    def assume_at_least(self, size: Dim, least: Dim) -> None:
+        """The rule's formula holds only from here. Below it, the rule is asked with numbers."""
+        if not dims.less_equal(least, size):
+            self.assumptions.append(size - least)
+            self.facts.are_assumed = True
 
     def same(self, a: Dim, b: Dim, reason: str) -> Dim:
         """Require two sizes to be equal, and return the better known."""

@@ -1,15 +1,22 @@
 """Contractions. MatMul and Gemm are einsums whose equation follows from their inputs."""
 
+import itertools
+import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from string import ascii_letters
+from typing import cast
 
+from liverange.ir import scalars
 from liverange.ir.dims import Dim, Shape, product
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import KERNELS, Backward, Conflict, Context, Op, register
-from liverange.ir.ops.elementwise import Scale
+from liverange.ir.ops.elementwise import Scale, stored_as
 from liverange.ir.ops.layout import Expand, Unsqueeze
+from liverange.ir.scalars import Scalar
 from liverange.ir.tensors import Tensor, TensorType
+
+_MOST_PRODUCTS = 512
 
 
 @lru_cache(maxsize=1024)
@@ -35,6 +42,26 @@ def expand_equation(equation: str, *ranks: int) -> tuple[list[str], str]:
     return operands, output
 
 
+def _contracted(
+    inputs: Sequence[TensorType], operands: list[str], output: str, sizes: dict[str, Dim]
+) -> list[Scalar] | None:
+    """The elements of a small result. Exporters pick and mix a shape's entries this way."""
+    letters = [*output, *(letter for letter in sizes if letter not in output)]
+    extents = cast(list[int], [sizes[letter] for letter in letters])
+    if not 0 < math.prod(extents) <= _MOST_PRODUCTS:
+        return None
+    arrays, sums = [x.array() for x in inputs], dict[tuple[int, ...], Scalar]()
+    for place in itertools.product(*map(range, extents)):
+        at = dict(zip(letters, place))
+        factors = [
+            array[tuple(at[letter] % size for letter, size in zip(term, array.shape))]
+            for term, array in zip(operands, arrays)
+        ]
+        key = place[: len(output)]
+        sums[key] = scalars.add(sums.get(key, 0), reduce(scalars.multiply, factors))
+    return [stored_as(value, inputs[0].dtype) for value in sums.values()]
+
+
 @register()
 class Einsum(Op):
     """A sum of products over any number of operands, as `equation` says."""
@@ -55,7 +82,10 @@ class Einsum(Op):
                     (sizes[letter],) = ctx.broadcast((sizes[letter],), (size,))
                 else:
                     ctx.same(sizes[letter], size, "the inner dimensions differ")
-        return inputs[0].like(sizes[letter] for letter in output)
+        result = inputs[0].like(sizes[letter] for letter in output)
+        if result.small_shape is None or any(x.value is None for x in inputs):
+            return result
+        return result.with_values(_contracted(inputs, operands, output, sizes))
 
     @property
     def sums_broadcast(self) -> bool:
@@ -107,7 +137,7 @@ class BiasedProduct(MatMul):
         result = super().infer(ctx, *inputs[:2])
         if len(inputs) > 2 and None not in (result.known_shape, inputs[2].known_shape):
             ctx.broadcast(result.shape, inputs[2].shape)
-        return result
+        return result if len(inputs) == 2 and self.attrs.get("alpha", 1) == 1 else result.like()
 
 
 @register()

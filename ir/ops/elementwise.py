@@ -28,8 +28,13 @@ def stored_as(value: Scalar, dtype: DType) -> Scalar:
         return (whole - least) % (1 << dtype.bits) + least
     if not isinstance(value, int | float):
         return value
-    layout = {"float64": "d", "float32": "f", "float16": "e"}.get(dtype.name)
     try:
+        if dtype == dtypes.BFLOAT16:  # The upper half of a float32, to the nearest even.
+            (bits,) = struct.unpack("I", struct.pack("f", value))
+            value = struct.unpack(
+                "f", struct.pack("I", bits + 0x7FFF + (bits >> 16 & 1) & ~0xFFFF)
+            )[0]
+        layout = {"float64": "d", "float32": "f", "bfloat16": "f", "float16": "e"}.get(dtype.name)
         return struct.unpack(layout, struct.pack(layout, value))[0] if layout else None
     except (OverflowError, struct.error):
         return None
@@ -141,9 +146,44 @@ class Extreme(Elementwise):
         return functools.reduce(scalars.smaller if self.name == "Min" else scalars.larger, elements)
 
 
-@register("Mean", "PRelu", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor")
-class Unfollowed(Elementwise):
-    """Their values are not seen to decide shapes."""
+@register()
+class Mean(Elementwise):
+    def fold(self, dtype: DType, *elements: Scalar) -> Scalar:
+        return scalars.divide(functools.reduce(scalars.add, elements), len(elements))
+
+
+@register()
+class BitShift(Elementwise):
+    def fold(self, dtype: DType, *elements: Scalar) -> Scalar:
+        value, by = elements
+        if not isinstance(value, int | Expr) or not isinstance(by, int) or not 0 <= by < dtype.bits:
+            return None
+        factor: int = 2**by
+        return value * factor if self.attrs["direction"] == "LEFT" else value // factor
+
+
+@register("BitwiseAnd", "BitwiseOr", "BitwiseXor")
+class Bitwise(Elementwise):
+    """On a symbolic size, only the masks that keep or clear its lowest bits are followed."""
+
+    def fold(self, dtype: DType, *elements: Scalar) -> Scalar:
+        size, mask = sorted(elements, key=lambda element: isinstance(element, int))
+        if isinstance(size, int) and isinstance(mask, int):
+            return {"And": size & mask, "Or": size | mask, "Xor": size ^ mask}[self.name[7:]]
+        if self.name != "BitwiseAnd" or not isinstance(size, Expr) or not isinstance(mask, int):
+            return None
+        block = abs(mask) + (mask >= 0)
+        if block.bit_count() != 1:
+            return None
+        return size % block if mask >= 0 else size // block * block
+
+
+@register()
+class PRelu(Elementwise):
+    def infer(self, ctx: Context, *inputs: TensorType) -> TensorType:
+        if self.opset < 7:  # Its slope does not broadcast: it has one for each channel.
+            return inputs[0].like()
+        return super().infer(ctx, *inputs)
 
 
 def _both(a: Scalar, b: Scalar) -> Scalar:

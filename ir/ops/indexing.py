@@ -147,6 +147,22 @@ class OneHot(Typed):
         classes = scalars.truncate(depth.value[0]) if depth.value else None
         return (*indices.shape[:axis], *ctx.shape([classes]), *indices.shape[axis:])
 
+    def values(self, indices: TensorType, depth: TensorType, levels: TensorType) -> Any:
+        import numpy as np
+
+        classes = scalars.truncate(depth.elements()[0])
+        if not isinstance(classes, int) or levels.value is None:
+            return None
+        off, on = levels.value
+
+        def element(index: Scalar, at: int) -> Scalar:
+            hits = [scalars.is_equal(scalars.truncate(index), n) for n in (at, at - classes)]
+            return scalars.select(scalars.add(*hits), on, off)
+
+        rows = [[element(index, at) for at in range(classes)] for index in indices.elements()]
+        table = np.array(rows, dtype=object).reshape((*indices.array().shape, classes))
+        return np.moveaxis(table, -1, self.attrs.get("axis", -1))
+
 
 @register()
 class TopK(Typed):

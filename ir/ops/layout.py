@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from liverange.ir import dims
-from liverange.ir.dims import Dim, product
+from liverange.ir.dims import Dim, Expr, Shape, product
 from liverange.ir.facts import unless_empty
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import (
@@ -60,6 +60,7 @@ class Reshaping(Op):
 class Reshape(Reshaping):
     def new_shape(self, ctx: Context, x: TensorType, how: TensorType | None) -> list[Dim]:
         asked = list(self.sizes("shape", how) or ())
+        self._assume_sizes(ctx, asked, x.known_shape or ())
         if not self.attrs.get("allowzero"):
             kept = x.known_shape or (None,) * len(asked)
             asked = [kept[axis] if size == 0 else size for axis, size in enumerate(asked)]
@@ -80,8 +81,20 @@ class Reshape(Reshaping):
         if settled is not None and given != 0:
             exact = dims.exact_quotient(x.size, given)
             shape[settled] = _quotient(x.size, given) if exact is None else exact
-        ctx.require_zero([product(shape) - x.size], reason)
+        gap = product(shape) - x.size
+        if ctx.facts.are_assumed and isinstance(gap, Expr) and dims.equal(gap, 0) is False:
+            ctx.constraints.append(((gap,), reason))  # It may run where assumptions do not hold.
+        else:
+            ctx.require_zero([gap], reason)
         return shape
+
+    def _assume_sizes(self, ctx: Context, asked: list[Dim | None], own: Shape) -> None:
+        """A computed entry is taken for a size. As 0 or -1 it means something else."""
+        for axis, size in enumerate(asked):
+            if isinstance(size, Expr) and (size,) != own[axis : axis + 1]:
+                ctx.assume_at_least(
+                    ctx.facts.simplify(size), 0 if self.attrs.get("allowzero") else 1
+                )
 
     def _plainer(self, ctx: Context, size: Dim, x: TensorType) -> Dim:
         """Exporters spell sizes with divisions that round towards zero, which only an empty

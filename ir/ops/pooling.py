@@ -30,8 +30,10 @@ class Pool(Spatial):
         room = size + window.before + window.after - window.reach
         if isinstance(room, int) and -2 * window.stride < room < 0:
             # ONNX Runtime divides towards zero, and so accepts an input that is a little too small.
-            # A symbolic size is refused there, which keeps a `max` out of every later size.
+            # A symbolic size leaves that to numbers, which keeps a `max` out of every later size.
             return 1 - (-room // window.stride)
+        if not isinstance(room, int):
+            ctx.assume_at_least(room, 0)
         if self.attrs.get("ceil_mode"):
             # A last window that would start in the padding is dropped, at every opset.
             room = dims.minimum(room + window.stride - 1, size + window.before - 1)

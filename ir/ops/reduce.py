@@ -17,7 +17,7 @@ from liverange.ir.ops.base import (
     register,
     replaced,
 )
-from liverange.ir.ops.elementwise import Masked, Scale
+from liverange.ir.ops.elementwise import Masked, Scale, stored_as
 from liverange.ir.ops.layout import Expand, Unsqueeze
 from liverange.ir.scalars import Scalar
 from liverange.ir.tensors import Tensor, TensorType, Undetermined
@@ -46,7 +46,8 @@ class Reduce(Op):
             return result
         order = [axis for axis in range(x.rank) if axis not in gone] + gone
         rows = x.array().transpose(order).reshape(len(result.elements()), -1)
-        return result.with_values([functools.reduce(_FOLDS[self.name], row) for row in rows])
+        folded = (functools.reduce(_FOLDS[self.name], row) for row in rows)
+        return result.with_values([stored_as(value, x.dtype) for value in folded])
 
     def reduced(self, x: TensorType, axes: TensorType | None = None) -> list[int]:
         chosen = self.ints("axes", axes)
@@ -120,4 +121,5 @@ class CumSum(Op):
     def infer(self, ctx: Context, x: TensorType, axis: TensorType) -> TensorType:
         if x.value is None or x.rank != 1 or any(self.attrs.values()):
             return x.like()
-        return x.with_values(list(itertools.accumulate(x.value, scalars.add)))
+        sums = itertools.accumulate(x.value, lambda a, b: stored_as(scalars.add(a, b), x.dtype))
+        return x.with_values(list(sums))

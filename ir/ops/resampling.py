@@ -36,6 +36,8 @@ def _is_given(x: TensorType | None) -> bool:
 @register("Resize", domain="com.ms.internal.nhwc")
 @register()
 class Resize(Typed):
+    rounds = True
+
     def shape(
         self,
         ctx: Context,

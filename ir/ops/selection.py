@@ -50,6 +50,13 @@ class Compress(Typed):
         bound = size if condition.known_shape is None else dims.minimum(size, condition.size)
         return replaced(whole, axis, dims.minimum(_count_true(ctx, elements, bound), size))
 
+    def values(self, x: TensorType, condition: TensorType) -> Any:
+        if not _is_concrete(condition):
+            return None
+        axis = self.attrs.get("axis")
+        size = len(x.elements()) if axis is None else x.array().shape[axis]
+        return x.array().compress(condition.ints()[:size], axis)
+
 
 def _distinct(ctx: Context, size: Dim) -> Dim:
     return ctx.unknown(size, low=1 if dims.less_equal(1, size) else 0)

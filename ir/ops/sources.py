@@ -6,6 +6,7 @@ from liverange.ir import dims, dtypes, scalars
 from liverange.ir.dims import Dim
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import KERNELS, Conflict, Context, Op, register
+from liverange.ir.ops.elementwise import stored_as
 from liverange.ir.scalars import Scalar
 from liverange.ir.tensors import TensorType, Undetermined
 
@@ -61,7 +62,10 @@ class Range(Op):
         start, limit, delta = ((x.value or (None,))[0] for x in inputs)
         if delta == 0:
             raise Conflict("its step is 0")
-        steps = scalars.ceil(scalars.divide(scalars.subtract(limit, start), delta))
+        span = scalars.subtract(limit, start)
+        if inputs[0].dtype.kind == "float":
+            span = stored_as(span, inputs[0].dtype)
+        steps = scalars.ceil(scalars.divide(span, delta))
         result = inputs[0].like([ctx.unknown() if steps is None else dims.maximum(steps, 0)])
         if result.small_shape is None:
             return result

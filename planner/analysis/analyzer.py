@@ -14,11 +14,11 @@ from liverange.analysis.binding import (
 from liverange.analysis.lifetimes import Lifetimes
 from liverange.analysis.orders import SIZED_ORDERS, Order, read_order, reordered
 from liverange.analysis.repeats import Irregular
-from liverange.analysis.rounding import scales_in_floats, sizes_differ
+from liverange.analysis.rounding import Verdict, delicate, sizes_differ
 from liverange.analysis.storage import Storage
 from liverange.analysis.usage import Usage
-from liverange.ir.dims import Dim
-from liverange.ir.errors import UsageError, unknown_name
+from liverange.ir.dims import Dim, Substitution, symbol
+from liverange.ir.errors import ShapeError, UsageError, unknown_name
 from liverange.ir.graph import Graph
 from liverange.targets.target import Target
 
@@ -80,9 +80,7 @@ class Analyzer:
 
         A later search for the best order gets the share `effort` of the time limit.
         """
-        binding = self.binding(dims)
-        binding.check()
-        usage = self._in_order(self._sharpened(binding))
+        usage = self._in_order(self._sharpened(self.binding(dims)))
         return self._by_sizes(usage, effort) if self.order in SIZED_ORDERS else usage
 
     def _by_sizes(self, usage: Usage, effort: float) -> Usage:
@@ -103,6 +101,16 @@ class Analyzer:
     def unchecked(self, dims: Dims) -> Usage:
         """A quick answer for a search: in the graph's order where ours depends on sizes."""
         return self._in_order(self.binding(dims))
+
+    def leaving_open(self, dims: Dims, name: str) -> Usage:
+        """As `unchecked`, with the sizes in terms of one dimension, whatever value it was given."""
+        expect_dims(dims)
+        self.expect_dimensions([*dims, name])
+        given = {n: value for n, value in {**self.graph.dims, **dims}.items() if n != name}
+        plain = {name: symbol(name, int(self.graph.symbols[name].low))}  # Data may decide it.
+        tied = resolve_dims(given, self.graph.symbols)
+        values = {n: Substitution(plain)(value) for n, value in tied.items()} | plain
+        return self._in_order(Binding(self._graph_for(values), values))
 
     def _in_order(self, binding: Binding) -> Usage:
         graph = binding.graph
@@ -125,21 +133,28 @@ class Analyzer:
 
     def _sharpened(self, binding: Binding) -> Binding:
         """Some shapes follow only from numbers. Infer again with them, if that is any better."""
-        origin = self.graph.origin
-        own = {n: v for n, v in binding.values.items() if not self.graph.symbols[n].unknown}
-        if binding.open or origin is None or not own:
+        origin, symbols = self.graph.origin, self.graph.symbols
+        own = {n: v for n, v in binding.values.items() if not symbols[n].unknown}
+        if origin is None or not own or any(map(binding.breaks, binding.limits)):
+            binding.check()
             return binding
-        rounds = scales_in_floats(self.graph)
-        if binding.accuracy == "exact" and not rounds:
+        is_wrong = binding.violation() is not None
+        holds = binding.assumptions_hold and not is_wrong
+        is_doubted = not holds or delicate(binding.graph).replay(binding) is not Verdict.SAME
+        if not is_doubted and (binding.open or binding.accuracy == "exact"):
             return binding
-        concrete = Binding(origin.reload(own, {}), binding.values, binding.ties)
-        before, after = _vagueness(binding), _vagueness(concrete)
-        if not (after < before or (after == before and rounds and sizes_differ(binding, concrete))):
-            return binding
-        concrete.check()
-        return concrete
+        try:
+            concrete = Binding(origin.reload(own, {}), binding.values, binding.ties)
+            concrete.check()
+        except ShapeError:
+            binding.check()  # Its message names the dimensions at fault.
+            raise
+        before, after = vagueness(binding), vagueness(concrete)
+        differs = is_doubted and sizes_differ(binding, concrete)
+        return concrete if is_wrong or differs or (after < before and not binding.open) else binding
 
 
-def _vagueness(binding: Binding) -> tuple[int, int]:
-    unsized = sum(tensor.type.nbytes is None for tensor in binding.graph.tensors())
-    return unsized, len(binding.data_dependent)
+def vagueness(binding: Binding) -> tuple[int, ...]:
+    graph = binding.graph
+    unsized = sum(tensor.type.nbytes is None for tensor in graph.tensors())
+    return unsized, len(binding.data_dependent), len(graph.omissions), graph.counts_worst_case

@@ -122,7 +122,8 @@ class Binding:
         self.data_dependent = [s for n, s in graph.symbols.items() if s.unknown and n not in values]
         self.has_unsized = any(kind.nbytes is None for kind in graph.types)
         self.accuracy: Accuracy = self._accuracy()
-        self._at_bounds = Substitution(self._ends(upper=True))
+        self.at_bounds = Substitution(self._ends(upper=True))
+        """As `substitute`, with what data decides at its bound where it has one."""
 
     def exact(self, size: Dim) -> int | None:
         """The size, if the given dimensions decide it."""
@@ -130,7 +131,7 @@ class Binding:
 
     def bound(self, size: Dim) -> int | None:
         """The most that a size can be whatever the data, if there is such a number."""
-        return self._extreme(size, self._at_bounds, 1)
+        return self._extreme(size, self.at_bounds, 1)
 
     def assumed(self, size: Dim) -> int | None:
         """The size that totals use, as `accuracy` describes. None while a dimension is open."""
@@ -188,15 +189,23 @@ class Binding:
         """What the graph asks of its dimensions."""
         return _rules(self.graph)
 
-    def violation(self) -> Constraint | None:
-        """The first thing that the graph asks of its dimensions and does not get."""
+    @property
+    def limits(self) -> list[Constraint]:
+        """That each count which was given in the data's place is within its bound."""
         symbols = self.graph.symbols
         counts = [name for name in self.values if name in symbols and symbols[name].unknown]
-        limits = filter(None, map(_data_limits(self.graph).get, counts)) if counts else ()
-        for rule in (*self.rules, *limits):
-            if all(self.exact(zero) for zero in rule.zeros):
-                return rule
-        return None
+        return list(filter(None, map(_data_limits(self.graph).get, counts))) if counts else []
+
+    def violation(self) -> Constraint | None:
+        """The first thing that the graph asks of its dimensions and does not get."""
+        return next(filter(self.breaks, (*self.limits, *self.rules)), None)
+
+    def breaks(self, rule: Constraint) -> bool:
+        return all(self.exact(zero) for zero in rule.zeros)
+
+    @property
+    def assumptions_hold(self) -> bool:
+        return all((self.exact(size) or 0) >= 0 for size in self.graph.assumptions)
 
     def check(self) -> None:
         if (rule := self.violation()) is None:
@@ -208,7 +217,7 @@ class Binding:
             for t in node.reads[:8]
         )
         remedy = "Choose dimensions that the model allows"
-        if rule not in _data_limits(self.graph).values():
+        if rule not in self.limits:
             remedy += ", or export it again with them dynamic"
         raise ShapeError(
             f"shape conflict at node {node.name!r} ({node.op.name}) with {at}: {rule.reason}. "
@@ -217,7 +226,7 @@ class Binding:
 
     def _accuracy(self) -> Accuracy:
         causes = [found.unknown for found in self.data_dependent if found.unknown]
-        if self.has_unsized or any(cause.bound is None for cause in causes):
+        if self.has_unsized or self.graph.omissions or any(cause.bound is None for cause in causes):
             return "lower_bound"
         return "upper_bound" if causes or self.graph.counts_worst_case else "exact"
 

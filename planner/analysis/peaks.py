@@ -77,7 +77,9 @@ def _highest(changes: Sequence[Term]) -> tuple[Dim, Dim]:
     (early, before), (late, after) = _highest(changes[:half]), _highest(changes[half:])
     late += before
     low, high = range_of(late - early)
-    return late if low >= 0 else early if high <= 0 else choice("max", (early, late)), before + after
+    return late if low >= 0 else early if high <= 0 else choice(
+        "max", (early, late)
+    ), before + after
 
 
 class _Packing:

@@ -94,6 +94,8 @@ def largest_text(plan: Plan) -> str:
         return f"The sizes that are known set {name} no limit. The others may."
     if value is None:
         return f"Memory sets {name} no limit."
+    if not plan.max.is_certain:
+        return f"The largest {name} that was found is {value:,}."
     hedge = "at most " if plan.accuracy == "lower_bound" else ""
     hedge = "at least " if plan.accuracy == "upper_bound" else hedge
     return f"The largest {name} is {hedge}{value:,}."

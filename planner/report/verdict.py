@@ -46,6 +46,8 @@ def verdict_text(plan: Plan) -> str:
     if room.budget is None:
         return ""
     where = text.budget_text(room.budget)
+    if plan.max and plan.max.value == 0 and not plan.max.is_certain:
+        return f"No {plan.max.name} was found that fits in {where}."
     if plan.max and plan.max.value == 0:
         return f"No {plan.max.name} that the model allows fits in {where}."
     if footprint is None:

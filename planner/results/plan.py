@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from liverange.analysis.binding import Accuracy, Dims
 from liverange.analysis.caveats import caveats
+from liverange.analysis.floors import cannot_fit
 from liverange.analysis.peaks import formula_text
 from liverange.analysis.process import Footprint, process_of
 from liverange.analysis.requests import Loop
@@ -64,6 +65,17 @@ class Largest:
     name: str
     value: int | None
     """0 if nothing fits, and None if memory sets this dimension no limit."""
+    is_certain: bool = True
+    """Whether every larger value has been ruled out."""
+
+    def to_dict(self) -> dict[str, Any]:
+        doubt = {} if self.is_certain else {"is_certain": False}
+        return {"name": self.name, "value": self.value, **doubt}
+
+    def notes(self) -> list[str]:
+        larger = f"{self.name} above {self.value:,}" if self.value else self.name
+        note = f"some {larger} may fit: the peak may dip, and there were too many values to try."
+        return [] if self.is_certain else [note]
 
 
 class Context(NamedTuple):
@@ -275,14 +287,21 @@ class Plan(Result):
     def fits(self) -> bool | None:
         """None without a budget, and where what is known of the peak does not settle it."""
         if self.max and self.max.value == 0:
-            return False
+            return False if self.max.is_certain else None
         least = self.weight_bytes if self.peak_bytes is None else self.peak_bytes
         if self.basis.budget is None or least is None:
             return None
         room, footprint = self.basis.room, self.basis.footprint
         if least > room.for_tensors or (room.judges_process and footprint and not footprint.runs):
             return False
+        if self.peak_bytes is None and self._never_fits:
+            return False
         return True if footprint and self.accuracy != "lower_bound" and room.vouches else None
+
+    @cached_property
+    def _never_fits(self) -> bool:
+        """Whether no value of the unbound dimensions would fit."""
+        return cannot_fit(self.basis.usage, self.basis.room.for_tensors)
 
     @property
     def warnings(self) -> list[str]:
@@ -291,6 +310,7 @@ class Plan(Result):
         found += [*(basis.context.notes(self.dims) if basis.context else ()), *basis.notes]
         found += [*basis.room.notes, *self._beyond_budget()]
         found += basis.target.runtime.caveats(graph.nodes)
+        found += self.max.notes() if self.max else ()
         if not self.basis.is_symbolic:
             found.append("some shapes follow only from numbers, so there is no formula.")
         return found
@@ -340,7 +360,7 @@ class Plan(Result):
             "required_bytes": self.required_bytes,
             "peak_step": step and {"index": step.index, "node": step.node, "op": step.op},
             **({"budget_bytes": self.budget_bytes, "fits": self.fits} if self.basis.budget else {}),
-            **({"max": as_dict(self.max)} if self.max else {}),
+            **({"max": self.max.to_dict()} if self.max else {}),
         }
 
     def _tensor(self, tensor: Tensor, known: dict[TensorType, tuple[Any, ...]]) -> TensorPlan:

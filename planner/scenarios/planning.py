@@ -8,7 +8,7 @@ from functools import partial
 
 from liverange.analysis.analyzer import DEFAULT_TIME_LIMIT, Analyzer
 from liverange.analysis.binding import Dims, expect_dims
-from liverange.analysis.fit import blocking_rule, largest_fitting, largest_running
+from liverange.analysis.fit import blocking_rule, largest_running, search_largest
 from liverange.analysis.orders import SIZED_ORDERS, Order
 from liverange.frontends.loading import Inputs, Model, Overrides, load
 from liverange.ir.errors import LimitError, ShapeError, UsageError
@@ -137,7 +137,7 @@ class Question:
         if self.max is None or self.budget is None:
             return plan_at(dims)
         report_progress(f"Looking for the largest {self.max}")
-        value = largest_fitting(analyzers, dims, self.max, room.for_tensors)
+        value, is_certain = search_largest(analyzers, dims, self.max, room.for_tensors)
         if value and room.judges_process and room.allocator != "none":
             value = largest_running(analyzers[0], dims, self.max, value, partial(_runs, plan_at))
         try:
@@ -146,7 +146,7 @@ class Question:
             if value or self.max in dims:
                 raise
             result = plan_at(dims)  # There is no largest value, and the shapes do not allow 1.
-        result = replace(result, max=Largest(self.max, value))
+        result = replace(result, max=Largest(self.max, value, is_certain))
         beyond = {**dims, self.max: (value or 0) + 1}
         if value and (rule := blocking_rule(analyzers, beyond, room.for_tensors)):
             note = (

@@ -22,6 +22,11 @@ WINDOW = """g (float[1, 1, n] x) => (float[] y) <float[1, 1, 9] w = {1, 1, 1, 1,
 PADDED = """g (float[n] x) => (float[] y) <int64[1] block = {8}> {
     n = Shape(x) minus = Neg(n) gap = Mod(minus, block) s = Concat <axis = 0> (gap, gap)
     z = ConstantOfShape(s) y = Neg(z) }"""
+ASPECT = """g (float[h, w] x) => (float[] y) <int64[2] side = {16, 16}> {
+    y = Resize <keep_aspect_ratio_policy = "not_smaller"> (x, , , side) }"""
+SQUARE = """g (float[n] x) => (float[] y) {
+    n = Shape(x) real = Cast <to = 1> (n) root = Sqrt(real) side = Cast <to = 7> (root)
+    sides = Concat <axis = 0> (side, side) y = Reshape(x, sides) }"""
 
 
 def largest(graph, name, budget, dims=None, **options):
@@ -122,8 +127,48 @@ def test_the_budget_has_no_hidden_reserve():
     assert fits == [False, True, None]
 
 
-def test_with_a_dimension_open_only_the_weights_can_fail():
-    assert [lr.plan(model_of(WINDOW), budget=size).fits for size in (10, "1GB")] == [False, None]
+@pytest.mark.parametrize(
+    ("text", "dims", "open_values"),
+    [
+        pytest.param(CHAIN, {}, [{"n": 1}], id="least at 1"),
+        pytest.param(WINDOW, {}, [{"n": 9}], id="a least size"),
+        pytest.param(RESHAPED % "4, 16", {}, [{"n": 4}], id="frozen"),
+        pytest.param(CACHE, {}, [{"past": 1, "seq": 1, "total": 2}], id="three that must agree"),
+        pytest.param(ASPECT, {"w": 40}, [{"h": h} for h in range(1, 60)], id="least in between"),
+    ],
+)
+def test_what_fits_at_no_value_does_not_fit(text, dims, open_values):
+    graph = lr.load(model_of(text))
+    least = min(lr.plan(graph, dims | at, target="plain").peak_bytes for at in open_values)
+    assert lr.plan(graph, dims, budget=least, target="plain").fits is None
+    if text is ASPECT:  # Its sizes are rounded, and only the input's are certain.
+        least = 4 * 40
+    plan = lr.plan(graph, dims, budget=least - 1, target="plain")
+    assert plan.fits is False
+    assert "at any size" in " ".join(str(plan).split())
+
+
+def test_a_peak_that_is_highest_at_the_start():
+    graph = lr.load(model_of(ASPECT))
+    peaks = allowed_peaks(graph, "h", {"w": 40}, range(1, 130), target="plain")
+    want = max(h for h, peak in peaks.items() if peak <= 8000)
+    assert peaks[1] > 8000 < 4 * 40 * 129
+    assert lr.plan(graph, {"w": 40}, max="h", budget=8000, target="plain").max.to_dict() == {
+        "name": "h",
+        "value": want,
+    }
+
+
+def test_values_that_lie_far_apart():
+    found = lr.plan(model_of(SQUARE), max="n", budget=4 * 1000**2, align=1).max
+    assert (found.value, found.is_certain) == (999**2, True)
+
+
+def test_a_search_that_cannot_try_every_value_says_so():
+    plan = lr.plan(model_of(SQUARE), max="n", budget=8 * 300**2, target="plain")
+    assert plan.to_dict()["max"] == {"name": "n", "value": 299**2, "is_certain": False}
+    assert "that was found" in str(plan)
+    assert any("may fit" in warning for warning in plan.warnings)
 
 
 @pytest.mark.parametrize(

@@ -33,3 +33,43 @@ def test_the_largest_value_follows_the_runtime():
     (shape,) = runtime_shapes(model, {"n": 100})
     budget = 4 * (1 + 100 + math.prod(shape))  # The scale, x and y.
     assert lr.plan(model, target="plain", max="n", budget=budget).max.value == 100
+
+
+THROUGH = (
+    "g (float[n] x) => (float[] y) { s = Shape(x) %s k = Cast<to = 7>(v) y = ConstantOfShape(k) }"
+)
+BACK_AGAIN = """f = Cast<to = 1>(s) side = Constant<value_floats = [800.0]>()
+    by = Div(side, f) v = Mul(f, by)"""
+
+
+@pytest.mark.parametrize(
+    ("nodes", "n", "want"),
+    [
+        (BACK_AGAIN, 309, 799),
+        (BACK_AGAIN, 400, 800),
+        ("v = Cast<to = 10>(s)", 2049, 2048),
+        ("v = Cast<to = 16>(s)", 259, 260),
+        ("v = Cast<to = 2>(s)", 300, 44),
+        ("v = Cast<to = 1>(s)", 2**24 + 1, 2**24),
+        ("v = Cast<to = 12>(s)", 2**32 + 5, 5),
+    ],
+)
+def test_a_size_loses_what_its_dtype_loses(nodes, n, want):
+    model = model_of(THROUGH % nodes)
+    plan = lr.plan(model, {"n": n}, target="plain")
+    assert (plan.tensors[-1].shape, plan.accuracy) == ([want], "exact")
+    if n < 2**20:
+        assert runtime_shapes(model, {"n": n}) == [(want,)]
+
+
+def test_it_is_so_while_another_dimension_is_open():
+    model = model_of(THROUGH.replace("x)", "x, float[m] other)", 1) % BACK_AGAIN)
+    assert lr.plan(model, {"n": 309}, target="plain").tensors[-1].shape == [799]
+
+
+def test_it_is_so_within_a_branch():
+    text = """g (float[n] x, bool c) => (float[] y) { y = If(c) <
+        then_branch = a () => (float[] p) { %s p = ConstantOfShape(k) },
+        else_branch = b () => (float[] q) { %s q = ConstantOfShape(k) }> }"""
+    nodes = "s = Shape(x) v = Cast<to = 10>(s) k = Cast<to = 7>(v)"
+    assert lr.plan(model_of(text % (nodes, nodes)), {"n": 2049}).tensors[-1].shape == [2048]

@@ -5,7 +5,6 @@ for trip `i` into the guess for trip `i + 1`, it holds for every trip. Whatever 
 becomes unknown, and the rest is tested again.
 """
 
-import re
 from collections.abc import Callable
 
 from liverange.ir import dims, dtypes
@@ -22,7 +21,7 @@ class Trip:
 
     def __init__(self, ctx: Context, limit: Dim | None) -> None:
         self.ctx = ctx
-        self.name = re.sub(r"\W+", "_", f"{ctx.node}_trip").strip("_")
+        self.name = dims.name_after(ctx.node, "trip", ctx.op.name)
         last = None if limit is None else dims.maximum(limit - 1, 0)
         self.index = dims.symbol(self.name, 0, None, dims.Unknown(ctx.node, ctx.op.name, last))
         self.given_up: set[Dim] = set()

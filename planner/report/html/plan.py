@@ -49,7 +49,8 @@ def plan_page(asked: Plan) -> Page:
 
 def largest_remark(plan: Plan) -> str:
     if plan.max and plan.max.value == 0:
-        return f"No {plan.max.name} that the model allows fits."
+        which = "that the model allows" if plan.max.is_certain else "that was tried"
+        return f"No {plan.max.name} {which} fits."
     return summary.largest_text(plan)
 
 
