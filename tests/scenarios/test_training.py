@@ -203,7 +203,8 @@ def test_state_that_is_too_large_fits_at_no_size():
     plan = lr.train("tiny", budget=state - 1)
     assert plan.fits is False
     assert "at any size" in " ".join(str(plan).split())
-    assert lr.train("tiny", budget=state).fits is None
+    least = lr.train("tiny", batch=1, seq=1).peak_bytes
+    assert [lr.train("tiny", budget=size).fits for size in (least - 1, least)] == [False, None]
 
 
 def test_experts_that_no_other_rank_holds_need_no_bucket():
