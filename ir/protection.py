@@ -134,7 +134,7 @@ def keeping_inputs(function: Callable[Arguments, Made]) -> Callable[Arguments, M
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **given: Arguments.kwargs) -> Made:
-        with protecting(*args, given.get("model")):
+        with protecting(*args, *(value for name, value in given.items() if name != "save")):
             return function(*args, **given)
 
     return call

@@ -32,11 +32,15 @@ if TYPE_CHECKING:
     from liverange.results.arena import Arena
     from liverange.results.check import CrossCheck
     from liverange.results.comparison import Comparison
+    from liverange.results.diff import Diff
     from liverange.results.phases import PhasePlan
     from liverange.results.plan import Plan
+    from liverange.results.saved import SavedPlan
     from liverange.results.serving import ServingPlan
     from liverange.results.training import TrainingPlan
     from liverange.scenarios.check.check import check
+    from liverange.scenarios.diffs.diff import diff
+    from liverange.scenarios.diffs.saved_plans import load_plan
     from liverange.scenarios.ordering.compare import compare
     from liverange.scenarios.packing.pack import pack
     from liverange.scenarios.phases.phases import phases
@@ -66,11 +70,15 @@ _EXPORTS = {
     "results.arena": ["Arena"],
     "results.check": ["CrossCheck"],
     "results.comparison": ["Comparison"],
+    "results.diff": ["Diff"],
     "results.phases": ["PhasePlan"],
     "results.plan": ["Plan"],
+    "results.saved": ["SavedPlan"],
     "results.serving": ["ServingPlan"],
     "results.training": ["TrainingPlan"],
     "scenarios.check.check": ["check"],
+    "scenarios.diffs.diff": ["diff"],
+    "scenarios.diffs.saved_plans": ["load_plan"],
     "scenarios.ordering.compare": ["compare"],
     "scenarios.packing.pack": ["pack"],
     "scenarios.phases.phases": ["phases"],
@@ -85,6 +93,7 @@ __all__ = [
     "Comparison",
     "CrossCheck",
     "DType",
+    "Diff",
     "Dim",
     "EinsumBuilder",
     "FileError",
@@ -97,6 +106,7 @@ __all__ = [
     "Operand",
     "PhasePlan",
     "Plan",
+    "SavedPlan",
     "ServingPlan",
     "ShapeError",
     "Target",
@@ -105,8 +115,10 @@ __all__ = [
     "UsageError",
     "check",
     "compare",
+    "diff",
     "dtype",
     "load",
+    "load_plan",
     "make_op",
     "pack",
     "phases",

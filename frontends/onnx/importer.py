@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import io
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,13 +18,13 @@ from liverange.frontends.onnx.declared import Dimensions
 from liverange.frontends.onnx.evaluation import would_help
 from liverange.frontends.onnx.frames import Frame
 from liverange.frontends.onnx.notices import import_warnings
-from liverange.frontends.onnx.reader import read_model
+from liverange.frontends.onnx.reader import model_from_bytes, read_model
 from liverange.frontends.onnx.values import text
 from liverange.ir.dims import Dim
 from liverange.ir.errors import FileError, UsageError
 from liverange.ir.files import PathLike
 from liverange.ir.graph import Graph
-from liverange.ir.protection import note_inputs
+from liverange.ir.protection import note_input, note_inputs
 from liverange.ir.tensors import Role
 
 if TYPE_CHECKING:
@@ -33,15 +34,21 @@ _FIRST_IR_WITH_OPSETS = 3
 
 
 def load_onnx(
-    source: PathLike | onnx.ModelProto, inputs: Mapping[str, Sequence[int]] | None = None
+    source: PathLike | onnx.ModelProto | bytes, inputs: Mapping[str, Sequence[int]] | None = None
 ) -> Graph:
     """The graph of a model or of its file. `inputs` gives whole shapes for some of its inputs."""
     if isinstance(source, str | os.PathLike):
         origin = OnnxOrigin(read_model(source), Path(source).absolute())
+    elif isinstance(source, bytes | bytearray | memoryview):
+        origin = OnnxOrigin(model_from_bytes(bytes(source)), None)
+    elif isinstance(source, io.BufferedIOBase):
+        origin = OnnxOrigin(model_from_bytes(_bytes_of(source)), None)
     elif type(source).__name__ == "ModelProto":
         origin = OnnxOrigin(source, None)
     else:
-        raise UsageError(f"cannot load a {type(source).__name__}. Give a path or a ModelProto.")
+        raise UsageError(
+            f"cannot load a {type(source).__name__}. Give a path, bytes or a ModelProto."
+        )
     _expect_complete(origin.model, str(source) if origin.path else "the model")
     note_inputs(partial(referred_files, origin.model, origin.path or Path.cwd() / "in memory"))
     return origin.reload({}, inputs or {})
@@ -60,6 +67,12 @@ class OnnxOrigin:
         origin = replace(self, dims={**self.dims, **dims}, inputs={**self.inputs, **inputs})
         with _collector_paused():
             return _import(origin)
+
+
+def _bytes_of(file: io.BufferedIOBase) -> bytes:
+    if isinstance(name := getattr(file, "name", None), str):
+        note_input(name)
+    return file.getvalue() if isinstance(file, io.BytesIO) else file.read()
 
 
 def _expect_complete(model: onnx.ModelProto, name: str) -> None:

@@ -51,6 +51,22 @@ def read_model(path: PathLike) -> onnx.ModelProto:
     return model
 
 
+def model_from_bytes(data: bytes) -> onnx.ModelProto:
+    """With its weights, since there is no file from which a saved model could take them."""
+    from google.protobuf.message import DecodeError
+
+    model = new_model()
+    try:
+        model.ParseFromString(data)
+    except (DecodeError, UnicodeDecodeError):
+        model.Clear()
+    if not model.HasField("graph"):
+        what = foreign.by_signature(data[: foreign.HEAD_BYTES])
+        otherwise = "empty, truncated or in a text form. Give a whole binary model, or a path."
+        raise FileError(f"these {len(data):,} bytes are no ONNX model but {what or otherwise}")
+    return model
+
+
 def _require_file(path: Path) -> None:
     try:
         is_folder, is_special = path.is_dir(), path.exists() and not path.is_file()

@@ -14,12 +14,12 @@ import click
 from liverange.ir.errors import LiverangeError, unknown_name
 
 # Each is the `command` of the module of its name, which is imported only when it is needed.
-COMMANDS = ("analyze", "compare", "pack", "train", "serve", "phases", "check")
+COMMANDS = ("analyze", "compare", "pack", "train", "serve", "phases", "check", "diff")
 
 BAD_INPUT = 2
 INTERRUPTED = 130
 
-_LOOKALIKES = dict(zip("▁▂▃▄▅▆▇█│…", "__..::##|~"))
+_LOOKALIKES = dict(zip("▁▂▃▄▅▆▇█│…→×", "__..::##|~>x"))
 
 
 class _Commands(click.Group):

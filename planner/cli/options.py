@@ -13,10 +13,10 @@ from liverange.scenarios.options.shared import GraphOptions
 Command = Callable[..., Any]
 
 
-def flags(declared: Mapping[str, Option]) -> Callable[[Command], Command]:
+def flags(declared: Mapping[str, Option], hidden: bool = False) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for name, option in reversed(list(declared.items())):
-            command = _flag(name, option)(command)
+            command = _flag(name, option, hidden)(command)
         return command
 
     return decorate
@@ -56,20 +56,18 @@ def described(option: Option) -> str:
     return f"{words} Default: {default:g}." if default and type(default) in (int, float) else words
 
 
-def _flag(name: str, option: Option) -> Callable[[Command], Command]:
-    kind, words = option.kind, described(option)
+def _flag(name: str, option: Option, hidden: bool) -> Callable[[Command], Command]:
+    kind, declare = option.kind, partial(click.option, help=described(option), hidden=hidden)
     if isinstance(kind, Switch):
-        return click.option(flag(name), is_flag=True, default=None, help=words)
+        return declare(flag(name), is_flag=True, default=None)
     if isinstance(kind, Pairs):
         read = partial(_pairs, kind)
-        return click.option(
-            kind.flag, name, multiple=True, metavar=kind.metavar, callback=read, help=words
-        )
+        return declare(kind.flag, name, multiple=True, metavar=kind.metavar, callback=read)
 
     def check(_: click.Context, __: click.Parameter, text: str | None) -> object:
         return text if text is None or kind.implied(text) else kind.read(flag(name), text)
 
-    return click.option(flag(name), metavar=kind.metavar, callback=check, help=words)
+    return declare(flag(name), metavar=kind.metavar, callback=check)
 
 
 def _pairs(kind: Pairs, _: click.Context, __: click.Parameter, words: tuple[str, ...]) -> object:

@@ -18,7 +18,7 @@ from liverange.ir.progress import listening
 from liverange.ir.protection import protecting
 
 FAILED = 1
-_VERDICTS = ("fits", "agrees")
+_VERDICTS = ("fits", "agrees", "within_tolerance")
 _PATIENCE_SECONDS = 0.5
 
 # Taking a large graph apart costs a tenth of the run, and the process is about to end. The list
@@ -73,7 +73,12 @@ def delivering(run: Callable[..., Result]) -> Callable[..., int]:
 
 def _open_question(result: Result) -> str | None:
     """Why a gate must not pass, although nothing is known to fail."""
-    plan = result if hasattr(result, "fits") else getattr(result, "plan", result)
+    plan: Any = result if hasattr(result, "fits") else getattr(result, "plan", result)
+    if hasattr(result, "within_tolerance"):
+        if result.within_tolerance is None:
+            return "it is not settled whether the peak grew."
+        if (plan := plan.after).budget_bytes is None:
+            return None
     rows = list(getattr(plan, "sweep", None) or ())
     verdicts = [getattr(row, "fits", None) for row in rows or [plan]]
     if False in verdicts:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -127,7 +126,7 @@ class Arena(Result):
         self.basis.contents.require_sizes()
         suffix = Path(path).suffix.lower()
         if suffix == ".json":
-            self._write(path, json.dumps(self.to_dict()) + "\n")
+            self._write_json(path)
         else:
             self._write(path, self._shown("csv" if suffix == ".csv" else "header", Path(path).stem))
         self.basis.saved.append(Path(path))

@@ -1,5 +1,6 @@
 """What every result can do: print itself, and write its table and its page."""
 
+import json
 from importlib import import_module
 from typing import Any
 
@@ -7,6 +8,8 @@ from liverange.ir.files import PathLike, write_text
 from liverange.ir.protection import FromFiles, protecting
 
 FORMAT = 1
+_REMARKS = ("warnings", "options")
+"""Keys that tell how a question was put, and so do not make two answers differ."""
 
 
 def as_dict(record: Any) -> dict[str, Any]:
@@ -14,6 +17,9 @@ def as_dict(record: Any) -> dict[str, Any]:
 
 
 class Result(FromFiles):
+    def to_dict(self) -> dict[str, Any]:
+        raise NotImplementedError
+
     def write_csv(self, path: PathLike) -> None:
         """Write the main table. For a plan, that is its tensors."""
         self._write(path, self._shown("csv"))
@@ -21,6 +27,15 @@ class Result(FromFiles):
     def write_html(self, path: PathLike) -> None:
         """Write the report as one page that works offline."""
         self._write(path, self._shown("html"))
+
+    def __eq__(self, other: object) -> bool:
+        """Results are equal if their JSON is, so a plan equals the one that is loaded from it."""
+        if not isinstance(other, Result):
+            return NotImplemented
+        return self is other or (hash(self) == hash(other) and self._facts() == other._facts())
+
+    def __hash__(self) -> int:
+        return hash(getattr(self, "peak_bytes", None) or 0)
 
     def __str__(self) -> str:
         return self._shown("text")
@@ -30,6 +45,12 @@ class Result(FromFiles):
 
     def _repr_html_(self) -> str:
         return self._shown("frame")
+
+    def _facts(self) -> dict[str, Any]:
+        return {key: value for key, value in self.to_dict().items() if key not in _REMARKS}
+
+    def _write_json(self, path: PathLike) -> None:
+        self._write(path, json.dumps(self.to_dict()) + "\n")
 
     def _write(self, path: PathLike, text: str) -> None:
         with protecting(self):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -18,6 +18,7 @@ from liverange.analysis.usage import Usage
 from liverange.frontends.loading import model_name
 from liverange.ir.dims import Dim, Expr
 from liverange.ir.errors import ShapeError, UsageError
+from liverange.ir.files import PathLike
 from liverange.ir.graph import Graph
 from liverange.ir.tensors import Role, Tensor, TensorType
 from liverange.ir.units import format_size
@@ -103,6 +104,8 @@ class Basis:
     ranks: Sequence[tuple[Usage, Loop]] = ()
     """Each distinct rank with how it runs, the fullest first. By default, `usage` alone."""
     notes: Sequence[str] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Those that were given and that the rest of the JSON does not show."""
     context: Context | None = None
     plan_at: Callable[[Dims], Plan] | None = None
     """The same question at other dimensions."""
@@ -186,6 +189,14 @@ class Plan(Result):
     @property
     def dims(self) -> dict[str, int | str]:
         return {name: _shown(size) for name, size in self.basis.usage.binding.values.items()}
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What else `diff` needs, beside `dims` and `settings`, to plan another model alike."""
+        origin, device = self.basis.graph.origin, self.basis.budget and self.basis.budget.device
+        inputs = {n: list(map(int, shape)) for n, shape in origin.inputs.items()} if origin else {}
+        found = {**self.basis.options, "inputs": inputs, "device": device and device.name}
+        return {name: value for name, value in found.items() if value not in (None, {})}
 
     @property
     def unbound_dims(self) -> list[str]:
@@ -322,6 +333,7 @@ class Plan(Result):
             "target": self.target,
             "order": self.order,
             "allocator": self.allocator,
+            "options": self.options,
             "unbound_dims": self.unbound_dims,
             **self._figures(),
             "arena_bytes": self.arena_bytes,
@@ -332,6 +344,10 @@ class Plan(Result):
             "steps": list(map(as_dict, self.steps)),
             "tensors": list(map(as_dict, self.tensors)),
         }
+
+    def save(self, path: PathLike) -> None:
+        """Write the JSON, for `load_plan` and `diff`."""
+        self._write_json(path)
 
     def _beyond_budget(self) -> Iterator[str]:
         room, footprint = self.basis.room, self.basis.footprint

@@ -1,10 +1,13 @@
 """`plan`, and the sweeps and searches over dimensions that every kind of plan offers."""
 
 import itertools
+import json
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from liverange.analysis.analyzer import DEFAULT_TIME_LIMIT, Analyzer
 from liverange.analysis.binding import Dims, expect_dims
@@ -14,6 +17,7 @@ from liverange.frontends.loading import Inputs, Model, Overrides, load
 from liverange.ir.errors import LimitError, ShapeError, UsageError
 from liverange.ir.progress import report_progress
 from liverange.ir.protection import keeping_inputs
+from liverange.ir.units import parse_count
 from liverange.results.plan import AnyPlan, Basis, Largest, Plan
 from liverange.scenarios.options.shared import SharedOptions, Sweep
 from liverange.targets.devices import Budget, find_budget
@@ -22,6 +26,7 @@ from liverange.targets.room import Room, find_room
 from liverange.targets.target import Target
 
 MAX_SWEEP_ROWS = 10_000
+KEPT_OPTIONS = ("set", "align", "allocator", "overhead", "backend", "weights", "kv_dtype")
 
 
 @keeping_inputs
@@ -52,7 +57,29 @@ def plan(
     graph = load(model, inputs=inputs, set=set)
     analyzer = Analyzer(graph, find_target(target or graph.target, align), order, time_limit)
     room = room_for(question.budget, analyzer.target, allocator, overhead)
-    return question.answer([analyzer], partial(_plan_at, analyzer, room), room)
+    answer = question.answer([analyzer], partial(_plan_at, analyzer, room), room)
+    given = {"set": set, "align": align, "allocator": allocator, "overhead": overhead}
+    return with_options(answer, given)
+
+
+def with_options(answer: AnyPlan, given: Mapping[str, Any]) -> AnyPlan:
+    """The plan with a record of these, each in its one spelling, for when it is saved."""
+    read = {
+        "set": {key: _plain(value) for key, value in (given.get("set") or {}).items()},
+        "align": answer.basis.target.align,
+        "allocator": answer.basis.room.allocator,
+        "overhead": answer.overhead_bytes,
+    }
+    kept = {n: read.get(n, given[n]) for n in KEPT_OPTIONS if given.get(n) not in (None, {})}
+    return replace(answer, basis=replace(answer.basis, options=kept)) if kept else answer
+
+
+def _plain(value: object) -> object:
+    """A key's value as JSON has it."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            return parse_count(value) or json.loads(value)
+    return json.loads(json.dumps(value, default=str))
 
 
 def room_for(

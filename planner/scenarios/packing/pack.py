@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import os
 import time
@@ -109,7 +110,8 @@ def _example(contents: Contents, room: Room) -> tuple[Arena, dict[str, int]]:
 def _is_list(model: Model) -> bool:
     if isinstance(model, str | os.PathLike):
         return buffer_lists.is_buffer_file(model)
-    return hasattr(model, "__iter__") and not isinstance(model, bytes | dict)
+    is_model = isinstance(model, bytes | bytearray | memoryview | io.BufferedIOBase | dict)
+    return hasattr(model, "__iter__") and not is_model
 
 
 def _of_list(given: Any, align: int | None) -> Contents:

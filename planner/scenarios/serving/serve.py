@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from liverange.ir.errors import UsageError
 from liverange.results.serving import ServingPlan
 from liverange.scenarios.options.declaration import taking
+from liverange.scenarios.planning import with_options
 from liverange.scenarios.serving.run import ServingRun
 from liverange.scenarios.serving.setup import ServingSetup
 from liverange.scenarios.transformers import ConfigOptions
@@ -29,7 +30,7 @@ def serve(options: ServeOptions) -> ServingPlan:
     `model` is a preset, a config.json, a folder, a hub id or a dict, and `set` overrides its keys.
     The other keywords are the command's options.
     """
-    return answer(options, options.run())
+    return with_options(answer(options, options.run()), vars(options))
 
 
 def answer(options: ServeOptions, run: ServingRun) -> ServingPlan:

@@ -9,6 +9,7 @@ from liverange.ir.errors import ShapeError, UsageError
 from liverange.results.plan import Largest
 from liverange.results.training import TrainingPlan
 from liverange.scenarios.options.declaration import taking
+from liverange.scenarios.planning import with_options
 from liverange.scenarios.training.models import Transformer
 from liverange.scenarios.training.run import TrainingRun
 from liverange.scenarios.training.setup import TrainingSetup
@@ -37,7 +38,7 @@ def train(options: TrainOptions) -> TrainingPlan:
     `model` is a preset, a config.json, a folder, a hub id or a dict, and `set` overrides its keys.
     `batch` is the micro-batch on one device. The other keywords are the command's options.
     """
-    return answer(options, options.run())
+    return with_options(answer(options, options.run()), vars(options))
 
 
 def answer(options: TrainOptions, run: TrainingRun) -> TrainingPlan:

@@ -1,0 +1,35 @@
+"""`liverange diff`"""
+
+from typing import Any
+
+import click
+
+import liverange
+from liverange.cli import options
+from liverange.cli.output import Result, delivering
+from liverange.scenarios.diffs.diff import NOT_TAKEN
+from liverange.scenarios.diffs.questions import OPTIONS
+
+_OWN = {name: kind for name, kind in OPTIONS["analyze"].declared().items() if name not in NOT_TAKEN}
+_SETUP = options.either(OPTIONS["train"].declared(), OPTIONS["serve"].declared())
+
+
+@click.command("diff")
+@click.argument("before")
+@click.argument("after")
+@click.option(
+    "--tolerance", metavar="5%", help="How much the peak may grow: a share, or a size. Default: 0%."
+)
+@click.option("--train", is_flag=True, help="Compare training steps, with the options of train.")
+@click.option("--serve", is_flag=True, help="Compare serving, with the options of serve.")
+@options.flags(_OWN)
+@options.flags({n: o for n, o in _SETUP.items() if n not in (*_OWN, *NOT_TAKEN)}, hidden=True)
+@delivering
+def command(before: str, after: str, **given: Any) -> Result:
+    """Whether the peak grew, and which modules and tensors did.
+
+    BEFORE and AFTER are each a model, or the JSON that analyze, train or serve printed. A saved
+    plan's dimensions and settings apply to the other side, unless they are given here. The exit
+    status is 1 if the peak grew by more than the tolerance.
+    """
+    return liverange.diff(before, after, **given)

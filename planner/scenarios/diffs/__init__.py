@@ -1,0 +1,1 @@
+"""`diff`, and the saved plans that it compares with."""
