@@ -26,8 +26,10 @@ def commands():
     """Each command, with the output that the page shows under it if it has a prompt."""
     for page, text in blocks("sh", "console", ""):
         pattern = r"^(\$ )?liverange ([^\n]*)\n((?:(?!\$ |liverange )[^\n]*\n)*)"
+        saves = []  # What the block's earlier commands have sent to files.
         for prompt, line, shown in re.findall(pattern, text.replace("\\\n", ""), re.MULTILINE):
-            yield pytest.param(line, shown if prompt else "", id=f"{page.stem}: {line[:50]}")
+            yield pytest.param(line, shown * bool(prompt), saves, id=f"{page.stem}: {line[:50]}")
+            saves = [*saves, line.split(" > ")] if " > " in line else saves
 
 
 @pytest.fixture
@@ -39,11 +41,15 @@ def checkout(tmp_path, monkeypatch):
     monkeypatch.setenv("COLUMNS", "100")
 
 
-@pytest.mark.parametrize(("line", "shown"), list(commands()))
-def test_a_command_runs_and_prints_what_is_shown(checkout, capsys, line, shown):
-    status = main(shlex.split(line, comments=True))
+@pytest.mark.parametrize(("line", "shown", "saves"), list(commands()))
+def test_a_command_runs_and_prints_what_is_shown(checkout, capsys, line, shown, saves):
+    for earlier, file in saves:
+        main(shlex.split(earlier))
+        Path(file).write_text(capsys.readouterr().out)
+    status = main(shlex.split(line.partition(" > ")[0], comments=True))
     printed = capsys.readouterr()
     may_not_fit = not line.startswith("check") and re.search("--(device|budget|capacity)", line)
+    may_not_fit = may_not_fit or "The peak grew" in shown
     assert status in ((0, 1) if may_not_fit else (0,)), printed.out + printed.err
     for part in re.split(r"^\s*\.\.\.\s*$", shown, flags=re.MULTILINE):
         assert " ".join(part.split()) in " ".join(printed.out.split())

@@ -20,7 +20,7 @@ def diff_page(diff: Diff) -> Page:
         [Figure(side, side.capitalize(), Bytes(size)) for side, size in peak._asdict().items()],
     )
     figures = [
-        (words.LABELS[key].strip().capitalize(), *map(Bytes, size), _growth(size.growth))
+        (_label(key), *map(Bytes, size), _growth(size.growth))
         for key, size in words.shown_figures(diff).items()
     ]
     modules = [
@@ -49,7 +49,7 @@ def diff_page(diff: Diff) -> Page:
 
 def saved_page(plan: SavedPlan) -> Page:
     peak = Figure("peak_bytes", "Peak", Bytes(plan.peak_bytes, QUALIFIERS[plan.accuracy]))
-    figures = [(words.LABELS[k].strip(), Bytes(n)) for k, n in words.saved_figures(plan).items()]
+    figures = [(_label(k), Bytes(n)) for k, n in words.saved_figures(plan).items()]
     largest = sorted(plan.tensors, key=lambda tensor: -(tensor.bytes or 0))
     tensors = [(_name(t.name, 1), words.kind_text(t), Bytes(t.bytes)) for t in largest]
     sections = [
@@ -63,6 +63,11 @@ def saved_page(plan: SavedPlan) -> Page:
 def _section(title: str, table: Table) -> Section:
     lead = f"The first {_SHOWN} of {len(table.rows):,} rows." * (len(table.rows) > _SHOWN)
     return Section(title, lead, table=Table(table.head, table.align, table.rows[:_SHOWN]))
+
+
+def _label(key: str) -> str:
+    label = words.LABELS[key].strip()
+    return label[0].upper() + label[1:]
 
 
 def _name(name: str, count: int) -> Cell:

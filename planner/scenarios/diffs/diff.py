@@ -160,6 +160,8 @@ def _expect_peaks(old: Side, new: Side, dims: Dims) -> None:
 def _doubts(old: Side, new: Side) -> Iterator[str]:
     if new.accuracy == "lower_bound":
         yield "some sizes after are not known, so the peak may have grown by more."
+    if questions.settings_of(new).get("recompute") == "auto":
+        yield "--recompute auto recomputes more to fit, which hides growth from the peak."
     if questions.settings_of(new).get("utilization"):
         tokens = (getattr(side, "kv_capacity_tokens", None) or 0 for side in (old, new))
         yield (
@@ -191,6 +193,8 @@ def _assumed(side: Side, with_inputs: bool) -> dict[str, object]:
     inputs = [t for t in side.tensors if t.role == "input"] if with_inputs else []
     shapes = {f"input {tensor.name}": shape_text(tensor.shape) for tensor in inputs}
     dims = {name: size for name, size in side.dims.items() if name != "pool"}
+    if side.options is not None:
+        found |= {flag(n): side.options.get(n, "none") for n in ("set", "align", "allocator")}
     return {**found, **settings, **dims, **shapes}
 
 

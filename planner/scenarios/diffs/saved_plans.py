@@ -100,10 +100,11 @@ def _parsed(name: str, text: str) -> SavedPlan:
     try:
         plan = json.loads(text, parse_float=_number)
     except (ValueError, RecursionError) as error:
-        cause = "it has a merge conflict" if re.search("(?m)^<<<<<<<", text) else error
+        cause = str(error) if text.lstrip().startswith("{") else f"it starts with {text[:30]!r}"
+        cause = "it has a merge conflict" if re.search("(?m)^<<<<<<<", text) else cause
         raise FileError(f"{name} is not JSON: {cause}. {_AGAIN}") from None
-    if not isinstance(plan, dict) or "format" not in plan:
-        raise FileError(f"{name} is no plan: it is not an object with a 'format'. {_AGAIN}")
+    if not isinstance(plan, dict) or not _is_size(plan.get("format")):
+        raise FileError(f"{name} is no plan: it has no whole number as its 'format'. {_AGAIN}")
     for command in (command for key, command in _OTHER_COMMANDS.items() if key in plan):
         raise FileError(f"{name} is from `{command}`. Save the JSON of analyze, train or serve.")
     if plan["format"] != FORMAT:
