@@ -12,6 +12,7 @@ Every write asks `expect_no_input` first. Files are compared as files, and not b
 
 import functools
 import os
+import re
 import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,6 +25,14 @@ from liverange.ir.errors import UsageError
 
 PathLike = str | os.PathLike[str]
 Identity = tuple[int, int] | str
+
+_CHECKPOINT = re.compile(
+    r".*(\.(safetensors|bin|pt|pth|pt2|ckpt|gguf|h5|msgpack|npz|onnx|model|tiktoken|jinja|py)"
+    r"|[._]data|(config|index|params|tokens_map|_tokens|template)\.json)"
+    r"|(tokenizer|vocab|merges)\.(json|txt)",
+    re.IGNORECASE | re.DOTALL,
+)
+"""The files that a loader may want from beside a model's config.json."""
 
 Arguments = ParamSpec("Arguments")
 Made = TypeVar("Made")
@@ -80,6 +89,8 @@ def note_input(path: PathLike) -> None:
     for output in _declared():
         if is_same_file(path, output):
             raise _lost(output)
+    if os.path.basename(path) == "config.json":
+        note_inputs(functools.partial(_checkpoint, os.path.dirname(os.path.abspath(path))))
 
 
 def note_inputs(lister: Callable[[], Iterable[PathLike]]) -> None:
@@ -122,8 +133,9 @@ def protecting(*sources: object, outputs: Sequence[PathLike] = ()) -> Iterator[N
         for source in sources:
             if isinstance(source, FromFiles) and source._inputs:
                 _take_over(source._inputs)
-            elif isinstance(source, str | os.PathLike) and os.path.isfile(source):
-                note_input(source)
+            elif isinstance(source, str | os.PathLike):  # It may be FILE.py:FUNCTION.
+                for path in filter(os.path.isfile, (source, str(source).rpartition(":")[0])):
+                    note_input(path)
         yield
     finally:
         _open.reset(token)
@@ -138,6 +150,14 @@ def keeping_inputs(function: Callable[Arguments, Made]) -> Callable[Arguments, M
             return function(*args, **given)
 
     return call
+
+
+def _checkpoint(folder: str) -> Iterator[str]:
+    """With the folders directly in it, such as `onnx` and `original`."""
+    for place, inner, names in os.walk(folder):
+        if place != folder:
+            inner.clear()
+        yield from (os.path.join(place, name) for name in names if _CHECKPOINT.fullmatch(name))
 
 
 def _declared() -> list[PathLike]:

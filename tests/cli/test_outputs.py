@@ -49,6 +49,8 @@ def files(tmp_path, monkeypatch):
     onnx.save(model, "m.onnx", save_as_external_data=True, all_tensors_to_one_file=False)
     Path("folder").mkdir()
     Path("folder/config.json").write_text(json.dumps(presets()["tiny"]))
+    Path("folder/pytorch_model.bin").write_bytes(b"weights")
+    Path("folder/tokenizer.json").write_text("{}")
     Path("run.toml").write_text(PHASES)
     Path("log.csv").write_text("step_time_s,update_time_s\n3,2.5\n3,2.5\n")
     Path("list.csv").write_text("id,lower,upper,size\na,0,1,8\n")
@@ -70,6 +72,8 @@ def contents():
         *("pack m.onnx --save soft.json", "pack list.csv --save list.csv"),
         *("compare m.onnx --save hard.onnx", "compare m.onnx --save new.onnx --html inner"),
         *("train folder --csv alias/config.json", "serve alias --html folder/config.json"),
+        "train folder --csv folder/pytorch_model.bin",
+        "pack folder/config.json --save folder/tokenizer.json",
         "check folder --batch 1 --seq 8 --csv new.csv --html folder/config.json",
         *(f"phases run.toml --log log.csv --csv {n}" for n in ("log.csv", "folder/config.json")),
     ],
@@ -137,6 +141,7 @@ def test_results_remember_their_inputs_in_python(monkeypatch):
         (lr.pack(lr.plan(graph)).save, "../soft.json"),
         (lr.plan(lr.load("g.einsum")).write_csv, "../g.einsum"),
         (lr.train("folder").write_csv, "config.json"),
+        (lr.serve("folder").write_csv, "pytorch_model.bin"),
         (lr.phases("run.toml").write_html, "config.json"),
     ]
     with monkeypatch.context() as patch:
@@ -153,6 +158,7 @@ def test_what_another_result_read_may_be_written():
     assert Path("list.csv").read_text().startswith("name,role")
     for _ in range(2):
         assert main(["train", "folder", "--csv", "folder/tensors.csv"]) == 0
+        lr.train("folder").save("folder/plan.json")
 
 
 @pytest.mark.parametrize("name", ["/dev/stdout", "/dev/fd/1", "to_stdout", "log.txt"])

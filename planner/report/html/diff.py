@@ -17,7 +17,10 @@ def diff_page(diff: Diff) -> Page:
         Figure("growth", "Change of the peak", Bytes(peak.growth, signed=True)),
         [Mark(diff.within_tolerance, words.verdict_text(diff))],
         words.fit_text(diff),
-        [Figure(side, side.capitalize(), Bytes(size)) for side, size in peak._asdict().items()],
+        [
+            Figure("before", "Before", Bytes(peak.before)),
+            Figure("after", "After", Bytes(peak.after)),
+        ],
     )
     figures = [
         (_label(key), *map(Bytes, size), _growth(size.growth))
