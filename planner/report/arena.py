@@ -7,7 +7,7 @@ from liverange.analysis.binding import dim_flags
 from liverange.ir.units import format_size
 from liverange.report import text
 from liverange.report.summary import growth, heading
-from liverange.report.verdict import qualified
+from liverange.report.verdict import fit_sentence, qualified
 from liverange.results.arena import Arena
 
 _LARGEST_SHOWN = 8
@@ -38,16 +38,20 @@ def _figures(arena: Arena) -> list[str]:
         shown = qualified(arena.plan, size) if arena.plan and hedged else format_size(size)
         return name, shown, f"{size:,} bytes", what
 
-    waste, bound = arena.waste_bytes or 0, arena.lower_bound_bytes or 1
-    share = f"{waste / bound:.2%}" if 10_000 * waste >= bound else "under 0.01%"
     rows = [
         row("Arena", arena.arena_bytes, "", hedged=True),
         row("Lower bound", arena.lower_bound_bytes, "no packing is smaller"),
-        row("Waste", waste, f"{share} above the bound" if waste else ""),
+        row("Waste", arena.waste_bytes or 0, waste_text(arena)),
     ]
     if arena.resident_bytes:
         rows.append(row("Resident", arena.resident_bytes, "such as weights, outside the arena"))
     return text.table(rows, "<>><")
+
+
+def waste_text(arena: Arena) -> str:
+    waste, bound = arena.waste_bytes or 0, arena.lower_bound_bytes or 1
+    share = f"{waste / bound:.2%}" if 10_000 * waste >= bound else "under 0.01%"
+    return f"{share} above the bound" if waste else ""
 
 
 def _without_sizes(arena: Arena) -> list[str]:
@@ -70,7 +74,7 @@ def verdict_text(arena: Arena) -> str:
     if arena.fits is None:
         return f"Whether it fits in {where} is not known, since some sizes are not."
     if arena.fits:
-        return f"Fits in {where}, with {format_size(spare)} to spare."
+        return fit_sentence(arena.arena_bytes or 0, capacity, where)
     over = f"the best is {format_size(-spare)} over"
     if (arena.lower_bound_bytes or 0) <= capacity:
         return f"Found no packing that fits in {where}: {over}."

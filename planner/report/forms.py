@@ -38,9 +38,14 @@ def _function(path: str) -> Callable[..., Any]:
     return found
 
 
-def report(result: Result, form: int) -> Any:
+def report(result: Result, form: int, **options: object) -> Any:
     kind = next(kind.__name__ for kind in type(result).__mro__ if kind.__name__ in _REPORTS)
-    return _function(_REPORTS[kind][form])(result)
+    return _function(_REPORTS[kind][form])(result, **options)
+
+
+def live_page(result: Result) -> Any:
+    """The `Page` for the calculator: without sliders, and with what is slow left for later."""
+    return report(result, _PAGE, is_live=True)
 
 
 def shown(result: Result, form: str, *details: str) -> str:

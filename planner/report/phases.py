@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from liverange.ir.units import format_size
 from liverange.report import text
 from liverange.report.phase_lanes import lanes
+from liverange.report.verdict import fit_sentence
 from liverange.results.phases import Handoff, Phase, PhasePlan
 from liverange.targets.devices import Budget
 
@@ -136,12 +137,6 @@ def utilization_sentences(plan: PhasePlan) -> Iterator[str]:
                 f"The largest utilization of {name} that fits is {share:.2f}. With every tenant "
                 f"resident, {f'it is {kept:.2f}' if kept else 'none fits'}."
             )
-
-
-def fit_sentence(size: int, room: int, where: str) -> str:
-    if size <= room:
-        return f"Fits in {where}, with {format_size(room - size)} to spare."
-    return f"Does not fit in {where}: {format_size(size - room)} over."
 
 
 def time_sentences(plan: PhasePlan) -> Iterator[str]:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from liverange.ir.units import format_size
 from liverange.report import summary, text
-from liverange.report.verdict import ladder_rows
+from liverange.report.verdict import ladder_rows, pool_sentence, verdict_text
 from liverange.results.serving import ServingPlan
 
 _FRONTIER_COLUMNS = 7
-_SWEPT = {"sequences' cache": "kv_needed_bytes", "activations": "activation_peak_bytes"}
+SWEPT = {"sequences' cache": "kv_needed_bytes", "activations": "activation_peak_bytes"}
 
 
 def serving_text(plan: ServingPlan) -> str:
@@ -18,7 +18,7 @@ def serving_text(plan: ServingPlan) -> str:
         [*summary.heading(plan, subject), *text.paragraph(f"Settings: {plan.basis.described}")],
         _figures(plan),
         _verdict(plan),
-        summary.sweep_table(plan, _SWEPT),
+        summary.sweep_table(plan, SWEPT),
         _precisions(plan),
         _frontier(plan),
         [] if has_tables else summary.at_peak(plan),
@@ -49,29 +49,22 @@ def _figures(plan: ServingPlan) -> list[str]:
 
 
 def _verdict(plan: ServingPlan) -> list[str]:
-    capacity, share = plan.kv_capacity_tokens, plan.settings["utilization"]
-    if not share or plan.basis.budget is None or capacity is None:
-        room = (
-            [f"Beside these activations the cache has room for {capacity:,} tokens."]
-            if capacity
-            else []
-        )
-        return [*summary.verdict(plan), *room]
-    where = text.budget_text(plan.basis.budget)
-    line = f"The pool holds {capacity:,} tokens, at {share:g} of {where}."
-    if not capacity:
-        line += " Weights, activations and overhead leave no room for a cache."
-    elif plan.kv_needed_bytes is not None:
-        outcome = "fit" if plan.fits else "do not fit"
-        line += f" These sequences take {format_size(plan.kv_needed_bytes)}, and {outcome}."
-    return text.paragraph(f"{line} {summary.largest_text(plan)}")
+    if pool_sentence(plan):
+        return text.paragraph(f"{verdict_text(plan)} {summary.largest_text(plan)}")
+    capacity = plan.kv_capacity_tokens
+    room = (
+        [f"Beside these activations the cache has room for {capacity:,} tokens."]
+        if capacity
+        else []
+    )
+    return [*summary.verdict(plan), *room]
 
 
 def _context(plan: ServingPlan) -> int:
     return plan.basis.context.tokens if plan.basis.context else 0
 
 
-def _length(plan: ServingPlan, tokens: int | None) -> str:
+def length_text(plan: ServingPlan, tokens: int | None) -> str:
     if tokens is None:
         return "any*"
     return f"{tokens:,}{'*' if tokens > _context(plan) else ''}" if tokens else "-"
@@ -103,7 +96,7 @@ def _precisions(plan: ServingPlan) -> list[str]:
                 {True: "yes", False: "no", None: "-"}[row.fits],
                 format_size(row.kv_bytes_per_token),
                 f"{row.max_batch:,}" if row.max_batch else "-",
-                _length(plan, row.max_seq) if "batch" in plan.dims else "-",
+                length_text(plan, row.max_seq) if "batch" in plan.dims else "-",
                 f"{row.kv_capacity_tokens:,}" if has_pool and row.kv_capacity_tokens else "-",
             )
         )
@@ -118,10 +111,10 @@ def _frontier(plan: ServingPlan) -> list[str]:
     points = points[:: -(-len(points) // _FRONTIER_COLUMNS) or 1]
     rows = [
         ["batch", *(f"{point.batch:,}" for point in points)],
-        ["whole prompts", *(_length(plan, point.max_seq) for point in points)],
+        ["whole prompts", *(length_text(plan, point.max_seq) for point in points)],
     ]
     if plan.frontier_chunk:
-        chunked = (_length(plan, point.max_seq_chunked) for point in points)
+        chunked = (length_text(plan, point.max_seq_chunked) for point in points)
         rows.append([f"chunks of {plan.frontier_chunk:,}", *chunked])
     lines = (
         ["The longest sequences that fit:", *text.table(rows, "<" + ">" * len(points))]

@@ -18,7 +18,7 @@ _TERMS_SHOWN = 4
 _MOST_TERMS = 60
 _TAKEOVERS_SHOWN = 2
 _LONGEST_FORMULA = 180
-_SWEPT = {"activations": "activation_peak_bytes"}
+SWEPT = {"activations": "activation_peak_bytes"}
 
 
 def plan_text(plan: Plan) -> str:
@@ -101,7 +101,7 @@ def largest_text(plan: Plan) -> str:
     return f"The largest {name} is {hedge}{value:,}."
 
 
-def sweep_table(plan: Plan, columns: Mapping[str, str] = _SWEPT) -> list[str]:
+def sweep_table(plan: Plan, columns: Mapping[str, str] = SWEPT) -> list[str]:
     """`columns` maps the titles of those after the peak to the figures that they show."""
     rows = plan.sweep or []
     if not rows:

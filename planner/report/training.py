@@ -6,15 +6,17 @@ from itertools import groupby
 
 from liverange.ir.units import format_size
 from liverange.report import summary, text
-from liverange.report.verdict import ladder_rows
+from liverange.report.verdict import ladder_rows, verdict_text
 from liverange.results.training import Alternative, TrainingPlan
 
-_PHASES = {
+PHASES = {
     "forward": "the forward pass",
     "recompute": "a recomputation",
     "backward": "the backward pass",
     "optimizer": "the optimizer's step",
 }
+SWEPT = {"activations": "saved_bytes"}
+WIDENED = "The optimizer takes the gradients as fp32 copies."
 _MOST_STAGES = 8
 
 
@@ -32,7 +34,7 @@ def training_text(plan: TrainingPlan) -> str:
         text.table(ladder_rows(plan), "<><"),
         _verdict(plan),
         _alternatives("With one change:", plan.suggestions),
-        summary.sweep_table(plan, {"activations": "saved_bytes"}),
+        summary.sweep_table(plan, SWEPT),
         _saved(plan),
         _recomputation(plan),
         _stages(plan),
@@ -58,21 +60,17 @@ def _figures(plan: TrainingPlan) -> list[str]:
         in_all = format_size(whole[name]) if name in whole else ""
         rows.append((name, format_size(size), text.bar(size, plan.peak_bytes or 0), in_all))
     stage = f" on stage {plan.stage}" if len(plan.stages) > 1 else ""
-    where = f"{_PHASES.get(plan.peak_phase or '', 'the pipeline')}, at {step.node}"
+    where = f"{PHASES.get(plan.peak_phase or '', 'the pipeline')}, at {step.node}"
     title = f"Peak {format_size(plan.peak_bytes)}{stage}, in {where}:"
     lines = [*text.paragraph(title), *text.table(rows, "<><>")]
     if plan.peak_phase == "optimizer" and at_peak["gradients"] > (plan.gradient_bytes or 0):
-        lines.append("  The optimizer takes the gradients as fp32 copies.")
+        lines.append(f"  {WIDENED}")
     return lines
 
 
 def _verdict(plan: TrainingPlan) -> list[str]:
-    if plan.basis.budget is None or plan.peak_bytes is not None or plan.fits is not False:
-        return summary.verdict(plan)
-    return text.paragraph(
-        f"Does not fit in {text.budget_text(plan.basis.budget)} at any size: parameters, "
-        "gradients and optimizer state alone are larger."
-    )
+    is_hopeless = plan.peak_bytes is None and plan.fits is False  # Then a sweep has it too.
+    return text.paragraph(verdict_text(plan)) if is_hopeless else summary.verdict(plan)
 
 
 def _saved(plan: TrainingPlan) -> list[str]:
@@ -98,18 +96,23 @@ def _saved(plan: TrainingPlan) -> list[str]:
     ]
 
 
-def _recomputation(plan: TrainingPlan) -> list[str]:
+def recomputation_text(plan: TrainingPlan) -> str:
+    """What it costs, or why `auto` chose none. It leads into the list of what `auto` chose."""
     fraction = plan.recompute_flops_fraction
     if plan.recomputed is None:
-        return [f"Recomputation adds {fraction:.1%} to the FLOPs."] if fraction else []
+        return f"Recomputation adds {fraction:.1%} to the FLOPs." if fraction else ""
+    if not plan.recomputed and plan.fits:
+        return "It fits with nothing recomputed."
     if not plan.recomputed:
-        return [
-            "It fits with nothing recomputed."
-            if plan.fits
-            else "Recomputation cannot lower this peak."
-        ]
+        return "Recomputation cannot lower this peak."
     verdict = "To fit" if plan.fits else "Nothing fits. For the lowest peak"
-    lines = [f"{verdict}, recompute these, for {fraction:.3%} more FLOPs:"]
+    return f"{verdict}, recompute these, for {fraction:.3%} more FLOPs:"
+
+
+def _recomputation(plan: TrainingPlan) -> list[str]:
+    lines = text.paragraph(recomputation_text(plan))
+    if not plan.recomputed:
+        return lines
     for group in plan.recomputed:
         lines += text.paragraph(
             f"layers {ranges_text(group.layers)}: {', '.join(group.modules)}", "  "

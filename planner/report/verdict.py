@@ -5,8 +5,24 @@ from typing import NamedTuple
 from liverange.ir.units import format_size
 from liverange.report import text
 from liverange.results.plan import Plan
+from liverange.results.serving import ServingPlan
+from liverange.results.training import TrainingPlan
 
 QUALIFIERS = {"exact": "", "upper_bound": "at most ", "lower_bound": "at least "}
+WORDS = {
+    "fits": "Fits in {where}, with {spare} to spare.",
+    "over": "Does not fit in {where}: {over} over.",
+    "worst_case": "May not fit in {where}: the worst case is {over} over.",
+    "no_peak": "Whether it fits in {where} is not known, since the peak is not.",
+    "for_cpu": "Whether it fits in {where} is not known, since this plan is for a CPU.",
+    "pool_fits": "{pool} These sequences take {size}, and fit.",
+    "pool_over": "{pool} These sequences take {size}, and do not fit.",
+    # A page's sliders resize a plan. They cannot replay an allocator, or make a choice again.
+    "unplanned": "The tensors leave {spare} of {where}. Plan at these values to see if it runs.",
+    "revisable": "As it was planned, this is {over} over {where}. Planning again may fit.",
+    "beyond": "Does not fit in {where}: {over} over as planned, and no new plan can fit.",
+}
+"""Every report says it so. A page's script fills in the same sentences."""
 
 
 class Rung(NamedTuple):
@@ -41,11 +57,39 @@ def ladder_rows(plan: Plan) -> list[tuple[str, str, str]]:
     return [(rung.label, qualified(plan, rung.size), rung.adds) for rung in ladder(plan)]
 
 
+def fit_sentence(size: int, room: int, where: str) -> str:
+    gap = format_size(abs(room - size))
+    return WORDS["fits" if size <= room else "over"].format(where=where, spare=gap, over=gap)
+
+
+def pool_sentence(plan: Plan) -> str:
+    """What a pool holds, if there is one of a known size."""
+    if not (isinstance(plan, ServingPlan) and plan.basis.has_pool and plan.basis.budget):
+        return ""
+    tokens, where = plan.kv_capacity_tokens, text.budget_text(plan.basis.budget)
+    share = plan.settings["utilization"]
+    return "" if tokens is None else f"The pool holds {tokens:,} tokens, at {share:g} of {where}."
+
+
+def _pool_verdict(plan: ServingPlan, pool: str) -> str:
+    if not plan.kv_capacity_tokens:
+        return f"{pool} Weights, activations and overhead leave no room for a cache."
+    if plan.kv_needed_bytes is None:
+        return pool
+    words = WORDS["pool_fits" if plan.fits else "pool_over"]
+    return words.format(pool=pool, size=format_size(plan.kv_needed_bytes))
+
+
 def verdict_text(plan: Plan) -> str:
     room, footprint = plan.basis.room, plan.basis.footprint
     if room.budget is None:
         return ""
     where = text.budget_text(room.budget)
+    if isinstance(plan, ServingPlan) and (pool := pool_sentence(plan)):
+        return _pool_verdict(plan, pool)
+    if isinstance(plan, TrainingPlan) and footprint is None and plan.fits is False:
+        state = "parameters, gradients and optimizer state"
+        return f"Does not fit in {where} at any size: {state} alone are larger."
     if plan.max and plan.max.value == 0 and not plan.max.is_certain:
         return f"No {plan.max.name} was found that fits in {where}."
     if plan.max and plan.max.value == 0:
@@ -54,19 +98,16 @@ def verdict_text(plan: Plan) -> str:
         if plan.fits is False:
             least = "the weights alone are" if (plan.weight_bytes or 0) > room.for_tensors else ""
             return f"Does not fit in {where}: {least or 'at any size it is'} larger."
-        return f"Whether it fits in {where} is not known, since the peak is not."
+        return WORDS["no_peak"].format(where=where)
     needed = footprint.required if room.judges_process else plan.peak_bytes or 0
     spare = room.budget.size - needed
     if plan.fits:
-        return f"Fits in {where}, with {format_size(spare)} to spare.{_narrowness(plan)}"
+        return WORDS["fits"].format(where=where, spare=format_size(spare)) + _narrowness(plan)
     if plan.fits is None:
-        why = "the peak is not" if room.vouches else "this plan is for a CPU"
-        return f"Whether it fits in {where} is not known, since {why}."
+        return WORDS["no_peak" if room.vouches else "for_cpu"].format(where=where)
     if plan.accuracy == "upper_bound":
-        return (
-            f"May not fit in {where}: the worst case is {format_size(-spare)} over.{_cause(plan)}"
-        )
-    return f"Does not fit in {where}: {qualified(plan, -spare)} over.{_cause(plan)}"
+        return WORDS["worst_case"].format(where=where, over=format_size(-spare)) + _cause(plan)
+    return WORDS["over"].format(where=where, over=qualified(plan, -spare)) + _cause(plan)
 
 
 def _narrowness(plan: Plan) -> str:

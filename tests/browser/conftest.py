@@ -53,6 +53,25 @@ class Report:
         read = "all => all.map(li => [li.dataset.category, li.querySelector('data').value])"
         return {category: int(size) for category, size in items.evaluate_all(read)}
 
+    def cut_off(self):
+        """Texts that end in an ellipsis, or that only scrolling sideways shows."""
+        return self.page.locator("main *:not(pre, pre *, svg *, .tile *, .lanes *)").evaluate_all(
+            """all => all
+              .filter(e => e.checkVisibility() && !e.matches("input, select, .tile"))
+              .filter(e => e.getBoundingClientRect().right > innerWidth || (
+                getComputedStyle(e).overflowX !== "visible" && e.scrollWidth > e.clientWidth + 1))
+              .map(e => e.textContent.slice(0, 60))"""
+        )
+
+    def overlapping_labels(self):
+        return self.page.locator(".chart svg text.haloed").evaluate_all(
+            """all => all.flatMap((a, index) => all.slice(0, index).filter(b => {
+              const [p, q] = [a, b].map(e => e.getBBox());
+              return a.ownerSVGElement === b.ownerSVGElement && p.x < q.x + q.width &&
+                q.x < p.x + p.width && Math.abs(p.y - q.y) < 12;
+            }).map(b => [a.textContent, b.textContent]))"""
+        )
+
     @property
     def fits(self):
         kind = self.page.locator(".verdict").first.get_attribute("class")
@@ -75,7 +94,9 @@ def show(browser, tmp_path):
         page.set_default_timeout(15_000)
         page.on("console", lambda message: complaints.append(message.text))
         page.on("pageerror", lambda error: complaints.append(error.stack))
-        page.on("request", lambda r: r.url == path.as_uri() or complaints.append(r.url))
+        page.on(
+            "request", lambda r: r.url in (path.as_uri(), "about:blank") or complaints.append(r.url)
+        )
         page.goto(path.as_uri())
         for frame in page.frames if options.get("java_script_enabled", True) else ():
             frame.wait_for_selector("#unscripted", state="detached")

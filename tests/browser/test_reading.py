@@ -11,6 +11,7 @@ from support import pages
 from support.pages import HOSTILE, RESULTS
 
 NARROW = {"width": 320, "height": 560}
+PHONE = {"width": 390, "height": 760}
 
 
 @cache
@@ -48,6 +49,22 @@ def test_a_narrow_page_leads_with_a_legible_answer(show, command, scheme):
     texts = page.locator("h1, .mark, .note, .hint, dt, .limit-key")
     for ink in map(luminance, texts.evaluate_all("all => all.map(e => getComputedStyle(e).color)")):
         assert (max(ink, paper) + 0.05) / (min(ink, paper) + 0.05) >= 4.5
+
+
+@pytest.mark.parametrize("command", RESULTS)
+def test_nothing_is_cut_off_on_a_phone(show, command):
+    report = show(result_of(command), viewport=PHONE)
+    assert report.cut_off() == []
+    assert report.overlapping_labels() == []
+
+
+def test_the_peaks_label_keeps_clear_of_the_budgets(show):
+    graph = pages.branches()
+    budget = lr.plan(graph, {"batch": 10_000}).peak_bytes
+    report = show(lr.plan(graph, {"batch": 10_000}, budget=budget), viewport=PHONE)
+    for batch in range(9_000, 11_001, 250):
+        report.set(batch=batch)
+        assert report.overlapping_labels() == [], batch
 
 
 def test_categories_differ_in_texture(show):

@@ -57,6 +57,29 @@ def windowed():
     }""")
 
 
+def decoder():
+    """An ONNX model with a cache, which may be empty."""
+    return model_of("""g (float[past, 16] cache, float[seq, 16] x) => (float[?, ?] y) {
+        keys = Concat<axis = 0>(cache, x)
+        turned = Transpose(keys)
+        y = MatMul(x, turned)
+    }""")
+
+
+def unet():
+    """Three times down and up again, so the height must be a multiple of 8."""
+    return model_of("""g (float[1, 2, height, 8] x) => (float[?, ?, ?, ?] y) {
+        scales = Constant<value = float[4] {1, 1, 8, 8}>()
+        low = MaxPool<kernel_shape = [8, 8], strides = [8, 8]>(x)
+        high = Resize(low, , scales)
+        y = Concat<axis = 1>(x, high)
+    }""")
+
+
+def with_unknown():
+    return model_of("g (float[n, 3] x) => (float[?] y) { r = Relu(x) y = com.example.Odd(r) }")
+
+
 def with_nonzero():
     return model_of("g (float[n, 3] x) => (int64[?, ?] y) { r = Relu(x) y = NonZero(r) }")
 

@@ -1,72 +1,127 @@
-// The top of the page: the peak, the verdict, and what the peak is made of.
+// The top of the page: the peak, the verdict, and the steps from live tensors to required memory.
+
+const NEEDS_PLANNING = "does not follow the sliders: plan again at these values";
 
 views.answer = (root, model) => {
-  const redraw = () => {
-    // A refusal is shorter than an answer, and the sliders under it must not jump.
-    root.style.minHeight = model.violation ? `${root.offsetHeight}px` : "";
-    fill(root, model.violation ? refusal(model) : answer(model));
-  };
+  const redraw = () => fill(root, model.violation ? refusal(model) : answer(model));
   return Object.assign(redraw, { evenIfForbidden: true });
 };
 
 function refusal(model) {
   const text = `The model does not allow these values: ${model.violation.reason}.`;
-  return leadRow("Peak", "–", markElement(false, text, "p"));
+  return leadRow(peakHeadline("Peak", "–"), markElement(false, text, "p"));
 }
 
-function leadRow(label, value, verdict) {
+function peakHeadline(label, value) {
   const figure = html("strong", { "data-figure": "peak_bytes" }, value);
-  const headline = html(
-    "p",
-    { class: "headline" },
-    html("span", { class: "label" }, label),
-    figure,
+  return html("p", { class: "headline" }, html("span", { class: "label" }, label), figure);
+}
+
+/** The figure to buy hardware on stands as large as the peak. */
+function requiredHeadline(model) {
+  const required = model.data.ladder.at(-1);
+  if (!required || model.moved) return null;
+  const label = html("span", { class: "label" }, "Memory to ask for");
+  const size = sizeElement(BigInt(required.size), model.qualifier);
+  return html("p", { class: "required" }, label, html("strong", {}, size));
+}
+
+function leadRow(headlines, verdict) {
+  return html(
+    "div",
+    { class: "lead-row" },
+    html("div", { class: "headlines" }, headlines),
+    html("div", { class: "verdicts" }, verdict),
   );
-  const verdicts = html("div", { class: "verdicts" }, verdict);
-  return html("div", { class: "lead-row" }, headline, verdicts);
 }
 
 function answer(model) {
-  const { fullest, verdict, budget, data } = model;
-  const parts = fullest.partsAt(fullest.peakStep);
-  const meter = stackedBar(parts, larger(fullest.peak, budget ?? 0n), budget);
-  const peak = sizeElement(fullest.peak, model.qualifier);
-  const figures = fullest.run.figures.map((figure) => figureElement(figure, model));
+  const { fullest, data } = model;
+  const verdict = verdictOf(model);
+  const peak = peakHeadline(peakLabel(model), sizeElement(fullest.peak, model.qualifier));
+  const figures = model.runs[model.fullestStage].figures;
   const planned = model.moved ? `At ${data.sizes.planned}: ` : "";
   return [
-    leadRow(peakLabel(model), peak, verdict && markElement(verdict.fits, verdict.text, "p")),
-    html(
-      "div",
-      { class: "meter" },
-      meter,
-      legend(parts, budget !== null && limitKey(data.budget.text)),
+    leadRow(
+      [peak, requiredHeadline(model)],
+      verdict && markElement(verdict.fits, verdict.text, "p"),
     ),
     data.remark && html("p", { class: "remark" }, planned, data.remark),
-    html("dl", { class: "figures" }, figures),
+    ladder(model),
+    html(
+      "dl",
+      { class: "figures" },
+      figures.map((figure) => figureElement(figure, model)),
+    ),
   ];
 }
 
-function peakLabel({ runs, fullestStage, data, binding }) {
+function peakLabel(model) {
+  const { runs, fullest, fullestStage, data, binding } = model;
   const { sliders, chosen, planned } = data.sizes;
   const values = sliders.map(({ name }, index) => `${name}=${binding.values[index]}`).join(", ");
-  const where = runs.length > 1 ? ` on stage ${fullestStage}, the fullest` : "";
-  const order = data.orders ? ` in ${runs[0].about}` : "";
-  const at = values || planned ? `${where && ","} at ${values || planned}` : "";
+  const phase = data.phases && data.phases[fullest.run.phaseAt(fullest.peakStep)];
+  const parts = [
+    data.orders && `in the ${model.bestOrder.name} order`,
+    phase && `in ${phase}`,
+    runs.length > 1 && `on stage ${fullestStage}, the fullest`,
+    (values || planned) && `at ${values || planned}`,
+  ];
   const isOurs = chosen && (values || planned) === planned;
-  return `Peak${order}${where}${at}${isOurs ? " (this page's choice)" : ""}`;
+  return `Peak ${parts.filter(Boolean).join(", ")}${isOurs ? " (this page's choice)" : ""}`.trim();
+}
+
+/** parts.html has the same markup, for pages without scripts. */
+function ladder(model) {
+  const { fullest, budget, data, moved, qualifier } = model;
+  const parts = fullest.partsAt(fullest.peakStep);
+  const sizes = moved ? [] : data.ladder.map((rung) => BigInt(rung.size));
+  const whole = sizes.reduce(larger, larger(fullest.peak, budget ?? 0n));
+  const tensors = rungElement(
+    { label: "Live tensors", kind: "meter" },
+    stackedBar(parts, whole, budget),
+    sizeElement(fullest.peak, qualifier),
+    legend(parts, budget !== null && limitKey(data.budget.text)),
+  );
+  const above = data.ladder.map((rung, index) => {
+    const bar = plainBar(sizes[index] ?? 0n, whole, budget);
+    if (moved) return rungElement({ ...rung, kind: "stale" }, bar, "–", NEEDS_PLANNING);
+    return rungElement(rung, bar, sizeElement(sizes[index], qualifier), rung.adds);
+  });
+  return html("dl", { class: "ladder" }, tensors, above);
+}
+
+function rungElement({ label, key, kind = "" }, bar, size, note) {
+  return html(
+    "div",
+    { class: `rung ${kind}` },
+    html("dt", {}, label),
+    html("dd", { class: "size", "data-figure": key }, size),
+    html("dd", { class: "scale" }, bar),
+    html("dd", { class: "note" }, note),
+  );
 }
 
 function figureElement(figure, model) {
   const isStale = model.moved && ("bytes" in figure || "text" in figure);
   const value = figure.text ?? sizeElement(figureBytes(figure, model.fullest), model.qualifier);
-  const note = isStale ? "does not follow the sliders: plan again at these values" : figure.note;
+  const note = figure.gradient_notes ? gradientNote(figure, model.fullest) : figure.note;
   return html(
     "div",
     { class: isStale ? "stale" : null },
     html("dt", {}, figure.label),
     html("dd", { "data-figure": figure.key }, isStale ? "–" : value),
-    html("dd", { class: "note" }, note),
+    html("dd", { class: "note" }, isStale ? NEEDS_PLANNING : note),
   );
+}
+
+function gradientNote(figure, usage) {
+  const [atPeak, inAll] = [
+    usage.timeline(["gradients"])[usage.peakStep],
+    figureBytes(figure, usage),
+  ];
+  const more = usage.run.phaseAt(usage.peakStep) === "optimizer" ? "widened" : "more";
+  return figure.gradient_notes[atPeak > inAll ? more : atPeak < inAll ? "fewer" : "same"];
 }
 
 function figureBytes(figure, usage) {

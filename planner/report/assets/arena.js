@@ -1,14 +1,16 @@
 // The arena as a map of time against offset, and the table of its buffers.
 
 const MAP_SHADES = [0.62, 0.46, 0.32, 0.54, 0.39];
+const MOST_MARKED = 2000;
 
 views.arena = (root, model) => {
   const map = new ArenaMap(root, model.data.arena);
+  model.onFilter = (rows) => map.mark(rows);
   return () => map.draw();
 };
 
 views.buffers = (root, model) => {
-  const { name, lower, length, size, offset } = model.data.arena;
+  const { name, tensors, lower, length, size, offset } = model.data.arena;
   const number = (label, key) => ({ label, key, cell: (row) => grouped(key(row)), number: true });
   const bytes = (row) => BigInt(size[row]);
   const columns = [
@@ -18,10 +20,27 @@ views.buffers = (root, model) => {
     number("From step", (row) => BigInt(lower[row])),
     number("Until step", (row) => BigInt(lower[row]) + BigInt(length[row])),
   ];
-  const searchText = (row) => name[row];
-  new PagedTable(root, { noun: "buffer", columns, sortBy: 1, searchText }).show(name.length);
+  if (tensors.some((names) => names.length)) {
+    const cell = (row) => sharers(tensors[row], table.words);
+    columns.push({ label: "Also holds", cell });
+  }
+  const table = new PagedTable(root, {
+    noun: "buffer",
+    columns,
+    sortBy: 1,
+    searchText: (row) => [name[row], ...tensors[row]].join(" "),
+    onFilter: (rows) => model.onFilter(rows),
+  });
+  table.show(name.length);
   return () => {};
 };
+
+/** A buffer can hold hundreds of tensors in turn. The one that was looked for is the one named. */
+function sharers(names, words) {
+  const isSought = (name) => words.some((word) => name.toLowerCase().includes(word));
+  const more = names.length > 1 ? ` and ${grouped(names.length - 1)} more` : "";
+  return names.length ? nameElement(`${names.find(isSought) ?? names[0]}${more}`) : "";
+}
 
 /** An interval scaled about a point, and kept within its bounds. */
 function rescaled([from, to], about, factor, [low, high], least) {
@@ -57,6 +76,7 @@ class ArenaMap {
     ];
     this.window = this.whole;
     this.chosen = null;
+    this.found = [];
     this.canvas = html("canvas");
     this.chart = html("div", {
       class: "chart map",
@@ -157,6 +177,21 @@ class ArenaMap {
     this.choose(visible.at(at < 0 ? Math.min(by, 0) : (at + by) % visible.length) ?? null);
   }
 
+  /** The buffers that the table's filter finds, or null without a filter. */
+  mark(rows) {
+    const found = new Set(rows);
+    this.found = this.boxes.filter((box) => found.has(box.index));
+    if (this.found.length === 1) [this.chosen] = this.found;
+    if (this.frame) this.drawMarks();
+  }
+
+  /** A buffer that is found stays in sight however small it is. */
+  outline(box) {
+    const { x, y, width, height } = this.rectangle(box);
+    const size = { width: Math.max(width, 3), height: Math.max(height, 3) };
+    return width > 0 && height >= 0 && svg("rect", { class: "found", x, y, ...size });
+  }
+
   choose(box) {
     if (box === this.chosen) return;
     this.chosen = box;
@@ -218,6 +253,7 @@ class ArenaMap {
 
   drawMarks() {
     const { frame, arena, chosen } = this;
+    frame.labelled = [];
     const [height, bound] = [BigInt(arena.height), BigInt(arena.bound)];
     const capacity = arena.capacity === null ? null : BigInt(arena.capacity);
     const inSight = (bytes) => frame.low <= Number(bytes) && Number(bytes) <= frame.high;
@@ -229,6 +265,7 @@ class ArenaMap {
       capacity !== null &&
         capacity >= 0n &&
         frame.level(capacity, `room for ${formatSize(capacity)}`),
+      this.found.slice(0, MOST_MARKED).map((found) => this.outline(found)),
       box && box.width > 0 && box.height >= 0 && svg("rect", { class: "chosen", ...box }),
     ];
     this.marks?.remove();

@@ -1,5 +1,6 @@
 // Axes, bars and legends. Geometry is in floating point; every figure that is printed is exact.
 
+const LABEL_HEIGHT = 15;
 const patternOf = (category) => `url(#${CATEGORIES[category].fill}-fill)`;
 
 function swatch(category) {
@@ -25,21 +26,31 @@ function limitKey(text) {
   return html("li", { class: "limit-key" }, text);
 }
 
-/** Parts end to end on a scale of `whole` bytes, with a line at the limit if there is one. */
+const percentOf = (bytes, whole) => `${(100 * Number(bytes)) / (Number(whole) || 1)}%`;
+
+/** Pieces on a scale of `whole` bytes, with a line at the limit if there is one. */
+function barOf(pieces, whole, limit) {
+  if (limit === null) return svg("svg", { class: "bar", "aria-hidden": true }, pieces);
+  const at = percentOf(limit, whole);
+  const track = svg("rect", { class: "track", width: at, height: "100%" });
+  const line = svg("line", { class: "limit", x1: at, x2: at, y1: "-18%", y2: "118%" });
+  return svg("svg", { class: "bar", "aria-hidden": true }, track, pieces, line);
+}
+
+function plainBar(bytes, whole, limit) {
+  const box = { width: percentOf(bytes, whole), height: "100%" };
+  return barOf(svg("rect", { class: "solid", ...box }), whole, limit);
+}
+
 function stackedBar(parts, whole, limit) {
-  const share = (bytes) => `${(100 * Number(bytes)) / (Number(whole) || 1)}%`;
   let before = 0n;
   const pieces = parts.map(({ category, bytes }) => {
-    const box = { x: share(before), width: share(bytes), height: "100%" };
+    const box = { x: percentOf(before, whole), width: percentOf(bytes, whole), height: "100%" };
     before += bytes;
     const title = svg("title", {}, `${CATEGORIES[category].label}: ${formatSize(bytes)}`);
     return svg("rect", { class: "piece", fill: patternOf(category), ...box }, title);
   });
-  if (limit === null) return svg("svg", { class: "bar", "aria-hidden": true }, pieces);
-  const track = svg("rect", { class: "track", width: share(limit), height: "100%" });
-  const ends = { x1: share(limit), x2: share(limit), y1: "-18%", y2: "118%" };
-  const line = svg("line", { class: "limit", ...ends });
-  return svg("svg", { class: "bar", "aria-hidden": true }, track, pieces, line);
+  return barOf(pieces, whole, limit);
 }
 
 /** Each row has a `name` element, `parts`, a `peak` and `fits`, which may be left out. */
@@ -49,7 +60,7 @@ function barRows(rows, limit, qualifier) {
     name,
     stackedBar(parts, whole, limit),
     sizeElement(peak, qualifier),
-    fits === undefined ? html("span") : markElement(fits, fits ? "fits" : "out of memory"),
+    fits === undefined ? html("span") : fitMark(fits),
   ];
   const line = (found) => html("div", { class: "bar-row", role: "listitem" }, row(found));
   return html("div", { class: "bar-rows", role: "list" }, rows.map(line));
@@ -83,6 +94,7 @@ function byteTicks(low, high, count) {
 class Frame {
   constructor(width, height, [left, right], [low, high], top = 26) {
     Object.assign(this, { width, height, left, right, low, high: Math.max(high, low + 1) });
+    this.labelled = [];
     this.ticks = byteTicks(this.low, this.high, height / 45);
     const longest = Math.max(6, ...this.ticks.map((tick) => tick.label.length));
     this.box = { left: 10 + 7 * longest, right: width - 6, top, bottom: height - 24 };
@@ -137,6 +149,14 @@ class Frame {
     return [this.across(this.box.bottom, "axis"), values.map(label)];
   }
 
+  /** Where the label of a level goes: above it, or below if a label just above it has the room. */
+  labelAt(y) {
+    const isFree = (at) => this.labelled.every((taken) => Math.abs(taken - at) >= LABEL_HEIGHT);
+    const at = [y - 6, y + 14, y + 28, y - 20].find(isFree) ?? y - 6;
+    this.labelled.push(at);
+    return at;
+  }
+
   /** A labelled level, such as a budget. Above the chart it is only named. */
   level(bytes, text, kind = "limit", anchor = "start") {
     const x = anchor === "start" ? this.box.left + 4 : this.box.right - 4;
@@ -148,7 +168,7 @@ class Frame {
     return [
       kind === "limit" && this.across(y, "underlay"),
       this.across(y, kind),
-      label(y - 6, text),
+      label(this.labelAt(y), text),
     ];
   }
 
@@ -173,7 +193,7 @@ class Frame {
 
   draw(...children) {
     const size = { width: this.width, height: this.height };
-    return svg("svg", { ...size, "aria-hidden": true }, children.flat(3));
+    return svg("svg", { ...size, "aria-hidden": true }, children.flat(4));
   }
 }
 

@@ -17,8 +17,10 @@ function fill(element, ...children) {
   return element;
 }
 
+/** After Back, a browser would put old values into fields, beside figures that are for others. */
 function html(tag, attributes = {}, ...children) {
-  return filled(document.createElement(tag), attributes, children);
+  const forgets = tag === "input" || tag === "select" ? { autocomplete: "off" } : {};
+  return filled(document.createElement(tag), { ...forgets, ...attributes }, children);
 }
 
 function svg(tag, attributes = {}, ...children) {
@@ -76,6 +78,14 @@ function nameElement(name) {
     {},
     name.split(/(?<=[./])/).map((piece) => [piece, html("wbr")]),
   );
+}
+
+/** As the command writes a share. It is empty where it would round to nothing. */
+function shareText(size, whole) {
+  if (!(0n < whole && whole <= 1000n * (size < 0n ? -size : size))) return "";
+  const percent = (Number(size) / Number(whole)) * 100;
+  const isTie = Math.abs(percent * 4) % 2 === 1; // Only quarters are ties, and go to even.
+  return `${(isTie ? Math.round(percent * 5) / 5 : percent).toFixed(1)}%`.replace("-", "−");
 }
 
 function plural(count, noun) {

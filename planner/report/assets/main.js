@@ -8,17 +8,13 @@ async function unpack(base64) {
 }
 
 const embedded = document.getElementById("data").textContent;
-const model = new Model(embedded.startsWith("{") ? JSON.parse(embedded) : await unpack(embedded));
+const model = new Model();
+model.load(embedded.startsWith("{") ? JSON.parse(embedded) : await unpack(embedded));
 for (const root of document.querySelectorAll("[data-view]")) {
   model.redraws.push(views[root.dataset.view](root, model));
 }
 model.redraw();
 document.getElementById("unscripted").remove();
-
-let drawnWidth = document.body.clientWidth;
-new ResizeObserver(() => {
-  if (document.body.clientWidth === drawnWidth) return;
-  drawnWidth = document.body.clientWidth;
-  requestAnimationFrame(() => model.redraw());
-}).observe(document.body);
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => model.redraw());
+model.follow(document.body);
+// A page that the browser kept may come back with a value that was typed and never entered.
+addEventListener("pageshow", ({ persisted }) => persisted && model.redraw());

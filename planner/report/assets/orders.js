@@ -5,10 +5,6 @@ const LINE_STYLES = 6;
 views.orders = (root, model) => {
   const { rows, baseline, bound } = model.data.orders;
   const [run] = model.runs;
-  const distinct = model.data.orders.distinct.map((order) => ({
-    ...withLifetimes(order),
-    steps: runningSums(order.steps),
-  }));
   // The best order gets the boldest line and the baseline the next. Orders that coincide share one.
   const ranked = [...new Set([rows.at(-1), rows[baseline], ...rows].map((row) => row.order))];
   const styleOf = (order) => Math.min(ranked.indexOf(order), LINE_STYLES - 1);
@@ -23,7 +19,8 @@ views.orders = (root, model) => {
   );
   const hint =
     "A dot marks each order's peak. Weights are included, and the axis need not start at zero. " +
-    "Orders that are the same share a line. Untick an order to hide it.";
+    "Orders that are the same share a line. Untick an order to hide it. " +
+    "A saving's share is of what the order can change, which leaves out the weights.";
   root.append(chart, table, html("p", { class: "hint" }, hint));
   let timelines;
 
@@ -61,18 +58,20 @@ views.orders = (root, model) => {
     fill(chart, frame.draw(frame.yAxis(), frame.stepAxis(0.5), lines, levels));
   }
 
-  function cells({ name, order }, index) {
+  function cells({ name, order, fits }, index) {
     const step = indexOfLargest(timelines[order]);
     const peak = timelines[order][step];
-    const saving = timelines[rows[baseline].order].reduce(larger) - peak;
-    const node = run.node(distinct[order].steps[step]);
-    const fits = model.budget === null ? null : model.fitsPeak(peak);
+    const before = model.orderUsages[rows[baseline].order].peak;
+    const resident = sumOf([...run.resident].map((buffer) => model.shown.bytesOf(buffer)));
+    const share = shareText(before - peak, before - resident);
+    const saving = before === peak ? "none" : [sizeElement(before - peak), share && `, ${share}`];
+    const node = run.node(model.orders[order].positions[step]);
     return [
       html("label", {}, boxes[index], lineKey(`line line-${styleOf(order)}`), name),
       sizeElement(peak, model.qualifier),
-      index === baseline ? "baseline" : saving ? sizeElement(saving) : "none",
+      index === baseline ? "baseline" : saving,
       nameElement(`${node.op} ${node.name}`),
-      fits !== null && markElement(fits, fits ? "fits" : "does not fit"),
+      model.budget !== null && fitMark(model.isPlanned ? fits : tensorsFit(model, peak)),
     ];
   }
 
@@ -84,7 +83,7 @@ views.orders = (root, model) => {
     { label: "" },
   ];
   return () => {
-    timelines = distinct.map((order) => timelineOf(order, run.stepCount, model.binding));
+    timelines = model.orderUsages.map((usage) => usage.total);
     fill(table, plainTable("The orders", columns, rows.map(cells)));
     drawChart();
   };

@@ -53,13 +53,18 @@ class Run {
     return { op: this.steps.ops[this.steps.op[step]] ?? "", name: this.steps.name[step] ?? "" };
   }
 
+  phaseAt(step) {
+    let end = 0;
+    return this.steps.phases.find(([, count]) => step < (end += count))?.[0];
+  }
+
   aliveAt(step) {
     const { first, last } = this.buffers;
     return indices(first.length).filter((index) => first[index] <= step && step <= last[index]);
   }
 
   category(buffer) {
-    return this.categories[this.buffers.category[buffer]];
+    return this.buffers.categories[this.buffers.category[buffer]];
   }
 
   /** Of the tensors that share a buffer, the latest one made by this step. */
@@ -76,8 +81,35 @@ class Run {
     return this.modules[this.buffers.module[buffer]];
   }
 
+  /** As the list of what is alive names it: with its module, unless the name already has that. */
+  static label(name, module) {
+    const hasModule = [module.split(".")[0], "/"].some((start) => name.startsWith(start));
+    return hasModule ? name : `${module}: ${name}`;
+  }
+
+  /** All by which a tensor, or a buffer without one, can be found: also the node that makes it. */
+  searchText(buffer, tensor) {
+    const isListed = tensor !== undefined;
+    const name = isListed ? this.tensors.name[tensor] : this.buffers.names[buffer];
+    const module = isListed ? this.modules[this.tensors.module[tensor]] : "";
+    const step = isListed ? this.tensors.first[tensor] : this.buffers.first[buffer];
+    const role = isListed ? this.tensors.roles[this.tensors.role[tensor]] : this.category(buffer);
+    const maker = this.resident.has(buffer) || role === "input" ? {} : this.node(step);
+    const words = [Run.label(name, this.bufferModule(buffer)), module, maker.op, maker.name];
+    return [...words, role, isListed && this.typeOf(tensor).dtype].filter(Boolean).join(" ");
+  }
+
   typeOf(tensor) {
     return this.tensors.types[this.tensors.type[tensor]];
+  }
+}
+
+/** Another order of a comparison. It has only what a timeline needs. */
+class Order {
+  constructor(data, stepCount) {
+    this.buffers = withLifetimes(data);
+    this.positions = runningSums(data.steps);
+    this.stepCount = stepCount;
   }
 }
 
@@ -90,17 +122,21 @@ class Usage {
   constructor(run, binding) {
     this.run = run;
     this.binding = binding;
-    const { buffers, categories, stepCount } = run;
-    this.layers = Object.keys(CATEGORIES)
-      .filter((category) => categories.includes(category))
-      .map((category) => {
-        const index = categories.indexOf(category);
-        const counts = (buffer) => buffers.category[buffer] === index;
-        return { category, bytes: timelineOf(buffers, stepCount, binding, counts) };
-      });
-    this.total = this.timeline(categories);
+    this.total = timelineOf(run.buffers, run.stepCount, binding);
     this.peakStep = indexOfLargest(this.total);
     this.peak = this.total[this.peakStep];
+  }
+
+  /** A timeline for each category. */
+  get layers() {
+    const { buffers, stepCount } = this.run;
+    return (this.knownLayers ??= Object.keys(CATEGORIES)
+      .filter((category) => buffers.categories.includes(category))
+      .map((category) => {
+        const index = buffers.categories.indexOf(category);
+        const counts = (buffer) => buffers.category[buffer] === index;
+        return { category, bytes: timelineOf(buffers, stepCount, this.binding, counts) };
+      }));
   }
 
   timeline(categories) {

@@ -19,7 +19,7 @@ views.precisions = (root, model) => {
         { category: "activations", bytes: at(peak) - at(weights) - at(cache) },
       ],
       peak: at(peak),
-      fits: (model.moved ? model.fitsPeak(at(peak), room) : fits) ?? undefined,
+      fits: model.moved ? tensorsFit(model, at(peak), room) : fits,
     };
   };
   const categories = ["weights", "kv_cache", "activations"].map((category) => ({ category }));
@@ -28,7 +28,7 @@ views.precisions = (root, model) => {
 };
 
 views.frontier = (root, model) => {
-  const { points, chunk, context } = model.data.frontier;
+  const { points, lengths, chunk, context, past_context: past } = model.data.frontier;
   const series = [{ label: "whole prompts", column: 1, style: 0 }];
   if (chunk) series.push({ label: `in chunks of ${grouped(chunk)} tokens`, column: 2, style: 2 });
   const label = "The longest sequence that fits at each batch size. The figures follow.";
@@ -37,16 +37,19 @@ views.frontier = (root, model) => {
     html("li", {}, lineKey(`line line-${style}`), label),
   );
   keys.push(html("li", {}, lineKey("guide"), `the model's context limit of ${grouped(context)}`));
-  const length = (tokens) => (tokens === null ? "any" : tokens ? grouped(tokens) : "none");
   const columns = ["Batch", ...series.map((s) => s.label)].map((label) => ({
     label,
     number: true,
   }));
-  const rows = points.map((point) => [
+  const rows = points.map((point, index) => [
     grouped(point[0]),
-    ...series.map((s) => length(point[s.column])),
+    ...lengths[index].slice(0, series.length),
   ]);
-  const figures = [html("summary", {}, "As figures"), plainTable("The frontier", columns, rows)];
+  const figures = [
+    html("summary", {}, "As figures"),
+    plainTable("The frontier", columns, rows),
+    lengths.flat().some((length) => length.endsWith("*")) && html("p", {}, past),
+  ];
   root.append(
     chart,
     html("ul", { class: "legend" }, keys),

@@ -61,14 +61,20 @@ class Binding {
     const { violation } = this;
     const now = this.values[slider];
     const low = BigInt(this.sizes.sliders[slider].low);
-    const centres = [now, ...violation.zeros.map((zero) => this.rootIfLinear(zero, slider))];
-    for (let gap = 0n; gap < NEARBY; gap++) {
-      for (const value of centres.flatMap((centre) => [centre - gap, centre + gap])) {
-        const other = this.with(slider, value);
-        if (value >= low && !other.breaks(violation) && !other.violation) return value;
+    const isAllowed = (value) => {
+      const other = this.with(slider, value);
+      return value >= low && !other.breaks(violation) && !other.violation;
+    };
+    const near = (centre) => {
+      for (let gap = 0n; gap < NEARBY; gap++) {
+        const found = [centre + gap, centre - gap].find(isAllowed);
+        if (found !== undefined) return [found];
       }
-    }
-    return null;
+      return [];
+    };
+    const distance = (value) => larger(value - now, now - value);
+    const centres = [now, ...violation.zeros.map((zero) => this.rootIfLinear(zero, slider))];
+    return centres.flatMap(near).sort((a, b) => compare(distance(a), distance(b)))[0] ?? null;
   }
 
   rootIfLinear(zero, slider) {

@@ -1,6 +1,7 @@
 // A slider and an exact field for each free dimension, and what the reader must know about them.
 
 const LARGEST_DIMENSION = 1n << 128n;
+const LARGEST_STOP = 1n << 40n;
 const MOST_THAT_STICK = 3;
 const POOL_NOTE =
   "The pool is sized before any request comes, so the peak, the timeline and the treemap do " +
@@ -43,7 +44,7 @@ views.sliders = (root, model) => {
 /** The answer in brief, which stays in sight with the sliders. */
 function readoutOf(model) {
   if (model.violation) return markElement(false, "not allowed");
-  const { verdict } = model;
+  const verdict = verdictOf(model);
   const peak = `${model.qualifier}${formatSize(model.fullest.peak)}`;
   if (verdict === null) return peak;
   const word = verdict.fits === null ? "not settled" : verdict.fits ? "fits" : "over";
@@ -102,17 +103,33 @@ class Slider {
     this.set(this.stops[this.range.valueAsNumber]);
   }
 
+  /** The scale ends past the budget. It depends only on the other sliders, so a drag keeps it. */
+  reachPastBudget() {
+    const { model, index } = this;
+    const others = String(model.binding.values.with(index, 0n));
+    if (model.budget === null || model.violation || others === this.others) return;
+    this.others = others;
+    const isPast = (value) => {
+      const binding = model.binding.with(index, value);
+      return !binding.violation && isPastBudget(model, binding);
+    };
+    const first = stopsUpTo(this.low, LARGEST_STOP).find(isPast) ?? 0n;
+    this.stops = [...new Set([...this.stops, ...stopsUpTo(this.low, first * 2n)])].sort(compare);
+  }
+
   type() {
     const digits = this.field.value.replace(/[\s_]|,(?=\d{3})/g, "");
     const value = /^\d{1,40}$/.test(digits) ? BigInt(digits) : -1n;
     if (this.low <= value && value <= LARGEST_DIMENSION) return this.set(value);
     this.field.setAttribute("aria-invalid", true);
-    this.field.setCustomValidity(`Give a whole number from ${this.low}.`);
+    const zero = value === 0n ? " This page's sizes do not hold at 0: plan that case itself." : "";
+    this.field.setCustomValidity(`Give a whole number from ${this.low}.${zero}`);
     this.field.reportValidity();
   }
 
   update() {
     const value = this.model.binding.values[this.index];
+    this.reachPastBudget();
     if (!this.stops.includes(value)) this.stops = [...this.stops, value].sort(compare);
     this.range.max = this.stops.length - 1;
     this.range.value = this.stops.indexOf(value);

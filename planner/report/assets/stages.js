@@ -10,11 +10,16 @@ views.stages = (root, model) => {
     html("option", { value: "" }, "the fullest stage"),
     options,
   );
+  select.value = model.chosenStage ?? "";
   root.append(
     bars,
     html("div", { class: "toolbar pager" }, html("label", {}, "The views below show", select)),
   );
 
+  const fits = (usage) => {
+    const isSettled = usage === model.fullest || verdictOf(model).fits;
+    return isSettled ? verdictOf(model).fits : planFits(model, usage.peak);
+  };
   const row = (usage, stage) => ({
     name: html(
       "span",
@@ -24,7 +29,7 @@ views.stages = (root, model) => {
     ),
     parts: usage.partsAt(usage.peakStep),
     peak: usage.peak,
-    fits: model.budget === null || model.data.pool ? undefined : (model.fitsPeak(usage.peak) ?? undefined),
+    fits: model.budget === null || model.data.pool ? undefined : fits(usage),
   });
   return () => {
     const rows = model.usages.map(row);

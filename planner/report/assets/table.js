@@ -4,10 +4,11 @@ const PAGE_ROWS = 15;
 
 function tableRow(columns, cells) {
   const kind = (column) => (column.number ? "number" : column.plain ? "plain" : null);
+  const attributes = (column) => ({ class: kind(column), "data-label": column.label || null });
   return html(
     "tr",
     {},
-    cells.map((cell, at) => html("td", { class: kind(columns[at]) }, cell)),
+    cells.map((cell, at) => html("td", attributes(columns[at]), cell)),
   );
 }
 
@@ -35,13 +36,16 @@ function plainTable(label, columns, rows) {
     {},
     rows.map((cells) => tableRow(columns, cells)),
   );
-  return scrolling(label, html("table", {}, head, body));
+  return scrolling(
+    label,
+    html("table", { class: columns.length > 3 ? "stacks" : null }, head, body),
+  );
 }
 
 /** Sorts and filters rows by their indices, and shows a page of them, however many there are. */
 class PagedTable {
-  constructor(root, { noun, columns, sortBy, searchText, controls = [] }) {
-    Object.assign(this, { noun, columns, sortBy, searchText, descending: true, page: 0 });
+  constructor(root, { noun, columns, sortBy, searchText, onFilter, controls = [] }) {
+    Object.assign(this, { noun, columns, sortBy, searchText, onFilter, descending: true, page: 0 });
     const filter = { type: "search", placeholder: "Filter", "aria-label": `Filter the ${noun}s` };
     this.search = html("input", { ...filter, oninput: () => this.restart() });
     this.heads = columns.map((column, index) =>
@@ -54,15 +58,19 @@ class PagedTable {
     const turners = html("div", { class: "joined end" }, this.turners);
     root.append(
       html("div", { class: "toolbar" }, this.search, controls),
-      scrolling(`The ${noun}s`, html("table", { class: "wide" }, head, this.body)),
+      scrolling(`The ${noun}s`, html("table", { class: "wide stacks sorts" }, head, this.body)),
       html("div", { class: "toolbar pager" }, this.status, turners),
     );
+  }
+
+  get words() {
+    return this.search.value.toLowerCase().split(/\s+/).filter(Boolean);
   }
 
   /** `allows` is a filter of the caller's own. */
   show(count, allows = () => true) {
     Object.assign(this, { count, allows });
-    const words = this.search.value.toLowerCase().split(/\s+/).filter(Boolean);
+    const { words } = this;
     const matches = (row) => {
       const text = this.searchText(row).toLowerCase();
       return words.every((word) => text.includes(word));
@@ -74,6 +82,7 @@ class PagedTable {
     for (const head of this.heads) head.removeAttribute("aria-sort");
     this.heads[this.sortBy].setAttribute("aria-sort", sign < 0 ? "descending" : "ascending");
     this.turn(0);
+    this.onFilter(words.length ? this.rows : null);
   }
 
   restart() {

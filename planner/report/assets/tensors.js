@@ -3,12 +3,17 @@
 views.tensors = (root, model) => {
   let run;
   let bytes;
-  const type = (row) => run.typeOf(row);
-  const name = (row) => run.tensors.name[row];
-  const module = (row) => run.modules[run.tensors.module[row]];
-  const role = (row) => run.tensors.roles[run.tensors.role[row]];
-  const shape = (row) => shapeText(type(row), model.binding);
-  const size = (row) => bytes[run.tensors.type[row]];
+  // After the tensors come the buffers that have none, such as scratch. Only a filter shows them.
+  let unlisted;
+  const isListed = (row) => row < run.tensors.name.length;
+  const buffer = (row) => run.tensors.buffer[row] ?? unlisted[row - run.tensors.name.length];
+  const column = (key) => (row) => run.tensors[key][row] ?? run.buffers[key][buffer(row)];
+  const type = (row) => (isListed(row) ? run.typeOf(row) : { dtype: "", shape: null, exact: true });
+  const name = (row) => run.tensors.name[row] ?? run.buffers.names[buffer(row)];
+  const module = (row) => run.modules[column("module")(row)];
+  const role = (row) => run.tensors.roles[run.tensors.role[row]] ?? run.category(buffer(row));
+  const shape = (row) => (isListed(row) ? shapeText(type(row), model.binding) : "");
+  const size = (row) => bytes[run.tensors.type[row]] ?? model.shown.bytesOf(buffer(row));
   const sizeCell = (row) =>
     size(row) < 0n ? "not known" : sizeElement(size(row), type(row).exact ? "" : model.qualifier);
   const text = (label, key) => ({ label, key, cell: key, plain: true });
@@ -20,8 +25,8 @@ views.tensors = (root, model) => {
     text("Role", role),
     text("Type", (row) => type(row).dtype),
     { label: "Shape", cell: shape, plain: true },
-    step("From", (row) => run.tensors.first[row]),
-    step("To", (row) => run.tensors.last[row]),
+    step("From", column("first")),
+    step("To", column("last")),
     code("Module", module),
   ];
 
@@ -38,7 +43,8 @@ views.tensors = (root, model) => {
     noun: "tensor",
     columns,
     sortBy: 1,
-    searchText: (row) => `${name(row)} ${module(row)} ${role(row)} ${type(row).dtype}`,
+    searchText: (row) => run.searchText(buffer(row), isListed(row) ? row : undefined),
+    onFilter: (rows) => model.onFilter?.(rows && new Set(rows.map(buffer))),
     controls: [select, stage],
   });
   return () => {
@@ -47,6 +53,9 @@ views.tensors = (root, model) => {
       kind.bytes === null ? -1n : model.binding.at(kind.bytes),
     );
     stage.textContent = model.onStage;
-    table.show(run.tensors.name.length, (row) => !select.value || role(row) === select.value);
+    unlisted = Object.keys(run.buffers.names).map(Number);
+    const allows = (row) =>
+      (isListed(row) || table.search.value.trim()) && (!select.value || role(row) === select.value);
+    table.show(run.tensors.name.length + unlisted.length, allows);
   };
 };

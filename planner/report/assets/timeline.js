@@ -127,9 +127,11 @@ class Timeline {
     this.cursor = frame.upright(0, "cursor");
     const peakIsLeft = frame.x(this.usage.peakStep) < (frame.box.left + frame.box.right) / 2;
     const side = peakIsLeft ? "end" : "start";
-    const budget =
+    const budget = () =>
       model.budget !== null && frame.level(model.budget, model.data.budget.text, "limit", side);
-    const marks = [this.phases(), budget, this.cursor, this.peakMark(peakIsLeft)];
+    const peak = () => this.peakMark(peakIsLeft);
+    const fromTop = model.budget > this.usage.peak ? [budget, peak] : [peak, budget];
+    const marks = [this.phases(), this.cursor, fromTop.map((mark) => mark())];
     fill(this.chart, frame.draw(frame.yAxis(), this.bands(), frame.stepAxis(0.5), marks));
     this.chart.setAttribute("aria-valuemax", this.usage.run.stepCount - 1);
     this.drawStep();
@@ -157,7 +159,7 @@ class Timeline {
   /** Forward, backward and so on, named above the chart where there is room. */
   phases() {
     const { frame } = this;
-    const { phases } = this.usage.run.steps;
+    const phases = withoutRecomputation(this.usage.run.steps.phases);
     let end = 0;
     return (phases.length > 1 ? phases : []).map(([name, steps]) => {
       end += steps;
@@ -176,10 +178,18 @@ class Timeline {
     const { frame, usage } = this;
     if (usage.peakStep < frame.left || usage.peakStep >= frame.right) return null;
     const [x, y] = [frame.x(usage.peakStep + 0.5), frame.y(usage.peak)];
-    const place = { x: x + (isLeft ? 9 : -9), y: y - 3, "text-anchor": isLeft ? "start" : "end" };
+    const place = {
+      x: x + (isLeft ? 9 : -9),
+      y: frame.labelAt(y),
+      "text-anchor": isLeft ? "start" : "end",
+    };
     return [
       svg("circle", { class: "dot", cx: x, cy: y, r: 5 }),
-      svg("text", { class: "strong haloed", ...place }, `peak ${formatSize(usage.peak)}`),
+      svg(
+        "text",
+        { class: "strong haloed", ...place },
+        `peak ${this.model.qualifier}${formatSize(usage.peak)}`,
+      ),
     ];
   }
 
@@ -188,18 +198,23 @@ class Timeline {
     const { op, name } = usage.run.node(step);
     for (const end of ["x1", "x2"]) this.cursor.setAttribute(end, frame.x(step + 0.5));
     this.cursor.setAttribute("opacity", step >= frame.left && step < frame.right ? 1 : 0);
-    const where = `step ${grouped(step)}${this.model.onStage}`;
+    const { data, onStage, qualifier } = this.model;
+    const phase = data.phases?.[usage.run.phaseAt(step)];
+    const where = `step ${grouped(step)}${onStage}${phase ? `, in ${phase}` : ""}`;
     const title = `${step === usage.peakStep ? `The peak, ${where}` : `At ${where}`}: `;
     const total = usage.total[step];
     this.chart.setAttribute("aria-valuenow", step);
-    this.chart.setAttribute("aria-valuetext", `${title}${formatSize(total)}, ${op} ${name}`);
+    this.chart.setAttribute(
+      "aria-valuetext",
+      `${title}${qualifier}${formatSize(total)}, ${op} ${name}`,
+    );
     fill(
       this.alive,
       html(
         "h3",
         {},
         title,
-        sizeElement(total),
+        sizeElement(total, qualifier),
         " ",
         html("code", { title: name }, `${op} ${name}`),
       ),
@@ -207,30 +222,41 @@ class Timeline {
       html(
         "ol",
         { "aria-label": "The largest buffers alive, of those that are not resident" },
-        aliveRows(usage, step),
+        aliveRows(usage, step, qualifier),
       ),
     );
   }
 }
 
+/** A recomputation is part of the backward pass, and as a band of its own it would be a sliver. */
+function withoutRecomputation(phases) {
+  const merged = [];
+  for (const [phase, steps] of phases) {
+    const name = phase === "recompute" ? "backward" : phase;
+    if (merged.at(-1)?.[0] === name) merged.at(-1)[1] += steps;
+    else merged.push([name, steps]);
+  }
+  return merged;
+}
+
 /** What is resident is the same at every step, so the list is of the rest. */
-function aliveRows(usage, step) {
+function aliveRows(usage, step, qualifier) {
   const { run, binding } = usage;
   const moving = run.aliveAt(step).filter((buffer) => !run.resident.has(buffer));
   moving.sort((a, b) => compare(usage.bytesOf(b), usage.bytesOf(a)));
   const rows = moving.slice(0, ALIVE_ROWS).map((buffer) => {
     const tensor = run.occupant(buffer, step);
     const type = tensor === undefined ? null : run.typeOf(tensor);
-    const [name, module] = [run.bufferName(buffer, step), run.bufferModule(buffer)];
-    const label = [module.split(".")[0], "/"].some((start) => name.startsWith(start))
-      ? name
-      : `${module}: ${name}`;
+    const label = Run.label(run.bufferName(buffer, step), run.bufferModule(buffer));
+    const [bytes, isExact] = [usage.bytesOf(buffer), type?.exact ?? true];
     return html(
       "li",
       {},
-      sizeElement(usage.bytesOf(buffer)),
+      bytes || isExact
+        ? sizeElement(bytes, isExact ? "" : qualifier)
+        : html("span", {}, "not known"),
       swatch(run.category(buffer)),
-      html("code", { title: label }, label),
+      Object.assign(nameElement(label), { title: label }),
       html("span", { class: "note" }, type && `${type.dtype}${shapeText(type, binding)}`),
     );
   });

@@ -7,6 +7,7 @@ const SUBJECTS = { peak: "The peak", moving: "Not resident at the peak", saved: 
 
 views.treemap = (root, model) => {
   const treemap = new Treemap(root, model);
+  model.onFilter = (buffers) => treemap.mark(buffers);
   return () => treemap.draw();
 };
 
@@ -154,6 +155,7 @@ class Treemap {
     const usage = this.model.shown;
     const { run, peakStep } = usage;
     const atPeak = (buffer) => ({
+      buffer,
       name: run.bufferName(buffer, peakStep),
       module: run.bufferModule(buffer),
       category: run.category(buffer),
@@ -169,6 +171,13 @@ class Treemap {
       item.path = [label, ...modulePath(item.module, this.grouping === "layer")];
     }
     return items.filter((item) => item.bytes > 0n);
+  }
+
+  /** The buffers that the tensor table's filter finds, or null without a filter. */
+  mark(buffers) {
+    if (!buffers && !this.found) return;
+    this.found = buffers;
+    this.draw();
   }
 
   open(trail) {
@@ -205,7 +214,7 @@ class Treemap {
       "span",
       { "aria-current": true },
       `${current.name}: `,
-      sizeElement(current.bytes),
+      sizeElement(current.bytes, this.model.qualifier),
     );
     fill(this.nav, above, here);
     const box = { x: 0, y: 0, width: this.map.clientWidth, height: this.map.clientHeight };
@@ -231,7 +240,11 @@ class Treemap {
       };
       if (level > 1 && Math.min(width, height) < 2) return [];
       const tile = this.tile(child, boxes[index], path, level, isSplit);
-      return [tile, ...(isSplit ? this.tiles(child, inner, path, level + 1) : [])];
+      const inside = isSplit ? this.tiles(child, inner, path, level + 1) : [];
+      // The innermost box that is drawn stands for what is found in it.
+      const isFound = this.found && child.items.some((item) => this.found.has(item.buffer));
+      if (isFound && !inside.some((box) => box.matches(".found"))) tile.classList.add("found");
+      return [tile, ...inside];
     });
   }
 

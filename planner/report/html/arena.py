@@ -2,7 +2,7 @@
 
 from liverange.analysis.binding import dim_flags
 from liverange.report import text
-from liverange.report.arena import conclusion_text, verdict_text
+from liverange.report.arena import conclusion_text, verdict_text, waste_text
 from liverange.report.html import plan as common
 from liverange.report.html.page import Answer, Bytes, Figure, Json, Mark, Page, Section
 from liverange.report.verdict import QUALIFIERS
@@ -48,7 +48,7 @@ def _answer(arena: Arena, label: str) -> Answer:
             Bytes(arena.lower_bound_bytes),
             "no packing is smaller",
         ),
-        Figure("waste_bytes", "Waste", Bytes(arena.waste_bytes), "above the bound"),
+        Figure("waste_bytes", "Waste", Bytes(arena.waste_bytes), waste_text(arena)),
     ]
     if arena.resident_bytes:
         outside = "such as weights, outside the arena"
@@ -61,6 +61,7 @@ def _arena_json(arena: Arena) -> Json:
     buffers, capacity = arena.buffers, arena.capacity_bytes
     return {
         "name": [text.printable(buffer.id) for buffer in buffers],
+        "tensors": [[text.printable(t) for t in b.tensors if t != b.id] for b in buffers],
         "lower": [str(buffer.lower) for buffer in buffers],
         "length": [str(buffer.upper - buffer.lower) for buffer in buffers],
         "size": [str(buffer.size) for buffer in buffers],

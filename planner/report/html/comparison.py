@@ -12,7 +12,7 @@ from liverange.report import text
 from liverange.report.comparison import conclusion_text
 from liverange.report.html import plan as common
 from liverange.report.html.page import Bytes, Code, Json, Page, Section, Table, fit_mark
-from liverange.report.html.runs import Pool, differences, run_json, spans_json
+from liverange.report.html.runs import Pool, buffers_json, by_role, differences, run_json
 from liverange.report.html.sizes import Sizes
 from liverange.results.comparison import Comparison
 
@@ -20,7 +20,7 @@ from liverange.results.comparison import Comparison
 def comparison_page(comparison: Comparison) -> Page:
     plan = comparison.best or comparison.basis.base
     lifetimes, start = plan.basis.usage.lifetimes, start_values(plan.basis.usage.binding)
-    sizes = Sizes([plan.basis.usage.binding], start, is_symbolic=plan.basis.is_symbolic)
+    sizes = common.graph_sizes(plan, start)
     bound = comparison.peak_lower_bound_bytes
     figures = [
         common.ACTIVATION_PEAK,
@@ -28,7 +28,7 @@ def comparison_page(comparison: Comparison) -> Page:
             "peak_lower_bound_bytes", "Lower bound", bound, "no order has a lower peak"
         ),
     ]
-    run = run_json(lifetimes, sizes) | {"figures": figures, "about": f"the {plan.order} order"}
+    run = run_json(lifetimes, sizes) | {"figures": figures}
     remark = f"Only fixed orders are compared. For a search, add {dim_flags(start)}"
     if comparison.best:
         remark = conclusion_text(comparison, comparison.best)
@@ -37,6 +37,7 @@ def comparison_page(comparison: Comparison) -> Page:
         f"{text.dims_text(sizes.free)}. The sliders resize each order, but search for no other."
     )
     orders = _orders_json(comparison, lifetimes, sizes)
+    unsearched = common.Kept("A search at these values may find a better order.", may_fall=True)
     return Page(
         "compare",
         plan.basis.name,
@@ -50,7 +51,11 @@ def comparison_page(comparison: Comparison) -> Page:
             common.TREEMAP,
             common.TENSORS,
         ],
-        data={"orders": orders, **common.plan_json(plan, sizes, [run], remark)},
+        data={
+            "orders": orders,
+            **common.plan_json(plan, sizes, [run], remark, [] if comparison.best else [unsearched]),
+        },
+        sizes=sizes.to_json,
     )
 
 
@@ -59,15 +64,22 @@ def _orders_json(comparison: Comparison, shown: Lifetimes, sizes: Sizes) -> Json
     position = {node: step for step, node in enumerate(shown.steps)}
     distinct, bound = Pool[Lifetimes](), comparison.peak_lower_bound_bytes
     rows = [
-        {"name": text.printable(name), "order": distinct(plan.basis.usage.lifetimes)}
+        {
+            "name": text.printable(name),
+            "order": distinct(plan.basis.usage.lifetimes),
+            "fits": plan.fits,
+        }
         for name, plan in comparison.plans.items()
     ]
     return {
         "rows": rows,
         "baseline": list(comparison.plans).index(comparison.baseline),
+        "shown": list(comparison.plans).index("best" if comparison.best else comparison.baseline),
         "bound": None if bound is None else str(bound),
         "distinct": [
-            spans_json(order.trace, sizes)
+            buffers_json(
+                order.trace, sizes, (by_role(order.trace, b)[0] for b in order.trace.buffers)
+            )
             | {"steps": differences(position[n] for n in order.steps)}
             for order in distinct.indices
         ],

@@ -1,8 +1,10 @@
 """What a page holds, before it is HTML."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from liverange.report.verdict import Rung
 
 Json = dict[str, Any]
 
@@ -62,6 +64,22 @@ class Section:
     """What the template shows."""
     fixed: str = ""
     """What the reader is told if some of it does not follow the sliders."""
+    data: Json = field(default_factory=dict)
+    """What its view reads."""
+    later: "Callable[[], list[Section]] | None" = None
+    """In the calculator, it stands for the sections that this makes, which take a while."""
+
+
+def slow(title: str, make: Callable[[], list[Section]], is_live: bool) -> list[Section]:
+    return [Section(title, later=make)] if is_live else make()
+
+
+class Ladder(NamedTuple):
+    """From the live tensors to the memory to ask for, on one scale with the limit."""
+
+    rungs: Sequence[Rung]
+    limit: int | None
+    limit_text: str
 
 
 class Answer(NamedTuple):
@@ -71,6 +89,7 @@ class Answer(NamedTuple):
     verdicts: Sequence[Mark]
     remark: str = ""
     figures: Sequence[Figure] = ()
+    ladder: "Ladder | None" = None
 
 
 @dataclass
@@ -83,4 +102,10 @@ class Page:
     notes: list[str] = field(default_factory=list)
     sections: list[Section] = field(default_factory=list)
     data: Json = field(default_factory=dict)
-    """What the scripts read."""
+    """What the scripts read, besides the sections' own data and the sizes."""
+    sizes: Callable[[], Json] | None = None
+    """It is asked last, when every section has added its expressions."""
+
+    def data_for(self, sections: Sequence[Section]) -> Json:
+        own = {key: value for section in sections for key, value in section.data.items()}
+        return own | ({"sizes": self.sizes()} if self.sizes else {})

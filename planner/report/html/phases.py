@@ -6,8 +6,19 @@ from typing import NamedTuple
 
 from liverange.report import phase_lanes, text
 from liverange.report import phases as words
-from liverange.report.html.page import Answer, Bytes, Cell, Figure, Mark, Page, Section, Table
-from liverange.results.phases import Handoff, PhasePlan
+from liverange.report.html.page import (
+    Answer,
+    Bytes,
+    Cell,
+    Figure,
+    Ladder,
+    Mark,
+    Page,
+    Section,
+    Table,
+)
+from liverange.report.verdict import Rung, fit_sentence
+from liverange.results.phases import Handoff, Phase, PhasePlan
 
 _STATES = {
     phase_lanes.RUNS: "runs",
@@ -35,6 +46,8 @@ class Stretch(NamedTuple):
     """One for each tenant."""
     handoff: str = ""
     """What changes at its end."""
+    required_bytes: int | None = None
+    is_peak: bool = False
 
 
 class Lanes(NamedTuple):
@@ -74,7 +87,7 @@ def _answer(plan: PhasePlan) -> Answer:
     if budget:
         verdicts.append(Mark(*words.device_verdict(plan, budget)))
     if room is not None:
-        verdicts.append(Mark(host <= room, words.fit_sentence(host, room, "the host's budget")))
+        verdicts.append(Mark(host <= room, fit_sentence(host, room, "the host's budget")))
     resident = "if no tenant left the device"
     if budget:
         fits = words.resident_need(plan) <= budget.size
@@ -82,8 +95,6 @@ def _answer(plan: PhasePlan) -> Answer:
     figures = [Figure("resident_bytes", "All resident", Bytes(plan.resident_bytes), resident)]
     if not plan.unified:
         figures.insert(0, Figure("host_peak_bytes", "Host", Bytes(host), "at its fullest"))
-    required = Bytes(plan.required_bytes)
-    figures.insert(0, Figure("required_bytes", "Required", required, words.REQUIRED_ADDS))
     if plan.step_seconds is not None:
         share = "" if plan.handoff_share is None else f"{plan.handoff_share:.1%} in hand-offs"
         figures.append(Figure("step_seconds", "Step", words.time_text(plan.step_seconds), share))
@@ -92,18 +103,29 @@ def _answer(plan: PhasePlan) -> Answer:
         sorted(verdicts, key=lambda mark: bool(mark.holds)),
         " ".join(words.utilization_sentences(plan)),
         figures,
+        _ladder(plan),
     )
+
+
+def _ladder(plan: PhasePlan) -> Ladder:
+    budget, neediest = plan.basis.budget, max(plan.phases, key=lambda phase: phase.required_bytes)
+    required = f"in {neediest.name}, {words.REQUIRED_ADDS}"
+    rungs = [
+        Rung("", "Live tensors", plan.peak_bytes, f"of every tenant, in {plan.peak_phase}"),
+        Rung("required_bytes", "Required", plan.required_bytes, required),
+    ]
+    return Ladder(rungs, plan.budget_bytes, text.budget_text(budget) if budget else "")
 
 
 def _lanes(plan: PhasePlan) -> Lanes:
     budget = plan.basis.budget
-    top = max(plan.peak_bytes, plan.budget_bytes or 0, 1)
+    top = max(plan.peak_bytes, plan.required_bytes, plan.budget_bytes or 0, 1)
     where = text.budget_text(budget) if budget else ""
     return Lanes(list(plan.tenants), list(_stretches(plan)), top, plan.budget_bytes, where)
 
 
 def _stretches(plan: PhasePlan) -> Iterator[Stretch]:
-    names, step = list(plan.tenants), plan.step_seconds
+    names, step, peak = list(plan.tenants), plan.step_seconds, _peak_number(plan)
 
     def timed(seconds: float | None) -> tuple[str, float]:
         return words.time_text(seconds), (seconds or 0) / step if step else 1
@@ -111,7 +133,8 @@ def _stretches(plan: PhasePlan) -> Iterator[Stretch]:
     for number, (phase, handoff) in enumerate(zip(plan.phases, plan.handoffs), 1):
         states = [_STATES[phase_lanes.in_phase(phase, name)] for name in names]
         time, changes = timed(phase.seconds), words.changes_text(handoff)
-        yield Stretch(str(number), phase.name, *time, phase.device_bytes, states, changes)
+        size, required, is_peak = phase.device_bytes, phase.required_bytes, number == peak
+        yield Stretch(str(number), phase.name, *time, size, states, changes, required, is_peak)
         if step and handoff.seconds:
             states = [_STATES[phase_lanes.between(phase, handoff, name)] for name in names]
             yield Stretch("", "hand-off", *timed(handoff.seconds), handoff.device_bytes, states)
@@ -119,17 +142,38 @@ def _stretches(plan: PhasePlan) -> Iterator[Stretch]:
         yield Stretch("", "untimed", *timed(plan.untimed_seconds), None, ["untimed"] * len(names))
 
 
+def _peak_number(plan: PhasePlan) -> int:
+    return 1 + [phase.device_bytes for phase in plan.phases].index(plan.peak_bytes)
+
+
 def _phase_table(plan: PhasePlan) -> Table:
+    def host(moment: Phase | Handoff) -> Bytes:
+        return Bytes(None if plan.unified else moment.host_bytes)
+
     rows: list[list[Cell]] = []
-    for number, (phase, handoff) in enumerate(zip(plan.phases, plan.handoffs), 1):
-        for moment in (phase, handoff):
-            if isinstance(moment, Handoff):
-                label, doing = ("▾", "hand-off"), words.changes_text(moment)
-            else:
-                label, doing = (str(number), moment.name), words.doing_text(moment)
-            sizes = (Bytes(moment.device_bytes), Bytes(None if plan.unified else moment.host_bytes))
-            rows += [[*label, *sizes, words.time_text(moment.seconds), doing]] if doing else []
-    return Table(("", "Phase", "Device", "Host", "Time", "What happens"), "><>>><", rows)
+    following = [*plan.phases[1:], plan.phases[0]]
+    for number, (phase, handoff, after) in enumerate(zip(plan.phases, plan.handoffs, following), 1):
+        name = f"{number} {phase.name}{' (the peak)' * (number == _peak_number(plan))}"
+        sizes = Bytes(phase.device_bytes), Bytes(phase.required_bytes), host(phase)
+        time = words.time_text(phase.seconds) or "not given"
+        rows.append([name, *sizes, time, words.doing_text(phase)])
+        if changes := words.changes_text(handoff):
+            time = _handoff_time(plan, handoff, (after, phase))
+            rows.append(
+                ["▾ hand-off", Bytes(handoff.device_bytes), "", host(handoff), time, changes]
+            )
+    return Table(("Phase", "Tensors", "Required", "Host", "Time", "What happens"), "<>>>><", rows)
+
+
+def _handoff_time(plan: PhasePlan, handoff: Handoff, beside: Sequence[Phase]) -> str:
+    """A log has no timer for a hand-off. A phase beside it in which nothing runs has its time."""
+    if handoff.seconds is not None:
+        return words.time_text(handoff.seconds)
+    if not (handoff.to_host or handoff.to_device):
+        return "nothing moves"
+    if idle := next((p for p in beside if not p.run and p.seconds is not None), None):
+        return f"within {idle.name}'s {words.time_text(idle.seconds)}"
+    return "within the phases' times" if plan.basis.log else "needs --bandwidth"
 
 
 def _tenant_table(plan: PhasePlan) -> Table:

@@ -1,15 +1,18 @@
 """The page of `analyze`, and the parts that every page of a plan has."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
+from liverange.analysis.elsewhere import emptiable, floors
 from liverange.analysis.lifetimes import Lifetimes
 from liverange.analysis.orders import SIZED_ORDERS
+from liverange.analysis.rounding import scales_in_floats
 from liverange.ir.tensors import Role
 from liverange.report import summary, text
 from liverange.report.html.page import Bytes, Cell, Code, Json, Page, Section, Table, fit_mark
 from liverange.report.html.runs import run_json
 from liverange.report.html.sizes import Sizes
-from liverange.report.verdict import QUALIFIERS, ladder, verdict_text
+from liverange.report.verdict import QUALIFIERS, WORDS, ladder, verdict_text
 from liverange.results.plan import Plan, with_numbers
 
 TIMELINE = Section("Memory over the steps", view="timeline")
@@ -23,10 +26,18 @@ ACTIVATION_PEAK: Json = {
 }
 
 
-def plan_page(asked: Plan) -> Page:
+class Kept(NamedTuple):
+    """A choice that was made for the planned values, and that the page cannot make again."""
+
+    caveat: str
+    may_fall: bool = False
+    may_rise: bool = False
+    """Which way the peak may go if the choice is made for other values."""
+
+
+def plan_page(asked: Plan, is_live: bool = False) -> Page:
     plan, start = with_numbers(asked)
-    lifetimes = plan.basis.usage.lifetimes
-    sizes = Sizes([plan.basis.usage.binding], start, is_symbolic=plan.basis.is_symbolic)
+    lifetimes, sizes = plan.basis.usage.lifetimes, graph_sizes(plan, start, is_live)
     arena = None if plan.basis.target.runtime.has_own_arena else plan.arena_bytes
     figures = [
         ACTIVATION_PEAK,
@@ -42,9 +53,18 @@ def plan_page(asked: Plan) -> Page:
         f"{len(lifetimes.steps):,} steps",
         assumptions=assumptions(plan),
         notes=plan.warnings,
-        sections=[TIMELINE, TREEMAP, *sweep_section(asked, sizes), TENSORS],
+        sections=[TIMELINE, TREEMAP, *sweep_section(asked, sizes, summary.SWEPT), TENSORS],
         data=plan_json(plan, sizes, [run], largest_remark(asked)),
+        sizes=sizes.to_json,
     )
+
+
+def graph_sizes(plan: Plan, start: Mapping[str, int], is_live: bool = False) -> Sizes:
+    usage = plan.basis.usage
+    sizes = Sizes([usage.binding], start, is_symbolic=plan.basis.is_symbolic, is_live=is_live)
+    if sizes.sliders:
+        sizes.emptiable = emptiable(usage.binding.graph, usage.lifetimes)
+    return sizes
 
 
 def largest_remark(plan: Plan) -> str:
@@ -65,42 +85,64 @@ def planned_figure(key: str, label: str, value: int | str | None, note: str = ""
     return [] if value is None else [{"key": key, "label": label, "note": note, **shown}]
 
 
-def ladder_figures(plan: Plan) -> list[Json]:
-    return [figure for rung in ladder(plan) for figure in planned_figure(*rung)]
-
-
 def plan_json(
-    plan: Plan, sizes: Sizes, runs: Sequence[Json], remark: str = "", kept: Sequence[str] = ()
+    plan: Plan,
+    sizes: Sizes,
+    runs: Sequence[Json],
+    remark: str = "",
+    kept: Sequence[Kept] = (),
+    stages: Sequence[Lifetimes] = (),
 ) -> Json:
-    """`remark` is about the values that were planned.
-
-    `kept` tells of choices that were made for those values, and that the page cannot make again.
-    """
-    budget, room, caveats = plan.basis.budget, plan.basis.room, list(kept)
-    if plan.order in SIZED_ORDERS:
-        caveats.append(
-            f"The {plan.order} order was chosen at {text.dims_text(sizes.free)}, and is kept "
-            "here. Another may need less at these values."
-        )
-    is_revisable = bool(caveats)
-    if sizes.accuracy != "exact":
-        caveats.append("Planning again at these values may give a tighter bound.")
+    """`remark` is about the values that were planned. `stages` has the lifetimes of the runs."""
+    budget, room = plan.basis.budget, plan.basis.room
+    kept = [*kept, *_own_choices(plan, sizes)] if sizes.sliders else []
+    stages = stages or [plan.basis.usage.lifetimes]
+    has_floor = budget and sizes.accuracy != "upper_bound" and any(k.may_fall for k in kept)
+    is_planned = budget and plan.peak_bytes is not None
     return {
-        "runs": [run | {"figures": [*ladder_figures(plan), *run["figures"]]} for run in runs],
-        "verdict": budget and {"fits": plan.fits, "text": text.printable(verdict_text(plan))},
-        "process": {
-            "judged": room.judges_process,
-            "replayed": room.allocator != "none",
-            "overhead": str(room.overhead),
+        "runs": runs,
+        "ladder": [rung._asdict() | {"size": str(rung.size)} for rung in ladder(plan)],
+        "verdict": is_planned and {"fits": plan.fits, "text": text.printable(verdict_text(plan))},
+        "judging": {
+            "words": WORDS,
+            "room": str(room.for_tensors),
+            "replayed": room.judges_process and room.allocator != "none",
             "vouches": room.vouches,
+            "may_fall": any(choice.may_fall for choice in kept),
+            "may_rise": any(choice.may_rise for choice in kept),
+            "floors": [_floor(stage, sizes) for stage in stages] if has_floor else [],
+            "peaks": [peak_of(stage, sizes) for stage in stages] if sizes.sliders else [],
         },
         "accuracy": sizes.accuracy,
+        "qualifier": QUALIFIERS[sizes.accuracy],
         "budget": budget and {"bytes": str(budget.size), "text": text.budget_text(budget)},
         "remark": text.printable(remark),
-        "caveats": caveats,
-        "revisable": is_revisable,
-        "sizes": sizes.to_json(),
+        "caveats": [choice.caveat for choice in kept],
     }
+
+
+def _own_choices(plan: Plan, sizes: Sizes) -> Iterator[Kept]:
+    graph, at = plan.basis.usage.binding.graph, text.dims_text(sizes.free)
+    if plan.order in SIZED_ORDERS:
+        chosen = f"The {plan.order} order was chosen at {at}, and is kept here."
+        yield Kept(f"{chosen} Another may need less at these values.", True, plan.order != "best")
+    if sizes.accuracy != "exact":
+        may_fall = sizes.accuracy == "upper_bound" and graph.origin is not None
+        yield Kept("Planning again at these values may give a tighter bound.", may_fall)
+    elif graph.origin and scales_in_floats(graph):
+        yield Kept(
+            "The model scales sizes in floating point, so one may be a little out.", True, True
+        )
+
+
+def peak_of(lifetimes: Lifetimes, sizes: Sizes) -> int:
+    return sizes.highest(term.size for term in lifetimes.peak_terms)
+
+
+def _floor(lifetimes: Lifetimes, sizes: Sizes) -> list[int]:
+    """What is resident, and the most that one node needs. No choice lowers their sum."""
+    resident = sizes.total(buffer.size for buffer in lifetimes.trace.buffers if buffer.resident)
+    return [resident, sizes.highest([0, *(sum(needed) for needed in floors(lifetimes))])]
 
 
 def assumptions(plan: Plan, settings: str = "", with_order: bool = True) -> list[tuple[str, str]]:
@@ -113,28 +155,29 @@ def assumptions(plan: Plan, settings: str = "", with_order: bool = True) -> list
     ]
 
 
-def sweep_section(plan: Plan, sizes: Sizes) -> list[Section]:
+def sweep_section(plan: Plan, sizes: Sizes, columns: Mapping[str, str]) -> list[Section]:
+    """`columns` are those of the command's own table."""
     rows = plan.sweep or []
     if not rows:
         return []
     names = [n for n in rows[0].dims if any(row.dims[n] != plan.dims.get(n) for row in rows)]
     largest = rows[0].max.name if rows[0].max else None
+    names += [largest] if largest and largest not in names else []
     head = [f"largest {name}" if name == largest else name for name in names]
     table = Table(
-        [*head, "Peak", "Activations", "Peak at", ""],
-        ">" * (len(names) + 2) + "<<",
-        [_sweep_row(row, names) for row in rows],
+        [*head, "Peak", *map(str.capitalize, columns), "Peak at", ""],
+        ">" * (len(names) + len(columns) + 1) + "<<",
+        [_sweep_row(row, names, columns.values()) for row in rows],
     )
     fixed = "Each row was planned at its own values. They do not follow the sliders."
     return [Section("Sweep", table=table, fixed=fixed if sizes.sliders else "")]
 
 
-def _sweep_row(row: Plan, names: Sequence[str]) -> list[Cell]:
+def _sweep_row(row: Plan, names: Sequence[str], figures: Iterable[str]) -> list[Cell]:
     values = (row.max.value if row.max and n == row.max.name else row.dims[n] for n in names)
     return [
         *(f"{v:,}" if isinstance(v, int) else v or "no limit" for v in values),
-        hedged(row, row.peak_bytes),
-        hedged(row, row.activation_peak_bytes),
+        *(hedged(row, getattr(row, name)) for name in ("peak_bytes", *figures)),
         Code(row.peak_step.node if row.peak_step else ""),
         fit_mark(row.fits),
     ]

@@ -15,25 +15,34 @@ from liverange.report.html.page import Bytes, Code, Json, Mark, Page
 from liverange.report.text import printable
 
 _LARGEST_UNPACKED = 1_500_000
-_STYLES = ("page.css", "controls.css", "views.css", "lanes.css")
+STYLES = ("page.css", "controls.css", "tables.css", "views.css", "lanes.css")
 # They run as one module, in this order, and each may use what those before it define.
-_SCRIPTS = (
-    *("dom", "sizes", "run", "model", "chart", "table", "answer", "sliders", "timeline"),
-    *("treemap", "tensors", "orders", "stages", "serving", "arena", "main"),
+VIEWS = (
+    *("dom", "sizes", "run", "verdict", "model", "chart", "table", "answer", "sliders"),
+    *("timeline", "treemap", "tensors", "orders", "stages", "serving", "arena"),
 )
 
 
 def render(page: Page, as_text: str) -> str:
-    script = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS) if page.data else ""
-    template = _environment().get_template("page.html")
-    return template.render(
-        page=page,
-        as_text=Markup("\n").join(map(printable, as_text.split("\n"))),
-        style=Markup("\n".join(map(_asset, _STYLES))),
-        script=Markup(script),
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        data=_packed(page.data),
+    data = page.data | page.data_for(page.sections)
+    script = "\n".join(asset(f"{name}.js") for name in (*VIEWS, "main")) if data else ""
+    return (
+        environment()
+        .get_template("page.html")
+        .render(
+            page=page,
+            as_text=Markup("\n").join(map(printable, as_text.split("\n"))),
+            style=Markup("\n".join(map(asset, STYLES))),
+            script=Markup(script),
+            script_hash=script_hash(script),
+            data=_packed(data),
+        )
     )
+
+
+def script_hash(script: str) -> str:
+    """By which a content security policy allows it."""
+    return base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
 
 
 def _packed(data: Json) -> str:
@@ -48,7 +57,7 @@ def _packed(data: Json) -> str:
 
 
 @cache
-def _asset(name: str) -> str:
+def asset(name: str) -> str:
     return resources.files("liverange.report").joinpath("assets", name).read_text("utf-8")
 
 
@@ -57,18 +66,18 @@ def _as_text(value: object) -> object:
 
 
 @cache
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.FunctionLoader(_asset),
+def environment() -> jinja2.Environment:
+    made = jinja2.Environment(
+        loader=jinja2.FunctionLoader(asset),
         autoescape=True,
         finalize=_as_text,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(Bytes=Bytes, Mark=Mark)
-    environment.filters["size"] = format_size
-    environment.tests["bytes"] = lambda cell: isinstance(cell, Bytes)
-    environment.tests["mark"] = lambda cell: isinstance(cell, Mark)
-    environment.tests["code"] = lambda cell: isinstance(cell, Code)
-    return environment
+    made.globals.update(Bytes=Bytes, Mark=Mark)
+    made.filters["size"] = format_size
+    made.tests["bytes"] = lambda cell: isinstance(cell, Bytes)
+    made.tests["mark"] = lambda cell: isinstance(cell, Mark)
+    made.tests["code"] = lambda cell: isinstance(cell, Code)
+    return made

@@ -45,34 +45,42 @@ def by_role(_: Trace, buffer: Buffer) -> tuple[str, str]:
     return _BY_ROLE[buffer.role], ""
 
 
-def spans_json(trace: Trace, sizes: Sizes) -> Json:
-    """All that a timeline needs."""
+def buffers_json(trace: Trace, sizes: Sizes, kinds: Iterable[str]) -> Json:
+    """All that a timeline needs. `kinds` has each buffer's category."""
+    categories = Pool[str]()
     return {
         "first": differences(buffer.first for buffer in trace.buffers),
         "length": [buffer.last - buffer.first for buffer in trace.buffers],
         "size": [sizes.of(buffer.size) for buffer in trace.buffers],
+        "category": list(map(categories, kinds)),
+        "categories": list(categories.indices),
     }
 
 
 def run_json(lifetimes: Lifetimes, sizes: Sizes, describe: Describe = by_role) -> Json:
-    lifetimes, modules, categories = lifetimes.unabridged, Pool[str](), Pool[str]()
-    trace, module_of = lifetimes.trace, _module_finder(lifetimes)
-    described = [(buffer, *describe(trace, buffer)) for buffer in trace.buffers]
-    places = [(kind, module or module_of(buffer.tensors[:1])) for buffer, kind, module in described]
+    """The calculator has no table of a transformer's tensors, so it needs no whole graph."""
+    is_brief = sizes.is_live and lifetimes.graph.unabridged is not None
+    lifetimes = lifetimes if is_brief else lifetimes.unabridged
+    trace, modules, module_of = lifetimes.trace, Pool[str](), _module_finder(lifetimes)
+    described = [describe(trace, buffer) for buffer in trace.buffers]
+    places = (
+        module or buffer.scope or module_of(buffer.tensors[:1])
+        for buffer, (_, module) in zip(trace.buffers, described)
+    )
     buffers = {
-        **spans_json(trace, sizes),
-        "category": [categories(kind) for kind, _ in places],
-        "module": differences(modules(module) for _, module in places),
-        "resident": [index for index, b in enumerate(lifetimes.trace.buffers) if b.resident],
-        "names": _names_without_rows(lifetimes),
+        **buffers_json(trace, sizes, (kind for kind, _ in described)),
+        "module": differences(map(modules, places)),
+        "resident": differences(index for index, b in enumerate(trace.buffers) if b.resident),
+        "names": {} if is_brief else _names_without_rows(lifetimes),
     }
-    buffers["resident"] = differences(buffers["resident"])
-    tensors = _tensors_json(lifetimes, sizes, lambda tensor: modules(module_of([tensor])))
+    if is_brief:
+        tensors = _first_tensors_json(trace, sizes, buffers)
+    else:
+        tensors = _tensors_json(lifetimes, sizes, lambda tensor: modules(module_of([tensor])))
     return {
-        "steps": _steps_json(lifetimes),
+        "steps": _steps_json(trace),
         "buffers": buffers,
         "tensors": tensors,
-        "categories": list(categories.indices),
         "modules": list(map(printable, modules.indices)),
     }
 
@@ -98,15 +106,25 @@ def _names_without_rows(lifetimes: Lifetimes) -> dict[int, str]:
     return {index: printable(buffer.name) for index, buffer in buffers if buffer not in listed}
 
 
-def _steps_json(lifetimes: Lifetimes) -> Json:
-    ops = Pool[str]()
-    # A recomputation is part of the backward pass, and as a band of its own it would be a sliver.
-    phases = ("backward" if node.phase == "recompute" else node.phase for node in lifetimes.steps)
+def _steps_json(trace: Trace) -> Json:
+    ops, phases = Pool[str](), groupby(node.phase for node in trace.steps)
     return {
-        "name": [printable(node.name) for node in lifetimes.steps],
-        "op": [ops(node.op.name) for node in lifetimes.steps],
+        "name": [printable(trace.name_at(step)) for step in range(len(trace.steps))],
+        "op": [ops(node.op.name) for node in trace.steps],
         "ops": list(map(printable, ops.indices)),
-        "phases": [(printable(name), len(list(run))) for name, run in groupby(phases)],
+        "phases": [(printable(name), len(list(run))) for name, run in phases],
+    }
+
+
+def _first_tensors_json(trace: Trace, sizes: Sizes, buffers: Json) -> Json:
+    """One tensor for each buffer, which names it."""
+    types = Pool[TensorType]()
+    return {
+        **{column: buffers[column] for column in ("first", "length", "module")},
+        "name": [printable(buffer.name) for buffer in trace.buffers],
+        "type": [types(buffer.tensors[0].type) for buffer in trace.buffers],
+        "buffer": differences(range(len(trace.buffers))),
+        "types": [_type_json(kind, sizes) for kind in types.indices],
     }
 
 

@@ -8,30 +8,34 @@ from liverange.ir.tensors import Role
 from liverange.ir.units import format_size
 from liverange.report import text
 from liverange.report.html import plan as common
-from liverange.report.html.page import Json, Page, Section
+from liverange.report.html.page import Json, Page, Section, Table, slow
 from liverange.report.html.runs import run_json
 from liverange.report.html.sizes import Sizes
 from liverange.report.html.transformer import lasting_notes, limit_context
+from liverange.report.serving import SWEPT, length_text
+from liverange.report.verdict import pool_sentence
 from liverange.results.plan import with_numbers
 from liverange.results.serving import PrecisionRow, ServingPlan
+from liverange.targets.devices import Budget
 
+_PRECISIONS, _FRONTIER = "By precision", "Batch against sequence length"
 _POOL_MOVES = (
     "The pool takes what the activations leave, and here those change with batch and seq. "
     "So the page has no sliders."
 )
 
 
-def serving_page(asked: ServingPlan) -> Page:
+def serving_page(asked: ServingPlan, is_live: bool = False) -> Page:
     plan, start = with_numbers(asked)
-    sizes = _sizes(plan, start)
+    sizes = _sizes(plan, start, is_live)
     stages = [_stage_json(plan, index, sizes) for index in range(len(plan.basis.usages))]
-    views = {**_precisions_json(plan, sizes), **_frontier_json(plan), **_pool_json(plan, sizes)}
-    data = common.plan_json(plan, sizes, stages, common.largest_remark(asked))
-    if plan.settings["kernels"] == "vllm" or plan.basis.has_windows:
-        data["caveats"].append(
-            f"The notes are for {text.dims_text(sizes.free)}. Planning at these values may add "
-            "others, on sliding windows or on vLLM's limits."
-        )
+    notes = (
+        f"The notes are for {text.dims_text(sizes.free)}. Planning at these values may add "
+        "others, on sliding windows or on vLLM's limits."
+    )
+    has_notes = plan.settings["kernels"] == "vllm" or plan.basis.has_windows
+    kept, remark = [common.Kept(notes)] * has_notes, common.largest_remark(asked)
+    lifetimes = [usage.lifetimes for usage in plan.basis.usages]
     return Page(
         "serve",
         plan.basis.name,
@@ -39,21 +43,23 @@ def serving_page(asked: ServingPlan) -> Page:
         assumptions=common.assumptions(plan, plan.basis.described),
         notes=lasting_notes(plan, sizes),
         sections=[
-            *_budget_sections(plan),
+            *_budget_sections(plan, sizes),
             *([Section("Pipeline stages", view="stages")] if len(stages) > 1 else []),
             Section("Memory over the worst prefill step", view="timeline"),
             common.TREEMAP,
-            *common.sweep_section(asked, sizes),
-            common.TENSORS,
+            *common.sweep_section(asked, sizes, SWEPT),
+            *([] if is_live else [common.TENSORS]),
         ],
-        data={**views, **data},
+        data=common.plan_json(plan, sizes, stages, remark, kept, lifetimes)
+        | _pool_json(plan, sizes),
+        sizes=sizes.to_json,
     )
 
 
-def _sizes(plan: ServingPlan, start: dict[str, int]) -> Sizes:
+def _sizes(plan: ServingPlan, start: dict[str, int], is_live: bool) -> Sizes:
     bindings = [usage.binding for usage in dict.fromkeys((*plan.basis.needs, *plan.basis.usages))]
     held = {name for binding in bindings for name in binding.values} - {"batch", "seq"}
-    sizes = Sizes(bindings, start, held=held)
+    sizes = Sizes(bindings, start, held=held, is_live=is_live)
     pooled = (usage.lifetimes.graph.symbols for usage in plan.basis.usages)
     if plan.settings["utilization"] and any(
         {"batch", "seq"} & symbols.keys() for symbols in pooled
@@ -83,42 +89,42 @@ def _stage_json(plan: ServingPlan, stage: int, sizes: Sizes) -> Json:
 
 def _pool_json(plan: ServingPlan, sizes: Sizes) -> Json:
     """A pool fills its share whatever is asked, so the verdict is on the cache that it holds."""
-    share = plan.settings["utilization"]
-    if not share or plan.basis.budget is None:
+    if not (holds := pool_sentence(plan)):
         return {}
 
     def cache(usage: Usage) -> int:
         return common.role_total(usage.lifetimes, sizes, Role.KV_CACHE)
 
-    holds = (
-        f"{plan.kv_capacity_tokens:,} tokens, at {share:g} of {text.budget_text(plan.basis.budget)}"
-    )
     stages = [(cache(need), cache(pool)) for need, pool in zip(plan.basis.needs, plan.basis.usages)]
-    return {"pool": {"text": f"The pool holds {holds}.", "stages": stages}}
+    return {"pool": {"text": holds, "stages": stages}}
 
 
-def _budget_sections(plan: ServingPlan) -> list[Section]:
-    if plan.basis.budget is None:
+def _budget_sections(plan: ServingPlan, sizes: Sizes) -> list[Section]:
+    if (budget := plan.basis.budget) is None:
         lead = "Add --device or --budget for a bar for each precision, and the longest sequences."
         return [Section("What fits", lead)]
-    marked = "The longest that fit at each power of two, and a ring at the batch and seq above."
-    frontier = Section("Batch against sequence length", marked, view="frontier")
-    lead = "The fullest device's peak, with a cache for exactly these sequences."
     return [
-        Section("By precision", lead, view="precisions"),
-        *([frontier] if plan.frontier else []),
+        *slow(
+            _PRECISIONS,
+            lambda: [_precisions(plan, budget, sizes), _limits(plan, sizes)],
+            sizes.is_live,
+        ),
+        *slow(_FRONTIER, lambda: [_frontier(plan)], sizes.is_live),
     ]
 
 
-def _precisions_json(plan: ServingPlan, sizes: Sizes) -> Json:
-    allowance = plan.basis.allowance
-    if allowance is None or plan.basis.budget is None:
-        return {}
-    limit = text.budget_text(plan.basis.budget)
-    if allowance != plan.basis.budget.size:
+def _precisions(plan: ServingPlan, budget: Budget, sizes: Sizes) -> Section:
+    allowance, limit = plan.basis.allowance or 0, text.budget_text(budget)
+    if allowance != budget.size:
         limit = f"the share for tensors ({format_size(allowance)})"
+    lead = "The fullest device's peak, with a cache for exactly these sequences."
+    if plan.basis.room.judges_process and plan.allocator != "none":
+        lead += (
+            " The allocator needs more than the tensors, so a bar short of the line may not fit."
+        )
     rows = [_precision_json(plan, *row, sizes) for row in plan.basis.precisions()]
-    return {"precisions": {"rows": rows, "limit": {"bytes": str(allowance), "text": limit}}}
+    data = {"rows": rows, "limit": {"bytes": str(allowance), "text": limit}}
+    return Section(_PRECISIONS, lead, view="precisions", data={"precisions": data})
 
 
 def _precision_json(
@@ -129,17 +135,56 @@ def _precision_json(
         {
             "weights": common.role_total(lifetimes, sizes, Role.WEIGHT),
             "cache": common.role_total(lifetimes, sizes, Role.KV_CACHE),
-            "peak": sizes.highest(term.size for term in lifetimes.peak_terms),
+            "peak": common.peak_of(lifetimes, sizes),
         }
         for lifetimes in (usage.lifetimes for usage in needs)
     ]
     return {"name": row.weights, "own": is_own, "fits": row.fits, "stages": stages}
 
 
-def _frontier_json(plan: ServingPlan) -> Json:
+def _limits(plan: ServingPlan, sizes: Sizes) -> Section:
+    def count(value: int | None) -> str:
+        return "any" if value is None else f"{value:,}" if value else "none"
+
+    has_pool, (batch, seq) = plan.basis.has_pool, (plan.dims[name] for name in ("batch", "seq"))
+    head = ["Weights", f"Largest batch at seq={seq}", f"Longest seq at batch={batch}"]
+    rows = [
+        [
+            row.weights,
+            count(row.max_batch),
+            _length(plan, row.max_seq),
+            *([count(row.kv_capacity_tokens or 0)] if has_pool else []),
+        ]
+        for row in plan.precisions
+    ]
+    table = Table([*head, *["Tokens in the pool"] * has_pool], "<>>>", rows)
+    lead = _past_context(plan) if any("*" in row[2] for row in rows) else ""
+    return Section("The most that fits in each format", lead, table=table, fixed=sizes.fixed_note)
+
+
+def _length(plan: ServingPlan, tokens: int | None) -> str:
+    return "none" if tokens == 0 else length_text(plan, tokens)
+
+
+def _past_context(plan: ServingPlan) -> str:
+    tokens = plan.basis.context.tokens if plan.basis.context else 0
+    return f"A * marks a length past the model's own context limit of {tokens:,} tokens."
+
+
+def _frontier(plan: ServingPlan) -> Section:
+    weights = f"{plan.settings['weights']} weights"
+    if not plan.frontier:
+        others = ", ".join(row.weights for row in plan.precisions if row.max_seq != 0)
+        remedy = f" For a frontier, choose other --weights: {others}." if others else ""
+        return Section(_FRONTIER, f"With {weights} no sequence fits, even at batch 1.{remedy}")
     points = [(point.batch, point.max_seq, point.max_seq_chunked) for point in plan.frontier]
-    here = {name: str(plan.dims[name]) for name in ("batch", "seq")}
-    context = plan.basis.context and plan.basis.context.tokens
-    return {
-        "frontier": {"points": points, "chunk": plan.frontier_chunk, "context": context, **here}
+    data = {
+        "points": points,
+        "lengths": [[_length(plan, tokens) for tokens in point[1:]] for point in points],
+        "past_context": _past_context(plan),
+        "chunk": plan.frontier_chunk,
+        "context": plan.basis.context and plan.basis.context.tokens,
+        **{name: str(plan.dims[name]) for name in ("batch", "seq")},
     }
+    lead = f"With {weights}: the longest that fit at each power of two. The ring is this plan."
+    return Section(_FRONTIER, lead, view="frontier", data={"frontier": data})

@@ -20,6 +20,7 @@ from liverange.report import text
 from liverange.report.html.page import Json
 
 _NEEDS_NUMBERS = "Some of this model's shapes follow only from numbers, so the page has no sliders."
+_LIVE = "Each change is planned."
 _FALLS = (
     "Some sizes fall as a count that the data decides rises. The page cannot bound those at "
     "other values, so it has no sliders."
@@ -41,15 +42,20 @@ class Sizes:
         *,
         held: Collection[str] = (),
         is_symbolic: bool = True,
+        is_live: bool = False,
     ) -> None:
         """`start` has the values that the page chose. Dimensions in `held` get no slider."""
+        self.is_live = is_live
+        """Whether it is for the calculator, which plans each change and so needs only numbers."""
+        self.emptiable: Collection[str] = ()
+        """The dimensions whose sizes hold at 0 too, below their range."""
         self._start = start
         self._bindings = [bound_at(b, {n: start[n] for n in b.open}) for b in bindings]
         self._values = {n: v for b in self._bindings for n, v in b.values.items()}
         self._symbols = {n: s for b in bindings for n, s in b.graph.symbols.items()}
         self._ties = {n: size for b in bindings for n, size in ties_of(b).items()}
         self.accuracy = self._bindings[0].accuracy
-        self.frozen = self._obstacle() if is_symbolic else _NEEDS_NUMBERS
+        self.frozen = _LIVE if is_live else self._obstacle() if is_symbolic else _NEEDS_NUMBERS
         """Why there are no sliders, if the model has dimensions and there are none."""
         self._held = held
         self._expressions: dict[tuple[object, ...], int] = {}
@@ -76,7 +82,8 @@ class Sizes:
         """The index of what `Binding.assumed` makes of this size."""
         if size not in self._known:
             if self.frozen or isinstance(size, int):
-                found = self._add("number", str(self._bindings[0].assumed(size) or 0))
+                numbers = (binding.assumed(size) for binding in self._bindings)
+                found = self._add("number", str(next((n for n in numbers if n is not None), 0)))
             else:
                 found = self._polynomial(size)
                 if size.low < 0:
@@ -130,7 +137,7 @@ class Sizes:
         """Shapes were simplified for a symbol's range, and say nothing outside it."""
         subject = found.name if tie is None else f"{found.name}, which is {tie},"
         if tie is not None:
-            low = int(found.low)
+            low = self._least(found.name)
             self.require([minimum(tie - low, 0)], f"{subject} is planned only from {low} up")
         if isinstance(found.high, int):
             room = found.high - (_unbounded(found) if tie is None else tie)
@@ -143,8 +150,11 @@ class Sizes:
                 self.require(zeros, f"at {rule.node.op.name} {rule.node.name}, {rule.reason}")
 
     def _slider(self, name: str) -> Json:
-        low = int(self._symbols[name].low)
+        low = self._least(name)
         return {"name": text.printable(name), "low": str(low), "start": str(self._values[name])}
+
+    def _least(self, name: str) -> int:
+        return 0 if name in self.emptiable else int(self._symbols[name].low)
 
     def _add(self, *expression: object) -> int:
         return self._expressions.setdefault(expression, len(self._expressions))

@@ -1,24 +1,31 @@
 """The page of `train`. It holds every stage, so it knows which is fullest at any values."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 
 from liverange.analysis.saved import Saved, category, module_of
 from liverange.analysis.trace import Buffer, Trace
 from liverange.report import text
 from liverange.report.html import plan as common
-from liverange.report.html.page import Bytes, Code, Json, Page, Section, Table, fit_mark
+from liverange.report.html.page import Bytes, Code, Json, Page, Section, Table, fit_mark, slow
 from liverange.report.html.runs import run_json
 from liverange.report.html.sizes import Sizes
 from liverange.report.html.transformer import lasting_notes, limit_context
-from liverange.report.training import ranges_text
+from liverange.report.training import PHASES, SWEPT, WIDENED, ranges_text, recomputation_text
 from liverange.results.plan import with_numbers
 from liverange.results.training import Alternative, StagePlan, StageUsage, TrainingPlan
 
+_GRADIENT_NOTES = {
+    "fewer": "some do not exist yet at the peak, or no longer",
+    "same": "all are there at the peak",
+    "more": "the peak has more, since some are also held in another form",
+    "widened": f"the peak has more. {WIDENED}",
+}
 
-def training_page(asked: TrainingPlan) -> Page:
+
+def training_page(asked: TrainingPlan, is_live: bool = False) -> Page:
     plan, start = with_numbers(asked)
-    sizes = Sizes([stage.usage.binding for stage in plan.basis.stages], start)
+    sizes = Sizes([stage.usage.binding for stage in plan.basis.stages], start, is_live=is_live)
     limit_context(sizes, plan)
     stages = [_stage_json(*pair, sizes) for pair in zip(plan.basis.stages, plan.stages)]
     trained = (
@@ -26,11 +33,14 @@ def training_page(asked: TrainingPlan) -> Page:
         if plan.trained_parameters != plan.parameters
         else ""
     )
-    choice = (
-        f"What to recompute was chosen at {text.dims_text(sizes.free)}, and is kept here. "
-        "--recompute auto would choose again at these values."
-    )
-    kept = [choice] if plan.settings["recompute"] == "auto" else []
+
+    def alternatives(title: str, found: Callable[[], list[Alternative]]) -> list[Section]:
+        return slow(title, lambda: _alternatives(title, found(), sizes), is_live)
+
+    advice = [common.largest_remark(asked), "" if plan.recomputed else recomputation_text(plan)]
+    remark = " ".join(filter(None, [*advice, "" if is_live else _best_change(plan)]))
+    lifetimes = [stage.usage.lifetimes for stage in plan.basis.stages]
+    data = common.plan_json(plan, sizes, stages, remark, list(_choices(plan, sizes)), lifetimes)
     return Page(
         "train",
         plan.basis.name,
@@ -38,17 +48,47 @@ def training_page(asked: TrainingPlan) -> Page:
         assumptions=common.assumptions(plan, plan.basis.described),
         notes=lasting_notes(plan, sizes),
         sections=[
-            *_alternatives("With one change", plan.suggestions, sizes),
+            *(
+                alternatives("With one change", lambda: plan.suggestions)
+                if plan.fits is False
+                else ()
+            ),
             *([Section("Pipeline stages", view="stages")] if len(stages) > 1 else []),
             common.TIMELINE,
             common.TREEMAP,
-            *_recomputation(plan, sizes),
-            *_alternatives("By pipeline schedule", plan.schedules, sizes),
-            *common.sweep_section(asked, sizes),
-            common.TENSORS,
+            *(
+                slow("What is recomputed", lambda: _recomputation(plan, sizes), is_live)
+                if plan.recomputed
+                else ()
+            ),
+            *(
+                alternatives("By pipeline schedule", lambda: plan.schedules)
+                if len(stages) > 1
+                else ()
+            ),
+            *common.sweep_section(asked, sizes, SWEPT),
+            *([] if is_live else [common.TENSORS]),
         ],
-        data=common.plan_json(plan, sizes, stages, common.largest_remark(asked), kept),
+        data=data | {"phases": PHASES},
+        sizes=sizes.to_json,
     )
+
+
+def _choices(plan: TrainingPlan, sizes: Sizes) -> Iterator[common.Kept]:
+    chosen = f"was chosen at {text.dims_text(sizes.free)}, and is kept here."
+    if plan.settings["recompute"] == "auto":
+        again = "--recompute auto would choose again at these values."
+        yield common.Kept(f"What to recompute {chosen} {again}", may_fall=True)
+    if plan.settings["interleave"] > 1:
+        other = "At these values another may be fuller."
+        yield common.Kept(f"The schedule's fullest moment {chosen} {other}", may_rise=True)
+
+
+def _best_change(plan: TrainingPlan) -> str:
+    fitting = [found.options for found in plan.suggestions if found.fits]
+    if fitting:
+        return f"It fits with {', or with '.join(fitting)}."
+    return "No single change below makes it fit." if plan.suggestions else ""
 
 
 def _describe(shared: Collection[str], trace: Trace, buffer: Buffer) -> tuple[str, str]:
@@ -59,7 +99,6 @@ def _describe(shared: Collection[str], trace: Trace, buffer: Buffer) -> tuple[st
 def _stage_json(stage: StageUsage, facts: StagePlan, sizes: Sizes) -> Json:
     lifetimes = stage.usage.lifetimes
     gradients = sizes.total(stage.gradient_sizes)
-    later = "at the peak, some may not exist yet"
     saved = "activations alive when the forward pass ends"
     layers = f"layer{'s' * (len(facts.layers) > 1)} {ranges_text(facts.layers)}"
     return run_json(lifetimes, sizes, partial(_describe, stage.step.shared)) | {
@@ -67,7 +106,8 @@ def _stage_json(stage: StageUsage, facts: StagePlan, sizes: Sizes) -> Json:
         "saved": [_saved_json(moment, sizes) for moment in stage.saved_moments],
         "figures": [
             {"key": "saved_bytes", "label": "Saved", "note": saved, "saved": True},
-            common.figure("gradient_bytes", "Gradients in all", gradients, later),
+            common.figure("gradient_bytes", "Gradients in all", gradients)
+            | {"gradient_notes": _GRADIENT_NOTES},
         ],
     }
 
@@ -92,11 +132,11 @@ def _recomputation(plan: TrainingPlan, sizes: Sizes) -> list[Section]:
         (f"+{point.recompute_flops_fraction:.3%}", Bytes(point.peak_bytes))
         for point in plan.recompute_curve or ()
     ]
-    stage = f" on stage {plan.stage}" if len(plan.stages) > 1 else ""
+    stage = f"This is stage {plan.stage}. " if len(plan.stages) > 1 else ""
     return [
         Section(
             "What is recomputed",
-            f"For {plan.recompute_flops_fraction:.3%} more FLOPs{stage}.",
+            f"{stage}{recomputation_text(plan)}",
             table=Table(("Layers", "Modules"), "<<", chosen),
             fixed=sizes.fixed_note,
         ),
