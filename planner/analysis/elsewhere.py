@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from liverange.analysis.binding import Binding, may_be_empty
 from liverange.analysis.lifetimes import Lifetimes
 from liverange.analysis.storage import Storage
-from liverange.ir.dims import Dim, Expr, Substitution
+from liverange.ir.dims import Dim, Expr, Substitution, minimum
 from liverange.ir.errors import LiverangeError
 from liverange.ir.graph import Graph, Node
 from liverange.ir.tensors import Space
@@ -60,7 +60,8 @@ def _holds_at_zero(graph: Graph, lifetimes: Lifetimes, name: str) -> bool:
     def facts(whole: Graph, found: Lifetimes) -> tuple[object, ...]:
         rules = {frozenset(map(at_zero, rule.zeros)) for rule in Binding(whole, {}).rules}
         spans = [(b.first, b.last, at_zero(b.size)) for b in found.trace.buffers]
-        return spans, {zeros for zeros in rules if 0 not in zeros}
+        assumed = {at_zero(minimum(size, 0)) for size in whole.assumptions} - {0}
+        return spans, {zeros for zeros in rules if 0 not in zeros}, assumed
 
     try:
         return facts(graph, lifetimes) == facts(emptied, other)

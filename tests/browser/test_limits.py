@@ -4,6 +4,7 @@ import liverange as lr
 from liverange.ir.dims import symbol
 
 from support import pages
+from support.onnx_text import model_of
 from support.pages import LLAMA
 
 
@@ -126,3 +127,13 @@ def test_the_compressed_data_of_a_large_graph_gives_the_same_figures(show, monke
     report = show(lr.train("tiny", batch=1, seq=64))
     report.set(batch=3)
     assert report.figure("peak_bytes") == lr.train("tiny", batch=3, seq=64).peak_bytes
+
+
+def test_past_what_its_formulas_assume_a_page_gives_no_figures_and_no_verdict(show):
+    model = model_of("""g (float[1, 2, n] x) => (float[?, ?, ?] y) {
+        y = MaxPool<kernel_shape = [8], strides = [8]>(x)
+    }""")
+    report = show(lr.plan(model, {"n": 64}, budget="1KiB"))
+    report.set(n=3)
+    assert (report.figure("peak_bytes"), report.fits) == (None, None)
+    assert report.text(".verdict").startswith("Plan at these values")

@@ -8,8 +8,9 @@ views.answer = (root, model) => {
 };
 
 function refusal(model) {
-  const text = `The model does not allow these values: ${model.violation.reason}.`;
-  return leadRow(peakHeadline("Peak", "–"), markElement(false, text, "p"));
+  const { reason, needs_planning: isOpen } = model.violation;
+  const text = `${isOpen ? "Plan at" : "The model does not allow"} these values: ${reason}.`;
+  return leadRow(peakHeadline("Peak", "–"), markElement(isOpen ? null : false, text, "p"));
 }
 
 function peakHeadline(label, value) {

@@ -43,6 +43,7 @@ views.sliders = (root, model) => {
 
 /** The answer in brief, which stays in sight with the sliders. */
 function readoutOf(model) {
+  if (model.violation?.needs_planning) return markElement(null, "not settled");
   if (model.violation) return markElement(false, "not allowed");
   const verdict = verdictOf(model);
   const peak = `${model.qualifier}${formatSize(model.fullest.peak)}`;
@@ -69,7 +70,7 @@ function repairs(model, controls) {
     };
     return value !== null && button(`Use ${control.name}=${value}`, take);
   });
-  return html("p", { class: "notice" }, `Not allowed: ${model.violation.reason}.`, offers);
+  return html("p", { class: "notice" }, `No figures: ${model.violation.reason}.`, offers);
 }
 
 /** 1, 2, 3, 4, 6, 8, 12 and so on: the powers of two and the values half way between them. */

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from liverange.analysis.elsewhere import emptiable, floors
 from liverange.analysis.lifetimes import Lifetimes
 from liverange.analysis.orders import SIZED_ORDERS
-from liverange.analysis.rounding import scales_in_floats
+from liverange.analysis.rounding import delicate
 from liverange.ir.tensors import Role
 from liverange.report import summary, text
 from liverange.report.html.page import Bytes, Cell, Code, Json, Page, Section, Table, fit_mark
@@ -101,7 +101,10 @@ def plan_json(
     is_planned = budget and plan.peak_bytes is not None
     return {
         "runs": runs,
-        "ladder": [rung._asdict() | {"size": str(rung.size)} for rung in ladder(plan)],
+        "ladder": [
+            {"key": key, "label": label, "size": str(size), "adds": adds}
+            for key, label, size, adds in ladder(plan)
+        ],
         "verdict": is_planned and {"fits": plan.fits, "text": text.printable(verdict_text(plan))},
         "judging": {
             "words": WORDS,
@@ -129,10 +132,8 @@ def _own_choices(plan: Plan, sizes: Sizes) -> Iterator[Kept]:
     if sizes.accuracy != "exact":
         may_fall = sizes.accuracy == "upper_bound" and graph.origin is not None
         yield Kept("Planning again at these values may give a tighter bound.", may_fall)
-    elif graph.origin and scales_in_floats(graph):
-        yield Kept(
-            "The model scales sizes in floating point, so one may be a little out.", True, True
-        )
+    elif delicate(graph).is_inexact or delicate(graph).is_narrow:
+        yield Kept("The model rounds sizes in a way that only planning can follow.", True, True)
 
 
 def peak_of(lifetimes: Lifetimes, sizes: Sizes) -> int:

@@ -118,6 +118,7 @@ class Sizes:
         for name in (*self.sliders, *ties):
             self._require_range(self._symbols[name], ties.get(name))
         if self.sliders:
+            self._require_assumptions()
             self._require_shapes()
         tied = [
             {"name": text.printable(n), "formula": text.printable(str(size)), "size": self.of(size)}
@@ -142,6 +143,13 @@ class Sizes:
         if isinstance(found.high, int):
             room = found.high - (_unbounded(found) if tie is None else tie)
             self.require([minimum(room, 0)], f"{subject} can be at most {found.high:,}")
+
+    def _require_assumptions(self) -> None:
+        """Beyond what its formulas assume, a model may run well, at sizes that they do not give."""
+        assumed = dict.fromkeys(size for b in self._bindings for size in b.graph.assumptions)
+        for size in filter(self.is_exact, assumed):
+            self.require([minimum(size, 0)], "the page's formulas do not hold there")
+            self._rules[-1]["needs_planning"] = True
 
     def _require_shapes(self) -> None:
         rules = {rule.zeros: rule for b in self._bindings for rule in reversed(b.rules)}
