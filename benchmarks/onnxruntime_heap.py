@@ -1,11 +1,10 @@
-"""What `--target onnxruntime` predicts, beside the heap that ONNX Runtime really takes.
+"""The live tensors that `--target onnxruntime` predicts, beside the heap of a real run.
 
     python benchmarks/onnxruntime_heap.py [PART OF A NAME]
 
 It needs Linux with glibc and a C compiler, for heap_counter.c. "Measured" is the highest live
 heap during one run, less the level before it, plus the inputs: on one thread, with the default
-optimisations, and with the arena, memory patterns and reuse off. "Defaults" has those three on,
-and is the highest over two runs.
+optimisations, and with the arena, memory patterns and reuse off.
 """
 
 import ctypes
@@ -15,7 +14,6 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -25,54 +23,19 @@ from onnx import helper, numpy_helper
 import liverange as lr
 
 HERE = Path(__file__).parent
+sys.path.insert(0, str(HERE.parent / "tests"))
+
+from support.networks import Net, feeds_for  # noqa: E402
+
 COUNTER_VARIABLE = "LIVERANGE_HEAP_COUNTER"
 MICROSOFT = "com.microsoft"
-RANDOM = np.random.default_rng(0)
 
 Feeds = dict[str, np.ndarray]
 
 
-def random_values(shape: Any, dtype: Any) -> np.ndarray:
-    return (RANDOM.random(shape, np.float32) * 0.02).astype(dtype)
-
-
-class Net:
-    """Builds an ONNX model, a call a node."""
-
-    def __init__(self, dtype: str = "float32") -> None:
-        self.dtype = dtype
-        self.graph = helper.make_graph([], "net", [], [])
-
-    def input(self, *shape: int | str, dtype: str = "") -> str:
-        kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype or self.dtype))
-        self.graph.input.append(
-            helper.make_tensor_value_info(f"x{len(self.graph.input)}", kind, shape)
-        )
-        return self.graph.input[-1].name
-
-    def constant(self, values: Any) -> str:
-        name = f"w{len(self.graph.initializer)}"
-        self.graph.initializer.append(numpy_helper.from_array(np.asarray(values), name))
-        return name
-
-    def weight(self, *shape: int) -> str:
-        return self.constant(random_values(shape, self.dtype))
-
-    def __call__(self, op: str, *inputs: str, **attrs: Any) -> str:
-        name = f"{op}_{len(self.graph.node)}"
-        self.graph.node.append(helper.make_node(op, inputs, [name], name, **attrs))
-        return name
-
-    def model(self, output: str) -> onnx.ModelProto:
-        kind = helper.np_dtype_to_tensor_dtype(np.dtype(self.dtype))
-        self.graph.output.append(helper.make_tensor_value_info(output, kind, None))
-        opsets = [helper.make_opsetid("", 18), helper.make_opsetid(MICROSOFT, 1)]
-        return helper.make_model(self.graph, ir_version=10, opset_imports=opsets)
-
-
 def attention(dtype: str = "float32") -> onnx.ModelProto:
     """Two layers of masked attention and a feed-forward block, spelled out."""
-    net = Net(dtype)
+    net = Net(dtype=dtype)
     x, mask = net.input("batch", "seq", 256), net.input("batch", 1, "seq", "seq", dtype="bool")
 
     def heads(source: str, *axes: int) -> str:
@@ -146,7 +109,7 @@ def encoder() -> onnx.ModelProto:
     model = onnx.load(HERE.parent / "examples" / "encoder.onnx", load_external_data=False)
     for tensor in model.graph.initializer:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            values = random_values(tensor.dims, helper.tensor_dtype_to_np_dtype(tensor.data_type))
+            values = np.full(tensor.dims, 0.01, helper.tensor_dtype_to_np_dtype(tensor.data_type))
             tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
     return model
 
@@ -165,25 +128,16 @@ CASES: dict[str, tuple[Callable[[], onnx.ModelProto], dict[str, int]]] = {
 }
 
 
-def feeds_for(model: onnx.ModelProto, dims: dict[str, int]) -> Feeds:
-    def ones(kind: Any) -> np.ndarray:
-        shape = [dims.get(axis.dim_param, axis.dim_value) for axis in kind.shape.dim]
-        return np.ones(shape, helper.tensor_dtype_to_np_dtype(kind.elem_type))
-
-    return {value.name: ones(value.type.tensor_type) for value in model.graph.input}
-
-
-def heap_peak(model: bytes, feeds: Feeds, defaults: bool = False, save: str = "") -> int:
+def heap_peak(model: bytes, feeds: Feeds, save: str = "") -> int:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
-    options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = defaults
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False
     options.optimized_model_filepath = save
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     counter = ctypes.CDLL(os.environ[COUNTER_VARIABLE])
     live, peak = (ctypes.c_long.in_dll(counter, name) for name in ("heap_live", "heap_peak"))
     before = peak.value = live.value
-    for _ in range(2 if defaults else 1):
-        session.run(None, feeds)
+    session.run(None, feeds)
     return peak.value - before + sum(array.nbytes for array in feeds.values())
 
 
@@ -197,7 +151,6 @@ def row(name: str, folder: str) -> str:
     for source, order in ((model, None), (optimised, "file")):
         predicted = lr.plan(source, dims, target="onnxruntime", order=order).activation_peak_bytes
         cells.append(f"{predicted:,} ({predicted / measured - 1:+.1%})")
-    cells.append(f"{heap_peak(data, feeds, defaults=True) / measured:.1f} times")
     return f"| {' | '.join(cells)} |"
 
 
@@ -210,8 +163,8 @@ def main() -> int:
             counting = os.environ | {"LD_PRELOAD": library, COUNTER_VARIABLE: library}
             return subprocess.run([sys.executable, *sys.argv], env=counting).returncode
         print(f"onnxruntime {onnxruntime.__version__}, bytes\n")
-        print("| Model | Measured | Predicted | Predicted from the optimised graph | Defaults |")
-        print("|---|--:|--:|--:|--:|")
+        print("| Model | Measured | Predicted | Predicted from the optimised graph |")
+        print("|---|--:|--:|--:|")
         for name in CASES:
             if all(word in name for word in sys.argv[1:]):
                 print(row(name, folder), flush=True)

@@ -95,6 +95,26 @@ def largest_running(
     return search.last_allowed(low)
 
 
+def largest_safe(
+    analyzer: Analyzer, dims: Dims, name: str, most: int, runs: Callable[[Dims], bool]
+) -> int:
+    """As `largest_running`, where a smaller value may fail, and whoever runs this one runs those.
+
+    An arena that doubles is lucky at some sizes, but never by more than it holds. So values down
+    to a third are tried, and all of them if they are few.
+    """
+    value = largest_running(analyzer, dims, name, most, runs)
+    for lower in range(value // 3 + 1, value, value // _NEARBY + 1):
+        at = {**dims, name: lower}
+        try:
+            fails = not analyzer.binding(at).violation() and not runs(at)
+        except UsageError:  # A tied dimension is out of range here.
+            continue
+        if fails:
+            return largest_safe(analyzer, dims, name, lower, runs)
+    return value
+
+
 def blocking_rule(analyzers: Sequence[Analyzer], dims: Dims, budget: int) -> Constraint | None:
     """What forbids these dimensions, if memory does not."""
     try:

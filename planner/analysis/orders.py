@@ -2,17 +2,19 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from liverange.analysis.binding import dim_flags
 from liverange.analysis.lifetimes import Lifetimes
 from liverange.analysis.storage import Storage
 from liverange.analysis.usage import Usage
 from liverange.ir.errors import UsageError, unknown_name
-from liverange.ir.graph import Node
+from liverange.ir.graph import Graph, Node
 from liverange.ir.spellings import spelt
 from liverange.ir.tensors import Role, Space, Tensor
 from liverange.schedule.problem import Problem, Task
+from liverange.targets.onnxruntime.order import needs_first, onnxruntime_order
+from liverange.targets.rewritten import Rewritten
 
 ORDERS = ("file", "dfs", "bfs", "greedy", "onnxruntime", "best")
 SIZED_ORDERS = ("greedy", "best")
@@ -114,43 +116,54 @@ def reordered(
 
 
 def _runtime_order(storage: Storage) -> list[int]:
-    from liverange.targets.onnxruntime.order import onnxruntime_order
-
-    return onnxruntime_order(storage.nodes, predecessors(storage))
+    graph, nodes = storage.graph, storage.nodes
+    numbers = (
+        [graph.numbers[n] for n in nodes] if isinstance(graph, Rewritten) else range(len(nodes))
+    )
+    return onnxruntime_order(predecessors(storage), numbers)
 
 
 def _checked(storage: Storage, names: Sequence[str]) -> list[Node]:
-    """A user's order. It may name nodes that the target folds or drops."""
-    known = {node.name for node in storage.graph.nodes}
-    position: dict[str, float] = {}
+    """A user's order. It may name nodes that the target folds, drops or fuses."""
+    graph, nodes, before = storage.graph, storage.nodes, predecessors(storage)
+    source, parts = (graph.source, graph.stands_for) if isinstance(graph, Rewritten) else (None, {})
+    position = _positions(names, {node.name for node in (*graph.nodes, *(source or graph).nodes)})
+    places: dict[int, int] = {}
+    for index, node in enumerate(nodes):
+        if named := [position[n] for n in (node.name, *parts.get(node, ())) if n in position]:
+            places[index] = max(named)
+    missing = [n.name for i, n in enumerate(nodes) if i not in places and parts.get(n, True)]
+    if missing:
+        raise UsageError(f"the order leaves out {len(missing):,} nodes, first {missing[0]!r}.")
+    # A fused node may need what none of its parts did, so an order of the model's nodes is bent.
+    if source is None or not _is_order_of(source, position):
+        for index, place in places.items():
+            for earlier in (nodes[i].name for i in before[index] if places.get(i, -1) > place):
+                raise UsageError(
+                    f"the order runs {nodes[index].name!r} before {earlier!r}, which it needs."
+                )
+    # A node that the target adds and the order does not name runs just before it is needed.
+    wanted = sorted(range(len(nodes)), key=lambda index: places.get(index, math.inf))
+    return [nodes[i] for i in needs_first(wanted[::-1], lambda index: before[index][::-1])]
+
+
+def _positions(names: Sequence[str], known: set[str]) -> dict[str, int]:
+    position: dict[str, int] = {}
     for name in names:
         if name not in known:
             raise unknown_name("node", str(name), known)
         if name in position:
             raise UsageError(f"the order names node {name!r} twice. Name each node once.")
         position[name] = len(position)
-    _place_added_casts(storage, position)
-    if missing := [node.name for node in storage.nodes if node.name not in position]:
-        raise UsageError(f"the order leaves out {len(missing):,} nodes, first {missing[0]!r}.")
-    for node, before in zip(storage.nodes, predecessors(storage)):
-        for earlier in (storage.nodes[index].name for index in before):
-            if position[earlier] > position[node.name]:
-                raise UsageError(
-                    f"the order runs {node.name!r} before {earlier!r}, which it needs."
-                )
-    return sorted(storage.nodes, key=lambda node: position[node.name])
+    return position
 
 
-def _place_added_casts(storage: Storage, position: dict[str, float]) -> None:
-    """An order need not name the casts that a target adds. Each runs just before it is needed."""
-    if not storage.target.widens_float16:
-        return
-    from liverange.targets.onnxruntime.casts import AddedCast
-
-    needed_at: dict[Tensor, float] = {}
-    for node in reversed(storage.nodes):
-        if isinstance(node.op, AddedCast):
-            position.setdefault(node.name, needed_at.get(node.writes[0], math.inf) - 0.5)
-        for tensor in node.reads:
-            at = position.get(node.name, math.inf)
-            needed_at[tensor] = min(at, needed_at.get(tensor, at))
+def _is_order_of(graph: Graph, position: Mapping[str, int]) -> bool:
+    """Whether it names only this graph's nodes, and each after all that it needs."""
+    ready: dict[Tensor, int] = {}
+    for node in graph.nodes:
+        latest = max((ready.get(tensor, -1) for tensor in node.reads), default=-1)
+        if position.get(node.name, latest) < latest:
+            return False
+        ready.update(dict.fromkeys(node.writes, position.get(node.name, latest)))
+    return {node.name for node in graph.nodes}.issuperset(position)

@@ -131,6 +131,9 @@ class OnCuda(Process):
 def process_of(usage: Usage, allocator: str, loop: Loop | None = None) -> Process:
     if allocator in ("caching", "expandable"):
         return OnCuda(usage, loop or Loop(), allocator)
+    if allocator == "onnxruntime":
+        session: Process = import_module("liverange.analysis.sessions").Session(usage)
+        return session
     return Bare(usage)
 
 

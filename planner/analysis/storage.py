@@ -9,6 +9,7 @@ from liverange.ir.graph import Graph, Node
 from liverange.ir.ops.base import Op, View
 from liverange.ir.strides import Strides, contiguous, is_contiguous
 from liverange.ir.tensors import Role, Tensor, Undetermined
+from liverange.targets.rewritten import Rewritten
 from liverange.targets.target import Runtime, Target
 
 
@@ -76,6 +77,9 @@ class Storage:
                 yield owner
 
     def _fold(self, nodes: list[Node]) -> list[Node]:
+        if isinstance(self.graph, Rewritten) and self.graph.folded is not None:
+            self.folded += self.graph.folded
+            return nodes
         running: list[Node] = []
         constants, shapes = self.constants, self._folds_shapes
         for node in nodes:
@@ -170,6 +174,8 @@ def _returns_copy(graph: Graph, node: Node) -> bool:
     """Only an Identity after another node is spared: that node writes the output itself."""
     if not any(graph.role(tensor) is Role.OUTPUT for tensor in node.writes):
         return False
+    if isinstance(graph, Rewritten) and graph.folded is not None:
+        return True  # The optimiser has removed those that it could.
     return node.op.name != "Identity" or graph.role(node.reads[0]) is not Role.INTERMEDIATE
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from liverange.analysis.analyzer import DEFAULT_TIME_LIMIT, Analyzer
 from liverange.analysis.binding import Dims, expect_dims
-from liverange.analysis.fit import blocking_rule, largest_running, search_largest
+from liverange.analysis.fit import blocking_rule, largest_running, largest_safe, search_largest
 from liverange.analysis.orders import SIZED_ORDERS, Order
 from liverange.frontends.loading import Inputs, Model, Overrides, load
 from liverange.ir.errors import LimitError, ShapeError, UsageError
@@ -166,7 +166,8 @@ class Question:
         report_progress(f"Looking for the largest {self.max}")
         value, is_certain = search_largest(analyzers, dims, self.max, room.for_tensors)
         if value and room.judges_process and room.allocator != "none":
-            value = largest_running(analyzers[0], dims, self.max, value, partial(_runs, plan_at))
+            search = largest_safe if room.allocator == "onnxruntime" else largest_running
+            value = search(analyzers[0], dims, self.max, value, partial(_runs, plan_at))
         try:
             result = plan_at({self.max: value or 1, **dims})
         except (ShapeError, UsageError):

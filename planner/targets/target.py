@@ -12,6 +12,7 @@ from liverange.ir.dims import Dim
 from liverange.ir.errors import UsageError
 from liverange.ir.graph import Graph, Node
 from liverange.ir.ops.base import Op, View
+from liverange.targets.rewritten import Rewritten
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,10 @@ class Runtime:
     """`cpu` or `cuda`, if its rules are those of one kind."""
     has_own_arena = False
     """Whether it places buffers by a rule of its own, so that a packed arena would mislead."""
+
+    def optimised(self, graph: Graph) -> Graph:
+        """The graph that it runs under a target that `fuses`."""
+        return graph
 
     def scratch(self, node: Node) -> Sequence[Dim]:
         """The allocations that its kernel makes and frees while the node runs."""
@@ -70,6 +75,8 @@ class Target:
     widens_float16: bool = False
     """Nodes for which ONNX Runtime has no float16 kernel run in float32, between casts."""
     runtime: Runtime = field(default_factory=Runtime)
+    fuses: bool = False
+    """The runtime's optimiser goes over the graph first."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.align, Integral) or self.align < 1:
@@ -80,9 +87,10 @@ class Target:
 
     def rewritten(self, graph: Graph) -> Graph:
         """The graph that it runs when it is given this one."""
-        if not self.widens_float16:
+        graph = self.runtime.optimised(graph) if self.fuses else graph
+        if not self.widens_float16 or isinstance(graph, Rewritten):
             return graph
-        from liverange.targets.onnxruntime.casts import with_casts
+        from liverange.targets.onnxruntime.optimiser import with_casts
 
         return with_casts(graph)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -179,11 +180,17 @@ def _departures(best: Plan, origin: OnnxOrigin, steps: Mapping[str, int]) -> Ite
             f"the plan folds {len(folded):,} of the nodes into weights, first {folded[0].name!r}. "
             "With its optimisations off, ONNX Runtime runs them, and their results take memory."
         )
-    if origin.model.functions:
-        saved = Analyzer(reordered_graph(origin, steps), storage.target, "file")
-        known = {name: size for name, size in best.dims.items() if name in saved.graph.symbols}
-        if (peak := saved.usage(known).peak) != best.peak_bytes:
-            yield (
-                f"the saved model peaks at {peak:,} bytes, not {best.peak_bytes:,}: the nodes "
-                "within its functions cannot move. Inline them first, with onnx.inliner."
+    if not origin.model.functions and not storage.target.fuses:
+        return
+    unfused = replace(storage.target, fuses=False)
+    saved = Analyzer(reordered_graph(origin, steps), unfused, "file")
+    known = {name: size for name, size in best.dims.items() if name in saved.graph.symbols}
+    usage = saved.usage(known)
+    if usage.activation_peak != best.activation_peak_bytes:
+        why = "the nodes within its functions cannot move. Inline them first, with onnx.inliner"
+        if not origin.model.functions:
+            why = (
+                "with its optimisations off, ONNX Runtime fuses nothing. To keep the fusions, "
+                "compare and save the model that it writes to optimized_model_filepath"
             )
+        yield f"the saved model peaks at {usage.peak:,} bytes, not {best.peak_bytes:,}: {why}."

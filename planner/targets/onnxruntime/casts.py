@@ -4,13 +4,10 @@ The rules are those of its InsertCastTransformer. A node with no float16 kernel 
 and so does a lone node between two such. A cast stands wherever the two kinds meet.
 """
 
-from collections import defaultdict
-from dataclasses import replace
-
-from liverange.ir.dtypes import FLOAT16, FLOAT32, DType
-from liverange.ir.graph import Graph, Node
+from liverange.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from liverange.ir.ops.elementwise import Cast
-from liverange.ir.tensors import Role, Tensor
+from liverange.ir.tensors import Tensor
+from liverange.targets.onnxruntime.draft import Draft, Step
 
 # What onnxruntime 1.32 registers for float16, in ONNX's domain and in com.microsoft, and the
 # operators that take a tensor of any type.
@@ -38,86 +35,86 @@ class AddedCast(Cast):
     name = "Cast"
 
 
-def with_casts(graph: Graph) -> Graph:
-    """The graph itself if every node has a kernel for its inputs."""
-    if not any(kind.dtype == FLOAT16 for kind in graph.types):
-        return graph
-    widened = _widened_nodes(graph)
-    return _Rewrite(graph, widened).result() if widened else graph
+def _is_half(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.dtype == FLOAT16 and tensor.type.members is None
 
 
-def _is_half(tensor: Tensor) -> bool:
-    return tensor.dtype == FLOAT16 and tensor.type.members is None
+def _takers(draft: Draft) -> list[Step]:
+    return [step for step in draft.steps if not step.node.bodies and any(map(_is_half, step.reads))]
 
 
-def _widened_nodes(graph: Graph) -> set[Node]:
-    readers: dict[Tensor, list[Node]] = defaultdict(list)
-    for node in graph.nodes:
-        for tensor in filter(_is_half, node.reads):
-            readers[tensor].append(node)
-    takers = [node for node in graph.nodes if not node.bodies and any(map(_is_half, node.reads))]
-    widened = {
-        node
-        for node in takers
-        if node.op.domain in HALF_KERNELS and node.op.name not in HALF_KERNELS[node.op.domain]
+def without_kernel(draft: Draft) -> set[Step]:
+    return {
+        step
+        for step in _takers(draft)
+        if step.op.domain in HALF_KERNELS and step.op.name not in HALF_KERNELS[step.op.domain]
     }
-    outputs = set(graph.outputs)
-    for node in takers:
-        makers = {t: graph.producers[t] for t in node.reads if t in graph.producers}
-        makers = {t: maker for t, maker in makers.items() if maker.op.name != "Constant"}
+
+
+def _widened_steps(draft: Draft) -> set[Step]:
+    widened = without_kernel(draft)
+    for step in _takers(draft):
+        makers = {t: draft.makers[t] for t in step.reads if t in draft.makers}
+        makers = {t: maker for t, maker in makers.items() if maker.kind != "Constant"}
         neighbours = [maker for tensor, maker in makers.items() if _is_half(tensor)]
-        neighbours += [reader for tensor in node.writes for reader in readers.get(tensor, ())]
-        stays_inside = node.op.name != "Cast" and outputs.isdisjoint(node.writes)
+        neighbours += [r for tensor in filter(_is_half, step.writes) for r in draft.readers[tensor]]
+        stays_inside = step.kind != "Cast" and draft.outputs.isdisjoint(step.writes)
         if makers and stays_inside and widened.issuperset(neighbours):
-            widened.add(node)
+            widened.add(step)
     return widened
 
 
-class _Rewrite:
+def widen(draft: Draft) -> None:
     """A tensor keeps its name where it is made, and each copy has its dtype added to that."""
+    widened, wide = _widened_steps(draft), dict[Tensor | None, Tensor]()
+    draft.without_kernel.clear()
+    for step in [step for step in draft.order() if step in widened]:
+        for tensor in filter(_is_half, step.reads):
+            if tensor not in wide:
+                kind = tensor.type.like(dtype=FLOAT32).with_values(tensor.type.value)
+                copy = draft.tensor(tensor, f"as {FLOAT32}", kind)
+                wide[tensor] = draft.add(AddedCast(to=FLOAT32), [tensor], copy).y
+        draft.set_inputs(step, [wide.get(tensor, tensor) for tensor in step.inputs])
+        for tensor in filter(_is_half, step.writes):
+            index = step.outputs.index(tensor)
+            copy = draft.tensor(tensor, f"as {FLOAT16}", tensor.type.like(dtype=FLOAT32))
+            draft.names |= {copy: tensor.name, tensor: copy.name}
+            draft.set_output(step, index, copy)
+            draft.add(AddedCast(to=FLOAT16), [copy], tensor, name=copy.name)
 
-    def __init__(self, graph: Graph, widened: set[Node]) -> None:
-        self.graph, self.widened = graph, widened
-        self.nodes: list[Node] = []
-        self.wide: dict[Tensor, Tensor] = {}
-        self.only_wide: set[Tensor] = set()
-        self.narrow: dict[Tensor, Tensor] = {}
 
-    def result(self) -> Graph:
-        for node in self.graph.nodes:
-            self._add(node)
-        outputs = tuple(map(self._in_half, self.graph.outputs))
-        return replace(self.graph, nodes=tuple(self.nodes), outputs=outputs)
+def join_casts(draft: Draft) -> None:
+    """A cast of a cast reads the source itself, unless the model rounds on purpose."""
+    for step in [step for step in draft.steps if step.kind == "Cast"]:
+        if step not in draft.steps:
+            continue
+        casts = [reader for reader in draft.readers[step.y] if reader.kind == "Cast"]
+        loses = _loses(step.x.dtype, step.y.dtype, step)
+        if loses and any(_loses(cast.y.dtype, cast.x.dtype, cast) for cast in casts):
+            continue
+        for cast in casts:
+            if cast.y.dtype == step.x.dtype:
+                draft.bypass(cast, step.x)
+        left = draft.readers[step.y]
+        if casts and all(
+            r.kind == "Cast" and not (loses and r.y.dtype.kind == "bool") for r in left
+        ):
+            draft.bypass(step, step.x)
 
-    def _add(self, node: Node) -> None:
-        if node in self.widened:
-            inputs = tuple(tensor and self._in_single(tensor) for tensor in node.inputs)
-            outputs = tuple(tensor and self._made_wide(tensor) for tensor in node.outputs)
-            node = replace(node, inputs=inputs, outputs=outputs, overwrites=None)
-        elif not self.only_wide.isdisjoint(node.reads):
-            node = replace(node, inputs=tuple(t and self._in_half(t) for t in node.inputs))
-        self.nodes.append(node)
 
-    def _made_wide(self, tensor: Tensor) -> Tensor:
-        if not _is_half(tensor):
-            return tensor
-        self.only_wide.add(tensor)
-        kind = tensor.type.like(dtype=FLOAT32)
-        self.wide[tensor] = replace(tensor, type=kind, role=Role.INTERMEDIATE)
-        return self.wide[tensor]
+def _loses(source: DType, to: DType, step: Step) -> bool:
+    if {source, to} == {FLOAT16, BFLOAT16}:
+        return True
+    if source.kind == to.kind or source.kind == "bool":
+        return source.bits > to.bits and not isinstance(step.op, AddedCast)
+    widens = (source.kind, to.kind) in (("uint", "int"), ("uint", "float"), ("int", "float"))
+    return not widens or to.bits <= source.bits
 
-    def _in_single(self, tensor: Tensor) -> Tensor:
-        if _is_half(tensor) and tensor not in self.wide:
-            self.wide[tensor] = self._cast(tensor, FLOAT32, Role.INTERMEDIATE)
-        return self.wide.get(tensor, tensor)
 
-    def _in_half(self, tensor: Tensor) -> Tensor:
-        if tensor in self.only_wide and tensor not in self.narrow:
-            self.narrow[tensor] = self._cast(self.wide[tensor], FLOAT16, self.graph.role(tensor))
-        return self.narrow.get(tensor, tensor)
-
-    def _cast(self, source: Tensor, to: DType, role: Role) -> Tensor:
-        name = f"{source.name} as {to}"
-        copy = Tensor(name, source.type.like(dtype=to), role, source.scope)
-        self.nodes.append(Node(name, AddedCast(to=to), (source,), (copy,), source.scope))
-        return copy
+def widen_weights(draft: Draft) -> None:
+    """A weight that one node reads in float32 is stored so. Others are cast in every run."""
+    for step in draft.order():
+        is_of_weight = isinstance(step.op, AddedCast) and step.x in draft.constants
+        if is_of_weight and draft.uses(step.y) == 1:
+            draft.remove(step)
+            draft.make_constant(step.y, [step.x], [step.x])

@@ -4,41 +4,48 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from liverange.ir.dims import Dim
-from liverange.ir.graph import Node
+from liverange.ir.graph import Graph, Node
 from liverange.ir.ops.base import View
 from liverange.targets.target import Runtime, Target
 
-# Measured: ONNX Runtime's other fusions leave the peak within about 2%.
-_FUSED_OPERATORS = ("Conv", "MatMulInteger", "DequantizeLinear")
+# Python with numpy and onnxruntime 1.32 has 45 MiB resident, and 55 to 60 MiB once a session has
+# run. benchmarks/onnxruntime_process.py measures it.
+_OWN_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True)
 class OnnxRuntime(Runtime):
+    allocator = "onnxruntime"
     processor = "cpu"
     has_own_arena = True
+
+    block: int = 8
+    """The floats in a vector, to which it pads channels: 8 with AVX2, and 16 with AVX-512."""
+
+    def optimised(self, graph: Graph) -> Graph:
+        from liverange.targets.onnxruntime.optimiser import optimised
+
+        return optimised(graph, self.block)
 
     def scratch(self, node: Node) -> Sequence[Dim]:
         from liverange.targets.onnxruntime.scratch import scratch
 
         return scratch(node.op, node)
 
+    def overhead(self) -> tuple[int, str]:
+        return _OWN_BYTES, "Python and the runtime"
+
     def caveats(self, nodes: Sequence[Node]) -> Iterator[str]:
         from liverange.targets.onnxruntime.casts import AddedCast
 
         if any(isinstance(node.op, AddedCast) for node in nodes):
             yield "most x86-64 CPU kernels take no float16, so those nodes are counted in float32."
-        names = {node.op.name for node in nodes if not node.op.domain}
-        if fused := next((name for name in _FUSED_OPERATORS if name in names), None):
-            yield (
-                f"ONNX Runtime fuses {fused} with its neighbours, which can move the peak. To count"
-                " that, plan what it saves to optimized_model_filepath, with --order file."
-            )
 
 
 ONNXRUNTIME = Target(
     "onnxruntime",
-    "ONNX Runtime on the CPU, with its views, folding and scratch",
-    "its fusions, and its arena, which is on by default and can take 1.3 to 5 times this",
+    "ONNX Runtime on the CPU, with its fusions, views, folding and scratch",
+    "outputs that are kept from run to run, and runs at other shapes",
     views=frozenset({View.FLAT}),
     folds=True,
     never_folds=frozenset({"DequantizeLinear"}),
@@ -49,4 +56,5 @@ ONNXRUNTIME = Target(
     folds_shapes=True,
     widens_float16=True,
     runtime=OnnxRuntime(),
+    fuses=True,
 )

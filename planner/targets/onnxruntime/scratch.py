@@ -5,11 +5,11 @@ Each rule comes from tracing the allocations of that kernel alone.
 
 from functools import singledispatch
 
-from liverange.ir.dims import Dim, product
+from liverange.ir.dims import Dim, maximum, minimum, product, select
 from liverange.ir.graph import Node
 from liverange.ir.ops import attention
 from liverange.ir.ops.base import Context, Op
-from liverange.ir.ops.convolution import ConvInteger, ConvTranspose
+from liverange.ir.ops.convolution import Conv, ConvInteger, ConvTranspose, QLinearConv
 from liverange.ir.ops.einsum import Einsum
 from liverange.ir.ops.elementwise import Elementwise, Where
 from liverange.ir.ops.fused import Activation
@@ -20,6 +20,19 @@ from liverange.ir.ops.recurrent import Recurrent
 from liverange.ir.ops.reduce import Softmax
 from liverange.ir.ops.selection import NonZero
 from liverange.ir.tensors import Tensor
+
+# These allocate their scratch and then their outputs. All others go the other way round.
+_EARLY = ("Where", "Sum", "Mean", "Min", "Max", "Einsum", "DynamicQuantizeMatMul", "Loop", "Scan")
+_FROM_THE_HEAP = ("GatherND", "ScatterND", "Scatter", "ScatterElements", "NonZero")
+_CONV_TILE = 65536
+
+
+def precedes_outputs(node: Node) -> bool:
+    return node.op.name in _EARLY
+
+
+def is_in_arena(node: Node) -> bool:
+    return node.op.name not in _FROM_THE_HEAP
 
 
 @singledispatch
@@ -36,7 +49,7 @@ def _attention(op: attention.Attention, node: Node) -> list[Dim]:
     mask = node.inputs[3] if len(node.inputs) > 3 else None
     counts = [product(query[:3]) * key.length]
     if op.attrs.get("is_causal") or (mask and mask.dtype.kind == "bool"):
-        counts.insert(0, mask.type.size if mask else query.length * key.length)
+        counts.append(mask.type.size if mask else query.length * key.length)
     return list(map(node.reads[0].dtype.nbytes, counts))
 
 
@@ -90,6 +103,42 @@ def _projected(op: attention.ProjectedAttention, node: Node) -> list[Dim]:
     return [4 * batch * length * weights[1], *_unfused(query, total, query.size, masked)]
 
 
+def _is_pointwise(op: Conv, kernel: Dim) -> bool:
+    return (
+        kernel == 1
+        and not any(op.attrs.get("pads", ()))
+        and set(op.attrs.get("strides", ())) <= {1}
+    )
+
+
+@scratch.register
+def _conv(op: Conv, node: Node) -> list[Dim]:
+    """A tile of windows, or all those of one image if it has fewer places than filters."""
+    weight = node.reads[1].shape
+    is_blocked = op.domain not in ("", "com.microsoft") or op.name not in ("Conv", "FusedConv")
+    if is_blocked or _is_pointwise(op, product(weight[2:])):
+        return []
+    places, filters = product(node.writes[0].shape[2:]), weight[0] // op.attrs.get("group", 1)
+    has_few = minimum(maximum(filters - places, 0), 1)
+    return [select(has_few, 4 * places * product(weight[1:]), _CONV_TILE)]
+
+
+@scratch.register
+def _quantised_conv(op: QLinearConv, node: Node) -> list[Dim]:
+    """Kernels for weights without a zero point read through pointers. The others sum in int32."""
+    weight, zero, groups = node.reads[3], node.reads[5].type, op.attrs.get("group", 1)
+    (filters, depth, *sizes), (batch, _, outer) = weight.shape, op.split(node.writes[0].type)
+    places, kernel, is_depthwise = product(outer), product(sizes), groups > 1 and depth == 1
+    is_aligned = (
+        filters % 16 == 0 if is_depthwise else groups == 1 and depth % 4 == filters % 8 == 0
+    )
+    is_direct = _is_pointwise(op, kernel)
+    if is_aligned and weight.dtype.kind == "int" and not any(zero.value or ()):
+        return [] if is_direct else [8 * batch * places * kernel]
+    windows = 8 * places * kernel if is_depthwise else places * kernel * depth * groups
+    return [4 * places * filters, *[windows] * (is_depthwise or not is_direct)]
+
+
 @scratch.register
 def _conv_integer(op: ConvInteger, node: Node) -> list[Dim]:
     """The windows of one image and one group, as columns of bytes."""
@@ -105,8 +154,9 @@ def _conv_transpose(op: ConvTranspose, node: Node) -> list[Dim]:
 
 @scratch.register
 def _einsum(op: Einsum, node: Node) -> list[Dim]:
-    """The result is copied to the output. Copies of the operands are not counted."""
-    return [node.writes[0].type.nbytes or 0] if op.name == "Einsum" else []
+    """Copies of the operands with their axes in order, and the result before it is copied out."""
+    tensors = [*node.reads, *node.writes] if op.name == "Einsum" else []
+    return [tensor.type.nbytes or 0 for tensor in tensors]
 
 
 def _broadcast_bytes(node: Node, operands: list[Tensor]) -> Dim:
@@ -186,7 +236,8 @@ def _recurrent(op: Recurrent, node: Node) -> list[Dim]:
         return [step * gates]
     # Going backwards, it also holds the input and the output in reverse.
     goes_back = op.attrs.get("direction", "forward") != "forward"
-    return [step * w[0] * gates, *([step * x[2], step * hidden] if goes_back else [])]
+    each = [step * gates] * (1 + (op.attrs.get("direction") == "bidirectional"))
+    return [*each, *([step * x[2], step * hidden] if goes_back else [])]
 
 
 @scratch.register

@@ -1,10 +1,7 @@
 """The onnxruntime target beside that runtime's profiler, and beside heaps measured in it."""
 
-import json
 import random
-from pathlib import Path
 
-import numpy as np
 import onnx
 import onnxruntime
 import pytest
@@ -13,6 +10,7 @@ import liverange as lr
 from liverange.targets.onnxruntime.casts import HALF_KERNELS
 
 from support.onnx_text import model_of
+from support.sessions import profiled
 
 # The table of float16 kernels is that of one release on one kind of processor.
 KERNELS = onnxruntime.capi._pybind_state.get_all_opkernel_def()
@@ -34,26 +32,8 @@ def named(model):
     return model
 
 
-def kernels_run(model, folder, level="ORT_DISABLE_ALL"):
-    """The profiler's record of each node, in the order run."""
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
-    options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    feeds = {
-        x.name: np.ones(
-            [4 if size == "n" else size for size in x.shape], "f2" if "float16" in x.type else "f4"
-        )
-        for x in session.get_inputs()
-    }
-    session.run(None, feeds)
-    events = json.loads(Path(session.end_profiling()).read_text())
-    return [
-        {"node": event["name"].removesuffix("_kernel_time"), **event["args"]}
-        for event in events
-        if event["name"].endswith("_kernel_time")
-    ]
+def kernels_run(model, folder):
+    return profiled(model, {"n": 4}, folder)
 
 
 def random_model(rng, dtype, unary, count=16):
@@ -71,7 +51,7 @@ def random_model(rng, dtype, unary, count=16):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_order_is_the_profilers(seed, tmp_path):
-    model = random_model(random.Random(seed), "float", ["Relu", "Transpose"])
+    model = random_model(random.Random(seed), "float", ["Relu", "Exp"])
     ran = [kernel["node"] for kernel in kernels_run(model, tmp_path)]
     assert [step.node for step in lr.plan(model, target="onnxruntime").steps] == ran
 
@@ -82,7 +62,7 @@ def test_what_is_folded_does_not_run(tmp_path):
         <float[2, 2] w = {1, 2, 3, 4}, int8[2] q = {1, 2}, float scale = {2}> {
         t = Transpose(w) e = Exp(t) d = DequantizeLinear(q, scale) s = Sub(x, e) y = Sub(s, d) }""")
     )
-    ran = [kernel["node"] for kernel in kernels_run(model, tmp_path, "ORT_ENABLE_BASIC")]
+    ran = [kernel["node"] for kernel in kernels_run(model, tmp_path)]
     assert [step.node for step in lr.plan(model, target="onnxruntime").steps] == ran
 
 
@@ -92,7 +72,7 @@ def test_a_shape_is_folded_only_if_the_model_fixes_it(declared, folds, tmp_path)
         s = Shape(x) zeros = ConstantOfShape(s) e = Exp(zeros) y = Sub(e, x) }}"""
     model = named(model_of(text))
     model.graph.output[0].type.tensor_type.ClearField("shape")
-    ran = [kernel["node"] for kernel in kernels_run(model, tmp_path, "ORT_ENABLE_BASIC")]
+    ran = [kernel["node"] for kernel in kernels_run(model, tmp_path)]
     plan = lr.plan(model, target="onnxruntime", inputs=None if folds else {"x": [4, 4]})
     assert [step.node for step in plan.steps] == ran
     assert ("s" not in ran) == folds
@@ -101,7 +81,7 @@ def test_a_shape_is_folded_only_if_the_model_fixes_it(declared, folds, tmp_path)
 @without_half_arithmetic
 @pytest.mark.parametrize("seed", range(20))
 def test_float16_nodes_run_in_the_profilers_dtypes(seed, tmp_path):
-    model = random_model(random.Random(seed), "float16", ["Exp", "Transpose", "Transpose"], 10)
+    model = random_model(random.Random(seed), "float16", ["Exp", "Round", "Sign"], 10)
     ran = kernels_run(model, tmp_path)
     sizes = {k["node"]: int(k["output_size"]) for k in ran if k["op_name"] != "Cast"}
     planned = {row.name: row.bytes for row in lr.plan(model, target="onnxruntime").tensors}
@@ -144,12 +124,6 @@ def test_habits(body, tensors):
     assert lr.plan(model, target="onnxruntime").activation_peak_bytes == tensors * 1024
 
 
-def test_convolutions_come_with_a_warning_about_fusion():
-    model = model_of("g (float[1, 1, 9] x, float[1, 1, 3] w) => (float[] y) { y = Conv(x, w) }")
-    assert "optimized_model_filepath" in lr.plan(model, target="onnxruntime").warnings[0]
-    assert lr.plan(model).warnings == []
-
-
 def scratch_of(call, inputs):
     values = ", ".join(f"{kind} i{index}" for index, kind in enumerate(inputs) if kind)
     reads = ", ".join(f"i{index}" if kind else '""' for index, kind in enumerate(inputs))
@@ -187,6 +161,9 @@ NBITS = "com.microsoft.MatMulNBits <K = 256, N = 1000, block_size = 32, {}>"
             ["float[100, 2, 64]", "float[2, 512, 64]", "float[2, 512, 128]"],
             972_840,
         ),
+        ("Conv", ["float[2, 64, 500]", "float[32, 64, 3]"], 65_536),
+        ("Conv", ["float[2, 64, 50]", "float[320, 64, 3]"], 36_864),
+        ("Conv", ["float[2, 64, 500]", "float[32, 64, 1]"], 0),
         ("Attention", [HEADS, GROUPS, GROUPS], 624_016),
         ("Attention <is_causal = 1>", [HEADS, GROUPS, GROUPS], 676_056),
         ("Attention", [HEADS, GROUPS, GROUPS, "bool[2, 1, 100, 130]"], 728_024),

@@ -1,0 +1,69 @@
+"""Measures a fresh process that makes an ONNX Runtime session and runs it three times.
+
+As a script it is that process, so it imports no more than a user's would. It needs Linux.
+"""
+
+import ctypes
+import json
+import mmap
+import os
+import re
+import sys
+
+RUNS = 3
+_DTYPES = {"float": "float32", "double": "float64"}
+
+
+def measure(path, dims, settings=None, variables=None):
+    """Bytes: `imported`, `loading` and `peak`, and the arena's `reserved` and `touched`."""
+    import subprocess
+
+    command = [sys.executable, __file__, str(path), json.dumps([dims, settings or {}])]
+    env = os.environ | (variables or {})
+    return json.loads(subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def _highest():
+    with open("/proc/self/status") as status:
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status.read())[1])
+
+
+def _resident(start, end):
+    start -= start % mmap.PAGESIZE
+    pages = ctypes.create_string_buffer(-(-(end - start) // mmap.PAGESIZE))
+    ctypes.CDLL(None).mincore(ctypes.c_void_p(start), ctypes.c_size_t(end - start), pages)
+    return mmap.PAGESIZE * sum(byte & 1 for byte in pages.raw)
+
+
+def _run(path, dims, settings):
+    import numpy as np
+    import onnxruntime
+
+    found = {"imported": _highest()}
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    for name, value in settings.items():
+        setattr(options, name, value)
+    log, errors = os.memfd_create("log"), os.dup(2)
+    os.dup2(log, 2)
+    onnxruntime.set_default_logger_severity(1)  # The arena tells the addresses of its regions.
+    try:
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        found["loading"], feeds = _highest(), {}
+        for given in session.get_inputs():
+            dtype = given.type[len("tensor(") : -1]
+            shape = [dims.get(size, size) for size in given.shape]
+            feeds[given.name] = np.ones(shape, _DTYPES.get(dtype, dtype))
+        for _ in range(RUNS):
+            session.run(None, feeds)
+    finally:
+        os.dup2(errors, 2)
+    found["peak"] = _highest()
+    said = os.pread(log, os.fstat(log).st_size, 0).decode(errors="replace")
+    regions = [(int(a, 16), int(b, 16)) for a, b in re.findall(r"memory at (\w+) to (\w+)", said)]
+    found["reserved"] = sum(end - start for start, end in regions)
+    return found | {"touched": sum(_resident(*region) for region in regions)}
+
+
+if __name__ == "__main__":
+    print(json.dumps(_run(sys.argv[1], *json.loads(sys.argv[2]))))
