@@ -134,7 +134,7 @@ class Storage:
                 continue
             elif target.skips_no_ops and _does_nothing(node):
                 self._share(node.writes[:1], node.reads[0])
-            elif node.op.view and node.op.view in views and node.inputs:
+            elif node.op.view and node.op.view in views and any(node.inputs):
                 self._view(node, strides)
 
     def _view(self, node: Node, strides: dict[Tensor, Strides]) -> None:
