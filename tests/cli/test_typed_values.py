@@ -125,3 +125,7 @@ def test_a_phase_file_takes_the_same_spellings():
     plain = phases(10**9, seq=1024, precision="bf16", fp32_gradients=True)
     assert typed.to_dict() | {"warnings": []} == plain.to_dict() | {"warnings": []}
     assert "host budget 1G is read as 1,000,000,000" in typed.warnings[0]
+
+
+def test_a_percentage_without_its_sign_is_not_guessed(ask):
+    assert "write 90%" in ask(f"{SERVE} --budget 1GB --utilization 90")

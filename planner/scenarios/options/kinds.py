@@ -81,7 +81,8 @@ class Number(Kind):
         elif isinstance(value, str):
             number = self.parse(value)
         if not self.allows(number):
-            raise UsageError(f"{flag} must be {self.meaning}, not {value!r}.")
+            hint = f" For a percentage, write {number:g}%." if self.allows(number / 100) else ""
+            raise UsageError(f"{flag} must be {self.meaning}, not {value!r}.{hint}")
         return number
 
     def parse(self, text: str) -> float:
