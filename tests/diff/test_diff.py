@@ -136,6 +136,13 @@ def test_plans_that_the_first_release_saved(model):
     assert "earlier version" in found.warnings[0]
 
 
+def test_an_old_plan_of_a_format_that_only_a_config_can_name():
+    saved = lr.serve("gpt-oss-20b", batch=1, seq=8, set={"num_hidden_layers": 2}).to_dict()
+    del saved["options"]
+    assert saved["settings"]["weights"] == "mxfp4"
+    assert lr.diff(saved, "gpt-oss-20b", set={"num_hidden_layers": 2}).peak_bytes.growth == 0
+
+
 def test_a_config_that_lost_its_quantisation_is_seen():
     quantised = presets()["tiny"] | {"quantization_config": {"quant_method": "fp8"}}
     saved = lr.serve(quantised, batch=1, seq=8).to_dict()

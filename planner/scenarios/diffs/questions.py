@@ -1,11 +1,12 @@
 """The question that a plan answered, asked again of another model."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from liverange.frontends.loading import Model, load
+from liverange.frontends.transformer.quantization import WEIGHT_FORMATS
 from liverange.ir.errors import UsageError
 from liverange.ir.graph import Graph
 from liverange.results.diff import Side
@@ -94,8 +95,17 @@ def ask(command: str, model: Model, keywords: Keywords, like: Side | None) -> Pl
         keywords = keywords | {"order": None}
     if command == "analyze":
         return _analyzed(model, keywords, like)
-    run: Callable[..., Plan] = train if command == "train" else serve
-    return run(model, **keywords)
+    return train(model, **keywords) if command == "train" else _served(model, keywords, like)
+
+
+def _served(model: Model, keywords: Keywords, like: Side | None) -> Plan:
+    """An old plan's format of the weights may have been given, or have been the config's own."""
+    old = settings_of(like).get("weights") if like is not None and like.options is None else None
+    if old and old == keywords.get("weights"):
+        own = serve(model, **{n: value for n, value in keywords.items() if n != "weights"})
+        if own.settings["weights"] == old or old not in WEIGHT_FORMATS:
+            return own
+    return serve(model, **keywords)
 
 
 def _analyzed(model: Model, keywords: Keywords, like: Side | None) -> Plan:
