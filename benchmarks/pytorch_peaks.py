@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 import transformers
-from pytorch_steps import Measured, Step, build_model, measure
+from pytorch_steps import Measured, Step, build_model, measure, text_parameters
 
 import liverange
 
@@ -35,6 +35,30 @@ WINDOWED = GROUPED | {"sliding_window": 48}
 ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 48}
 LATENT = {"q_lora_rank": 48, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8}
 GROUPS = {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
+DEEPSEEK = SIZES | ROUTED | LATENT | GROUPS | {"v_head_dim": 24, "num_key_value_heads": 4}
+INDEXED = DEEPSEEK | {"index_n_heads": 4, "index_head_dim": 16, "index_topk": 32}
+PLAIN = GROUPED | {"head_dim": 32, "pad_token_id": 0}
+LINEAR = PLAIN | {
+    "num_hidden_layers": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+SHARED = ROUTED | {"num_experts": 8, "shared_expert_intermediate_size": 48}
+MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 24}
+GEMMA4 = WINDOWED | {"head_dim": 32, "global_head_dim": 48, "hidden_size_per_layer_input": 0}
+LOCAL_GLOBAL = ["sliding_attention", "full_attention"]
+TOWER = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "patch_size": 2}
+
+
+def with_tower(text: Config) -> Config:
+    """transformers has no language model of the text part alone."""
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+    tower = TOWER | {"out_hidden_size": 64, "num_position_embeddings": 16}
+    return {"text_config": text | {"head_dim": 16, "rope_parameters": rope}, "vision_config": tower}
+
+
 FAMILIES: dict[str, Config] = {
     "gpt2": {"n_embd": 64, "n_layer": 3, "n_head": 4, "n_positions": 256, "vocab_size": 200},
     "bert": SIZES,
@@ -48,8 +72,62 @@ FAMILIES: dict[str, Config] = {
     "phi3": SIZES | {"pad_token_id": 0},
     "mixtral": GROUPED | {"num_local_experts": 4},
     "qwen3_moe": GROUPED | ROUTED | {"num_experts": 8, "norm_topk_prob": True},
-    "deepseek_v3": SIZES | ROUTED | LATENT | GROUPS | {"v_head_dim": 24, "num_key_value_heads": 4},
+    "deepseek_v3": DEEPSEEK,
     "gpt_oss": WINDOWED | {"head_dim": 32, "num_local_experts": 8, "intermediate_size": 64},
+    "granite": GROUPED,
+    "smollm3": GROUPED | {"pad_token_id": 0, "no_rope_layer_interval": 2},
+    "ministral3": PLAIN,
+    "olmo2": GROUPED,
+    "olmo3": WINDOWED | {"num_hidden_layers": 4},
+    "minimax_m2": PLAIN | {"num_local_experts": 8, "num_experts_per_tok": 2, "rotary_dim": 16},
+    "glm4_moe": PLAIN | ROUTED | GROUPS | {"use_qk_norm": True, "attention_bias": True},
+    "deepseek_v2": DEEPSEEK,
+    "deepseek_v32": INDEXED,
+    "glm_moe_dsa": INDEXED | {"indexer_types": ["full", "shared", "full"]},
+    "llama4_text": PLAIN
+    | {
+        "num_hidden_layers": 4,
+        "num_local_experts": 4,
+        "intermediate_size": 96,
+        "intermediate_size_mlp": 176,
+        "interleave_moe_layer_step": 2,
+        "attention_chunk_size": 48,
+    },
+    "qwen2_5_vl": with_tower(GROUPED),
+    "qwen3_vl": with_tower(GROUPED),
+    "qwen3_vl_moe": with_tower(GROUPED | ROUTED | {"num_experts": 8}),
+    "qwen3_next": LINEAR | SHARED,
+    "qwen3_5_text": LINEAR,
+    "qwen3_5_moe_text": LINEAR | SHARED,
+    "nemotron_h": PLAIN
+    | MAMBA
+    | ROUTED
+    | {
+        "hybrid_override_pattern": "M-M*EME",
+        "chunk_size": 32,
+        "n_routed_experts": 8,
+        "moe_shared_expert_intermediate_size": 96,
+        "moe_latent_size": 32,
+    },
+    "gemma4_text": GEMMA4
+    | {
+        "layer_types": [LOCAL_GLOBAL[0], *LOCAL_GLOBAL],
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "enable_moe_block": True,
+        "num_experts": 8,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 48,
+    },
+    "gemma4_text/shared": GEMMA4
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": LOCAL_GLOBAL * 2,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 16,
+        "vocab_size_per_layer_input": 200,
+    },
 }
 DROPOUTS = {
     "gpt2": ("attn_pdrop", "embd_pdrop", "resid_pdrop"),
@@ -59,6 +137,7 @@ DROPOUTS = {
 }
 
 LARGE = SIZES | {"hidden_size": 256, "num_attention_heads": 32, "num_hidden_layers": 7}
+NEEDED: dict[str, Config] = {"nemotron_h": {"hybrid_override_pattern": "M-M*EME"}}
 OPTIONS: list[Config] = [
     {},
     {"tie_word_embeddings": True},
@@ -103,11 +182,16 @@ def steps(family: str) -> Iterator[Step]:
 
 
 def config_for(family: str, step: Step) -> Config:
-    config = {"model_type": family, **FAMILIES[family]}
-    config |= dict.fromkeys(DROPOUTS.get(family, ["attention_dropout"]), step.dropout)
-    if step.attention == "sdpa" and "sliding_window" in config:
+    config = {"model_type": family.partition("/")[0], **FAMILIES[family]}
+    dropouts = dict.fromkeys(DROPOUTS.get(family, ["attention_dropout"]), step.dropout)
+    config |= (
+        {"text_config": config["text_config"] | dropouts} if "text_config" in config else dropouts
+    )
+    if step.attention == "sdpa":
         # Unlike a flash kernel, sdpa would take a shorter window as a dense mask.
-        config["sliding_window"] = 2 * step.seq
+        config |= dict.fromkeys(
+            config.keys() & {"sliding_window", "attention_chunk_size"}, 2 * step.seq
+        )
     return config
 
 
@@ -168,14 +252,16 @@ def print_parameter_counts(families: list[str]) -> None:
     for family in families:
         counted, wrong = 0, []
         for options in OPTIONS:
-            config = {"model_type": family, **LARGE, "pad_token_id": 0, **options}
+            config = LARGE | {"pad_token_id": 0} | NEEDED.get(family, {}) | options
+            config = {"text_config": config, "vision_config": {}} if "_vl" in family else config
+            config["model_type"] = family
             try:
                 with torch.device("meta"):
                     model = build_model(config, Step(attention="eager"))
             except Exception:  # Its validators raise errors of several libraries.
                 continue
             counted += 1
-            if liverange.serve(config).parameters != sum(p.numel() for p in model.parameters()):
+            if liverange.serve(config).parameters != text_parameters(model):
                 wrong.append(options)
         print(f"| {family} | {counted} | {counted - len(wrong)} | {wrong or ''} |")
 
@@ -204,7 +290,7 @@ def main() -> None:
         print()
         print_steps(listed)
     print()
-    print_parameter_counts(list(dict.fromkeys(row.family for row in rows)))
+    print_parameter_counts(list(dict.fromkeys(row.family.partition("/")[0] for row in rows)))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ It runs on the CPU, and follows CUDA where the two keep different tensors: see `
 
 import contextlib
 import copy
+import re
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -96,16 +97,22 @@ def build_model(config: dict[str, Any], step: Step) -> Any:
     settings = transformers.AutoConfig.for_model(**copy.deepcopy(config))
     is_masked = config["model_type"] == "bert"
     maker = transformers.AutoModelForMaskedLM if is_masked else transformers.AutoModelForCausalLM
+    if "vision_config" in config:
+        maker = transformers.AutoModelForImageTextToText
     return maker.from_config(
         settings, dtype=DTYPES[step.precision], attn_implementation=step.attention
     )
 
 
+def text_parameters(model: Any) -> int:
+    return sum(p.numel() for name, p in model.named_parameters() if ".visual." not in name)
+
+
 def measure(config: dict[str, Any], step: Step) -> Measured:
     torch.manual_seed(0)
     model = build_model(config, step)
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    ids = torch.randint(config["vocab_size"], (step.batch, step.seq))
+    parameters = text_parameters(model)
+    ids = torch.randint(config.get("text_config", config)["vocab_size"], (step.batch, step.seq))
     with as_on_cuda():
         run = train_step if step.mode == "train" else prefill
         return Measured(parameters, *run(model, ids, step))
@@ -118,7 +125,9 @@ def train_step(model: Any, ids: Any, step: Step) -> tuple[int, int]:
     if step.checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     model.train()
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+    trained = [parameter for parameter in model.parameters() if parameter.grad is not None]
+    model.zero_grad()  # A tower or a sparse index gets no gradient, and so no state.
     optimizer = torch.optim.AdamW(trained, foreach=False)
     for parameter in trained:
         moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
@@ -143,7 +152,9 @@ def with_adapters(model: Any, rank: int) -> Any:
     targets = [
         name
         for name, module in model.named_modules()
-        if isinstance(module, kinds) and ("attn" in name or "attention" in name)
+        if isinstance(module, kinds)
+        and re.search(r"attn|attention|mixer\.[qkvo]_proj", name)
+        and not re.search("linear_attn|indexer|visual", name)
     ]
     settings = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets)
     return peft.get_peft_model(model, settings, autocast_adapter_dtype=False)
@@ -155,5 +166,8 @@ def prefill(model: Any, ids: Any, step: Step) -> tuple[int, int]:
     with torch.no_grad(), LiveBytes() as live:
         live.track([*model.parameters(), *model.buffers(), ids])
         cache = getattr(model.eval()(input_ids=ids, **options), "cache", None)
-    layers = cache.layers if cache else []
-    return sum(layer.keys.nbytes + layer.values.nbytes for layer in layers), live.peak
+    kinds = ("keys", "values", "compressed_states", "conv_states", "recurrent_states")
+    held = [
+        getattr(layer, kind, None) for layer in (cache.layers if cache else []) for kind in kinds
+    ]
+    return sum(t.nbytes for t in tree_leaves(held) if isinstance(t, torch.Tensor)), live.peak

@@ -80,6 +80,8 @@ def _is_config(model: Model) -> bool:
             start = file.read(_SNIFFED_BYTES).replace(b"\0", b"")
     except OSError:
         return False
+    if start.startswith(b"GGUF") or path.lower().endswith(".safetensors"):
+        return True  # The reader of configs says what to give in its place.
     is_json = path.lower().endswith(".json")
     return is_json and not any(f'"{key}"'.encode() in start for key in _ONNX_JSON_KEYS)
 

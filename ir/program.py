@@ -14,6 +14,9 @@ from liverange.ir.blocks import Blocks
 from liverange.ir.graph import Graph
 from liverange.ir.tensors import Role, Tensor
 
+CACHE_PADDING = "cache_padding"
+"""The module of state that takes room but holds no token."""
+
 
 @dataclass(frozen=True)
 class Parameter:
@@ -24,6 +27,8 @@ class Parameter:
     trainable: bool = True
     is_expert: bool = False
     is_adapter: bool = False
+    is_counted: bool = True
+    """A multimodal model's towers are resident, but no part of its count of parameters."""
 
     @property
     def count(self) -> int:
@@ -67,4 +72,4 @@ class Program:
 
     def count(self, parameter: Parameter) -> int:
         """Its values in the whole model, with those of the blocks that its own stands for."""
-        return parameter.count * self.blocks.copies(parameter.tensor.scope)
+        return parameter.is_counted * parameter.count * self.blocks.copies(parameter.tensor.scope)

@@ -14,6 +14,20 @@ from liverange.ir.errors import UsageError
 Kind = TypeVar("Kind")
 
 
+@dataclass(frozen=True)
+class Tower:
+    """An encoder of images or sound, with its projector. Text passes it by, but it is resident."""
+
+    kind: str
+    in_layers: int = 0
+    """The parameters that tensor parallelism can divide. With none at all, its size is unknown."""
+    besides: int = 0
+
+    @property
+    def parameters(self) -> int:
+        return self.in_layers + self.besides
+
+
 @dataclass(frozen=True, kw_only=True)
 class Architecture(Trunk):
     """The defaults describe Llama."""
@@ -31,8 +45,11 @@ class Architecture(Trunk):
     """Of a masked language model's head."""
     expert_count: int = 0
     """As the config has it, even if it is cut down to its first, dense layers."""
+    towers: tuple[Tower, ...] = ()
     stored_as: WeightFormat | str | None = None
     """The checkpoint's quantisation, or the name of a method that is not understood."""
+    cache_dtype: str | None = None
+    """The format that the checkpoint declares for its KV cache."""
     notes: tuple[str, ...] = ()
 
     @cached_property

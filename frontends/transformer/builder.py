@@ -1,8 +1,10 @@
 """A transformer's forward pass as a program, with symbolic `batch` and `seq`."""
 
-from liverange.frontends.transformer.architecture import Architecture
+from liverange.frontends.transformer.architecture import Architecture, Tower
+from liverange.frontends.transformer.blocks.base import Kept
 from liverange.frontends.transformer.head import Head, vocabulary_table
 from liverange.frontends.transformer.net import Net
+from liverange.frontends.transformer.paging import pad_cache
 from liverange.frontends.transformer.recipe import Recipe
 from liverange.ir import dtypes
 from liverange.ir.blocks import Blocks
@@ -10,8 +12,10 @@ from liverange.ir.dims import minimum
 from liverange.ir.graph import Constraint
 from liverange.ir.ops.kernels.collectives import Receive, Send
 from liverange.ir.ops.kernels.fused import Embedding
-from liverange.ir.program import Program
+from liverange.ir.program import Parameter, Program
 from liverange.ir.tensors import Tensor, TensorType
+
+_RECURRENT = Kept(is_recurrent=True)
 
 
 def build_forward(
@@ -35,14 +39,22 @@ def build_forward(
     else:
         start = _embed_tokens(net, model)
         x, kept = _embed(net, model, start, positions)
+        model.layers[0].after_embedding(net, x)
+    for tower in model.towers:
+        if tower.parameters and (not layers.start or net.kernels.towers_on_every_stage):
+            _keep_tower(net, tower)
     for name in net.blocks.names:
         with net.inside(name):
             x = named[name].forward(net, x)
+    if recipe.cache and {layer.mixer.keeps for layer in named.values()} <= {None, _RECURRENT}:
+        net.input("lengths", (net.batch, net.seq, 0))  # No other size has these two dimensions.
+    if net.kernels.pages_cache:
+        pad_cache(net, model, layers)
     result = _finish(net, model, x, layers, [*kept, positions, *sum(net.shared.values(), ())])
     leaves = (start,) if recipe.embeddings_want_gradient and not layers.start else ()
     net.warnings += model.notes
     return Program(
-        net.build(result, target="pytorch"),
+        net.build(result, target="pytorch", omissions=_omissions(model)),
         tuple(net.parameters.values()),
         loss=result if recipe.training else None,
         sources=(start,) if layers.start else leaves,
@@ -50,6 +62,25 @@ def build_forward(
         checkpoints=net.checkpoints,
         cheap=frozenset(net.cheap),
         shared=frozenset({shared}),
+    )
+
+
+def _keep_tower(net: Net, tower: Tower) -> None:
+    """Frozen, and never read."""
+    ranks = net.recipe.tp if net.kernels.splits_towers else 1
+    with net.inside(f"{tower.kind}_tower"):
+        own = tower.in_layers // ranks + tower.besides
+        weight = net.weight(f"{net.scope}.weights", [own], net.table_dtype)
+    shape = (tower.parameters,)
+    net.parameters[weight.name] = Parameter(weight, shape, trainable=False, is_counted=False)
+
+
+def _omissions(model: Architecture) -> tuple[str, ...]:
+    return tuple(
+        f"the {tower.kind} tower's size is not known, so the figures are lower bounds. "
+        f"Give it with --set {tower.kind}_parameters=N."
+        for tower in model.towers
+        if not tower.parameters
     )
 
 

@@ -19,7 +19,10 @@ class Keys:
     ) -> None:
         self.values, self.overrides, self.source = {**values, **overrides}, overrides, source
         self.asked: set[str] = set()
+        self.harmless: set[str] = set()
         self.defaulted: dict[str, int] = {}
+        self.class_sizes: Mapping[str, int] = {}
+        """For sizes that are otherwise required: a nested config may rely on its class's."""
 
     def raw(self, *names: str, default: Any = None) -> Any:
         """The value under any of these aliases. An override goes first, then a later name."""
@@ -31,6 +34,8 @@ class Keys:
 
     def size(self, *names: str, default: int = _REQUIRED, least: int = 1) -> int:
         found = self.optional_size(*names, least=least)
+        if found is None and default is _REQUIRED and names[0] in self.class_sizes:
+            found = self.defaulted[names[0]] = self.class_sizes[names[0]]
         if found is None and default is _REQUIRED:
             raise UsageError(
                 f"{self.source} has no {names[0]!r}. Add it, or give it with --set {names[0]}=N."
@@ -76,6 +81,17 @@ class Keys:
         if value is not None and not isinstance(value, list | tuple):
             raise self.wrong(name, value, "a list")
         return None if value is None else list(value)
+
+    def kinds(self, name: str, count: int, *known: str) -> list[str] | None:
+        """One of the known words for each layer."""
+        found = self.items(name)
+        if found is not None and (len(found) < count or not {*map(str, found)} <= {*known}):
+            raise self.wrong(name, found, f"{' or '.join(known)} for each of {count:,} layers")
+        return None if found is None else list(map(str, found[:count]))
+
+    def passes_over(self, *names: str) -> None:
+        """These look like sizes, but change none in this family."""
+        self.harmless.update(names)
 
     def wrong(self, name: str, value: object, expected: str) -> UsageError:
         return UsageError(f"{name!r} in {self.source} is {value!r:.60}, but must be {expected}.")

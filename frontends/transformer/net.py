@@ -84,8 +84,10 @@ class Net(Emitter):
         self.parameters[name] = Parameter(tensor, tuple(whole), trainable, is_expert, is_adapter)
         return tensor
 
-    def matrix_dtype(self, columns: int, is_expert: bool = False) -> DType:
-        weights = self.recipe.weights and self.kernels.stored_as(self.recipe.weights, is_expert)
+    def matrix_dtype(self, columns: int, is_expert: bool = False, name: str = "") -> DType:
+        """Of the current module's matrix, or of the one with this name in it."""
+        weights = self.recipe.weights and self.recipe.weights.at(self.scope, name)
+        weights = weights and self.kernels.stored_as(weights, is_expert)
         if weights is None or (weights.experts_only and not is_expert):
             return self.recipe.stored
         return weights.of_matrix(columns)

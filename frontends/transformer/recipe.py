@@ -14,6 +14,10 @@ class Cache:
     """Each sequence takes whole pages of this many tokens."""
     pooled: bool = False
     """All layers hold the dimension `pool` of tokens, whatever the batch."""
+    steps_in_flight: int = 1
+    """In a paged cache: the steps whose tokens a sliding layer holds besides its window."""
+    states_kept: int = 1
+    """And how many recurrent states a sequence has."""
 
 
 @dataclass(frozen=True)

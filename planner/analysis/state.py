@@ -1,11 +1,13 @@
 """A model's state, such as its KV cache: how large it is, and how large it could be."""
 
 from collections.abc import Sequence
+from fractions import Fraction
 
 from liverange.analysis.fit import LARGEST_TRIED, last_true
 from liverange.analysis.trace import Buffer
 from liverange.analysis.usage import Usage
 from liverange.ir.dims import Dim, Substitution
+from liverange.ir.program import CACHE_PADDING
 from liverange.ir.tensors import Role
 
 POOL = "pool"
@@ -21,16 +23,17 @@ def cache_bytes(usage: Usage) -> int | None:
     return usage.bytes_of(_caches(usage))
 
 
-def pool_size(pooled: Usage, aligned: bool = True) -> Dim:
+def pool_size(pooled: Usage, padded: bool = True) -> Dim:
     """The cache's bytes in terms of `pool`. A state that grows with no token is a constant."""
-    sizes = (b.size if aligned else b.tensors[0].type.nbytes or 0 for b in _caches(pooled))
+    buffers = (b for b in _caches(pooled) if padded or b.scope != CACHE_PADDING)
+    sizes = (b.size if padded else b.tensors[0].type.nbytes or 0 for b in buffers)
     others = {name: size for name, size in pooled.binding.values.items() if name != POOL}
     return Substitution(others)(sum(sizes))
 
 
 def bytes_per_token(pooled: Usage) -> int:
     """What one more token adds to the cache, while it is within every layer's window."""
-    size = pool_size(pooled, aligned=False)
+    size = pool_size(pooled, padded=False)
     growth = Substitution({POOL: 1})(size) - Substitution({POOL: 0})(size)
     return growth if isinstance(growth, int) else 0
 
@@ -44,3 +47,9 @@ def token_capacity(stages: Sequence[Usage], pools: Sequence[Dim], room: int, pag
         return all(isinstance(size, int) and size <= most for size, most in zip(sizes, spare))
 
     return last_true(fits, 0, LARGEST_TRIED) * page
+
+
+def concurrency(pools: Sequence[Dim], tokens: int, alone: Sequence[Usage]) -> Fraction:
+    """How often each stage's pool of so many tokens holds the cache of one sequence `alone`."""
+    sizes = zip(map(Substitution({POOL: tokens}), pools), map(cache_bytes, alone))
+    return min(Fraction(pool, one) for pool, one in sizes if one and isinstance(pool, int))

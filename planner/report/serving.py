@@ -50,7 +50,9 @@ def _figures(plan: ServingPlan) -> list[str]:
 
 def _verdict(plan: ServingPlan) -> list[str]:
     if pool_sentence(plan):
-        return text.paragraph(f"{verdict_text(plan)} {summary.largest_text(plan)}")
+        times = plan.max_concurrency if "seq" in plan.dims else None
+        logged = f" vLLM's maximum concurrency is {times:,.2f}." if times else ""
+        return text.paragraph(f"{verdict_text(plan)}{logged} {summary.largest_text(plan)}")
     capacity = plan.kv_capacity_tokens
     room = (
         [f"Beside these activations the cache has room for {capacity:,} tokens."]

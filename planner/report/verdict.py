@@ -66,6 +66,8 @@ def pool_sentence(plan: Plan) -> str:
     """What a pool holds, if there is one of a known size."""
     if not (isinstance(plan, ServingPlan) and plan.basis.has_pool and plan.basis.budget):
         return ""
+    if plan.fits is None:
+        return ""
     tokens, where = plan.kv_capacity_tokens, text.budget_text(plan.basis.budget)
     share = plan.settings["utilization"]
     return "" if tokens is None else f"The pool holds {tokens:,} tokens, at {share:g} of {where}."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
@@ -58,6 +59,7 @@ class ServingBasis(Basis):
     frontier_chunk: int | None
     bytes_per_token: Callable[[], int]
     capacity: Callable[[], int | None]
+    concurrency: Callable[[], Fraction | None]
     decode_peak: Callable[[], int | None]
     precisions: Callable[[], list[tuple[PrecisionRow, Sequence[Usage]]]]
     """Each row with the `needs` that it comes from."""
@@ -113,8 +115,17 @@ class ServingPlan(Plan):
 
     @cached_property
     def kv_capacity_tokens(self) -> int | None:
-        """Tokens for which all layers have room, beside the weights and these activations."""
+        """Tokens for which there is room beside the weights and these activations.
+
+        Under vLLM it is the figure that its version logs.
+        """
         return self.basis.capacity() if self.peak_bytes and self.kv_bytes_per_token else None
+
+    @cached_property
+    def max_concurrency(self) -> float | None:
+        """Under vLLM: how many sequences of `seq` tokens that room holds, by its own count."""
+        times = self.basis.concurrency() if self.kv_capacity_tokens is not None else None
+        return None if times is None else round(float(times), 2)
 
     @property
     def fits(self) -> bool | None:
@@ -122,7 +133,9 @@ class ServingPlan(Plan):
         if not self.basis.has_pool or self.peak_bytes is None:
             return super().fits
         sizes = zip(map(cache_bytes, self.basis.needs), map(cache_bytes, self.basis.usages))
-        return all((needed or 1) <= (pool or 0) for needed, pool in sizes)
+        has_room = all((needed or 1) <= (pool or 0) for needed, pool in sizes if needed != 0)
+        has_room &= self.peak_bytes <= (self.basis.allowance or 0)
+        return None if has_room and self.accuracy == "lower_bound" else has_room
 
     @cached_property
     def decode_peak_bytes(self) -> int | None:
@@ -156,5 +169,5 @@ class ServingPlan(Plan):
 
     def _figures(self) -> dict[str, Any]:
         names = ("kv_bytes_per_token", "kv_cache_bytes", "kv_needed_bytes", "kv_capacity_tokens")
-        more = (*names, "decode_peak_bytes", "stage")
+        more = (*names, "max_concurrency", "decode_peak_bytes", "stage")
         return super()._figures() | {name: getattr(self, name) for name in more}

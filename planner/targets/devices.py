@@ -5,9 +5,18 @@ import tomllib
 from dataclasses import dataclass
 from functools import cache
 from importlib import resources
+from typing import Any
 
-from liverange.ir.errors import UsageError, unknown_name
+from liverange.ir.errors import UsageError
 from liverange.ir.units import parse_size, size_notes
+
+_SIZE = re.compile(r"\b(\d+) ?gi?b\b")
+_NO_MODEL = re.compile(
+    r"\b(nvidia|geforce|tesla|amd|instinct|oam|sxm\d?|pcie|hbm\de?|generation|blackwell"
+    r"|workstation|server|edition|max q|rtx(?= ?a\d))"
+)
+_RELEASED = {"v100": "v100-32gb"}
+"""Programs may name it so, from when only this size was known."""
 
 
 @dataclass(frozen=True)
@@ -20,25 +29,46 @@ class Device:
 
 
 @cache
+def _table() -> dict[str, Any]:
+    return tomllib.loads(resources.files(__package__).joinpath("devices.toml").read_text("utf-8"))
+
+
+@cache
 def known_devices() -> dict[str, Device]:
-    table = tomllib.loads(resources.files(__package__).joinpath("devices.toml").read_text("utf-8"))
     return {
         name: Device(name, parse_size(row["memory"]), row["source"], row.get("unified", False))
-        for name, row in table.items()
+        for name, row in _table().items()
     }
 
 
-def _bare(name: str) -> str:
-    return re.sub(r"[\s_-]+", "", name.lower())
+def _model_and_size(name: str) -> tuple[str, str | None]:
+    """`NVIDIA A100-SXM4-80GB` and `a100-80gb` both give a100 and 80."""
+    words = re.sub(r"[\W_]+", " ", name.lower())
+    size = _SIZE.search(words)
+    return _NO_MODEL.sub("", _SIZE.sub("", words)).replace(" ", ""), size[1] if size else None
 
 
 def find_device(name: str) -> Device:
-    """A device by its name, or by its model alone where only one size of it is known."""
-    known, key = known_devices(), _bare(str(name))
-    matches = [n for n in known if key in (_bare(n), _bare(n.rpartition("-")[0]))]
-    if len(matches) != 1:
-        raise unknown_name("device", str(name), matches or known)
-    return known[matches[0]]
+    """A device by our name or by nvidia-smi's. The size may be left out where there is one."""
+    name, known = str(name), known_devices()
+    bare = re.sub(r"[\s_-]+", "", name.lower())
+    if found := _RELEASED.get(bare) or next((n for n in known if n.replace("-", "") == bare), None):
+        return known[found]
+    model, size = _model_and_size(name)
+    sizes = {own: n for n in known for kind, own in [_model_and_size(n)] if kind == model}
+    if size in sizes:
+        return known[sizes[size]]
+    names = list(sizes.values())
+    if size is None and len(names) == 1 and not _table()[names[0]].get("other_sizes"):
+        return known[names[0]]
+    # A name that is spelt alike may be a card of twice the memory, so none such is offered.
+    near = [n for n in known if n in names or n.replace("-", "") in (f"{bare}gb", f"{bare}b")]
+    hint = (
+        f"Did you mean {' or '.join(map(repr, near))}?" if near else f"Known: {', '.join(known)}."
+    )
+    raise UsageError(
+        f"unknown device {name!r:.60}. For any card, give its memory with --budget. {hint}"
+    )
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ TRAINING = {
     "microbatches": [2, 4],
     "pp": [1, 1, 2],
 }
+ALTERNATING = ("llama4_text", "qwen3_next", "qwen3_5_text", "nemotron_h")
 SERVING = {"kernels": ["transformers", "vllm"], "weights": [None, "nf4"], "pp": [1, 2]}
 
 
@@ -45,9 +46,15 @@ def test_the_trace_is_that_of_the_whole_graph(seed):
     options = {name: draw.choice(of) for name, of in (SERVING if serves else TRAINING).items()}
     if not serves and options["pp"] == 1:
         options["microbatches"] = draw.choice([1, 2])
-    period = 2 if "sliding_window" in FAMILIES[family] else 1
+    period = 2 if "sliding_window" in FAMILIES[family] or family in ALTERNATING else 1
     layers = options["pp"] * (period * draw.choice([5, 6]) + draw.choice([0, 1]))
-    config = config_of(family, {"num_hidden_layers": layers})
+    keys = {"num_hidden_layers": layers}
+    if family == "nemotron_h":
+        keys["hybrid_override_pattern"] = draw.choice(["ME", "M*"]) * layers
+    if family == "gemma4_text":  # A layer with an input of its own is like no other.
+        keys |= {"layer_types": ["sliding_attention", "full_attention"] * layers}
+        keys |= {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}
+    config = config_of(family, keys)
     plan = (lr.serve if serves else lr.train)(config, batch=2, seq=4, **options)
     usage = plan.basis.usage
     assert len(usage.lifetimes.steps) < len(plan.graph.nodes)
@@ -84,3 +91,11 @@ def test_the_period_that_spares_most_is_taken():
     blocks = Blocks.abridged([str(i) for i in range(len(kinds))], kinds)
     assert blocks.names == ("0", "1", "2", "3", "4", "5", "6", "16", "17", "18")
     assert sum(map(blocks.copies, blocks.names)) == len(kinds)
+
+
+@pytest.mark.parametrize("recompute", ["none", "full"])
+def test_layers_that_read_one_layers_keys_have_the_whole_graphs_peak(recompute):
+    keys = {"num_hidden_layers": 14, "layer_types": ["sliding_attention", "full_attention"] * 7}
+    keys |= {"num_kv_shared_layers": 12, "hidden_size_per_layer_input": 0}
+    plan = lr.train(config_of("gemma4_text", keys), batch=2, seq=4, recompute=recompute)
+    assert plan.peak_bytes == lr.plan(plan.graph, plan.dims).peak_bytes

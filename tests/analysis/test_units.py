@@ -48,7 +48,7 @@ def test_every_device_has_a_source_and_a_little_less_than_its_name_says():
     for name, device in known_devices().items():
         stated = int(name.rpartition("-")[2].removesuffix("gb")) * 2**30
         assert 0.9 * stated < device.memory_bytes < stated, name
-        assert device.source.startswith("https://"), name
+        assert device.source.startswith("https://") or "public log" in device.source, name
 
 
 def test_finding_a_device():

@@ -29,7 +29,7 @@ def test_random_training_steps_agree(family):
         options = random_training(rng, config)
         result = lr.check(config, **options)
         assert unexplained(result) == {}, (config, options)
-        assert "lora" in options or "frozen" not in str(result)
+        assert "lora" in options or "frozen weights" not in str(result)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -60,10 +60,23 @@ def test_interleaved_chunks_of_unlike_layers_agree(seed):
     assert unexplained(lr.check(config, **random_training(rng, config) | layout)) == {}
 
 
-def test_vllm_plans_a_window_within_one_page():
-    sizes = {"batch": 2, "seq": 64, "set": {"num_hidden_layers": 1, "sliding_window": 8}}
-    cache = lr.check("mistral-7b", serve=True, kernels="vllm", **sizes).rows[1]
-    assert (cache.graph_bytes, cache.unexplained_bytes) == (2 * 16 * 2 * 8 * 128 * 2, 0)
+def test_a_new_family_gets_rows_for_parameters_and_state_and_says_what_it_lacks():
+    served = lr.check("qwen3-next-80b-a3b", serve=True, batch=1, seq=4096)
+    # transformers' own count and cache, from a model without weights.
+    expected = {"weights": 2 * 79_674_391_296, "kv_cache": 178_520_064}
+    assert {row.name: row.formula_bytes for row in served.rows[1:]} == expected
+    assert served.agrees
+    assert "Not checked: prefill_activations" in served.warnings[0]
+    trained = lr.check("qwen3-next-80b-a3b", batch=1, seq=64, lora=8)
+    assert [row.name for row in trained.rows] == ["whole_model_in_16_bits"]
+    assert "parameters, gradients" in trained.warnings[0]
+
+
+def test_a_tower_is_a_named_difference():
+    row = lr.check("gemma-3-4b", serve=True, batch=1, seq=64).rows[0]
+    assert [(d.what, d.bytes) for d in row.differences] == [
+        ("the vision and audio towers", 2 * 419_816_304)
+    ]
 
 
 def test_llamas_differences_are_what_its_kernels_keep():

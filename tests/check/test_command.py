@@ -7,6 +7,7 @@ import pytest
 
 from liverange.cli.main import main
 from liverange.frontends.transformer.blocks import attention
+from liverange.frontends.transformer.blocks.base import Kept
 from liverange.frontends.transformer.blocks.feed_forward import Dense
 from liverange.frontends.transformer.net import Net
 from liverange.ir.ops.layout import Copy
@@ -105,7 +106,7 @@ def test_weights_that_are_not_sharded_are_caught(capsys, monkeypatch):
 
 def test_a_cache_that_ignores_its_window_is_caught(capsys, monkeypatch):
     honest = attention.through_cache
-    monkeypatch.setattr(attention, "through_cache", lambda *given: honest(*given[:3], None))
+    monkeypatch.setattr(attention, "through_cache", lambda *given: honest(*given[:3], Kept()))
     windowed = ("--set", "model_type=mistral", "--set", "sliding_window=4")
     status, result = answer(capsys, "--serve", *windowed, "--set", "num_key_value_heads=2")
     assert status == 1

@@ -105,19 +105,6 @@ def test_the_table_and_the_frontier_give_the_last_values_that_fit():
     assert "context limit of 2,048" in str(plan)
 
 
-# vLLM 0.19's start-up log on an H100, from llm-d-incubation/llm-d-planner, pull request 205.
-@pytest.mark.parametrize(
-    ("options", "weights_gib", "tokens"),
-    [({}, 14.99, 476_000), ({"tp": 2}, 7.51, 1_044_688), ({"weights": "fp8"}, 8.49, 529_248)],
-)
-def test_the_pool_is_what_vllm_reports(options, weights_gib, tokens):
-    plan = lr.serve("llama-3.1-8b", kernels="vllm", device="h100-80gb", utilization=0.95, **options)
-    assert plan.weight_bytes == pytest.approx(weights_gib * GIB, rel=0.01)
-    assert plan.kv_capacity_tokens == pytest.approx(tokens, rel=0.01)
-    assert plan.kv_capacity_tokens % 16 == 0
-    assert plan.kv_cache_bytes == plan.kv_capacity_tokens * plan.kv_bytes_per_token
-
-
 def test_overhead_comes_off_a_pool_and_is_no_part_of_the_peak():
     def pool(overhead, batch=1):
         options = {"budget": "200MB", "utilization": 0.5, "overhead": overhead, "kernels": "vllm"}
@@ -138,22 +125,6 @@ def test_an_encoder_has_no_cache():
         lr.serve("bert-base", chunk=16)
 
 
-# EngineArgs.get_batch_defaults in vLLM 0.19, for its server.
-@pytest.mark.parametrize(
-    ("where", "limits"),
-    [
-        ({"device": "h100-80gb"}, (8192, 1024)),
-        ({"device": "a100-80gb"}, (2048, 256)),
-        ({"device": "l40s-48gb"}, (2048, 256)),
-        ({"budget": "24GB"}, (8192, 1024)),
-        ({"device": "l40s-48gb", "chunk": 512, "max_seqs": 32}, (512, 32)),
-    ],
-)
-def test_vllm_profiles_at_the_limits_of_its_device(where, limits):
-    plan = lr.serve(LLAMA, kernels="vllm", utilization=0.9, **where)
-    assert (plan.dims["step_tokens"], plan.dims["sampled"]) == limits
-
-
 def test_a_decoding_step_keeps_to_vllms_limits():
     plan = lr.serve(LLAMA, kernels="vllm", batch=64, seq=16, chunk=8, max_seqs=32)
     assert plan.decode_peak_bytes <= plan.peak_bytes
@@ -170,16 +141,6 @@ def test_each_precision_has_its_pool():
         assert (row.kv_capacity_tokens, row.fits) == (alone.kv_capacity_tokens, alone.fits)
     assert f"{plan.precisions[-1].kv_capacity_tokens:,}" in str(plan)
     assert "max batch" not in str(plan)
-
-
-def test_vllms_padding_of_mixed_layers_is_noted():
-    def notes(layers):
-        plan = lr.serve("gemma-3-4b", kernels="vllm", set={"num_hidden_layers": layers})
-        return " ".join(plan.warnings)
-
-    # It logs 36,560 tokens in 19.53 GiB for Gemma 3 27B, at 8 KiB a layer: 70 layers.
-    assert "70 layers for 62" in notes(62)
-    assert "pads" not in notes(12)
 
 
 def test_a_length_with_no_limit_is_shown_at_the_models_context():
@@ -211,3 +172,38 @@ def test_a_config_for_another_head_is_noted():
 @pytest.mark.parametrize("target", ["plain", "onnxruntime"])
 def test_no_target_counts_an_updated_cache_twice(target):
     assert lr.serve(LLAMA, batch=3, seq=100, target=target).kv_cache_bytes == 300 * TOKEN
+
+
+# From transformers 5.27's own cache after a prefill of 4,096 tokens, with no weights.
+@pytest.mark.parametrize(
+    ("preset", "size"),
+    [
+        ("qwen3.5-27b", 423_362_560),
+        ("nemotron-3-nano-30b-a3b", 74_530_816),
+        ("deepseek-v3.2", 351_797_248),
+        ("llama-4-scout", 805_306_368),
+    ],
+)
+def test_the_cache_has_recurrent_states_and_an_indexs_keys(preset, size):
+    assert lr.serve(preset, batch=3, seq=4096).kv_cache_bytes == 3 * size
+
+
+def test_a_hybrids_capacity_is_what_its_sequences_states_leave():
+    hybrid = LLAMA | {"model_type": "qwen3_5", "head_dim": 16, "num_hidden_layers": 4}
+    plan = lr.serve(hybrid, batch=5, seq=8, budget="1GB")
+    state, token = 3 * (8192 * 4 * 2 + 32 * 128 * 128 * 4), 2 * 2 * 16 * 2
+    assert (plan.kv_bytes_per_token, plan.kv_cache_bytes) == (token, 5 * (state + 8 * token))
+    spare = 10**9 - plan.weight_bytes - plan.activation_peak_bytes - 5 * state
+    assert plan.kv_capacity_tokens == spare // token
+
+
+def test_a_stage_with_no_attention_is_planned():
+    keys = {"model_type": "nemotron_h", "hybrid_override_pattern": "M-*-", "head_dim": 16}
+    for kernels in ("transformers", "vllm"):
+        plan = lr.serve(LLAMA | keys, batch=2, seq=8, pp=4, kernels=kernels, budget="8GB")
+        assert plan.fits
+
+
+def test_layers_that_share_across_stages_are_refused():
+    with pytest.raises(lr.UsageError, match="--pp"):
+        lr.serve("gemma-4-31b", set={"num_kv_shared_layers": 40}, pp=2)

@@ -8,7 +8,8 @@ from liverange.analysis.storage import Storage
 from liverange.ir.dims import Expr, Substitution
 from liverange.targets.pytorch import PYTORCH
 
-from support.numpy_kernels import KERNELS, softmax
+from support.numpy_kernels import softmax
+from support.numpy_scans import KERNELS
 
 
 def bound(value, sizes):

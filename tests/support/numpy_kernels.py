@@ -176,6 +176,10 @@ def fill(call):
     if value in ("cos", "sin"):
         angles = np.outer(np.arange(shape[1]), 0.7 ** (np.arange(shape[3]) % (shape[3] // 2)))
         return getattr(np, value)(angles).reshape(shape)
+    if value in ("below", "not_above"):
+        return np.tri(*shape, -(value == "below"), dtype=bool)
+    if value == "ones":
+        return np.ones(shape)
     return np.zeros(shape, int) if value == "zeros" else np.full(shape, value)
 
 
@@ -274,15 +278,24 @@ def raised_scores(call, q, k):
 
 
 @kernel("FlashAttention")
-def flash(call, q, k, v, sinks=-np.inf):
+def flash(call, q, k, v, *rest):
+    (sinks,) = rest[: len(rest) - call.get("carried", 0)] or [-np.inf]
     raised = raised_scores(call, q, k)
     total = raised.sum(-1) + np.exp(sinks)
     mixed = np.einsum("bsht,bthd->bshd", raised, for_each_head(v, q))
     return mixed / total[..., None], np.log(total)
 
 
+@kernel("Workspace")
+def workspace(call, *inputs):
+    """A sparse index's picks. As a mask, zeros hide no token."""
+    return list(map(np.zeros, call.shapes))
+
+
 @kernel("FlashAttentionGrad")
 def flash_grad(call, grad, mixed, log_total, q, k, v, *sinks):
+    sinks = sinks[: len(call.shapes) - 3]
+
     def over_groups(x):
         return x.reshape(*k.shape[:3], -1, x.shape[3]).sum(3)
 
@@ -304,7 +317,18 @@ def choose(call, scores):
     return np.take_along_axis(scores, columns, -1), columns
 
 
-@kernel("TopKScoresGrad")
+@kernel("GatherElements")
+def gather_elements(call, x, columns):
+    return np.take_along_axis(x, columns, call["axis"])
+
+
+@kernel("Shard")
+def own_tokens(call, x):
+    count = call.shapes[0][1]
+    return x[:, call.rank * count : (call.rank + 1) * count]
+
+
+@kernel("TopKScoresGrad", "Scatter")
 def choose_grad(call, grad, columns):
     result = np.zeros(call.shapes[0])
     np.put_along_axis(result, columns, grad, -1)

@@ -1,10 +1,15 @@
 """Small random configs of every family, and random options that they can be run with."""
 
 CLASSIC = ("gpt2", "bert", "gpt_neox")
-WITH_EXPERTS = ("mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss")
+WITH_EXPERTS = (
+    *("mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss", "qwen3_vl_moe", "glm4_moe", "deepseek_v2"),
+    *("deepseek_v32", "glm_moe_dsa", "minimax_m2", "llama4", "qwen3_next", "qwen3_5_moe"),
+)
 FAMILIES = (
     *CLASSIC,
-    *("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3"),
+    *("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "granite"),
+    *("smollm3", "ministral3", "qwen2_5_vl", "qwen3_vl", "olmo2", "olmo3", "qwen3_5", "gemma4"),
+    "nemotron_h",
     *WITH_EXPERTS,
 )
 WEIGHTS = ("nf4", "int4", "int8", "fp8", "bf16", "fp16", "fp32")
@@ -51,7 +56,7 @@ def random_config(rng, family, most_layers=5):
         config[key] = some(0, 0.1)
     if family == "gpt2":
         config["n_inner"] = config["intermediate_size"]
-    if family in WITH_EXPERTS:
+    if family in (*WITH_EXPERTS, "nemotron_h", "gemma4"):
         config |= {
             "num_local_experts": some(4, 32),
             "num_experts_per_tok": some(1, 2, 4),
@@ -65,9 +70,38 @@ def random_config(rng, family, most_layers=5):
             "qk_nope_head_dim": some(4, 10),
             "v_head_dim": some(6, 12),
         }
+    config |= _newer_keys(some, family, layers)
     if rng.random() < 0.15:
         config["quantization_config"] = some(*CHECKPOINTS)
     return config
+
+
+def _newer_keys(some, family, layers):
+    if family.startswith(("qwen3_5", "qwen3_next")):
+        keys = {"linear_num_key_heads": 4, "linear_num_value_heads": some(4, 8)}
+        keys |= {"linear_key_head_dim": some(2, 6), "linear_value_head_dim": some(3, 8)}
+        kinds = [
+            *(some("linear_attention", "full_attention") for _ in range(1, layers)),
+            "full_attention",
+        ]
+        return keys | {"layer_types": kinds, "shared_expert_intermediate_size": 8}
+    if family == "nemotron_h":
+        keys = {"hybrid_override_pattern": "".join(some(*"M*-E") for _ in range(1, layers)) + "*"}
+        keys |= {"mamba_num_heads": 8, "mamba_head_dim": 3, "n_groups": 4, "ssm_state_size": 5}
+        keys |= {"use_bias": some(True, False), "moe_latent_size": some(None, 6), "chunk_size": 8}
+        return keys | {"moe_shared_expert_intermediate_size": 8}
+    if family == "gemma4":
+        keys = {"global_head_dim": 12, "attention_k_eq_v": some(True, False), "num_experts": 4}
+        keys |= {"num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+        return keys | {"enable_moe_block": some(True, False)}
+    if family.endswith(("_vl", "_vl_moe")):
+        return {"vision_config": {"depth": 1, "hidden_size": 6, "out_hidden_size": 10}}
+    if family in ("llama4", "smollm3"):
+        keys = {"no_rope_layer_interval": 2, "interleave_moe_layer_step": some(1, 2)}
+        return keys | {"intermediate_size_mlp": 8, "attention_chunk_size": some(4, 100)}
+    if family in ("deepseek_v32", "glm_moe_dsa"):
+        return {"index_n_heads": 2, "index_head_dim": 8, "index_topk": 4, "index_topk_freq": 2}
+    return {}
 
 
 def _shared_options(rng, config):
@@ -106,7 +140,7 @@ def random_training(rng, config):
     }
     if rng.random() < 0.4:
         targets = [rng.choice("qkvo"), *rng.sample(("k", "v", "gate", "up", "down"), some(0, 2))]
-        if config["model_type"] not in WITH_EXPERTS and rng.random() < 0.3:
+        if config["model_type"] not in (*WITH_EXPERTS, "nemotron_h") and rng.random() < 0.3:
             targets = [some("up", "down")]
         options |= {"lora": some(1, 4), "lora_targets": targets, "weights": some(None, *WEIGHTS)}
     return options
@@ -127,6 +161,7 @@ def random_serving(rng, config):
         options["chunk"] = some(None, 2, 24)
         if rng.random() < 0.4:
             options |= {"kernels": "vllm", "attention": "flash"}
+            options |= {"ep": some(1, 4)} if config["model_type"] in WITH_EXPERTS else {}
         if rng.random() < 0.2:
             options |= {"utilization": 0.9, "budget": some("1MB", "1GB"), "overhead": 1000}
     return options

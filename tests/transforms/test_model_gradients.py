@@ -32,7 +32,8 @@ def gradients_of(stage, graph):
     """From the passes of a whole training step. The optimizer has nothing to add to them."""
     (chunk,) = stage.chunks
     run = Run(graph, [whole_feed(chunk.parameters)], SIZES).through()
-    return {p.tensor.name: run[chunk.gradients[p.tensor]] for p in chunk.parameters if p.trainable}
+    trained = (p.tensor for p in chunk.parameters if p.trainable)
+    return {tensor.name: run[chunk.gradients[tensor]] for tensor in trained}
 
 
 def expect_same(found, expected):
@@ -75,13 +76,16 @@ def test_every_choice_of_the_minimum_cut_gives_the_same_gradients(family, keys, 
         expect_same(gradients_of(stage, passes.graph), expected)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "phi3", "gpt_oss"])
+@pytest.mark.parametrize(
+    "family", ["gpt2", "llama", "phi3", "gpt_oss", "qwen3_next", "nemotron_h", "gemma4_text"]
+)
 def test_kernels_attentions_and_chunks_compute_one_function(family):
-    (plain,) = stages_of(family, attention="eager")
+    norm = "rms" if family in ("qwen3_next", "gemma4_text") else None  # Kernels add no offset.
+    (plain,) = stages_of(family, norm=norm, attention="eager")
     expected = gradients_of(plain, plain.chunks[0].graph)
     others = [{"attention": "flash"}, {"loss_chunks": 4}]
     if family != "gpt_oss":  # Its fused rotation has tables of another width.
         others.append({"kernels": "megatron", "attention": "eager"})
     for options in others:
-        (stage,) = stages_of(family, **options)
+        (stage,) = stages_of(family, norm=norm, **options)
         expect_same(gradients_of(stage, stage.passes_without({})[0].graph), expected)

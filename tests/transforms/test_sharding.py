@@ -6,8 +6,21 @@ from functools import cache
 import numpy as np
 import pytest
 
+from liverange.frontends.transformer.blocks.delta import DeltaNet
+from liverange.frontends.transformer.blocks.mamba import Mamba2
+
 from support.interpreter import Run
 from support.tiny_models import FAMILIES, SIZES, stages_of, whole_feed
+
+
+def side_by_side(block):
+    """The widths of what lies in one matrix of a recurrent block."""
+    if isinstance(block, Mamba2):
+        channels = [block.width, *[block.groups * block.state_dim] * 2]
+        return {"convolution": channels, "in": [block.width, *channels, block.heads]}
+    channels = [*[block.key_heads * block.key_dim] * 2, block.heads * block.value_dim]
+    fused = {"qkvz": [*channels, channels[2]], "ba": [block.heads] * 2}
+    return {"convolution": channels, "qkv": channels, **fused}
 
 
 def own_part(parameter, model, rank, ranks):
@@ -17,11 +30,13 @@ def own_part(parameter, model, rank, ranks):
         return ...
     (axis,) = (i for i in range(len(whole)) if whole[i] != own[i])
     name, units, counts = parameter.tensor.name, 1, [whole[axis]]
-    heads = model.layers[0].mixer
-    if ".qkv." in name and axis == 0:
-        units, counts = heads.head_dim, [heads.heads, heads.kv_heads, heads.kv_heads]
+    block = model.layers[int(name.split(".")[1]) if name.startswith("layers.") else 0].mixer
+    if isinstance(block, DeltaNet | Mamba2) and axis == 0:
+        counts = side_by_side(block).get(name.split(".")[-2], counts)
+    elif ".qkv." in name and axis == 0:
+        units, counts = block.head_dim, [block.heads, block.kv_heads, block.kv_heads]
     elif (".k." in name or ".v." in name) and axis == 0:
-        units, counts = heads.head_dim, [heads.kv_heads]
+        units, counts = block.head_dim, [block.kv_heads]
     elif "gate_up" in name:
         counts = [whole[axis] // 2] * 2
     taken = [
@@ -55,7 +70,7 @@ def run_everywhere(stages):
     gradients = {}
     for chunk, run in reversed(list(zip(chunks, runs))):
         run.through("recompute", "backward")
-        for parameter in (p for p in chunk.parameters if p.trainable):
+        for parameter in (p for p in chunk.parameters if p.tensor in chunk.gradients):
             parts = run.values[chunk.gradients[parameter.tensor]]
             total = gradients.setdefault(parameter.tensor.name, np.zeros(parameter.shape))
             if parameter.shape == parameter.tensor.shape:  # Each rank steps its own copy.
@@ -85,8 +100,11 @@ def expect_unsharded(family, layout, layers=2, **options):
 @pytest.mark.parametrize("split", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tensor_and_sequence_parallelism(family, split):
-    kernels = "megatron" if family in ("gpt2", "llama", "mixtral") else "transformers"
-    expect_unsharded(family, {"tp": 2, "sequence_parallel": split}, kernels=kernels)
+    kernels = (
+        "megatron" if family in ("gpt2", "llama", "mixtral", "qwen3_5_text") else "transformers"
+    )
+    layers = 4 if family in ("nemotron_h", "gemma4_text") else 2
+    expect_unsharded(family, {"tp": 2, "sequence_parallel": split}, layers, kernels=kernels)
 
 
 def test_fewer_kv_heads_than_ranks():

@@ -38,7 +38,10 @@ def test_a_step_is_well_formed_and_updates_each_trained_weight_once(seed):
     if options["lora"]:
         options["weights"] = draw.choice([None, "nf4"])
     layers = 2 * options.get("interleave", 1)
-    for stage in stages_of(family, {"num_hidden_layers": layers}, **options):
+    keys = {"num_hidden_layers": layers}
+    if family == "gemma4_text":  # What its layers share cannot cross stages.
+        keys |= {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0}
+    for stage in stages_of(family, keys, **options):
         graph = stage.step.graph
         graph.verify()
         defined = {*graph.inputs, *graph.resident}

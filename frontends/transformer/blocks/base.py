@@ -4,11 +4,30 @@ Llama's layer is `Layer(Attention(...), Dense(...))`. Mixtral's has `Experts` in
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from liverange.frontends.transformer.net import Net
 from liverange.ir.tensors import Tensor
+
+_EVERY_TARGET = frozenset(("q", "k", "v", "o", "gate", "up", "down"))
+
+
+def other_linear(net: Net) -> Sequence[str]:
+    """The LoRA targets of a matrix that only peft's `all-linear` reaches."""
+    return ["q"] if net.recipe.lora_targets >= _EVERY_TARGET else ["none"]
+
+
+@dataclass(frozen=True)
+class Kept:
+    """What a block's cache holds of a sequence. By default, every token."""
+
+    window: int | None = None
+    is_chunked: bool = False
+    """Whether the window starts anew at each multiple of its length, and does not slide."""
+    is_recurrent: bool = False
+    """Whether it is a state of one size."""
 
 
 class Block(ABC):
@@ -29,6 +48,10 @@ class Block(ABC):
     def what_splits(self) -> str:
         """What the ranks must divide, in words: "32 heads"."""
 
+    @property
+    def keeps(self) -> Kept | None:
+        return None
+
     def prepare(self, net: Net) -> None:  # noqa: B027
         """Before the first layer, `net.share` what all its like read."""
 
@@ -37,36 +60,43 @@ class Block(ABC):
 class Layer:
     mixer: Block
     feed_forward: Block | None
-    norms: Literal["pre", "post", "sandwich", "parallel"] = "pre"
-    """Where they stand. In a `parallel` layer both blocks read the layer's input."""
+    norms: Literal["pre", "post", "after", "sandwich", "parallel"] = "pre"
+    """Where they stand: before a block, behind the residual sum, behind the block, or on both of
+    its sides. In a `parallel` layer both blocks read the layer's input."""
     dropout: float = 0.0
+    variant: Hashable = None
+    """What else sets it apart from layers of the same blocks, such as its weights' formats."""
 
     @property
     def blocks(self) -> tuple[Block, ...]:
         return (self.mixer, self.feed_forward) if self.feed_forward else (self.mixer,)
 
+    def after_embedding(self, net: Net, embedded: Tensor) -> None:
+        """The first layer may `net.share` what the layers read of the tokens."""
+
     def forward(self, net: Net, x: Tensor) -> Tensor:
-        mixed = self._branch(net, self.mixer, x)
+        mixed = self.branch(net, self.mixer, x)
         if self.norms == "parallel" and self.feed_forward:
-            fed = self._branch(net, self.feed_forward, x)
+            fed = self.branch(net, self.feed_forward, x)
             result = net.apply("Add", net.apply("Add", fed, mixed), x)
         else:
             result = self._joined(net, self.mixer, x, mixed)
             if block := self.feed_forward:
-                result = self._joined(net, block, result, self._branch(net, block, result))
+                result = self._joined(net, block, result, self.branch(net, block, result))
         # GPT-2's layer has a variable for each result, where Llama's reuses one.
         names_each = net.model.norm == "layer" and self.norms != "post"
         net.variables(x, mixed if names_each else None, *net.until_layer_ends)
         net.until_layer_ends.clear()
         return result
 
-    def _branch(self, net: Net, block: Block, x: Tensor) -> Tensor:
-        normed = x if self.norms == "post" else net.norm(f"norm.{block.name}", x)
+    def branch(self, net: Net, block: Block, x: Tensor) -> Tensor:
+        normed = x if self.norms in ("post", "after") else net.norm(f"norm.{block.name}", x)
         with net.inside(block.name):
             y = block.forward(net, normed)
             net.variables(normed)
             y = net.dropout(y, self.dropout)
-        return net.norm(f"norm.after_{block.name}", y) if self.norms == "sandwich" else y
+        is_normed = self.norms in ("after", "sandwich")
+        return net.norm(f"norm.after_{block.name}", y) if is_normed else y
 
     def _joined(self, net: Net, block: Block, residual: Tensor, y: Tensor) -> Tensor:
         total = net.apply("Add", residual, y)

@@ -1,7 +1,9 @@
-"""The KV cache: state that a step writes its keys and values into."""
+"""What a step leaves for the next: keys and values for each token, or a state for each sequence."""
 
+from liverange.frontends.transformer.blocks.base import Kept
 from liverange.frontends.transformer.net import Net
 from liverange.ir.dims import Dim, ceil_divide, minimum, symbol
+from liverange.ir.dtypes import DType
 from liverange.ir.ops.kernels.fused import CacheView, Update
 from liverange.ir.tensors import Role, Tensor, TensorType
 
@@ -13,16 +15,35 @@ def visible_tokens(net: Net, window: int | None) -> Dim:
     return net.kernels.visible_tokens(net.tokens, window)
 
 
-def through_cache(net: Net, name: str, new: Tensor, window: int | None) -> Tensor:
+def pages_taken(net: Net, kept: Kept, block: int) -> Dim:
+    """By the whole batch in one layer of a paged cache.
+
+    Pages that have left a window are freed between steps, so the steps' own tokens count too. A
+    sliding window can begin within a page, and a chunk cannot.
+    """
+    assert net.recipe.cache
+    whole = net.batch * ceil_divide(net.seq, block)
+    if kept.window is None:
+        return whole
+    slides, in_flight = not kept.is_chunked, net.tokens * net.recipe.cache.steps_in_flight
+    others = (net.batch - 1) * (ceil_divide(kept.window - slides, block) + slides)
+    return minimum(whole, others + ceil_divide(kept.window - slides + in_flight, block)) + slides
+
+
+def through_cache(
+    net: Net, name: str, new: Tensor, kept: Kept, dtype: DType | None = None
+) -> Tensor:
     """Store a step's keys or values, and return all that its attention sees."""
-    cache = net.recipe.cache
+    cache, window = net.recipe.cache, kept.window
     if cache is None or not net.model.causal:
         return new
-    kept = net.seq if window is None else minimum(net.seq, window)
-    slots = [net.batch, ceil_divide(kept, cache.block) * cache.block]
+    own = net.seq if window is None else minimum(net.seq, window)
+    slots = [net.batch, ceil_divide(own, cache.block) * cache.block]
     if cache.pooled:
         slots = [symbol("pool", low=0)]
-    kind = TensorType(cache.dtype, (*slots, *new.shape[2:]))
+    elif net.kernels.pages_cache:
+        slots = [pages_taken(net, kept, cache.block) * cache.block]
+    kind = TensorType(dtype or cache.dtype, (*slots, *new.shape[2:]))
     state = net.declare(f"{net.scope}.{name}_cache", kind, Role.KV_CACHE)
     written = net.apply(Update(), state, new, overwrites=0, role=Role.KV_CACHE)
     visible = visible_tokens(net, window)
@@ -30,3 +51,25 @@ def through_cache(net: Net, name: str, new: Tensor, window: int | None) -> Tenso
         net.kernels.after_caching(f"{net.scope}.{name}", new, visible, window)
     seen = TensorType(net.recipe.compute, (net.rows, visible, *new.shape[2:]))
     return net.apply(CacheView(types=(seen,)), written, role=Role.KV_CACHE)
+
+
+def keep_state(
+    net: Net,
+    made: Tensor,
+    channels: int,
+    conv_width: int,
+    shape: tuple[int, ...],
+    asked: DType | None,
+) -> None:
+    """Store each sequence's last few tokens for a convolution, and its recurrent state."""
+    if (cache := net.recipe.cache) is None:
+        return
+    tokens, dtype = net.kernels.state_layout(conv_width, asked)
+    count = 0 if cache.pooled and net.kernels.pages_cache else net.batch  # Then it takes pages.
+    kinds = {
+        "convolution": TensorType(net.recipe.compute, (count, channels, tokens)),
+        "recurrent": TensorType(dtype, (count, *shape)),
+    }
+    for name, kind in kinds.items():
+        state = net.declare(f"{net.scope}.{name}_state", kind, Role.KV_CACHE)
+        net.apply(Update(), state, made, overwrites=0, role=Role.KV_CACHE)

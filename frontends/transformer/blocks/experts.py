@@ -4,19 +4,33 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Literal
 
-from liverange.frontends.transformer.blocks.base import Block
-from liverange.frontends.transformer.blocks.feed_forward import Dense, gated
+from liverange.frontends.transformer.blocks.base import Block, other_linear
+from liverange.frontends.transformer.blocks.feed_forward import Dense, activated, gated
 from liverange.frontends.transformer.net import Net
 from liverange.ir import dtypes
 from liverange.ir.dims import ceil_divide
-from liverange.ir.ops.einsum import Linear
-from liverange.ir.ops.kernels.collectives import AllToAll
-from liverange.ir.ops.kernels.experts import GroupedLinear, SortByExpert, TopKScores, Unsort
+from liverange.ir.ops.einsum import Einsum, Linear
+from liverange.ir.ops.kernels.collectives import AllGather, AllToAll, ReduceScatter
+from liverange.ir.ops.kernels.experts import (
+    GroupedLinear,
+    Scatter,
+    SortByExpert,
+    TopKScores,
+    Unsort,
+)
 from liverange.ir.ops.kernels.fused import Embedding
+from liverange.ir.ops.layout import Copy, Expand, Transpose
 from liverange.ir.ops.reduce import ReduceSum
 from liverange.ir.tensors import Tensor
 
 _WORKSPACE = "experts_workspace"
+
+
+Router = Literal[
+    "softmax", "softmax_narrow", "softmax_wide", "sigmoid", "sigmoid_narrow", "top_then_softmax"
+]
+"""`softmax_wide` and `sigmoid` take their product in fp32. `softmax_narrow` hands its shares on in
+the activations' dtype, and `softmax_wide` without normalising them."""
 
 
 @dataclass(frozen=True)
@@ -27,10 +41,14 @@ class Experts(Block):
     per_token: int
     width: int
     activation: str
-    router: Literal["softmax", "softmax_narrow", "sigmoid", "top_then_softmax"] = "softmax"
-    """`softmax_narrow` hands its weights on in the activations' dtype, not in fp32."""
+    router: Router = "softmax"
     shared: Dense | None = None
     bias: bool = False
+    gated: bool = True
+    gates_shared: bool = False
+    """Whether each token weighs the shared expert's result."""
+    latent: int | None = None
+    """The width of what the experts read and write, if it is not the model's."""
 
     def splits_over(self, ranks: int) -> bool:
         return not self.width % ranks and (not self.shared or self.shared.splits_over(ranks))
@@ -40,37 +58,97 @@ class Experts(Block):
 
     def forward(self, net: Net, x: Tensor) -> Tensor:
         is_whole = net.recipe.whole_experts
-        own, x = x, x if is_whole else net.enter(x)
-        tokens = net.reshape(x, x.shape[0] * x.shape[1], net.model.hidden)
-        with net.inside("router"):
-            shares, chosen = _route(net, tokens, self)
-        with net.inside("experts"):
-            run = _in_workspace if net.kernels.sorts_in_workspace else _sorted_rows
-            y = net.reshape(run(net, tokens, shares, chosen, self), *x.shape)
-            y = y if is_whole else net.leave(y)
+        entered = x if is_whole else net.enter(x)
+        tokens = net.reshape(entered, entered.shape[0] * entered.shape[1], net.model.hidden)
+        y = net.reshape(self.routed(net, tokens), *entered.shape)
+        y = y if is_whole else net.leave(y)
         if self.shared is None:
             return y
         with net.inside("shared"):
-            return net.apply("Add", y, self.shared.within(net, net.enter(own) if is_whole else x))
+            common = self.shared.within(net, net.enter(x) if is_whole else entered)
+            if self.gates_shared:
+                weight = net.between_blocks(net.parameter("share", (1, net.model.hidden)))
+                common = net.apply("Mul", net.apply("Sigmoid", net.product(x, weight)), common)
+            return net.apply("Add", y, common)
+
+    def routed(self, net: Net, tokens: Tensor) -> Tensor:
+        """This rank's part of what the chosen experts make of each token."""
+        with net.inside("router"):
+            shares, chosen = self.route(net, tokens)
+        if not self.latent:
+            return self.run(net, tokens, shares, chosen)
+        shape, kinds = (self.latent, net.model.hidden), other_linear(net)
+        narrow = net.linear("to_latent", tokens, shape, cut=None, kinds=kinds)
+        mixed = self.run(net, narrow, shares, chosen)
+        return net.linear("from_latent", mixed, (shape[1], shape[0]), cut=None, kinds=kinds)
+
+    def route(self, net: Net, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's share for each of its experts, and which experts those are."""
+        weights, choose = self.router_weights(net), TopKScores(count=self.per_token)
+        if self.router == "top_then_softmax":
+            top, chosen = net.add(choose, [net.product(tokens, *weights)]).writes
+            return net.apply("Softmax", top), chosen
+        if self.router in ("sigmoid", "softmax_wide"):
+            logits = _wide_product(net, tokens, weights)
+        else:
+            logits = net.product(tokens, *weights)
+        if self.router != "sigmoid":
+            logits = net.cast(logits, dtypes.FLOAT32)
+        scores = net.apply("Sigmoid" if self.router.startswith("sigmoid") else "Softmax", logits)
+        top, chosen = net.add(choose, [scores]).writes
+        if self.router == "softmax_wide":
+            return top, chosen
+        shares = net.apply("Div", top, net.apply(ReduceSum(axes=(-1,)), top))
+        is_narrow = self.router == "softmax_narrow"
+        return net.cast(shares, net.recipe.compute) if is_narrow else shares, chosen
+
+    def router_weights(self, net: Net) -> list[Tensor]:
+        weights = [net.parameter("weight", (self.count, net.model.hidden))]
+        weights += [net.parameter("bias", [self.count])] if self.bias else []
+        return [net.replicated(weight) for weight in weights]
+
+    def run(self, net: Net, tokens: Tensor, shares: Tensor, chosen: Tensor) -> Tensor:
+        with net.inside("experts"):
+            run = _in_workspace if net.kernels.sorts_in_workspace else _sorted_rows
+            return run(net, tokens, shares, chosen, self)
+
+    @property
+    def first_stack(self) -> str:
+        return "gate_up" if self.gated else "up"
+
+    def inner(self, net: Net, first: Tensor) -> Tensor:
+        """From the first product to the second one's input."""
+        return (gated if self.gated else activated)(net, self.activation, first)
 
 
-def _route(net: Net, tokens: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
-    """Each token's share for each of its experts, and which experts those are."""
-    weights = [net.parameter("weight", (experts.count, net.model.hidden))]
-    weights += [net.parameter("bias", [experts.count])] if experts.bias else []
-    weights = [net.replicated(weight) for weight in weights]
-    choose = TopKScores(count=experts.per_token)
-    if experts.router == "sigmoid":
-        scores = net.apply("Sigmoid", _wide_product(net, tokens, weights))
-    elif experts.router == "top_then_softmax":
-        top, chosen = net.add(choose, [net.product(tokens, *weights)]).writes
-        return net.apply("Softmax", top), chosen
-    else:
-        scores = net.apply("Softmax", net.cast(net.product(tokens, *weights), dtypes.FLOAT32))
-    top, chosen = net.add(choose, [scores]).writes
-    shares = net.apply("Div", top, net.apply(ReduceSum(axes=(-1,)), top))
-    is_narrow = experts.router == "softmax_narrow"
-    return net.cast(shares, net.recipe.compute) if is_narrow else shares, chosen
+@dataclass(frozen=True)
+class InputWeightedExperts(Experts):
+    """Llama 4's, whose shares scale their inputs. transformers runs every one on every token."""
+
+    def route(self, net: Net, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        logits = net.product(tokens, *self.router_weights(net))
+        top, chosen = net.add(TopKScores(count=self.per_token), [logits]).writes
+        return net.apply("Sigmoid", top), chosen
+
+    def run(self, net: Net, tokens: Tensor, shares: Tensor, chosen: Tensor) -> Tensor:
+        if not net.kernels.runs_reference_code or net.recipe.ep > 1:
+            return super().run(net, tokens, shares, chosen)
+
+        def product(name: str, x: Tensor) -> Tensor:
+            operands = net.cast(x, net.recipe.compute), net.operand(*_stack(net, name, self))
+            return net.apply(Einsum(equation="etk,enk->etn"), *operands)
+
+        with net.inside("experts"):
+            kind = shares.type.like((tokens.shape[0], self.count))
+            spread = net.apply(Transpose(), net.apply(Scatter(types=(kind,)), shares, chosen))
+            copies = net.apply(Copy(), net.apply(Expand(shape=(self.count, *tokens.shape)), tokens))
+            rows = net.apply("Mul", copies, net.reshape(spread, *spread.shape, 1))
+            both = product("gate_up", rows)
+            results = product("down", self.inner(net, both))
+            net.variables(both)
+            mixed = net.apply(ReduceSum(axes=(0,), keepdims=0), results)
+            net.variables(rows)
+            return mixed
 
 
 def _wide_product(net: Net, tokens: Tensor, weights: list[Tensor]) -> Tensor:
@@ -80,15 +158,22 @@ def _wide_product(net: Net, tokens: Tensor, weights: list[Tensor]) -> Tensor:
     return net.apply(Linear(), *(net.cast(x, dtypes.FLOAT32) for x in (tokens, *weights)))
 
 
+def _own_width(net: Net, experts: Experts) -> int:
+    is_spread = net.recipe.ep > 1 and net.kernels.spreads_whole_experts
+    return experts.width if net.recipe.whole_experts or is_spread else net.part(experts.width)
+
+
 def _stack(net: Net, name: str, experts: Experts) -> list[Tensor]:
     """The matrices of this rank's experts in one tensor, and their biases if they have any."""
-    hidden, count, part = net.model.hidden, experts.count // net.recipe.ep, net.part(experts.width)
-    part = experts.width if net.recipe.whole_experts else part
-    whole, own = (2 * experts.width, hidden), (2 * part, hidden)
-    if name == "down":
-        whole, own = (hidden, experts.width), (hidden, part)
-    dtype = net.matrix_dtype(own[1], is_expert=True)
-    stack = [net.parameter(name, (experts.count, *whole), (count, *own), dtype, is_expert=True)]
+
+    def matrix(hidden: int, width: int) -> tuple[int, int]:
+        return (hidden, width) if name == "down" else ((1 + experts.gated) * width, hidden)
+
+    hidden, part = experts.latent or net.model.hidden, _own_width(net, experts)
+    whole, own = matrix(hidden, experts.width), matrix(hidden, part)
+    count, dtype = -(-experts.count // net.recipe.ep), net.matrix_dtype(own[1], True, name)
+    padded = (count, *matrix(*net.kernels.expert_sizes(dtype, hidden, part)))
+    stack = [net.parameter(name, (experts.count, *whole), padded, dtype, is_expert=True)]
     if experts.bias:
         shapes = (experts.count, whole[0]), (count, own[0])
         stack.append(net.parameter(f"{name}_bias", *shapes, is_expert=True))
@@ -128,13 +213,13 @@ def _sorted_rows(
         load = Fraction(net.recipe.imbalance).limit_denominator(1000)
         exchange = AllToAll(rows=ceil_divide(sent.shape[0] * load.numerator, load.denominator))
         rows, owners = net.apply(exchange, sent), net.apply(exchange, owners)
-    results = grouped("down", gated(net, experts.activation, grouped("gate_up", rows)))
+    results = grouped("down", experts.inner(net, grouped(experts.first_stack, rows)))
     if net.recipe.ep > 1:
         results = net.apply(AllToAll(rows=sent.shape[0]), results)
     unsorted = net.apply(
         Unsort() if net.kernels.saves_sorted_rows else Embedding(), results, places
     )
-    each = net.reshape(unsorted, *shares.shape, net.model.hidden)
+    each = net.reshape(unsorted, *shares.shape, tokens.shape[1])
     weighted = net.apply("Mul", each, net.reshape(shares, *shares.shape, 1))
     mixed = net.cast(net.apply(ReduceSum(axes=(1,), keepdims=0), weighted), tokens.dtype)
     net.variables(rows, unsorted, shares, chosen, *sorting, *offsets[-1:])
@@ -145,13 +230,20 @@ def _in_workspace(
     net: Net, tokens: Tensor, shares: Tensor, chosen: Tensor, experts: Experts
 ) -> Tensor:
     """vLLM's fused experts work in two buffers, which all layers share and which it keeps."""
-    hidden, width = net.model.hidden, net.part(experts.width)
+    hidden, width = experts.latent or net.model.hidden, _own_width(net, experts)
+    replicas = max(net.recipe.ep // net.recipe.tp, 1)
     if _WORKSPACE not in net.tensors:
-        columns = max(2 * width, hidden) + max(width, hidden)
-        net.outliving.append(
-            net.workspace(net.recipe.compute, (chosen.type.size, columns), name=_WORKSPACE)
+        shape = (
+            replicas * chosen.type.size,
+            max((1 + experts.gated) * width, hidden) + max(width, hidden),
         )
-    stacks = [*_stack(net, "gate_up", experts), *_stack(net, "down", experts)]
-    return net.workspace(
-        tokens.dtype, tokens.shape, tokens, shares, chosen, net.tensors[_WORKSPACE], *stacks
-    )
+        net.outliving.append(net.workspace(net.recipe.compute, shape, name=_WORKSPACE))
+    stacks = [*_stack(net, experts.first_stack, experts), *_stack(net, "down", experts)]
+    given = [tokens, shares, chosen]
+    if replicas > 1:
+        given = [
+            net.apply(AllGather(axis=0, ranks=replicas, size=replicas * x.shape[0]), x)
+            for x in given
+        ]
+    y = net.workspace(tokens.dtype, given[0].shape, *given, net.tensors[_WORKSPACE], *stacks)
+    return net.apply(ReduceScatter(axis=0, ranks=replicas), y) if replicas > 1 else y

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from liverange.frontends.transformer.blocks.base import Block
 from liverange.frontends.transformer.net import Net
-from liverange.ir.ops.elementwise import Clip, Scale
+from liverange.ir.ops.elementwise import Clip, Power, Scale
 from liverange.ir.ops.kernels.fused import GatedActivation
 from liverange.ir.tensors import Tensor
 
@@ -52,7 +52,11 @@ class Dense(Block):
 
 def activated(net: Net, activation: str, x: Tensor) -> Tensor:
     with net.inside("activation"):
-        return net.kernels.activation(activation, x)
+        if activation != "relu2":
+            return net.kernels.activation(activation, x)
+        squared = net.apply(Power(exponent=2), net.apply("Relu", x))
+        net.variables(x)
+        return squared
 
 
 def gated(net: Net, activation: str, both: Tensor) -> Tensor:

@@ -14,6 +14,9 @@ from liverange.ir.ops.layout import Copy, Expand
 from liverange.ir.ops.slicing import Concat, Slice
 from liverange.ir.tensors import Role, Tensor
 
+_WIDEST_GROUPED = 256
+"""For wider heads transformers repeats the keys and values even without a mask."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Scores:
@@ -50,10 +53,12 @@ class Scores:
 
         The sizes are 0 below the window. The first two are what the copies add to the originals.
         """
-        if (on := self._is_masked(net)) == 0:
-            return []
-        dtype, (mask,) = net.recipe.compute, net.shared["sdpa", self.window]
-        more = [(on, *x.shape[:2], q.shape[2] - x.shape[2], x.shape[3]) for x in (k, v)]
+        on, dtype = self._is_masked(net), net.recipe.compute
+        repeats = 1 if net.recipe.masks_windows and self.head_dim > _WIDEST_GROUPED else on
+        more = [(repeats, *x.shape[:2], q.shape[2] - x.shape[2], x.shape[3]) for x in (k, v)]
+        if on == 0:
+            return [net.workspace(dtype, shape) for shape in more if repeats != 0]
+        (mask,) = net.shared["sdpa", self.window]
         additive = (net.rows, mask.shape[0], ceil_divide(mask.shape[1], 8) * 8)
         return [
             *(net.workspace(dtype, shape) for shape in more),

@@ -15,10 +15,21 @@ from liverange.frontends.transformer.blocks.experts import Experts
 from liverange.frontends.transformer.blocks.feed_forward import Dense
 from liverange.frontends.transformer.keys import Keys
 from liverange.frontends.transformer.stacks.base import Rotary
+from liverange.ir import dtypes
+from liverange.ir.dtypes import DType
 from liverange.ir.errors import LimitError, UsageError
 
 MAX_LAYERS = 2_000
-ACTIVATIONS = ("silu", "swish", "relu", "gelu", "gelu_fast", "gelu_new", "gelu_pytorch_tanh")
+ACTIVATIONS = (
+    "silu",
+    "swish",
+    "relu",
+    "gelu",
+    "gelu_fast",
+    "gelu_new",
+    "gelu_pytorch_tanh",
+    "relu2",
+)
 
 Family = Callable[[Keys], Architecture]
 _FAMILIES: dict[str, Family] = {}
@@ -40,7 +51,10 @@ def known_families() -> dict[str, Family]:
 
 
 def layer_count(keys: Keys, *aliases: str) -> int:
-    layers = keys.size(*aliases, "num_hidden_layers")
+    return within_limit(keys, keys.size(*aliases, "num_hidden_layers"))
+
+
+def within_limit(keys: Keys, layers: int) -> int:
     if layers > MAX_LAYERS:
         raise LimitError(f"{keys.source} has {layers:,} layers. The limit is {MAX_LAYERS:,}.")
     return layers
@@ -73,7 +87,7 @@ def decoder(keys: Keys, context: int, **defaults: Any) -> Architecture:
     kv_heads = size("num_key_value_heads", lambda: heads)
     if heads % kv_heads:
         raise UsageError(f"in {keys.source}, {kv_heads} KV heads do not divide {heads} heads.")
-    count = layer_count(keys)
+    count = defaults.get("layers") or layer_count(keys)
     attention = Attention(
         heads=heads,
         kv_heads=kv_heads,
@@ -84,7 +98,13 @@ def decoder(keys: Keys, context: int, **defaults: Any) -> Architecture:
     kind = activation(keys, *defaults.get("activation", ("hidden_act", "silu")))
     return Architecture(
         family=str(keys.raw("model_type")),
-        layers=(Layer(attention, Dense(keys.size("intermediate_size"), kind)),) * count,
+        layers=(
+            Layer(
+                attention,
+                Dense(size("intermediate_size", lambda: keys.size("intermediate_size")), kind),
+            ),
+        )
+        * count,
         hidden=hidden,
         vocab=size("vocab_size", lambda: keys.size("vocab_size")),
         context=keys.size("max_position_embeddings", default=context),
@@ -101,16 +121,48 @@ def windowed(
     model: Architecture, keys: Keys, window: int | None, slides: Callable[[int], bool]
 ) -> Architecture:
     """`slides` tells the layers that have the window, unless the config lists them."""
-    kinds, count = keys.items("layer_types"), len(model.layers)
-    if kinds is None:
-        return model.with_mixers(slides, window=window or None)
-    if len(kinds) < count or not {*map(str, kinds)} <= {"sliding_attention", "full_attention"}:
-        expected = f"sliding_attention or full_attention for each of {count} layers"
-        raise keys.wrong("layer_types", kinds, expected)
-    return model.with_mixers(lambda i: kinds[i] == "sliding_attention", window=window or None)
+    sliding = listed_layers(keys, len(model.layers), "sliding_attention", slides)
+    return model.with_mixers(sliding.__contains__, window=window or None)
 
 
-def partly_rotary(model: Architecture, keys: Keys, name: str, default: float) -> Architecture:
+def listed_layers(keys: Keys, count: int, kind: str, usual: Callable[[int], bool]) -> set[int]:
+    """Those of this kind, where the others have full attention."""
+    kinds = keys.kinds("layer_types", count, kind, "full_attention")
+    return {i for i in range(count) if (usual(i) if kinds is None else kinds[i] == kind)}
+
+
+def attention_as(model: Architecture, kind: type[Attention], **changes: Any) -> Architecture:
+    """Every layer's attention as one of a subclass."""
+    for usual in model.blocks_of(Attention):
+        own = [layer.mixer == usual for layer in model.layers]
+        model = model.with_layers(own.__getitem__, mixer=kind(**vars(usual) | changes))
+    return model
+
+
+def own_local_tables(model: Architecture) -> Architecture:
+    """The sliding layers turn by other angles."""
+    windows, local = model.windows, Rotary(model.blocks_of(Attention)[0].head_dim, table="local")
+    return model.with_mixers(lambda i: bool(windows[i]), rotary=local)
+
+
+def without_rotary(keys: Keys, count: int) -> set[int]:
+    """The layers that know no positions. Despite its name, the list has 1 for the others."""
+    turns, period = keys.items("no_rope_layers"), keys.size("no_rope_layer_interval", default=4)
+    if turns and len(turns) < count:
+        raise keys.wrong("no_rope_layers", turns, f"0 or 1 for each of {count:,} layers")
+    return {i for i in range(count) if (not turns[i] if turns else (i + 1) % period == 0)}
+
+
+def state_dtype(keys: Keys, name: str, default: str | None = None) -> DType | None:
+    value = str(keys.raw(name) or default or "auto").removeprefix("torch.")
+    if value not in ("auto", "float32", "float16", "bfloat16"):
+        raise keys.wrong(name, value, "float32, float16, bfloat16 or auto")
+    return None if value == "auto" else dtypes.dtype(value)
+
+
+def partly_rotary(
+    model: Architecture, keys: Keys, default: float, name: str = "partial_rotary_factor"
+) -> Architecture:
     nested = keys.raw("rope_parameters")
     share = nested.get("partial_rotary_factor", default) if isinstance(nested, dict) else default
     width = int(model.blocks_of(Attention)[0].head_dim * keys.fraction(name, share))
@@ -124,11 +176,17 @@ def routed(
 
 
 def experts(
-    model: Architecture, keys: Keys, count: int, per_token: int, width: int = 0, **rest: Any
+    model: Architecture,
+    keys: Keys,
+    count: int,
+    per_token: int,
+    width: int = 0,
+    kind: type[Experts] = Experts,
+    **rest: Any,
 ) -> Experts:
     """With the activation of the model's dense blocks, and by default their width."""
-    per_token = keys.family_size("num_experts_per_tok", default=per_token)
+    per_token = keys.family_size("num_experts_per_tok", "top_k_experts", default=per_token)
     if per_token > count:
         raise UsageError(f"in {keys.source}, a token takes {per_token} of only {count} experts.")
     dense = model.blocks_of(Dense)[0]
-    return Experts(count, per_token, width or dense.width, dense.activation, **rest)
+    return kind(count, per_token, width or dense.width, dense.activation, **rest)

@@ -100,7 +100,7 @@ def _gpt_neox(keys: Keys) -> Architecture:
         tied=keys.flag("tie_word_embeddings", False),
         embedding_dropout=dropout,
     )
-    model = partly_rotary(biased(model, keys, default=True), keys, "rotary_pct", 0.25)
+    model = partly_rotary(biased(model, keys, default=True), keys, 0.25, "rotary_pct")
     model = model.with_mixers(fused_qkv=True, dropout=keys.fraction("attention_dropout", 0))
     norms = "parallel" if keys.flag("use_parallel_residual", True) else "pre"
     return model.with_layers(norms=norms, dropout=dropout)

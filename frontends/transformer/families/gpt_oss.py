@@ -23,6 +23,7 @@ def _gpt_oss(keys: Keys) -> Architecture:
     model = windowed(model, keys, window, lambda layer: layer % 2 == 0)
     rotary = Rotary(model.blocks_of(Attention)[0].head_dim, "paired", repeats_angles=False)
     model = model.with_mixers(rotary=rotary, sinks=True, softmax_fp32=False)
+    keys.passes_over("experts_per_token")  # It repeats num_experts_per_tok.
     count = keys.family_size("num_local_experts", "num_experts", default=128)
     block = experts(model, keys, count, 4, router="top_then_softmax", bias=True)
     model = routed(model, replace(block, activation="clamped_swiglu"))

@@ -1,4 +1,6 @@
-"""Llama, and those that differ from it in little: Mistral, Mixtral and Phi-3."""
+"""Llama, and those that differ from it in little: Mistral, Mixtral, Phi-3, Granite and SmolLM3."""
+
+from dataclasses import replace
 
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.families.base import (
@@ -9,6 +11,7 @@ from liverange.frontends.transformer.families.base import (
     partly_rotary,
     routed,
     windowed,
+    without_rotary,
 )
 from liverange.frontends.transformer.keys import Keys
 
@@ -18,13 +21,34 @@ def _llama(keys: Keys) -> Architecture:
     return biased(decoder(keys, 2048), keys).with_feed_forwards(bias=keys.flag("mlp_bias", False))
 
 
+@family("granite")
+def _granite(keys: Keys) -> Architecture:
+    """Its other multipliers make only passing copies."""
+    return replace(_llama(keys), scales_embeddings=True)
+
+
+@family("smollm3")
+def _smollm3(keys: Keys) -> Architecture:
+    model = biased(decoder(keys, 32768, num_key_value_heads=4, tied=True), keys)
+    plain, window = without_rotary(keys, len(model.layers)), keys.optional_size("sliding_window")
+    slides = keys.flag("use_sliding_window", False)
+    model = windowed(model, keys, window if slides else None, plain.__contains__)
+    model = model.with_mixers(plain.__contains__, rotary=None)
+    return model.with_feed_forwards(bias=keys.flag("mlp_bias", False))
+
+
 @family("mistral")
 def _mistral(keys: Keys) -> Architecture:
     return mistral(keys, window=4096)
 
 
-def mistral(keys: Keys, window: int | None) -> Architecture:
-    model = decoder(keys, 131072, num_key_value_heads=8)
+@family("ministral3", "mistral3")
+def _ministral3(keys: Keys) -> Architecture:
+    return mistral(keys, window=None, context=262144, head_dim=128)
+
+
+def mistral(keys: Keys, window: int | None, context: int = 131072, **defaults: int) -> Architecture:
+    model = decoder(keys, context, num_key_value_heads=8, **defaults)
     window = keys.optional_size("sliding_window", absent=window)
     return windowed(model, keys, window, lambda _: True)
 
@@ -41,6 +65,6 @@ def _phi3(keys: Keys) -> Architecture:
     model = windowed(
         decoder(keys, 4096), keys, keys.optional_size("sliding_window"), lambda _: True
     )
-    model = partly_rotary(model, keys, "partial_rotary_factor", 1.0).with_mixers(fused_qkv=True)
+    model = partly_rotary(model, keys, 1.0).with_mixers(fused_qkv=True)
     dropout = keys.fraction("resid_pdrop", 0)
     return model.with_feed_forwards(fused_gate=True).with_layers(dropout=dropout)

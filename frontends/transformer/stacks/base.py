@@ -12,7 +12,7 @@ from typing import ClassVar, Literal
 from liverange.frontends.transformer.emitter import Emitter
 from liverange.frontends.transformer.quantization import WeightFormat
 from liverange.ir import dtypes
-from liverange.ir.dims import Dim, minimum, symbol
+from liverange.ir.dims import Dim, minimum, product, symbol
 from liverange.ir.dtypes import DType
 from liverange.ir.ops.kernels.fused import CrossEntropy, FusedNorm, Rotate
 from liverange.ir.ops.slicing import Slice
@@ -34,6 +34,8 @@ class Rotary:
     Either leaves each head's tokens contiguous, where a projection leaves each token's heads."""
     repeats_angles: bool = True
     """Whether transformers' tables have each angle twice."""
+    stretch: int = 1
+    """Under linear scaling vLLM's table has so many rows for each position of the context."""
     table: Hashable = None
     """Layers that differ in this have tables of their own."""
 
@@ -58,6 +60,15 @@ class Kernels:
     """Whether experts' results go back by `index_copy_`, which saves its source."""
     grows_cache: ClassVar[bool] = False
     """Whether its cache is made as it is written, and made again for each new token."""
+    runs_reference_code: ClassVar[bool] = False
+    """Whether a family's scans, sparse index and the like are plain PyTorch, and no kernel."""
+    pages_cache: ClassVar[bool] = False
+    """Whether all layers and sequences take pages of one size from one pool."""
+    spreads_whole_experts: ClassVar[bool] = False
+    """Whether under expert parallelism no expert is split, and each rank sees all ranks' tokens."""
+    splits_towers: ClassVar[bool] = True
+    """Whether tensor parallelism divides a vision or audio tower's layers."""
+    towers_on_every_stage: ClassVar[bool] = False
     keeps_gradient_buffer: ClassVar[bool] = False
     """Whether gradients are added into a buffer that is always there, and reduced in it."""
 
@@ -80,6 +91,26 @@ class Kernels:
 
     def after_caching(self, name: str, new: Tensor, visible: Dim, window: int) -> None:
         """What it does besides when a sliding layer stores keys or values."""
+
+    def state_layout(self, conv_width: int, asked: DType | None) -> tuple[int, DType]:
+        """The tokens that it keeps for a convolution, and the dtype of a recurrent state."""
+        return conv_width, dtypes.FLOAT32
+
+    def index_dtype(self, width: int) -> DType | None:
+        """Of a sparse index's cache, if it is not the other caches'."""
+        return None
+
+    def index_bytes(self, scores: Sequence[Dim], width: int, context: int) -> Dim:
+        """What a sparse index's kernel works in, for scores of this shape."""
+        return 4 * product(scores)
+
+    def expanded_context(self, context: int) -> int:
+        """The earlier tokens whose keys and values latent attention makes again at one time."""
+        return 0
+
+    def expert_sizes(self, dtype: DType, hidden: int, width: int) -> tuple[int, int]:
+        """The two sizes of an expert's matrices, as its kernels want them padded."""
+        return hidden, width
 
     def vocab_multiple(self) -> int:
         """It pads the vocabulary to a multiple of this."""

@@ -27,6 +27,8 @@ class Transformers(Kernels):
     follows_autocast = True
     saves_sorted_rows = True
     grows_cache = True
+    runs_reference_code = True
+    splits_towers = False
 
     def after_caching(self, name: str, new: Tensor, visible: Dim, window: int) -> None:
         """It trims by slicing, so the tokens beyond the window stay until the next step."""

@@ -3,7 +3,7 @@
 from liverange.ir import dtypes
 from liverange.ir.dims import Dim
 from liverange.ir.graph import Node
-from liverange.ir.ops.base import KERNELS, Backward, Context, Op, register
+from liverange.ir.ops.base import KERNELS, Backward, Context, Op, make_op, register
 from liverange.ir.ops.kernels.fused import Embedding, EmbeddingGrad, Kernel, types_of
 from liverange.ir.tensors import Tensor, TensorType
 
@@ -23,6 +23,14 @@ class TopKScores(Op):
 @register(domain=KERNELS)
 class TopKScoresGrad(Kernel):
     """Zeros, with `grad` at the chosen columns."""
+
+
+@register(domain=KERNELS)
+class Scatter(Kernel):
+    """Zeros, with the values of its first input at the columns that its second names."""
+
+    def gradient(self, back: Backward, index: int) -> Tensor:
+        return back.emit(make_op("GatherElements", axis=-1), back.grad, back.inputs[1])
 
 
 @register(domain=KERNELS)

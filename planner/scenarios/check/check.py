@@ -8,7 +8,8 @@ from liverange.analysis.usage import Usage
 from liverange.formulas._mirror.saved import saved_activations
 from liverange.formulas._mirror.serving import serving_stages
 from liverange.formulas._mirror.state import training_state
-from liverange.formulas._mirror.terms import Estimate
+from liverange.formulas._mirror.terms import Estimate, Terms
+from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.config import Config
 from liverange.ir.errors import UsageError
 from liverange.ir.ops.kernels.fused import Update
@@ -18,16 +19,19 @@ from liverange.ir.tensors import Role
 from liverange.results.check import CheckRow, CrossCheck, Difference
 from liverange.results.serving import ServingPlan
 from liverange.results.training import StageUsage, TrainingPlan
-from liverange.scenarios.check import numbers
+from liverange.scenarios.check import by_block, coverage, numbers
+from liverange.scenarios.check.coverage import Gap
 from liverange.scenarios.options.declaration import flag
 from liverange.scenarios.options.kinds import Switch
 from liverange.scenarios.serving import serve as serving
 from liverange.scenarios.serving.run import ServingRun
 from liverange.scenarios.training import train as training
 from liverange.scenarios.training.models import Transformer
-from liverange.scenarios.training.run import TrainingRun
+from liverange.scenarios.training.setup import TrainingSetup
 
 _Figures = Mapping[str, int | None]
+_Stage = tuple[_Figures, Mapping[str, Estimate]]
+_TOWERS = "the vision and audio towers"
 _WITHOUT_TERMS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("framework", "expert_tp", "lora_dropout", "lora_dtype", "unquantised"), ("",)),
     **{"loss": ("liger", "fused"), "optimizer": ("paged",)},
@@ -63,21 +67,50 @@ def check(
     plan: ServingPlan | TrainingPlan
     if isinstance(options, serving.ServeOptions):
         plan = serving.answer(options, served := options.run())
+        architecture, gaps = served.model, list(coverage.serving_gaps(served))
         stages = list(_serving(plan, served))
     else:
         plan = training.answer(options, trained := options.run())
-        stages = list(_training(plan, trained))
+        assert isinstance(trained.model, Transformer)
+        architecture = trained.model.architecture
+        gaps = list(coverage.format_gaps(trained.model.recipe(trained.setup).weights))
+        stages = list(_training(plan, architecture, trained.setup))
+    if _has_masks(plan):
+        activations = ("layer_activations", "other_activations", "prefill_activations")
+        pooled = ("kv_cache",) * bool(plan.settings.get("utilization"))
+        gaps.append(((*activations, *pooled), "sdpa's mask"))
+    return _result(plan, architecture, stages, gaps)
+
+
+def _result(
+    plan: ServingPlan | TrainingPlan, model: Architecture, stages: list[_Stage], gaps: list[Gap]
+) -> CrossCheck:
+    names, is_by_block = list(stages[0][0]), stages[0][0].keys() != stages[0][1].keys()
+    if is_by_block:
+        lacking = tuple(name for name in names if any(name not in own for _, own in stages))
+        gaps = [
+            (lacking, "this model's blocks in this setup, beyond their parameters and state"),
+            *gaps,
+        ]
+    notes = []
+    for rows, lack in gaps:
+        if gone := [name for name in names if name in rows]:
+            notes.append(
+                f"the closed forms have no terms for {lack}. Not checked: {', '.join(gone)}."
+            )
+            names = [name for name in names if name not in gone]
+    by_stage = [list(_rows(index, names, *stage)) for index, stage in enumerate(stages)]
     shown = (0, plan.stage, len(stages) - 1)
-    rows = (
+    found = [
         row
-        for index, stage in enumerate(stages)
+        for index, stage in enumerate(by_stage)
         if index in shown or any(row.unexplained_bytes for row in stage)
         for row in stage
-    )
-    if not _has_masks(plan):
-        return CrossCheck(plan, list(rows))
-    note = "the closed forms have no terms for sdpa's mask, so activations are not checked."
-    return CrossCheck(plan, [row for row in rows if "activations" not in row.name], (note,))
+    ]
+    if is_by_block:
+        count = by_block.parameters(model, range(len(model.layers)))
+        found.insert(0, CheckRow("whole_model_in_16_bits", 0, 2 * plan.parameters, 2 * count, []))
+    return CrossCheck(plan, found, tuple(notes))
 
 
 def _has_masks(plan: ServingPlan | TrainingPlan) -> bool:
@@ -128,14 +161,23 @@ def _sizes(plan: TrainingPlan | ServingPlan) -> tuple[int, int]:
     return batch, seq
 
 
-def _training(plan: TrainingPlan, run: TrainingRun) -> Iterable[list[CheckRow]]:
-    assert isinstance(run.model, Transformer)
-    model = numbers.design(run.model.architecture)
-    setup = numbers.training(run.model.architecture, run.setup, *_sizes(plan))
+def _training(plan: TrainingPlan, model: Architecture, asked: TrainingSetup) -> Iterable[_Stage]:
+    design = numbers.design(model) if numbers.has_design(model) else None
+    setup = numbers.training(model, asked, *_sizes(plan))
     for index, stage in enumerate(plan.basis.stages):
         report_progress(f"Checking stage {index + 1} of {setup.pp}")
-        estimates = training_state(model, setup, index) | saved_activations(model, setup, index)
-        yield list(_rows(index, _training_figures(stage), estimates))
+        if design is None:
+            estimates = _plain(coverage.training_bytes(model, setup, index))
+        else:
+            estimates = training_state(design, setup, index) | saved_activations(
+                design, setup, index
+            )
+            estimates["parameters"].terms.add(_TOWERS, coverage.tower_bytes(model, setup, index))
+        yield _training_figures(stage), estimates
+
+
+def _plain(sizes: Mapping[str, int]) -> dict[str, Estimate]:
+    return {name: Estimate(size, Terms()) for name, size in sizes.items()}
 
 
 def _training_figures(stage: StageUsage) -> _Figures:
@@ -165,11 +207,15 @@ def _step_temporaries(usage: Usage) -> int:
     return max(runs)
 
 
-def _serving(plan: ServingPlan, run: ServingRun) -> Iterable[list[CheckRow]]:
-    model = numbers.design(run.model)
-    stages = serving_stages(model, numbers.serving(run, *_sizes(plan)))
-    for index, (usage, estimates) in enumerate(zip(plan.basis.usages, stages, strict=True)):
-        yield list(_rows(index, _serving_figures(usage), estimates))
+def _serving(plan: ServingPlan, run: ServingRun) -> Iterable[_Stage]:
+    model, setup = run.model, numbers.serving(run, *_sizes(plan))
+    if numbers.has_design(model) and coverage.is_split_as_usual(run):
+        stages = serving_stages(numbers.design(model), setup)
+        for index, estimates in enumerate(stages):
+            estimates["weights"].terms.add(_TOWERS, coverage.tower_bytes(model, setup, index))
+    else:
+        stages = [_plain(coverage.serving_bytes(run, setup, index)) for index in range(setup.pp)]
+    return zip(map(_serving_figures, plan.basis.usages), stages, strict=True)
 
 
 def _serving_figures(usage: Usage) -> _Figures:
@@ -180,8 +226,10 @@ def _serving_figures(usage: Usage) -> _Figures:
     }
 
 
-def _rows(stage: int, figures: _Figures, estimates: Mapping[str, Estimate]) -> Iterator[CheckRow]:
-    for name, size in figures.items():
+def _rows(
+    stage: int, names: Iterable[str], figures: _Figures, estimates: Mapping[str, Estimate]
+) -> Iterator[CheckRow]:
+    for name, size in ((name, figures[name]) for name in names):
         assert size is not None, "batch and seq are a transformer's only open dimensions"
         terms = sorted(estimates[name].terms.whole().items(), key=lambda term: -abs(term[1]))
         differences = [Difference(*term) for term in terms]

@@ -8,6 +8,7 @@ from liverange.formulas._mirror.setups import FORMATS, Format, Serving, Training
 from liverange.formulas.model import Experts, Latent
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.blocks.attention import Attention
+from liverange.frontends.transformer.blocks.base import Block, Layer
 from liverange.frontends.transformer.blocks.experts import Experts as ExpertBlock
 from liverange.frontends.transformer.blocks.feed_forward import Dense
 from liverange.frontends.transformer.blocks.latent import LatentAttention
@@ -17,8 +18,32 @@ from liverange.scenarios.serving.run import ServingRun
 from liverange.scenarios.training.setup import TrainingSetup
 
 
+def has_design(model: Architecture) -> bool:
+    """Terms for activations exist for the first blocks, in layers that differ only in windows and
+    in having experts."""
+    layers_known = all(
+        type(x) is Layer and x.feed_forward and x.norms != "after" for x in model.layers
+    )
+    mixers = model.blocks_of(Attention)
+    return (
+        layers_known
+        and all(map(_has_terms, model.blocks))
+        and len({not m.rotary for m in mixers}) == 1
+    )
+
+
+def _has_terms(block: Block) -> bool:
+    if type(block) is ExpertBlock:
+        return (
+            block.router not in ("softmax_wide", "sigmoid_narrow") and block.activation != "relu2"
+        )
+    if type(block) is Dense:
+        return block.activation != "relu2"
+    return type(block) in (Attention, LatentAttention)
+
+
 def design(model: Architecture) -> Design:
-    """The closed forms know models whose layers differ only in windows and in having experts."""
+    """For a model that `has_design`."""
     mixers, first = model.blocks_of(Attention), model.layers[0]
     mixer, routed = mixers[0], next(iter(model.blocks_of(ExpertBlock)), None)
     dense = next(iter(model.blocks_of(Dense)), None) or Dense(

@@ -1,17 +1,23 @@
 """A serving setup in words, and where vLLM needs more, or does less, than the plan shows."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from liverange.frontends.transformer.architecture import Architecture
+from liverange.frontends.transformer.blocks.base import Kept
 from liverange.frontends.transformer.blocks.latent import LatentAttention
+from liverange.frontends.transformer.paging import layers_by_kind, padded_counts
+from liverange.ir.units import format_size
+from liverange.scenarios.serving import vllm
 from liverange.scenarios.serving.setup import ServingSetup
+from liverange.targets.devices import Budget
+from liverange.targets.room import CUDA_CONTEXT
 
 
 def described(setup: ServingSetup, model: Architecture) -> str:
     weights = setup.recipe(model).weights
+    listed = ", and listed modules as listed" if weights and weights.exceptions else ""
     scales = (
-        f" ({weights.scales}; embeddings and head not quantised)"
+        f" ({weights.scales}; embeddings and head not quantised{listed})"
         if weights and weights.scales
         else ""
     )
@@ -19,11 +25,15 @@ def described(setup: ServingSetup, model: Architecture) -> str:
         f"{setup.precision} precision",
         f"{weights.name if weights else setup.precision} weights{scales}",
         f"{setup.kernels} kernels",
+        *([f"the accounting of vLLM {setup.vllm_version}"] if setup.vllm_version else []),
         f"{setup.attention} attention",
         f"prefill {setup.chunk:,} tokens a step" if setup.chunk else "whole prompts at once",
         "logits for all tokens" if setup.logits == "all" else "logits for the last token",
-        f"tp {setup.tp}, pp {setup.pp}" if setup.tp * setup.pp > 1 else "one device",
+        f"tp {setup.tp}, pp {setup.pp}" if setup.ranks * setup.pp > 1 else "one device",
     ]
+    if setup.ep > 1:
+        replicas = f" ({setup.ep // setup.tp} data-parallel ranks, each with this batch)"
+        parts.append(f"ep {setup.ep}{replicas * (setup.ep > setup.tp)}")
     if setup.max_seqs:
         parts.append(f"up to {setup.max_seqs:,} sequences a step")
     if model.causal:
@@ -31,40 +41,43 @@ def described(setup: ServingSetup, model: Architecture) -> str:
         parts.append(
             f"{'latent ' if model.blocks_of(LatentAttention) else ''}{setup.kv_dtype} cache{pages}"
         )
-    windows = [window for window in model.windows if window]
-    policy = ""
-    if windows:
-        policy = f" {len(windows)} layers cache only their window of {windows[0]:,} tokens."
-    return f"{', '.join(parts)}.{policy}"
+    policies = (_policy(kept, len(layers)) for kept, layers in layers_by_kind(model).items())
+    return f"{', '.join(parts)}.{''.join(policies)}"
+
+
+def _policy(kept: Kept, layers: int) -> str:
+    if kept.is_recurrent:
+        return f" {layers} layers keep a state for each sequence, whatever its length."
+    span = "chunk" if kept.is_chunked else "window"
+    return (
+        f" {layers} layers cache only their {span} of {kept.window:,} tokens."
+        if kept.window
+        else ""
+    )
 
 
 def vllm_notes(
-    model: Architecture, setup: ServingSetup, dims: Mapping[str, int | str]
+    model: Architecture, setup: ServingSetup, dims: Mapping[str, int | str], budget: Budget | None
 ) -> Iterator[str]:
     if setup.kernels != "vllm":
         return
-    batch, seq = dims.get("batch"), dims.get("seq")
+    batch = dims.get("batch")
     if isinstance(batch, int) and setup.max_seqs and batch > setup.max_seqs:
         yield (
             f"vLLM runs only {setup.max_seqs:,} sequences at a time, and the rest wait. "
             f"To run them all, add --max-seqs {batch}."
         )
-    if (padded := _padded_layers(model)) > (count := len(model.layers)):
-        yield (
-            f"vLLM pads sliding and full layers to groups of one size, {padded} layers for "
-            f"{count}. Its cache then holds {1 - count / padded:.0%} fewer tokens "
-            "than shown."
-        )
-    window = min(filter(None, model.windows), default=None)
-    if window and isinstance(seq, int) and seq > window:
-        yield (
-            "during prefill vLLM's sliding layers also hold the step's tokens, up to "
-            f"{setup.chunk:,} over the whole batch. Those are not counted."
-        )
-
-
-def _padded_layers(model: Architecture) -> int:
-    """A group has as many layers as the rarer kind, or as the other if that is nearly as rare."""
-    counts = Counter(model.windows).values()
-    group = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
-    return sum(-(-count // group) * group for count in counts)
+    counts = (
+        padded_counts(kinds, range(len(model.layers))) if (kinds := layers_by_kind(model)) else {}
+    )
+    if (padded := sum(counts.values())) > (count := sum(map(len, kinds.values()))):
+        yield f"vLLM pads its groups of layers to one size, so {count} take the room of {padded}."
+    if budget and budget.device and (share := setup.utilization):
+        graphs = 0 if setup.accounting.is_current else vllm.cuda_graphs(model, setup.pp)
+        left, needed = int(budget.size * (1 - share)), CUDA_CONTEXT + graphs
+        if left < needed:
+            yield (
+                f"--utilization {share:g} leaves {format_size(left)} for the CUDA context"
+                f"{' and graphs' * bool(graphs)}, which can take {format_size(needed)}. "
+                "vLLM may then fail to start."
+            )

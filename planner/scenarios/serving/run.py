@@ -14,6 +14,7 @@ from liverange.analysis.process import Footprint, process_of
 from liverange.analysis.requests import Loop
 from liverange.analysis.usage import Usage
 from liverange.frontends.transformer.architecture import Architecture
+from liverange.frontends.transformer.blocks.base import Kept
 from liverange.frontends.transformer.builder import build_forward
 from liverange.frontends.transformer.stacks import STACKS
 from liverange.ir.errors import UsageError
@@ -22,13 +23,13 @@ from liverange.ir.program import Program
 from liverange.ir.progress import report_progress
 from liverange.results.serving import FrontierPoint, PrecisionRow, ServingBasis, ServingPlan
 from liverange.scenarios.planning import order_name
+from liverange.scenarios.serving import vllm
 from liverange.scenarios.serving.notes import described, vllm_notes
 from liverange.scenarios.serving.setup import FLOATS, ServingSetup
 from liverange.scenarios.transformers import context_of, window_notes
 from liverange.targets.devices import Budget
 from liverange.targets.room import Room
 from liverange.targets.target import Target
-from liverange.transforms.pipeline import split_layers
 
 _TABLE_FORMATS = ("fp32", "bf16", "fp8", "int8", "int4")
 _USUAL_CHUNK = 2048
@@ -65,11 +66,19 @@ class ServingRun:
     @cached_property
     def room(self) -> Room:
         """An engine sizes its pool by a run of its own, so no allocator is replayed for one."""
-        if self.setup.utilization is None:
-            return self.asked_room
-        words = "memory outside PyTorch" if self.setup.overhead is None else "the given overhead"
-        overhead = self.setup.overhead_bytes
-        return replace(self.asked_room, allocator="none", overhead=overhead, overhead_is=words)
+        room, setup = self.asked_room, self.setup
+        if setup.utilization is not None:
+            room = replace(room, allocator="none")
+        if setup.overhead is not None:
+            return room
+        if setup.utilization is not None:
+            size = vllm.outside_pytorch(self.budget.device if self.budget else None, setup.ranks)
+            room = replace(room, overhead=size, overhead_is="memory outside PyTorch")
+        # Before 0.21 the graphs come out of what --utilization leaves of the device.
+        if setup.kernels != "vllm" or (setup.utilization and not setup.accounting.is_current):
+            return room
+        size = room.overhead + vllm.cuda_graphs(self.model, setup.pp)
+        return replace(room, overhead=size, overhead_is=f"{room.overhead_is}, and CUDA graphs")
 
     @property
     def tensor_room(self) -> Room:
@@ -82,7 +91,7 @@ class ServingRun:
         if self.budget is None or self.setup.utilization is None:
             return self.budget and Budget(self.room.for_tensors)
         share = int(self.budget.size * Fraction(str(self.setup.utilization)))
-        return Budget(max(share - self.setup.overhead_bytes, 0))
+        return Budget(max(share - self.room.overhead, 0))
 
     @cached_property
     def programs(self) -> list[Program]:
@@ -144,7 +153,8 @@ class ServingRun:
             has_windows=any(model.windows),
             frontier_chunk=self._frontier_chunk,
             bytes_per_token=lambda: state.bytes_per_token(self._pooled(needs, {})[stage]),
-            capacity=partial(self._capacity, needs, usages),
+            capacity=partial(self._logged_capacity, needs, usages),
+            concurrency=partial(self._concurrency, needs, usages),
             decode_peak=partial(self._decode_peak, sizes),
             precisions=cache(partial(self._precisions, sizes)),
             frontier=lambda: list(self._frontier()),
@@ -153,7 +163,7 @@ class ServingRun:
 
     def _notes(self, usage: Usage, sizes: Dims) -> Iterator[str]:
         yield from window_notes(self.model, self.setup.recipe(self.model), sizes.get("seq"))
-        yield from vllm_notes(self.model, self.setup, sizes)
+        yield from vllm_notes(self.model, self.setup, sizes, self.budget)
         if self.setup.pp > 1 and usage.peak is None:
             yield "which stage is fullest depends on the dimensions. This is the first."
 
@@ -171,10 +181,12 @@ class ServingRun:
         def build(layers: range, abridged: bool) -> Program:
             program = build_forward(self.model, recipe, layers, abridged)
             dims = {name: size for name, size in sizes.items() if name in program.graph.symbols}
+            if not {"batch", "seq"} & program.graph.symbols.keys():  # A pool takes them as numbers.
+                dims = {name: size for name, size in dims.items() if isinstance(size, int)}
             whole = cache(lambda: build(layers, False).graph) if program.blocks.repeats else None
             return replace(program, graph=replace(program.graph, dims=dims, unabridged=whole))
 
-        for (layers,) in split_layers(len(self.model.layers), self.setup.pp, 1):
+        for layers in self.setup.stage_layers(self.model):
             yield build(layers, True)
 
     def _analyzer(self, graph: Graph) -> Analyzer:
@@ -205,6 +217,26 @@ class ServingRun:
             return None
         pools = list(map(state.pool_size, self._pooled(needs, {})))
         return state.token_capacity(usages, pools, self.allowance.size, self.setup.block_size or 1)
+
+    def _concurrency(self, needs: Sequence[Usage], usages: Sequence[Usage]) -> Fraction | None:
+        """As vLLM logs it, for sequences of `seq` tokens, or else of the model's longest."""
+        tokens = self._capacity(needs, usages) if self.setup.kernels == "vllm" else None
+        if tokens is None:
+            return None
+        one = {"batch": 1, "seq": self._length(needs)}
+        alone = [analyzer.unchecked(_own(analyzer, one)) for analyzer in self.analyzers]
+        return state.concurrency(list(map(state.pool_size, self._pooled(needs, {}))), tokens, alone)
+
+    def _length(self, needs: Sequence[Usage]) -> int:
+        return next((n["seq"] for n in map(_numbers, needs) if "seq" in n), self.model.context)
+
+    def _logged_capacity(self, needs: Sequence[Usage], usages: Sequence[Usage]) -> int | None:
+        """Today's vLLM counts whole sequences' tokens, of which some layers keep only part."""
+        keeps_all = all(block.keeps in (None, Kept()) for block in self.model.blocks)
+        if keeps_all or not (self.setup.vllm_version and self.setup.accounting.is_current):
+            return self._capacity(needs, usages)
+        times = self._concurrency(needs, usages)
+        return None if times is None else int(times * self._length(needs))
 
     def _decode_peak(self, sizes: Dims) -> int | None:
         if self.setup.utilization or not self.model.causal:

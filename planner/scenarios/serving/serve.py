@@ -19,7 +19,7 @@ class ServeOptions(ServingSetup, ConfigOptions):
         if self.utilization and budget is None:
             raise UsageError("--utilization is a fraction of something. Add --device or --budget.")
         asked, target = self.part(ServingSetup), self.stateful_target()
-        room = self.room(target, self.tp * self.pp)
+        room = self.room(target, self.ranks * self.pp)
         return ServingRun(model, asked, target, self.order, self.time_limit, room)
 
 

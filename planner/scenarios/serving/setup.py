@@ -7,25 +7,14 @@ from liverange.frontends.transformer.quantization import WEIGHT_FORMATS
 from liverange.frontends.transformer.recipe import Cache, Recipe
 from liverange.ir import dtypes
 from liverange.ir.errors import UsageError
-from liverange.ir.units import parse_size
 from liverange.scenarios.options.declaration import option
 from liverange.scenarios.options.kinds import Choice, Count, Kind, Number
+from liverange.scenarios.serving import vllm
 from liverange.scenarios.transformers import LayoutOptions, expect_layout
 from liverange.targets.devices import Device
+from liverange.transforms.pipeline import split_layers
 
 FLOATS = ("fp32", "bf16", "fp16")
-
-VLLM_BLOCK = 16
-
-# Memory that CUDA libraries take outside PyTorch's allocator, as vLLM 0.19 reports it on H100s.
-# NCCL's buffers make the difference. docs/serving.md has the source.
-OVERHEAD = {"one rank": "0.25 GiB", "tensor parallel": "2.1 GiB"}
-
-
-def vllm_limits(device: Device | None) -> tuple[int, int]:
-    """The max_num_batched_tokens and max_num_seqs of vLLM 0.19's server. No device is an H100."""
-    is_small = device and (device.memory_bytes < 70 * 2**30 or "a100" in device.name)
-    return (2048, 256) if is_small else (8192, 1024)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +27,14 @@ class ServingSetup(LayoutOptions):
         None, Choice((*FLOATS, "fp8")), "Of the cache. Default: the precision."
     )
     kernels: str = option("transformers", Choice(("transformers", "vllm")), "Whose code runs.")
+    vllm_version: str | None = option(
+        None,
+        Kind(metavar="X"),
+        f"Whose accounting vllm follows: 0.19, or {vllm.CURRENT.version} (the default).",
+    )
+    ep: int = option(
+        1, Count(), "Spread whole experts over this many of vLLM's ranks, a multiple of --tp."
+    )
     logits: str = option("last", Choice(("last", "all"), metavar="WHICH"), "For which tokens.")
     chunk: int | None = option(None, Count(), "Prefill tokens in one step, over the whole batch.")
     max_seqs: int | None = option(
@@ -59,14 +56,15 @@ class ServingSetup(LayoutOptions):
         """The same setup with its defaults filled in. Raises a `UsageError` if it cannot be run."""
         is_vllm = self.kernels == "vllm"
         precision = self.precision or (self.weights if self.weights in FLOATS else "bf16")
-        chunk, max_seqs = vllm_limits(device) if is_vllm else (None, None)
+        chunk, max_seqs = self.accounting.limits(device) if is_vllm else (None, None)
         setup = replace(
             self,
             precision=precision,
-            kv_dtype=self.kv_dtype or precision,
+            vllm_version=self.accounting.version if is_vllm else self.vllm_version,
+            kv_dtype=self.kv_dtype or (is_vllm and model.cache_dtype) or precision,
             chunk=chunk if self.chunk is None else self.chunk,
             max_seqs=max_seqs if self.max_seqs is None else self.max_seqs,
-            block_size=(VLLM_BLOCK if is_vllm else 1)
+            block_size=(vllm.BLOCK if is_vllm else 1)
             if self.block_size is None
             else self.block_size,
         )
@@ -80,6 +78,17 @@ class ServingSetup(LayoutOptions):
             raise UsageError("vLLM has no eager attention. Leave out --attention.")
         if self.kernels != "vllm" and self.max_seqs:
             raise UsageError("--max-seqs is a limit of vLLM's. Add --kernels vllm.")
+        if self.kernels != "vllm" and (self.vllm_version or self.ep > 1):
+            name = "--vllm-version" if self.vllm_version else "--ep"
+            raise UsageError(f"{name} is an option of vLLM's. Add --kernels vllm.")
+        if self.ep > max(model.expert_count, 1):
+            has = f"only {model.expert_count} experts" if model.expert_count else "no experts"
+            raise UsageError(f"--ep {self.ep} cannot be: {model.name} has {has}.")
+        if self.ep > 1 and self.ep % self.tp:
+            raise UsageError(
+                "vLLM spreads the experts over all tensor- and data-parallel ranks, so --ep must "
+                f"be a multiple of --tp, such as {-(-self.ep // self.tp) * self.tp}."
+            )
         if not model.causal and (self.chunk or share):
             raise UsageError(
                 f"{model.name} is an encoder: it has no cache and reads a sequence at once. "
@@ -87,9 +96,18 @@ class ServingSetup(LayoutOptions):
             )
 
     @property
-    def overhead_bytes(self) -> int:
-        usual = OVERHEAD["tensor parallel" if self.tp > 1 else "one rank"]
-        return parse_size(usual if self.overhead is None else self.overhead)
+    def accounting(self) -> vllm.Accounting:
+        return vllm.accounting(self.vllm_version)
+
+    @property
+    def ranks(self) -> int:
+        """Of one pipeline stage."""
+        return max(self.tp, self.ep)
+
+    def stage_layers(self, model: Architecture) -> list[range]:
+        if self.kernels == "vllm":
+            return vllm.stage_layers(len(model.layers), self.pp)
+        return [layers for (layers,) in split_layers(len(model.layers), self.pp, 1)]
 
     def recipe(self, model: Architecture, pooled: bool = False) -> Recipe:
         dtype = dtypes.dtype(str(self.precision))
@@ -100,9 +118,16 @@ class ServingSetup(LayoutOptions):
             stored=dtype,
             compute=dtype,
             weights=model.frozen_format(self.weights),
-            cache=Cache(dtypes.dtype(str(self.kv_dtype)), self.block_size or 1, pooled),
+            cache=Cache(
+                dtypes.dtype(str(self.kv_dtype)),
+                self.block_size or 1,
+                pooled,
+                self.accounting.steps_in_flight(self.pp),
+                self.accounting.states_kept,
+            ),
             all_logits=self.logits == "all",
             tp=self.tp,
+            ep=self.ep,
         )
 
     def step_sizes(self, chunk: int | None) -> dict[str, int | str]:
