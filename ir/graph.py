@@ -35,8 +35,7 @@ class Node:
     overwrites: int | None = None
     """The input whose storage the first output takes, because the program says so."""
     holds: tuple[Tensor, ...] = ()
-    """Tensors that it needs besides its inputs: weights in its attributes, and those that a
-    Python variable keeps until it has run."""
+    """Tensors that it does not read, but that a Python variable keeps until it has run."""
     after: tuple[str, ...] = ()
     """Names of nodes that must run first although no tensor says so."""
 
@@ -104,8 +103,11 @@ class Graph(FromFiles):
     """Its formulas hold where none of these is negative. Elsewhere it may run, by other rules."""
     omissions: tuple[str, ...] = ()
     """Memory that it is known to leave out, each as a sentence. Its plans are lower bounds."""
+    embedded: tuple[Tensor, ...] = ()
+    """Those of the resident tensors that nodes carry in their attributes. No node reads them."""
     outer: Mapping[Tensor, Tensor] = field(default_factory=dict)
-    """For a body: the tensors around it that some of its inputs stand for."""
+    """For a body: what its inputs stand for, unless its node feeds them. Each is a tensor that it
+    captures from the graph around it, or a weight of its own, which the outermost graph has."""
 
     def role(self, tensor: Tensor) -> Role:
         return self.own_roles.get(tensor, tensor.role)

@@ -37,8 +37,10 @@ class Product:
         if isinstance(node.op, Contraction):
             operands, result = node.op.attrs["operands"], node.op.attrs["results"][0]
             return cls(node, operands, result, node.op.sizes_of_axes(node))
-        if not isinstance(node.op, Einsum):
-            return None
+        if not isinstance(node.op, Einsum) or node.op.attrs["equation"].count(",") + 1 < len(
+            node.reads
+        ):
+            return None  # A quantised one reads its scales too.
         terms, output = node.op.terms([tensor.type.rank for tensor in node.reads])
         pairs = [list(zip(term, tensor.shape)) for term, tensor in zip(terms, node.reads)]
         sizes = {axis: size for term in pairs for axis, size in term if size != 1}

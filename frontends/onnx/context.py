@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -20,12 +21,15 @@ from liverange.ir.errors import LimitError
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import LATEST_OPSET, Op, find_op
 from liverange.ir.ops.control.bodies import truth
-from liverange.ir.tensors import Tensor, TensorType, shape_text
+from liverange.ir.tensors import Role, Tensor, TensorType, shape_text
 
 if TYPE_CHECKING:
     import onnx
 
 _LONGEST_NAME = 48
+_FORMER_DOMAINS = dict.fromkeys(
+    ("finn.custom_op.general", "onnx.brevitas"), "qonnx.custom_op.general"
+)
 
 
 def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
@@ -34,6 +38,14 @@ def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
 
 def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else text(name)
+
+
+def rule_for(name: str, domain: str) -> type[Op] | None:
+    """TensorRT goes by a plugin's name alone, and QONNX's operators have had three homes."""
+    usual = (
+        "trt" if name.startswith("TRT_") or name.endswith("_TRT") else _FORMER_DOMAINS.get(domain)
+    )
+    return find_op(name, domain) or (find_op(name, usual) if usual else None)
 
 
 class ModelContext:
@@ -55,8 +67,11 @@ class ModelContext:
         self.stale: dict[str, str] = {}
         """For each tensor whose declared shape is wrong, how."""
         self.used_declared = False
-        self.omissions: dict[str, None] = {}
-        """Sentences on memory that is not counted, in order and once each."""
+        self.embedded: list[Tensor] = []
+        self.hoisted: dict[str, Tensor] = {}
+        """The weights of subgraphs by their paths. The model's own graph declares them."""
+        self.omissions: dict[str, str] = {}
+        """For each operator with memory that is not counted, a sentence on its first node."""
         self.unknown_ops: dict[str, tuple[str, bool]] = {}
         """For each, its first node, or its first without declared shapes, and which it is."""
         self._classes: dict[tuple[str, str, int], type[Op]] = {}
@@ -91,7 +106,7 @@ class ModelContext:
         opset = opsets.get(domain, LATEST_OPSET)
         key = (name, domain, opset)
         if key not in self._classes:
-            self._classes[key] = find_op(name, domain) or fallback.op_class(*key)
+            self._classes[key] = rule_for(name, domain) or fallback.op_class(*key)
         return self._classes[key], opset
 
     def attributes(self, protos: Iterable[onnx.AttributeProto]) -> dict[str, Any]:
@@ -102,6 +117,16 @@ class ModelContext:
             yield text(tensor.name), self.values.tensor(tensor)
         for sparse in graph.sparse_initializer:
             yield text(sparse.values.name), self.values.sparse(sparse)
+
+    def hoist(self, path: str, kind: TensorType) -> Tensor:
+        """A weight of a subgraph or of a node. It is on the device throughout."""
+        name = path
+        while name in self.builder.tensors:
+            name += "'"
+        tensor = self.builder.declare(name, kind, Role.WEIGHT)
+        # Two of one path cannot be told apart, so a body gets one that is nobody's.
+        self.hoisted[path] = replace(tensor) if path in self.hoisted else tensor
+        return tensor
 
     def unique(self, name: str, builder: GraphBuilder) -> str:
         """A node's name, with a number after it if another node of this graph has it."""

@@ -30,7 +30,7 @@ _ARITHMETIC = re.compile(r"[+*%(]|//|\s[-/]\s")
 def stated_shape(kind: onnx.TypeProto) -> list[Stated] | None:
     """The shape of a tensor, or of the tensors in a sequence or an optional."""
     tensor = _innermost(kind)
-    if not tensor.HasField("shape"):
+    if not tensor.HasField("shape") or _is_map(kind):
         return None
     check_rank(len(tensor.shape.dim), "a declared shape")
     return [_stated(dim) for dim in tensor.shape.dim]
@@ -53,7 +53,15 @@ def _innermost(kind: onnx.TypeProto) -> onnx.TypeProto.Tensor | onnx.TypeProto.S
     which = kind.WhichOneof("value")
     if which in ("optional_type", "sequence_type"):
         return _innermost(getattr(kind, which).elem_type)
+    if which == "map_type":
+        return _innermost(kind.map_type.value_type)
     return kind.sparse_tensor_type if which == "sparse_tensor_type" else kind.tensor_type
+
+
+def _is_map(kind: onnx.TypeProto) -> bool:
+    which = kind.WhichOneof("value")
+    is_around = which in ("optional_type", "sequence_type")
+    return _is_map(getattr(kind, which).elem_type) if is_around else which == "map_type"
 
 
 def _is_sequence(kind: onnx.TypeProto) -> bool:
@@ -107,6 +115,10 @@ class Dimensions:
             sizes = map(int, self.given[name])
         elif stated is not None:
             sizes = [self._input_size(name, axis, dim) for axis, dim in enumerate(stated)]
+        elif _is_map(value.type):
+            self.warnings.append(
+                f"input {name!r} declares no shape, as a map cannot, so it is not counted."
+            )
         elif _innermost(value.type).elem_type:
             self.warnings.append(
                 f"input {name!r} declares no shape, so it is not counted. "

@@ -5,10 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import islice
+from itertools import islice, starmap
 from typing import TYPE_CHECKING, Any
 
 from liverange.frontends.onnx.context import ModelContext, opsets_of
+from liverange.frontends.onnx.declared import read_type, stated_shape
+from liverange.frontends.onnx.embedded import (
+    COMPILED,
+    compiled_file_bytes,
+    embedded_weights,
+    may_embed,
+)
 from liverange.frontends.onnx.evaluation import can_run, evaluated
 from liverange.frontends.onnx.fallback import Inputs, StandardOp
 from liverange.frontends.onnx.order import Entry, entries, in_order, subgraphs
@@ -18,6 +25,7 @@ from liverange.ir.builder import NOT_KNOWN, GraphBuilder, Types
 from liverange.ir.errors import GraphError
 from liverange.ir.graph import Graph, Node
 from liverange.ir.ops.base import Conflict, Context, Op
+from liverange.ir.ops.control.bodies import Declared
 from liverange.ir.ops.control.flow import ignoring_captures
 from liverange.ir.progress import report_progress
 from liverange.ir.tensors import Role, Tensor, TensorType
@@ -26,6 +34,8 @@ if TYPE_CHECKING:
     import onnx
 
 _NODES_PER_REPORT = 4096
+_MAY_NOT_RUN = ("Loop", "SequenceMap")
+"""With no trips or no members they have no bodies, and nothing is left out."""
 
 
 def _report(done: int, count: int) -> None:
@@ -51,11 +61,20 @@ class Frame:
     """How many subgraphs it lies within."""
     is_repeated: bool = False
     """Whether its nodes have been inferred before, with other shapes."""
+    path: str = ""
+    """Within a subgraph: starts the names of its weights, whichever build of it this is."""
+    outer: dict[Tensor, Tensor] = field(default_factory=dict)
     tensors: dict[str, Tensor | None] = field(default_factory=dict)
     declared: dict[str, onnx.TypeProto] = field(default_factory=dict)
 
     def declare(self, name: str, kind: TensorType, role: Role) -> None:
         self.tensors[name] = self.builder.declare(name, kind, role)
+
+    def declare_weight(self, local: str, name: str, kind: TensorType) -> None:
+        """A subgraph's own weight, which the model's graph holds."""
+        tensor = self.tensors[local] = self.builder.declare(name, kind, Role.INPUT)
+        hoisted = self.model.hoisted.get(self.path + local.lstrip("/"))
+        self.outer[tensor] = hoisted or Tensor(name, kind, Role.WEIGHT)
 
     def note_declared(self, values: Iterable[onnx.ValueInfoProto]) -> None:
         self.declared.update((text(value.name), value.type) for value in values)
@@ -110,8 +129,9 @@ class Frame:
             (entry,) = entries([proto], start=index)
             if any(local not in tensors for local in entry.captures):
                 return index
+            weights = len(builder.resident)
             self._add_node(entry)
-            if builder.can_repeat(builder.nodes[-1]):
+            if len(builder.resident) == weights and builder.can_repeat(builder.nodes[-1]):
                 earlier[key] = builder.nodes[-1]
         return len(nodes)
 
@@ -131,7 +151,7 @@ class Frame:
         attributes = self._attributes(entry)
         if builder is not self.model.builder and (kind := self._constant(entry, attributes)):
             (constant,) = self._output_names(entry)
-            tensors[entry.outputs[0]] = builder.declare(constant, kind, Role.INPUT)
+            self.declare_weight(entry.outputs[0], constant, kind)
             return
         inputs = [tensors.get(source) for source in entry.inputs]
         graphs = subgraphs(attributes) if attributes else None
@@ -144,6 +164,8 @@ class Frame:
         role = Role.WEIGHT if op.name == "Constant" else Role.INTERMEDIATE
         run = partial(self._run, entry, attributes, inputs) if self.model.evaluates else None
         node = builder.add(op, inputs, self._output_names(entry), name=name, role=role, refine=run)
+        if attributes:
+            self._note_contents(node, attributes, has_subgraphs=bool(graphs))
         for local, tensor in zip(entry.outputs, node.outputs):
             if tensor is not None:
                 tensors[local] = tensor
@@ -151,6 +173,30 @@ class Frame:
                     kind = self.model.reconcile(node, tensor, self.declared.get(local))
                     if kind is not tensor.type:
                         (tensors[local],) = builder.revise({tensor: replace(tensor, type=kind)})
+
+    def _note_contents(
+        self, node: Node, attributes: Sequence[onnx.AttributeProto], has_subgraphs: bool
+    ) -> None:
+        """What a node has within it besides its settings: weights, and models of its own."""
+        model, op = self.model, node.op
+        if self.builder is model.builder:  # Within a subgraph they have been declared with it.
+            self._embed(type(op), attributes, f"{node.name}/")
+        is_idle = op.name in _MAY_NOT_RUN and None not in (t.type.nbytes for t in node.writes)
+        if op.name in COMPILED or (has_subgraphs and not node.bodies and not is_idle):
+            what = "a compiled model" if op.name in COMPILED else "a subgraph"
+            is_absent = compiled_file_bytes(attributes, model.values) is None
+            absent = " Its file is not in the model's folder, so its weights are left out too."
+            sentence = f"node {node.name!r} ({op.name}) runs {what} whose memory is not planned"
+            sentence += f", so the figures are lower bounds.{absent * is_absent}"
+            model.omissions.setdefault(op.name, sentence)
+
+    def _embed(
+        self, rule: type[Op], attributes: Sequence[onnx.AttributeProto], prefix: str
+    ) -> None:
+        for name, kind in (
+            embedded_weights(attributes, self.model.values) if may_embed(rule) else ()
+        ):
+            self.model.embedded.append(self.model.hoist(prefix + name, kind))
 
     def _run(
         self,
@@ -205,6 +251,7 @@ class Frame:
             )
         callee = self._callee(function, self._enter(entry), self._attributes(entry), self.builder)
         callee.scope = self.builder.scope or entry.label
+        callee.path, callee.outer = f"{self.path}{entry.label.lstrip('/')}/", self.outer
         callee.results = dict(zip(map(text, function.output), self._output_names(entry)))
         callee.tensors.update(zip(map(text, function.input), map(self.tensors.get, entry.inputs)))
         for formal, local in zip(map(text, function.output), entry.outputs):
@@ -263,26 +310,24 @@ class Frame:
         """The operator of a node with subgraphs. What they read is added to `inputs`."""
         captures = {local: self.tensors[local] for local in entry.captures}
         inputs += filter(None, captures.values())
+        path = f"{self.path}{entry.label.lstrip('/')}"
         if self.builder is self.model.builder:
             # They are on the device throughout, whichever branch runs and however often.
+            path = name
             for key, graph in graphs.items():
-                for label, kind in self._weights_of(graph, f"{name}/{key}/"):
-                    inputs.append(self.builder.declare(self._unused(label), kind, Role.WEIGHT))
+                inputs += starmap(self.model.hoist, self._weights_of(graph, f"{path}/{key}/"))
         caller = replace(self, scope=self.builder.scope)
         attrs: dict[str, Any] = self.model.attributes(attributes)
         for key, graph in graphs.items():
-            attrs[key] = Subgraph(caller, graph, f"{name}/{key}", captures)
+            attrs[key] = Subgraph(
+                replace(caller, path=f"{path}/{key}/"), graph, f"{name}/{key}", captures
+            )
         attrs["captures"] = len(inputs) - len(entry.inputs)
         op_class, opset = self.model.op_class(entry, self.opsets)
         return ignoring_captures(op_class)(opset, **attrs)
 
-    def _unused(self, name: str) -> str:
-        while name in self.builder.tensors:
-            name += "'"
-        return name
-
     def _weights_of(self, graph: onnx.GraphProto, prefix: str) -> Iterator[tuple[str, TensorType]]:
-        """The initializers and constants of a subgraph, at any depth."""
+        """The initializers and constants of a subgraph, at any depth. It embeds the rest."""
         for name, kind in self.model.initializers(graph):
             yield prefix + name.lstrip("/"), kind
         yield from self._weights_in(graph.node, prefix)
@@ -297,6 +342,8 @@ class Frame:
                 yield from callee._weights_in(function.node, inner)
             elif kind := self._constant(entry, attributes):
                 yield prefix + entry.outputs[0].lstrip("/"), kind
+            elif attributes:
+                self._embed(self.model.op_class(entry, self.opsets)[0], attributes, inner)
             for key, graph in subgraphs(attributes):
                 yield from self._weights_of(graph, f"{inner}{key}/")
 
@@ -343,6 +390,7 @@ class Subgraph:
             results=None,
             depth=depth,
             is_repeated=is_repeated,
+            outer={},
             tensors={},
             declared={},
         )
@@ -350,7 +398,16 @@ class Subgraph:
         frame.note_declared((*graph.value_info, *graph.output))
         frame.add_nodes(graph.node)
         names = (value.name for value in graph.output)
-        return frame.builder.build(*frame.outputs(names, f"subgraph {self.name!r}"))
+        outputs = frame.outputs(names, f"subgraph {self.name!r}")
+        return frame.builder.build(*outputs, outer=frame.outer)
+
+    def declared_inputs(self) -> dict[str, Declared]:
+        weights = {tensor.name for tensor in self.proto.initializer}
+        declared = {}
+        for value in (value for value in self.proto.input if value.name not in weights):
+            sizes = (n if isinstance(n, int) else None for n in stated_shape(value.type) or ())
+            declared[text(value.name)] = Declared(read_type(value.type).dtype, tuple(sizes))
+        return declared
 
     def _declare_edges(self, frame: Frame, inputs: Sequence[TensorType]) -> None:
         weights = dict(frame.model.initializers(self.proto))
@@ -363,7 +420,7 @@ class Subgraph:
             frame.declare(name, kind, Role.INPUT)
         for name, kind in weights.items():
             if name not in frame.tensors:
-                frame.declare(name, kind, Role.INPUT)
+                frame.declare_weight(name, name, kind)
         made = {text(name) for node in self.proto.node for name in node.output}
         for name, tensor in self.captures.items():
             if name in frame.tensors or name in made:
@@ -371,3 +428,4 @@ class Subgraph:
             frame.tensors[name] = None
             if tensor is not None:
                 frame.declare(name, tensor.type, Role.INPUT)
+                frame.outer[frame.builder.inputs[-1]] = tensor

@@ -115,7 +115,8 @@ def _import(origin: OnnxOrigin, trusts_declared: bool = True, evaluates: bool = 
     if model.used_declared and (model.stale or dimensions.overridden):
         return _import(origin, False, evaluates)  # Those that were used may be as wrong.
     model.builder.warnings[:0] = import_warnings(model)
-    built = model.builder.build(*outputs, origin=origin, omissions=tuple(model.omissions))
+    extras = {"omissions": tuple(model.omissions.values()), "embedded": tuple(model.embedded)}
+    built = model.builder.build(*outputs, origin=origin, **extras)
     return _import(origin, trusts_declared, True) if not evaluates and would_help(built) else built
 
 

@@ -34,6 +34,9 @@ _CHILDREN: dict[str, dict[int, str]] = {
     "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
     "sparse": {1: "tensor", 2: "tensor"},
 }
+_STRING, _MAX_STRING_BYTES = 4, 2**20
+_LENGTH_OF_STRING = b"\xa0\x01\x03\x18"
+"""A longer string is a compiled model. This stands in its place: `type: STRING, i:` its length."""
 _TENSOR_DIMS = 1
 _TENSOR_PAYLOADS = frozenset({4, 5, 6, 7, 9, 10, 11})
 
@@ -85,7 +88,11 @@ class Walk:
         children = _CHILDREN[kind]
         parts: list[bytes] = []
         for field in self.fields(start, end, longer_than=self.short):
-            if field.wire_type == DELIMITED and field.number in children:
+            length = field.end - field.body
+            if (kind, field.number) == ("attribute", _STRING) and length > _MAX_STRING_BYTES:
+                parts += (self.copy(start, field.start), _LENGTH_OF_STRING, encode_varint(length))
+                start = field.end
+            elif field.wire_type == DELIMITED and field.number in children:
                 body = self.message(children[field.number], field.body, field.end, depth)
                 if body is None:
                     continue

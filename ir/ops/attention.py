@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from liverange.ir import dims
 from liverange.ir.dims import Dim, Shape, product
-from liverange.ir.dtypes import INT32, DType
+from liverange.ir.dtypes import BFLOAT16, INT32, DType
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import Context, register, replaced
 from liverange.ir.ops.typed import Inputs, Operands, Typed, divided, nth, present, ranked, size_in
@@ -197,6 +197,56 @@ class SparseAttention(Typed):
 
 
 @register(domain=MICROSOFT)
+class DynamicSparseAttention(SparseAttention):
+    """Its caches have a fixed capacity. The last output is a status."""
+
+    required_outputs = 1
+
+    def output_dtypes(self, inputs: Inputs) -> Sequence[DType]:
+        query = present(inputs[0])
+        cache = (nth(inputs, 3) or query).dtype
+        return [BFLOAT16 if self.attrs.get("output_bf16") else query.dtype, cache, cache, INT32]
+
+    def shapes(
+        self, ctx: Context, q: TensorType, k: TensorType | None, *caches: Any
+    ) -> list[Shape]:
+        query, new = _grouped(ctx, self.attrs, q, k)
+        if caches[0] is None and ctx.output_count > 1:
+            new = new._replace(length=ctx.unknown())
+        return [query.merged, *(cache.shape if cache else new for cache in caches), (1,)]
+
+
+@register(domain=MICROSOFT)
+class DecoderAttention(Typed):
+    """Sequence first. Flags among its inputs say whether its cache grows, stays or is made anew."""
+
+    operands = (0, 1, 6, 8, 9, 10)
+
+    def shapes(
+        self,
+        ctx: Context,
+        q: TensorType,
+        k: TensorType,
+        cache: TensorType | None,
+        *flags: TensorType,
+    ) -> list[Shape]:
+        new, batch, width = ranked(q, 3)
+        heads, source = self.attrs["num_heads"], ranked(k, 3)[0]
+        past = 0 if cache is None else ranked(cache, 4)[2]
+        is_cross, uses_past, has_state = (flag.elements()[0] for flag in flags)
+        if ctx.output_count < 2:
+            return [q.shape]
+        if None in (is_cross, uses_past, has_state):
+            length = ctx.unknown(dims.maximum(past + new, source))
+        elif uses_past and has_state:
+            length = past if is_cross else past + new
+        else:
+            length = source if is_cross else new
+        return [q.shape, *[(batch, heads, length, divided(ctx, width, heads, "the width"))] * 2]
+
+
+@register("SparsePagedAttention", domain=MICROSOFT)
+@register(domain=MICROSOFT)
 class PagedAttention(Typed):
     dtypes = (0, 3)
     operands = (0, 1, 3, 4)
@@ -301,7 +351,8 @@ class GatedRelativePositionBias(Typed):
         return batch, self.attrs["num_heads"], length, length
 
 
-@register("LongformerAttention", "MRotaryEmbedding", "RotaryEmbedding", domain=MICROSOFT)
+@register("LongformerAttention", "QOrderedLongformerAttention", domain=MICROSOFT)
+@register("MRotaryEmbedding", "RotaryEmbedding", domain=MICROSOFT)
 @register("RotaryEmbedding")
 class ShapedLikeQuery(Typed):
     """The result has the shape of the first input."""

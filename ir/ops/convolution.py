@@ -97,6 +97,12 @@ class ConvTranspose(Spatial):
         return 2 * product(x) * product(weight[1:])
 
 
+@register(domain="com.ms.internal.nhwc")
+class QLinearConvTranspose(ConvTranspose):
+    dtypes = (7,)
+    operands = (0, 3)
+
+
 @register(domain="com.microsoft")
 class ConvTransposeWithDynamicPads(ConvTranspose):
     operands = (0, 1, 2)

@@ -20,6 +20,7 @@ class Activation(Typed):
     in_place = True
 
 
+@register("SampleOp", domain=MICROSOFT)
 @register("BiasSoftmax", "GatedAdd", "Inverse", "MoE", "MoEPacked", "QMoE", domain=MICROSOFT)
 class SameShape(Typed):
     """The result has the type of the first input."""

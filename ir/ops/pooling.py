@@ -59,6 +59,7 @@ class GlobalPool(Spatial):
         return node.reads[0].type.size
 
 
+@register("MaxUnpool", domain="com.ms.internal.nhwc")
 @register()
 class MaxUnpool(Spatial):
     operands = (0, 2)

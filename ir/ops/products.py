@@ -9,7 +9,7 @@ from liverange.ir.dtypes import FLOAT32, INT32, DType
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import Conflict, Context, register
 from liverange.ir.ops.einsum import MatMul
-from liverange.ir.ops.typed import Inputs, Operands, Typed, nth, ranked
+from liverange.ir.ops.typed import Inputs, Operands, Typed, nth, ranked, sizes_in
 from liverange.ir.tensors import TensorType
 
 MICROSOFT = "com.microsoft"
@@ -167,3 +167,18 @@ class Det(Typed):
     def shape(self, ctx: Context, x: TensorType) -> Shape:
         ctx.same(x.shape[-1], x.shape[-2], "its matrices are not square")
         return x.shape[:-2]
+
+
+@register(domain=MICROSOFT)
+class SparseToDenseMatMul(Product):
+    dtypes = (1,)
+
+
+@register(domain=MICROSOFT)
+class MatMulFpQ4(Typed):
+    """The weight is a row of bytes, and its shape an input of its own."""
+
+    operands = (0, 2)
+
+    def shape(self, ctx: Context, x: TensorType, weight_shape: TensorType) -> Shape:
+        return _projected(ctx, x, *ctx.shape(sizes_in(weight_shape, 2)))

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from liverange.ir import dims, dtypes
 from liverange.ir.dims import Dim, Shape
-from liverange.ir.dtypes import FLOAT32, INT32, UINT8, DType
+from liverange.ir.dtypes import FLOAT32, INT8, INT32, INT64, UINT8, DType
 from liverange.ir.ops.base import Context, normal_axis, register, replaced
 from liverange.ir.ops.reduce import Reduce
 from liverange.ir.ops.slicing import Concat
@@ -139,3 +139,42 @@ class QLinearReduceMean(Typed):
 
     def shape(self, ctx: Context, x: TensorType) -> Shape:
         return Reduce(**self.attrs).infer(ctx, x).shape
+
+
+@register(domain="com.microsoft")
+class ReduceSumInteger(QLinearReduceMean):
+    def output_dtypes(self, inputs: Inputs) -> Sequence[DType]:
+        return [dtypes.dtype(f"{present(inputs[0]).dtype.kind}32")]
+
+
+@register(domain="com.microsoft")
+class QuantizeWithOrder(Typed):
+    dtypes = (INT8,)
+
+
+@register(domain="com.microsoft")
+class DequantizeWithOrder(BitCast):
+    """`to` is the dtype of the result."""
+
+
+@register(domain="com.microsoft")
+class QuantizeBFP(Typed):
+    """Gives bytes in a format that the hardware chooses, and the shape and strides to restore."""
+
+    dtypes = (UINT8, INT64)
+    required_outputs = 3
+
+    def infer(self, ctx: Context, x: TensorType) -> list[TensorType]:
+        data = TensorType(UINT8, (ctx.unknown(x.nbytes),))
+        return [data, TensorType.vector(x.shape), TensorType(INT64, (x.rank,))]
+
+
+@register(domain="com.microsoft")
+class DequantizeBFP(Typed):
+    operands = (1,)
+
+    def output_dtypes(self, inputs: Inputs) -> Sequence[DType]:
+        return [dtypes.dtype(self.attrs.get("dtype", 1))]
+
+    def shape(self, ctx: Context, shape: TensorType) -> Shape:
+        return ctx.shape(shape.sizes())

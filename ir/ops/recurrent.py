@@ -1,6 +1,7 @@
 """Recurrent layers, and linear attention, which is one."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from liverange.ir.dims import Dim, Shape, product
 from liverange.ir.dtypes import FLOAT32, DType
@@ -39,6 +40,14 @@ class Recurrent(Typed):
     def flops(self, node: Node) -> Dim:
         x, w, r = self.operand_shapes(node)[:3]
         return 2 * product(x[:2]) * (product(w) + product(r))
+
+
+@register(domain="com.microsoft")
+class AttnLSTM(Recurrent):
+    """Its weights also take what attention gives, so they do not tell the input's features."""
+
+    def shapes(self, ctx: Context, x: TensorType, w: TensorType, *rest: Any) -> list[Shape]:
+        return super().shapes(ctx, x, TensorType(w.dtype, None), *rest)
 
 
 @register(domain="com.microsoft")

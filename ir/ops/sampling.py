@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from liverange.ir import dtypes
-from liverange.ir.dims import Shape
+from liverange.ir.dims import Shape, ceil_divide
 from liverange.ir.dtypes import BOOL, FLOAT32, INT32, DType
 from liverange.ir.ops.base import Context, register
 from liverange.ir.ops.typed import Inputs, Typed, present, ranked
@@ -60,3 +60,14 @@ class Dropout(Typed):
 
     def shapes(self, ctx: Context, x: TensorType) -> list[Shape]:
         return [x.shape] * 2
+
+
+@register("BitmaskBiasDropout", "BitmaskDropout", domain="com.microsoft")
+class BitmaskDropout(Dropout):
+    """Its mask has a bit for each element."""
+
+    def output_dtypes(self, inputs: Inputs) -> Sequence[DType]:
+        return [present(inputs[0]).dtype, dtypes.dtype("uint32")]
+
+    def shapes(self, ctx: Context, x: TensorType) -> list[Shape]:
+        return [x.shape, (ceil_divide(x.size, 32),)]

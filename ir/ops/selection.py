@@ -100,3 +100,28 @@ class NonMaxSuppression(Typed):
         most = limit.sizes()[0] if limit.value else None
         kept = boxes if most is None else dims.minimum(boxes, dims.maximum(most, 0))
         return ctx.unknown(batch * classes * kept), 3
+
+
+@register(domain="com.microsoft")
+class DynamicTimeWarping(Typed):
+    """The cheapest path through a matrix, from corner to corner."""
+
+    dtypes = (dtypes.INT32,)
+
+    def shape(self, ctx: Context, costs: TensorType) -> Shape:
+        rows, columns = ranked(costs, 2, 3)[-2:]
+        return 2, dims.maximum(rows, columns) + ctx.unknown(dims.minimum(rows, columns) - 1)
+
+
+@register(domain="com.microsoft")
+class BifurcationDetector(Typed):
+    """Gives the tokens so far with those of the predicted ones that hold, and an index."""
+
+    operands = (1, 2, 3)
+    required_outputs = 2
+
+    def shapes(
+        self, ctx: Context, tokens: TensorType, index: TensorType, predicted: TensorType | None
+    ) -> list[Shape]:
+        more = 0 if predicted is None else ctx.unknown(ranked(predicted, 1)[0], low=1)
+        return [(ranked(tokens, 1)[0] + more,), index.shape]

@@ -67,3 +67,13 @@ class STFT(Typed):
         room = samples - frame
         frames = (ctx.unknown(room) if hop is None else room // hop) + 1
         return batch, frames, frame // 2 + 1 if self.attrs.get("onesided", 1) else frame, 2
+
+
+@register("Irfft", "Rfft", domain="com.microsoft")
+class OneSidedTransform(Typed):
+    """Along the last axis. A spectrum has a further axis for the real and imaginary parts."""
+
+    def shape(self, ctx: Context, x: TensorType) -> Shape:
+        if self.name == "Rfft":
+            return *x.shape[:-1], x.shape[-1] // 2 + 1, 2
+        return *x.shape[:-2], 2 * (x.shape[-2] - 1)

@@ -1,9 +1,12 @@
 """Operators on strings, and the decoding of images. Data decides most of their sizes."""
 
+from collections.abc import Sequence
+
 from liverange.ir import dtypes
 from liverange.ir.dims import Shape
+from liverange.ir.dtypes import DType
 from liverange.ir.ops.base import Context, register
-from liverange.ir.ops.typed import Typed, ranked
+from liverange.ir.ops.typed import Inputs, Typed, ranked
 from liverange.ir.tensors import TensorType
 
 
@@ -46,3 +49,24 @@ class ImageDecoder(Typed):
     def shape(self, ctx: Context, encoded: TensorType) -> Shape:
         channels = 1 if self.attrs.get("pixel_format") == "Grayscale" else 3
         return ctx.unknown(low=1), ctx.unknown(low=1), channels
+
+
+@register(domain="com.microsoft")
+class Tokenizer(Typed):
+    def shape(self, ctx: Context, x: TensorType) -> Shape:
+        return *ranked(x, 1, 2), ctx.unknown()
+
+
+@register(domain="com.microsoft")
+class MurmurHash3(Typed):
+    def output_dtypes(self, inputs: Inputs) -> Sequence[DType]:
+        return [dtypes.dtype("uint32" if self.attrs.get("positive", 1) else "int32")]
+
+
+@register(domain="com.microsoft")
+class WordConvEmbedding(Typed):
+    dtypes = (1,)
+    operands = (0, 1)
+
+    def shape(self, ctx: Context, words: TensorType, filters: TensorType) -> Shape:
+        return ranked(words, 2)[0], ranked(filters, 4)[0]

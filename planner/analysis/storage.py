@@ -22,7 +22,7 @@ class Storage:
     """
 
     def __init__(self, graph: Graph, target: Target) -> None:
-        graph = target.rewritten(graph)
+        embedded, graph = graph.embedded, target.rewritten(graph)
         self.graph, self.target = graph, target
         self.owners: dict[Tensor, Tensor] = {}
         """For the tensors that are not their own."""
@@ -33,7 +33,7 @@ class Storage:
         self.folded: list[Node] = []
         self.nodes = self._fold(_needed(graph) if target.drops_dead_nodes else list(graph.nodes))
         """The nodes that run, in the graph's order."""
-        self.resident = self._find_resident()
+        self.resident = list(dict.fromkeys([*self._find_resident(), *embedded]))
         """Tensors that are on the device throughout."""
         self._find_owners()
         held = (*graph.outputs, *(graph.inputs if target.holds_inputs else ()))

@@ -22,6 +22,7 @@ STATIC = Target(
     folds=True,
     drops_dead_nodes=True,
     align=64,
+    groups_quantised=True,
 )
 TARGETS = {target.name: target for target in (PLAIN, STATIC, ONNXRUNTIME, PYTORCH)}
 

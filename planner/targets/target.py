@@ -13,6 +13,7 @@ from liverange.ir.errors import UsageError
 from liverange.ir.graph import Graph, Node
 from liverange.ir.ops.base import Op, View
 from liverange.targets.rewritten import Rewritten
+from liverange.targets.hoisting import with_constants_hoisted
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,8 @@ class Target:
     runtime: Runtime = field(default_factory=Runtime)
     fuses: bool = False
     """The runtime's optimiser goes over the graph first."""
+    groups_quantised: bool = field(default=False, kw_only=True)
+    """A node between dequantising and quantising runs on the integers, and weights stay so."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.align, Integral) or self.align < 1:
@@ -88,11 +91,23 @@ class Target:
     def rewritten(self, graph: Graph) -> Graph:
         """The graph that it runs when it is given this one."""
         graph = self.runtime.optimised(graph) if self.fuses else graph
-        if not self.widens_float16 or isinstance(graph, Rewritten):
+        if isinstance(graph, Rewritten):
             return graph
-        from liverange.targets.onnxruntime.optimiser import with_casts
+        planned = self._planned_ahead(graph)
+        if self.widens_float16:
+            from liverange.targets.onnxruntime.optimiser import with_casts
 
-        return with_casts(graph)
+            planned = with_casts(planned)
+        return planned if planned is graph else Rewritten.of(planned, source=graph)
+
+    def _planned_ahead(self, graph: Graph) -> Graph:
+        if graph.outer:  # A body has been rewritten with the graph around it.
+            return graph
+        if self.groups_quantised:
+            from liverange.targets.static import with_integer_groups
+
+            graph = with_integer_groups(graph)
+        return with_constants_hoisted(graph, self.never_folds) if self.folds else graph
 
     def scratch(self, node: Node) -> Sequence[Dim]:
         """What a node holds only while it runs. An operator's own rule goes first."""

@@ -1,7 +1,7 @@
 """What the control-flow rules share: subgraphs, conditions, and types that may be one of two."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from liverange.ir import dims, dtypes, scalars
 from liverange.ir.dims import Dim, Expr
@@ -14,12 +14,21 @@ Types = tuple[TensorType, ...]
 Members = tuple[tuple[TensorType, Dim], ...]
 
 
+class Declared(NamedTuple):
+    """An input as a subgraph states it, with None for each size that is no number."""
+
+    dtype: dtypes.DType
+    sizes: tuple[int | None, ...]
+
+
 class Body(Protocol):
     """A subgraph whose shapes are not inferred yet. It knows the outer tensors that it reads."""
 
     @property
     def can_repeat(self) -> bool:
         """Whether there is time to build it again where that is not needed."""
+
+    def declared_inputs(self) -> dict[str, Declared]: ...
 
     def build(self, inputs: Sequence[TensorType], tag: str = "") -> Graph:
         """The graph for these inputs. `tag` keeps its nodes' names apart from another build's."""

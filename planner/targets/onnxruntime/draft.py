@@ -394,6 +394,7 @@ class Draft:
             "resident": tuple(final[tensor] for tensor in kept),
             "outputs": tuple(final[tensor] for tensor in graph.outputs),
             "roles": {final[t]: role for t, role in graph.roles.items() if t in final},
+            "outer": {final[t]: around for t, around in graph.outer.items() if t in final},
         }
         return Optimised(
             **{each.name: getattr(graph, each.name) for each in fields(Graph)} | changed,
