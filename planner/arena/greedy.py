@@ -26,7 +26,7 @@ class Attempt(NamedTuple):
     """In units of about half a microsecond."""
 
     def run(self, sections: Sections, deadline: float = math.inf) -> Integers:
-        """Raises TimeoutError once `time.monotonic()` passes the deadline."""
+        """Once `time.monotonic()` passes the deadline, it hurries or raises TimeoutError."""
         return self.packer(sections, np.argsort(-self.weights, kind="stable"), deadline)
 
 

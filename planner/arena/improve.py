@@ -1,5 +1,6 @@
 """Lowering one piece of a packing, a short try at a time."""
 
+import time
 from collections.abc import Iterator
 from itertools import count, cycle, islice
 
@@ -37,6 +38,8 @@ class Improver:
 
     def step(self, goal: int, must_fit: bool) -> None:
         """One more try at a height of `goal`. Raises TimeoutError at the deadline."""
+        if time.monotonic() > self._deadline:
+            raise TimeoutError
         self._goal = max(goal, self.lower_bound)
         self._strides = _STRIDES_TO_FIT if must_fit else _STRIDES
         offsets = next(self._tries)

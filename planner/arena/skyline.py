@@ -11,6 +11,7 @@ from heapq import heappop, heappush
 import numpy as np
 
 from liverange.arena.sections import Integers, Sections
+from liverange.arena.sweep import sweep
 
 _PLACED = 2**31 - 1
 _SHORT_SCAN = 40
@@ -18,13 +19,14 @@ _SHORT_SCAN = 40
 
 
 def skyline(sections: Sections, order: Integers, deadline: float) -> Integers:
+    """Past the deadline, the blocks that are left go on top in the quickest way."""
     waiting, outline = _Waiting(sections, order), _Outline(sections.count)
     lower, upper, size = sections.lower.tolist(), sections.upper.tolist(), sections.size.tolist()
     offsets = [0] * len(sections)
     left = len(sections)
     while left:
         if time.monotonic() > deadline:
-            raise TimeoutError
+            return _topped_up(sections, np.array(offsets, sections.size.dtype), waiting)
         level, start, stop = outline.pop_lowest()
         row = waiting.take_row(start, stop)
         if not row:
@@ -40,6 +42,14 @@ def skyline(sections: Sections, order: Integers, deadline: float) -> Integers:
             outline.set(start, stop, level)
         left -= len(row)
     return np.array(offsets, sections.size.dtype)
+
+
+def _topped_up(sections: Sections, offsets: Integers, waiting: "_Waiting") -> Integers:
+    is_placed = waiting.turns == _PLACED
+    base = int((offsets + sections.size)[is_placed].max(initial=0))
+    rest = np.flatnonzero(~is_placed)
+    offsets[rest] = sweep(sections, rest, base)
+    return offsets
 
 
 class _Outline:

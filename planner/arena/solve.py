@@ -1,6 +1,7 @@
 """The two ways to pack blocks: at once, or as well as a time limit allows."""
 
 import heapq
+import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,11 +11,14 @@ from liverange.arena.improve import Improver
 from liverange.arena.pieces import split
 from liverange.arena.problem import Block, Packing
 from liverange.arena.sections import Integers, Reduction, Sections
+from liverange.arena.skyline import skyline
 from liverange.arena.validate import validate
 from liverange.ir.progress import report_progress
 
 _QUICK_EFFORT = 200_000
 """About a tenth of a second, counted in work so that the answer is the same on any machine."""
+_WAITED_EFFORT = 1_000_000
+"""A first packing of up to 16,000 blocks is finished whatever the time limit."""
 
 
 def quick_pack(blocks: Sequence[Block], align: int = 1) -> Packing:
@@ -29,12 +33,12 @@ def search_packing(
 ) -> Packing:
     """The lowest packing found in `time_limit` seconds, or before Ctrl-C.
 
-    The search starts from `quick_pack`'s answer, which it always waits for. It stops early when
-    it has proven a packing optimal, or has one within `capacity`.
+    The search starts from `quick_pack`'s answer, which it waits for unless the problem is large.
+    It stops early when it has proven a packing optimal, or has one within `capacity`.
     """
     deadline = time.monotonic() + time_limit
     reduction = _reduce(blocks, align)
-    search = _Search(reduction, (capacity or 0) // reduction.unit)
+    search = _Search(reduction, (capacity or 0) // reduction.unit, deadline)
     with suppress(TimeoutError, KeyboardInterrupt):
         search.run(deadline)
     return _checked(blocks, align, reduction, search.offsets, search.lower_bound)
@@ -43,11 +47,11 @@ def search_packing(
 class _Search:
     """Works on the tallest piece. `offsets` is a valid packing at every moment."""
 
-    def __init__(self, reduction: Reduction, capacity: int) -> None:
+    def __init__(self, reduction: Reduction, capacity: int, deadline: float) -> None:
         self.sections, self.unit, self.capacity = reduction.sections, reduction.unit, capacity
         self.lower_bound = self.sections.peak
         report_progress(f"packing {len(self.sections):,} buffers")
-        self.offsets = _quick_offsets(self.sections)
+        self.offsets = _quick_offsets(self.sections, deadline)
 
     @property
     def goal(self) -> int:
@@ -76,9 +80,10 @@ class _Search:
             heapq.heapreplace(tallest, (-piece.base - improver.height, index))
 
 
-def _quick_offsets(sections: Sections) -> Integers:
+def _quick_offsets(sections: Sections, deadline: float = math.inf) -> Integers:
     first, *others = attempts(sections)
-    best, spent = first.run(sections), first.cost
+    may_hurry = first.packer is skyline and first.cost > _WAITED_EFFORT
+    best, spent = first.run(sections, deadline if may_hurry else math.inf), first.cost
     for attempt in others:
         spent += attempt.cost
         if spent > _QUICK_EFFORT or sections.height(best) == sections.peak:

@@ -113,7 +113,8 @@ def test_a_branch_within_a_branch_folds_its_own_weights():
 
 
 def test_a_loop_folds_once_for_all_its_trips():
-    loop = f"""y = Loop(trips, , x) <body = l (int64 i, bool go, float[] old) => (bool on, float[] new)
+    loop = f"""y = Loop(trips, , x)
+        <body = l (int64 i, bool go, float[] old) => (bool on, float[] new)
         {{ on = Identity(go) {FOLDED} new = Concat<axis = 0>(old, p) }}>"""
     weights, activations = weights_and_activations(loop)
     assert weights == 1 and activations < SQUARE.nbytes

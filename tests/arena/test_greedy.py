@@ -1,5 +1,7 @@
+import itertools
 import math
 import random
+import time
 
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import pytest
 from liverange.arena.first_fit import first_fit
 from liverange.arena.problem import Block, Packing
 from liverange.arena.sections import Reduction
+from liverange.arena.skyline import skyline
 from liverange.arena.solve import quick_pack
 
 from support.packings import meet, most_alive, overlaps, random_blocks
@@ -66,3 +69,15 @@ def test_the_nested_lifetimes_of_a_training_step_waste_nothing():
 def test_impossible_blocks_are_refused(block):
     with pytest.raises(ValueError, match="block 1"):
         quick_pack([Block(0, 1, 1), block])
+
+
+@pytest.mark.parametrize("ticks", [0, 3, 20])
+def test_a_skyline_that_runs_out_of_time_is_finished_soundly(ticks, monkeypatch):
+    rng = random.Random(ticks)
+    for _ in range(50):
+        monkeypatch.setattr(time, "monotonic", itertools.count(1).__next__)
+        sections = Reduction.of(random_blocks(rng, 40, moments=20), 1).sections
+        offsets = skyline(sections, np.arange(len(sections)), ticks)
+        blocks = list(map(Block, sections.lower, sections.upper, sections.size))
+        assert min(offsets) == 0 and not overlaps(blocks, offsets)
+        assert sections.height(offsets) < sum(sections.size)

@@ -32,7 +32,7 @@ def test_every_operator_of_onnxruntime_has_a_rule():
         case(f"{MS}.SampleOp", "float[b,n]"),
         case(f"{MS}.MurmurHash3", "int32[b,n]"),
         case(f"{MS}.MurmurHash3", "int32[b,n]", positive=0),
-        case(f"{MS}.EngramGate", STREAMS, STREAMS, "float[b,n,8]"),
+        case(f"{MS}.EngramGate", STREAMS, STREAMS, "float[b,n,8]", ones(4, 8), ones(4, 8)),
         case(f"{MS}.HyperConnectionPreMix", STREAMS, "float[b,n,4]"),
         case(f"{MS}.HyperConnectionPreMix", "float[b,n,32]", "float[b,n,4]", num_branches=4),
         case(f"{MS}.HyperConnectionPostMix", STREAMS, "float[b,n,8]", "float[b,n,4]"),

@@ -6,9 +6,10 @@ import math
 import operator
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -38,8 +39,7 @@ class BufferList:
 
     def add(self, name: str, block: Block) -> None:
         """Raises a ValueError that says what is wrong with it."""
-        if len(self.blocks) >= MAX_BUFFERS:
-            raise LimitError(f"up to {MAX_BUFFERS:,} buffers can be packed. Split the problem.")
+        _expect_within_limit(len(self.blocks) + 1)
         if max(map(abs, block)) >= _TOO_LARGE:
             raise ValueError(f"a number may have up to {MAX_DIGITS} digits.")
         if name in self.blocks:
@@ -54,9 +54,15 @@ class BufferList:
         self.blocks[name] = block
 
 
+def _expect_within_limit(count: int) -> None:
+    if count > MAX_BUFFERS:
+        raise LimitError(f"up to {MAX_BUFFERS:,} buffers can be packed. Split the problem.")
+
+
 def from_items(items: Iterable[Any]) -> BufferList:
     """Each item has `lower`, `upper`, `size` and perhaps `id`, or is a tuple with the id first."""
     buffers = BufferList()
+    _expect_within_limit(len(items) if isinstance(items, Sized) else 0)
     for index, item in enumerate(items):
         try:
             *name, lower, upper, size = _fields(item)
@@ -108,9 +114,12 @@ def read_buffer_file(path: PathLike) -> BufferList:
     buffers = BufferList()
     if ignored := sorted(set(header.names) - {"", "id", "alignment", *_FIGURES}):
         buffers.warnings.append(f"these columns are ignored: {', '.join(map(_quoted, ignored))}.")
+    if text.count("\n") > MAX_BUFFERS:
+        _expect_within_limit(_count_rows(text, header))
     for line, cells in _rows(path, text, header):
         try:
-            _add_row(buffers, header, cells)
+            if not _add_plain_row(buffers, header, cells):
+                _add_row(buffers, header, cells)
         except ValueError as error:
             raise FileError(f"{path}, line {line}: {error}") from None
     if buffers.align > 1:
@@ -126,6 +135,13 @@ class _Header:
     line: int
     separator: str
     names: list[str]
+
+    @cached_property
+    def pick(self) -> Callable[[list[str]], tuple[str, ...]] | None:
+        """Takes the id and the figures from a row, unless it lacks the one or has an alignment."""
+        if "id" not in self.names or "alignment" in self.names:
+            return None
+        return operator.itemgetter(*map(self.names.index, ("id", *_FIGURES)))
 
 
 def _find_header(text: str) -> _Header | None:
@@ -149,23 +165,58 @@ def _all_known(names: list[str]) -> bool:
     return set(names) <= {"", "id", "offset", "alignment", *_FIGURES}
 
 
+def _reader(text: str, header: _Header) -> Any:
+    lines = islice(io.StringIO(text.rstrip("\x1a")), header.line, None)
+    return csv.reader(lines, delimiter=header.separator, skipinitialspace=True)
+
+
+def _count_rows(text: str, header: _Header) -> int:
+    """At least how many buffers there are, in a tenth of the time that it takes to read them."""
+    at = header.names.index("size")
+    with suppress(csv.Error):
+        return sum(len(row) > at and row[at][:1].isdigit() for row in _reader(text, header))
+    return 0
+
+
+def _is_data(cells: list[str], header: _Header) -> bool:
+    is_comment = any(cells) and cells[0].startswith("#") and not any(cells[1:])
+    return any(cells) and not is_comment and _column_names(cells) != header.names
+
+
 def _rows(path: PathLike, text: str, header: _Header) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not empty, a comment or the header again, each with its first line."""
     for name in ("id", *_FIGURES):
         if header.names.count(name) > 1:
             raise FileError(f"{path}, line {header.line}: two columns are named {name}. Keep one.")
-    lines = islice(io.StringIO(text.rstrip("\x1a")), header.line, None)
-    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True)
-    line = header.line + 1
+    reader, line = _reader(text, header), header.line + 1
     try:
         for raw in reader:
-            cells = [cell.strip() for cell in raw]
-            is_comment = any(cells) and cells[0].startswith("#") and not any(cells[1:])
-            if any(cells) and not is_comment and _column_names(cells) != header.names:
+            cells = list(map(str.strip, raw))
+            if (cells[1:] and cells[-1].isdigit() and header.names[-1] in _FIGURES) or _is_data(
+                cells, header
+            ):
                 yield line, cells
             line = header.line + reader.line_num + 1
     except csv.Error as error:
         raise FileError(f"{path}, line {line}: {error}. Look for an unclosed quote.") from None
+
+
+def _add_plain_row(buffers: BufferList, header: _Header, cells: list[str]) -> bool:
+    """The quick way, for an ordinary id and three runs of digits. Says whether the row is such."""
+    if header.pick is None or len(cells) != len(header.names):
+        return False
+    name, lower, upper, size = header.pick(cells)
+    digits = lower + upper + size
+    is_plain = lower and upper and size and digits.isascii() and digits.isdigit()
+    if (
+        not is_plain
+        or len(digits) > MAX_DIGITS
+        or name[:1] in "'"
+        or name.lower().strip(": ") in _TOTALS
+    ):
+        return False
+    buffers.add(name, Block(int(lower), int(upper), int(size)))
+    return True
 
 
 def _add_row(buffers: BufferList, header: _Header, cells: list[str]) -> None:
