@@ -12,8 +12,8 @@ from liverange.ir.dims import Dim
 from liverange.ir.errors import UsageError
 from liverange.ir.graph import Graph, Node
 from liverange.ir.ops.base import Op, View
-from liverange.targets.rewritten import Rewritten
 from liverange.targets.hoisting import with_constants_hoisted
+from liverange.targets.rewritten import Rewritten
 
 
 @dataclass(frozen=True)

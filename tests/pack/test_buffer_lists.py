@@ -111,7 +111,7 @@ def test_a_file_is_refused_before_its_rows_are_read_and_not_for_its_comments(mon
     monkeypatch.setattr(buffer_lists, "MAX_BUFFERS", 2)
     path = tmp_path / "buffers.csv"
     path.write_text("id,lower,upper,size\n# 1\n\na,0,1,8\n# 2\nb,0,1,8\n")
-    assert lr.pack(path).height == 16
+    assert lr.pack(path).arena_bytes == 16
     path.write_text("id,lower,upper,size\na,0,0,8\nb,0,1,8\nc,0,1,8\n")
     with pytest.raises(lr.LimitError, match="up to 2 buffers"):
         lr.pack(path)
