@@ -9,11 +9,11 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 from typing import NamedTuple
 
 from liverange.allocators.caching import ROUNDING
-from liverange.allocators.requests import EMPTY_CACHE, Request, Requests
+from liverange.allocators.requests import EMPTY_CACHE, STEPS, Request, Requests
 from liverange.analysis.trace import Buffer, Event, Trace
 from liverange.analysis.usage import Usage
 from liverange.ir.blocks import Blocks
@@ -51,6 +51,8 @@ class Loop:
     """Above 1, each block's weights arrive whole, and are then cut into so many shards."""
     grows_cache: bool = False
     """Whether the KV cache is made as it is written, and lasts for one run."""
+    lingering: frozenset[str] = frozenset()
+    """The tensors that the loop's `loss` keeps, until the next forward pass has made another."""
 
 
 class Script:
@@ -62,7 +64,11 @@ class Script:
         self._spare = len(trace.buffers)
         self._late = self._made_late()
         self.setup = list(self._loading())
+        self._kept: list[int] = []
         self.step = self._training_step() or self._plain_run()
+        if self._kept:  # Steps then differ in their slots, so they are written out.
+            self.setup += chain(self.step, *(self._training_step() for _ in range(STEPS - 1)))
+            self.step = []
         self._sizes = {size for _, size, _ in (*self.setup, *self.step)}
 
     def at(self, usage: Usage) -> Requests:
@@ -151,6 +157,8 @@ class Script:
             if buffer.role is Role.INPUT:  # A loop keeps its batch.
                 events[0][:0] = [event] if event.allocates else []
             elif not buffer.resident and buffer.first in span_at:
+                if not event.allocates and self._slots[buffer] in self._lingering:
+                    continue
                 events[span_at[event.step]].append(event)
         passes = list(map(self._steps, events))
         steps = list(self._microbatches(passes))
@@ -166,6 +174,7 @@ class Script:
             if not is_backward:
                 saved = {slot for slot, size, _ in forward if size != 0}
                 saved &= {slot for slot, size, _ in backward if size == 0}
+                saved |= self._lingering
                 own[chunk, microbatch] = {slot: self._new_slot() for slot in saved}
             slots, steps = own[chunk, microbatch], backward if is_backward else forward
             if is_backward and chunk not in started and self._sums:
@@ -173,6 +182,15 @@ class Script:
                 slots = slots | self._sums
                 steps = [step for step in steps if step[1] != 0 or step[0] not in self._sums]
             yield from [(slots.get(slot, slot), size, stream) for slot, size, stream in steps]
+            if not is_backward:
+                yield from [(slot, 0, 0) for slot in self._kept]
+                self._kept = [slots[slot] for slot in self._lingering]
+
+    @cached_property
+    def _lingering(self) -> set[int]:
+        names = self._loop.lingering
+        buffers = self._trace.buffers if names else ()
+        return {self._slots[b] for b in buffers if any(t.name in names for t in b.tensors)}
 
     @cached_property
     def _sums(self) -> dict[int, int]:

@@ -16,7 +16,7 @@ from liverange.ir.ops.elementwise import Cast
 from liverange.ir.ops.layout import Reshape
 from liverange.ir.ops.reduce import ReduceSum
 from liverange.ir.ops.sources import Fill
-from liverange.ir.tensors import Tensor
+from liverange.ir.tensors import Role, Tensor
 
 
 def differentiate(
@@ -115,7 +115,8 @@ def _differentiate_node(
     for x, grad in raw:
         if grad is not None:
             fitted = _fitted(builder, grad, x)
-            is_fresh = grad in allocated and results.count(grad) == 1
+            # A matrix's gradient is a transposed view, so tied weights' sum is a third tensor.
+            is_fresh = grad in allocated and results.count(grad) == 1 and x.role is not Role.WEIGHT
             sums.add(x, fitted, is_fresh or fitted.type.nbytes != grad.type.nbytes)
 
 

@@ -40,6 +40,12 @@ class Passes:
         return Passes(program, graph, gradients)
 
     @property
+    def lingering(self) -> frozenset[str]:
+        """What the loss refers to even after the backward pass."""
+        leaves = self.program.leaves
+        return frozenset(t.name for t in (*leaves, *filter(None, map(self.gradients.get, leaves))))
+
+    @property
     def parameters(self) -> tuple[Parameter, ...]:
         return self.program.parameters
 

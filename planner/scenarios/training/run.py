@@ -99,7 +99,7 @@ class TrainingRun:
         fullest_first = sorted(usages, key=lambda pair: -(pair[1].peak or 0))
         distinct = {stage.kind: (stage, usage) for stage, usage in reversed(fullest_first)}
         kept = [pair for pair in fullest_first if distinct[pair[0].kind][0] is pair[0]]
-        return [(usage, stage.setup.loop(stage.index)) for stage, usage in kept]
+        return [(usage, stage.loop) for stage, usage in kept]
 
     def _analyzer(self, graph: Graph) -> Analyzer:
         return Analyzer(graph, self.target, self.order, self.time_limit / self.setup.pp)

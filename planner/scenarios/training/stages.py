@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
+from liverange.analysis.requests import Loop
 from liverange.ir.dims import Dim, Substitution
 from liverange.ir.errors import UsageError
 from liverange.ir.progress import report_progress
@@ -61,6 +62,11 @@ class Stage:
 
     def step_without(self, chosen: Dropped) -> TrainingStep:
         return self._step(self.passes_without(chosen), _USUAL_SIZE)
+
+    @cached_property
+    def loop(self) -> Loop:
+        lingering = self.chunks[0].lingering if self.setup.pp == 1 else frozenset()
+        return replace(self.setup.loop(self.index), lingering=lingering)
 
     @property
     def kind(self) -> Hashable:
