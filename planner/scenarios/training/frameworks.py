@@ -22,6 +22,7 @@ class Framework:
     autocasts: bool = False
     """Whether every 16-bit precision runs under autocast, with outputs converted to fp32."""
     has_fsdp: bool = False
+    detaches_loss: bool = False
     bucket: int = 0
     """DeepSpeed's `reduce_bucket_size`."""
 
@@ -46,6 +47,7 @@ FRAMEWORKS = {
         {"precision": "bf16", "attention": "sdpa", "optimizer_impl": "fused", **_PEFT},
         autocasts=True,
         has_fsdp=True,
+        detaches_loss=True,
     ),
     "deepspeed": Framework(
         {"attention": "sdpa", "optimizer_impl": "fused", "lora_targets": ("q", "v")},

@@ -65,8 +65,10 @@ class Stage:
 
     @cached_property
     def loop(self) -> Loop:
-        lingering = self.chunks[0].lingering if self.setup.pp == 1 else frozenset()
-        return replace(self.setup.loop(self.index), lingering=lingering)
+        loop, keeps_loss = self.setup.loop(self.index), self.setup.pp == 1
+        if keeps_loss and not self.setup.code.detaches_loss:
+            return replace(loop, lingering=self.chunks[0].lingering)
+        return loop
 
     @property
     def kind(self) -> Hashable:
