@@ -1,7 +1,7 @@
 """Plans of seeded random fine-tuning and `generate` jobs, beside what they take on CUDA.
 
-    python benchmarks/cuda_jobs.py [--seed 0] [--train 40] [--serve 12]       On a GPU.
-    benchmarks/dry_gpu/run VENV benchmarks/cuda_jobs.py                       With none.
+    python benchmarks/cuda_jobs.py [--seed 0] [--train 40] [--offload 6] [--serve 12]
+    benchmarks/dry_gpu/run VENV benchmarks/cuda_jobs.py     # With no GPU.
 
 Allocated and reserved bytes are PyTorch's own. The least memory on which a job runs comes from
 replaying its real requests, by the rule that cuda_allocators.py checks. Needs PyTorch's CUDA build,
@@ -26,7 +26,7 @@ ALL_LINEAR = ("q", "k", "v", "o", "gate", "up", "down")
 
 
 def _common(rng: random.Random, name: str) -> tuple[dict, dict]:
-    config = presets()[name]
+    config = {key: None if value == "none" else value for key, value in presets()[name].items()}
     context = config.get("max_position_embeddings") or config.get("n_positions") or 512
     return config, {
         "batch": rng.choice((1, 2, 3, 4) if context > 1024 else (4, 8, 12)),
@@ -57,10 +57,24 @@ def training_job(rng: random.Random) -> Job:
     return Job(f"{name}, {kind}{', LoRA' * ('lora' in options)}", config, "train", options)
 
 
+def offloading_job(rng: random.Random) -> Job:
+    """Of few layers, since the host really steps the weights."""
+    name = rng.choice(LLAMA_LIKE)
+    config, options = _common(rng, name)
+    config |= {"num_hidden_layers": rng.choice((3, 4)), "vocab_size": 32_000}
+    options |= {"framework": "pytorch", "dp": 8, "zero": 3, "offload": "parameters"}
+    options |= {"recompute": rng.choice(("none", "full")), "microbatches": rng.choice((1, 2))}
+    options |= {"precision": rng.choice(("bf16", "mixed")), "optimizer_impl": "fused"}
+    return Job(f"{name}, offloaded", config, "train", options)
+
+
 def serving_job(rng: random.Random) -> Job:
     name = rng.choice((CLASSIC[0], CLASSIC[2], *LLAMA_LIKE))
     config, options = _common(rng, name)
     return Job(f"{name}, generate", config, "serve", options | {"batch": 2 * options["batch"]})
+
+
+KINDS = {"train": training_job, "offload": offloading_job, "serve": serving_job}
 
 
 def least(real: Measured, allocator: str) -> int:
@@ -94,17 +108,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--train", type=int, default=40)
+    parser.add_argument("--offload", type=int, default=6)
     parser.add_argument("--serve", type=int, default=12)
     arguments = parser.parse_args()
     lines = []
-    for command, make in (("train", training_job), ("serve", serving_job)):
+    for command, make in KINDS.items():
         rng, rows = random.Random(f"{command} {arguments.seed}"), []
         for job in (make(rng) for _ in range(getattr(arguments, command))):
             rows.append(found := errors(job))
             off = max(map(abs, found.values())) > 0.02
             figures = " ".join(f"{error:+.1%}" for error in found.values())
             print(f"{job.name}: {figures}", job.options if off else "", flush=True)
-        lines += summary(f"`{command}`", rows)
+        lines += summary(command, rows)
     print("\n| Jobs | Count | Figure | Median absolute error | Lowest | Highest |")
     print("|---|--:|---|--:|--:|--:|", *lines, sep="\n")
 

@@ -96,7 +96,9 @@ def _placed(model: torch.nn.Module, options: dict[str, Any]) -> torch.nn.Module:
     from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    torch.distributed.init_process_group("fake", rank=0, world_size=options["dp"], store=FakeStore())
+    torch.distributed.init_process_group(
+        "fake", rank=0, world_size=options["dp"], store=FakeStore()
+    )
     if options.get("zero"):
         return _sharded(model, options)
     model = torch.nn.parallel.DistributedDataParallel(model.to("cuda"), init_sync=False)
@@ -110,6 +112,8 @@ def _sharded(model: torch.nn.Module, options: dict[str, Any]) -> torch.nn.Module
     settings = {"mesh": device_mesh.init_device_mesh("cuda", (options["dp"],))}
     if options["precision"] == "mixed":
         settings["mp_policy"] = fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    if options.get("offload"):
+        settings["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=False)
     layers = [part for part in model.modules() if type(part).__name__.endswith("DecoderLayer")]
     for unit in (*layers, model):
         fsdp.fully_shard(unit, **settings)

@@ -43,8 +43,9 @@ class Net(Emitter):
         super().__init__(model.name, recipe)
         self.model, self.kernels = model, STACKS[recipe.kernels](self)
         self.variables = self.kernels.variables
-        self.rows, self.tokens = self.kernels.step_shape(model.causal)
-        """The first two sizes of this step's activations."""
+        self.rows, tokens = self.kernels.step_shape(model.causal)
+        self.tokens = ceil_divide(tokens, recipe.cp) if recipe.cp > 1 else tokens
+        """With `rows`, the first two sizes of this step's activations on this rank."""
         self.parameters: dict[str, Parameter] = {}
         self.shared: dict[Hashable, tuple[Tensor, ...]] = {}
         """What is made once for all layers, such as rotary tables and masks."""
@@ -130,6 +131,14 @@ class Net(Emitter):
         if self.recipe.sequence_parallel:
             return self.apply(ReduceScatter(axis=1, ranks=self.recipe.tp), partial)
         return self.apply(AllReduce(), partial) if self.recipe.tp > 1 else partial
+
+    def whole_context(self, x: Tensor) -> Tensor:
+        """Keys or values of all the context-parallel ranks (arXiv 2407.21783, section 3.3.2)."""
+        if (ranks := self.recipe.cp) == 1:
+            return x
+        return self.apply(
+            AllGather(axis=1, ranks=ranks, size=self.tokens * ranks, group="context"), x
+        )
 
     def linear(
         self,

@@ -51,6 +51,8 @@ class Recipe:
     """Whether a quantised layer answers in its input's dtype, as bitsandbytes' layers do."""
     tp: int = 1
     sequence_parallel: bool = False
+    cp: int = 1
+    """Ranks that each take a part of every sequence."""
     ep: int = 1
     whole_experts: bool = False
     """Whether tensor-parallel ranks each have whole experts, and route their own tokens."""

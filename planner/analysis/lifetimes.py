@@ -45,14 +45,15 @@ class Lifetimes:
     @cached_property
     def trace(self) -> Trace:
         """What happens on the device. Raises `Irregular` if an abridged graph cannot tell."""
-        return self._everywhere.within(Space.DEVICE)
+        return self.everywhere.within(Space.DEVICE)
 
     @cached_property
     def host_trace(self) -> Trace:
-        return self._everywhere.within(Space.HOST)
+        return self.everywhere.within(Space.HOST)
 
     @cached_property
-    def _everywhere(self) -> Trace:
+    def everywhere(self) -> Trace:
+        """The device's buffers and the host's."""
         return written_out(Trace(self.steps, self.buffers), self.graph.blocks)
 
     @cached_property

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from liverange.analysis.trace import Buffer, Trace
 from liverange.ir.ops.kernels.collectives import GatherWeights
-from liverange.ir.tensors import Role
+from liverange.ir.tensors import Role, Space
 
 WAITING = "waiting"
 """The phase of nodes that stand for other micro-batches' saved tensors."""
@@ -55,4 +55,4 @@ def module_of(trace: Trace, buffer: Buffer, shared: Collection[str]) -> str:
     is_own = trace.steps[buffer.first].phase == WAITING or buffer.role is Role.OUTPUT
     if is_own or buffer.tensors[0].scope in shared:
         return buffer.scope
-    return trace.scope_at(buffer.last)
+    return trace.scope_at(buffer.first if buffer.space is Space.HOST else buffer.last)

@@ -63,6 +63,8 @@ def _figures(plan: TrainingPlan) -> list[str]:
     where = f"{PHASES.get(plan.peak_phase or '', 'the pipeline')}, at {step.node}"
     title = f"Peak {format_size(plan.peak_bytes)}{stage}, in {where}:"
     lines = [*text.paragraph(title), *text.table(rows, "<><>")]
+    if plan.host_bytes:
+        lines.append(f"  The host holds up to {format_size(plan.host_bytes)} for each device.")
     if plan.peak_phase == "optimizer" and at_peak["gradients"] > (plan.gradient_bytes or 0):
         lines.append(f"  {WIDENED}")
     return lines

@@ -12,7 +12,7 @@ from liverange.analysis.lifetimes import Lifetimes
 from liverange.analysis.saved import CATEGORIES, Saved, category, forward_ends, saved_after
 from liverange.analysis.usage import Usage
 from liverange.ir.dims import Dim
-from liverange.ir.tensors import Role
+from liverange.ir.tensors import Role, Space
 from liverange.results.base import as_dict
 from liverange.results.plan import Basis, Plan
 from liverange.transforms.recompute import repeated_fraction
@@ -80,7 +80,7 @@ class StageUsage:
     @property
     def gradient_sizes(self) -> list[Dim]:
         blocks, size = self.step.graph.blocks, self.usage.lifetimes.storage.size
-        grads = self.step.gradients.items()
+        grads = (pair for pair in self.step.gradients.items() if pair[1].space is Space.DEVICE)
         return [size(grad) for weight, grad in grads for _ in range(blocks.copies(weight.scope))]
 
     @property
@@ -151,6 +151,12 @@ class TrainingPlan(Plan):
     @property
     def optimizer_bytes(self) -> int | None:
         return self.basis.usage.bytes_with_role(Role.OPTIMIZER)
+
+    @cached_property
+    def host_bytes(self) -> int | None:
+        """The most that one rank keeps in the host's memory. A node needs this for each device."""
+        peaks = [stage.usage.host_peak for stage in self.basis.stages]
+        return None if None in peaks else max(peak or 0 for peak in peaks)
 
     @property
     def fits(self) -> bool | None:
@@ -250,5 +256,5 @@ class TrainingPlan(Plan):
 
     def _figures(self) -> dict[str, Any]:
         names = ("parameter_bytes", "gradient_bytes", "optimizer_bytes", "saved_bytes", "at_peak")
-        more = (*names, "peak_phase", "stage", "recompute_flops_fraction")
+        more = (*names, "host_bytes", "peak_phase", "stage", "recompute_flops_fraction")
         return super()._figures() | {name: getattr(self, name) for name in more}

@@ -5,7 +5,8 @@ weights too. As in PyTorch's FSDP, a block is gathered and reduced as one unit.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from liverange.ir import dtypes
@@ -19,10 +20,11 @@ from liverange.ir.ops.kernels.collectives import (
     GatherWeights,
     ScatterGradients,
     Shard,
+    Transfer,
 )
 from liverange.ir.ops.kernels.fused import Update, Workspace
 from liverange.ir.program import Parameter
-from liverange.ir.tensors import Role, Tensor, TensorType
+from liverange.ir.tensors import Role, Space, Tensor, TensorType
 
 ROOT = ""
 """The unit of all that is outside the blocks. It stays gathered through both passes."""
@@ -53,6 +55,14 @@ class DataParallel:
     kept_whole: int = 0
     """The values that DeepSpeed leaves gathered, since the backward pass soon needs them."""
     fsdp: Fsdp | None = None
+    offloads_weights: bool = False
+    offloads_gradients: bool = False
+    """Whether these shards are kept on the host."""
+
+    @property
+    def reduced_role(self) -> Role:
+        """Of a shard as it arrives, which is kept unless it is added to a sum or moved."""
+        return Role.INTERMEDIATE if self.accumulates or self.offloads_gradients else Role.GRADIENT
 
     def holders(self, parameter: Parameter) -> int:
         return self.expert_ranks if parameter.is_expert else self.ranks
@@ -132,12 +142,33 @@ class RankStep:
         part = Shard(types=(self.layout.shard(parameter, grad.type),))
         return builder.apply(part, grad, role=Role.GRADIENT)
 
+    def _declare_shard(self, whole: Tensor, kind: TensorType) -> None:
+        self.builder.scope = whole.scope
+        with self._keeping(self.layout.offloads_weights):
+            self.weights[whole] = self.builder.declare(f"{whole.name}.shard", kind, Role.WEIGHT)
+
+    @contextmanager
+    def _keeping(self, on_host: bool) -> Iterator[None]:
+        self.builder.space = Space.HOST if on_host else Space.DEVICE
+        yield
+        self.builder.space = Space.DEVICE
+
+    def _kept(self, name: str, grad: Tensor, dtype: DType) -> Tensor:
+        """A reduced gradient in its place: moved to the host, or added to the sum, or both."""
+        builder, layout = self.builder, self.layout
+        with self._keeping(layout.offloads_gradients):
+            if layout.offloads_gradients:
+                role = Role.INTERMEDIATE if layout.accumulates else Role.GRADIENT
+                grad = builder.apply(Transfer(types=(grad.type,)), grad, role=role)
+            if layout.accumulates:
+                total = builder.declare(name, grad.type.like(dtype=dtype), Role.GRADIENT)
+                grad = builder.apply("Add", total, grad, overwrites=0, role=Role.GRADIENT)
+        return grad
+
     def _keep_weight(self, parameter: Parameter) -> None:
         whole = parameter.tensor
         if self.layout.zero == 3:
-            self.builder.scope = whole.scope
-            shard = self.layout.shard(parameter, whole.type)
-            self.weights[whole] = self.builder.declare(f"{whole.name}.shard", shard, Role.WEIGHT)
+            self._declare_shard(whole, self.layout.shard(parameter, whole.type))
         else:
             self.builder.resident.append(whole)
             self.weights[whole] = whole
@@ -172,14 +203,11 @@ class RankStep:
                 fresh = [builder.apply(Workspace(types=(flat,)), *fresh)]
                 self._bucket = fresh[0]
             shards = tuple(layout.shard(p, p.tensor.type.like(dtype=dtype)) for p in group)
-            role = Role.INTERMEDIATE if layout.accumulates else Role.GRADIENT
-            fresh = builder.add(ScatterGradients(types=shards), fresh, role=role).writes
+            op = ScatterGradients(types=shards)
+            fresh = builder.add(op, fresh, role=layout.reduced_role).writes
         for parameter, grad in zip(group, fresh):
-            if layout.accumulates:
-                name, builder.scope = f"{parameter.tensor.name}.grad", parameter.tensor.scope
-                total = builder.declare(name, grad.type.like(dtype=dtype), Role.GRADIENT)
-                grad = builder.apply("Add", total, grad, overwrites=0, role=Role.GRADIENT)
-            self.gradients[parameter.tensor] = grad
+            name, builder.scope = f"{parameter.tensor.name}.grad", parameter.tensor.scope
+            self.gradients[parameter.tensor] = self._kept(name, grad, dtype)
 
     def _gathers(self, nodes: Sequence[Node]) -> dict[int, list[str]]:
         """Before which node each unit is gathered: as the unit before it starts its work."""

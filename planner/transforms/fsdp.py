@@ -87,20 +87,20 @@ class FullyShardedStep(RankStep):
         return ceil_divide(rows, self.layout.holders(parameter)) * product(rest)
 
     def _keep_shard(self, parameter: Parameter) -> None:
-        whole, builder = parameter.tensor, self.builder
+        whole = parameter.tensor
         dtype = self._policy.shard_dtype if parameter.trainable else None
-        builder.scope, shard = whole.scope, whole.type.like([self._shard_size(parameter)], dtype)
-        self.weights[whole] = builder.declare(f"{whole.name}.shard", shard, Role.WEIGHT)
+        self._declare_shard(whole, whole.type.like([self._shard_size(parameter)], dtype))
 
     def _gather_flat(self, unit: str | None) -> Tensor | None:
-        """Shards that are kept in another dtype are cast into one more buffer first."""
+        """Shards that are kept in another dtype or on the host go into one more buffer first."""
         parameters = self._units.get(unit) if unit is not None else None
         if not parameters:
             return None
         shards = [self.weights[parameter.tensor] for parameter in parameters]
         sizes = [p.tensor.dtype.nbytes(self._shard_size(p)) for p in parameters]
+        moved = self.layout.offloads_weights
         cast = sum(
-            size for size, p, s in zip(sizes, parameters, shards) if s.dtype != p.tensor.dtype
+            n for n, p, s in zip(sizes, parameters, shards) if moved or s.dtype != p.tensor.dtype
         )
         whole = sum(size * self.layout.holders(p) for size, p in zip(sizes, parameters))
         kinds = tuple(TensorType(dtypes.UINT8, (size,)) for size in (cast, whole) if size != 0)
@@ -129,17 +129,14 @@ class FullyShardedStep(RankStep):
         for parameter in trained:
             part = Shard(types=(TensorType(kept, (self._shard_size(parameter),)),))
             builder.scope = parameter.tensor.scope
-            self.gradients[parameter.tensor] = builder.apply(part, flat, role=Role.GRADIENT)
+            with self._keeping(self.layout.offloads_gradients):
+                self.gradients[parameter.tensor] = builder.apply(part, flat, role=Role.GRADIENT)
 
     def _scattered(self, size: Dim, reduced: DType, kept: DType) -> Tensor:
-        builder, accumulates = self.builder, self.layout.accumulates
-        flat = self._bucket
+        builder, flat = self.builder, self._bucket
         for dtype in dict.fromkeys((reduced, kept)):
-            role = Role.GRADIENT if dtype == kept and not accumulates else Role.INTERMEDIATE
+            role = self.layout.reduced_role if dtype == kept else Role.INTERMEDIATE
             op = ScatterGradients(types=(TensorType(dtype, (size,)),), stream=_REDUCING)
             flat = builder.apply(op, flat, role=role)
         assert flat
-        if not accumulates:
-            return flat
-        total = builder.declare(f"{flat.name}.sum", flat.type, Role.GRADIENT)
-        return builder.apply("Add", total, flat, overwrites=0, role=Role.GRADIENT)
+        return self._kept(f"{flat.name}.sum", flat, kept)

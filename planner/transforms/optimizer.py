@@ -7,6 +7,7 @@ from liverange.ir import dtypes
 from liverange.ir.builder import GraphBuilder
 from liverange.ir.dims import minimum
 from liverange.ir.ops.elementwise import Cast, Scale
+from liverange.ir.ops.kernels.collectives import Transfer
 from liverange.ir.ops.kernels.fused import Release, Update, Workspace, types_of
 from liverange.ir.tensors import Role, Space, Tensor, TensorType
 
@@ -27,6 +28,7 @@ class Optimizer:
     """Whether it steps an fp32 copy of 16-bit parameters."""
     widened_at_once: int = 0
     """The most gradient values that it copies to fp32 in one piece, as DeepSpeed does."""
+    on_host: bool = False
 
 
 @dataclass
@@ -40,8 +42,10 @@ def add_optimizer_step(
     builder: GraphBuilder, optimizer: Optimizer, updates: Sequence[tuple[Tensor, Tensor]]
 ) -> None:
     """Update each weight from its gradient, which has the shape of this rank's part."""
-    builder.phase = "optimizer"
+    builder.phase, builder.space = "optimizer", Space.HOST if optimizer.on_host else Space.DEVICE
     entries = [_Entry(w, grad, _state(builder, optimizer, w, grad)) for w, grad in updates]
+    for entry in entries if optimizer.on_host else ():
+        _to_host(builder, optimizer, entry)
     if optimizer.implementation == "fused":
         widened = _widened(builder, optimizer, entries)
         for entry in entries:
@@ -51,8 +55,18 @@ def add_optimizer_step(
         _all_at_once(builder, optimizer, entries)
     else:
         _one_by_one(builder, optimizer, entries)
-    builder.scope = "optimizer"
+    builder.scope, builder.space = "optimizer", Space.DEVICE
     builder.add(Release(), [entry.grad for entry in entries], name="zero_grad")
+
+
+def _to_host(builder: GraphBuilder, optimizer: Optimizer, entry: _Entry) -> None:
+    """The host steps its own copies of a gradient and a weight that are on the device."""
+    builder.scope = entry.weight.scope
+    if entry.grad.space is Space.DEVICE:
+        entry.grad = builder.apply(Transfer(types=types_of(entry.grad)), entry.grad)
+    if entry.weight.space is Space.DEVICE and not optimizer.has_master:
+        kind = entry.grad.type.like(dtype=entry.weight.dtype)
+        entry.state.insert(0, builder.declare(f"{entry.weight.name}.host", kind, Role.INTERMEDIATE))
 
 
 def _state(
@@ -73,21 +87,21 @@ def _state(
     is_paged = (
         optimizer.name.startswith("paged") and isinstance(count, int) and count >= _SMALLEST_PAGED
     )
-    state = []
+    state, usual = [], builder.space
     for name, kind in kinds.items():
-        builder.space = Space.HOST if is_paged and name != "master" else Space.DEVICE
+        builder.space = Space.HOST if is_paged and name != "master" else usual
         state.append(
             builder.declare(f"{weight.name}.{name}", grad.type.like(dtype=kind), Role.OPTIMIZER)
         )
-    builder.space = Space.DEVICE
+    builder.space = usual
     return state
 
 
 def _paged_in(builder: GraphBuilder, entry: _Entry) -> list[Tensor]:
     """Paged state can wait on the host, but a parameter's is on the device for its update."""
-    away = [tensor for tensor in entry.state if tensor.space is Space.HOST]
+    away = [tensor for tensor in entry.state if tensor.space is not builder.space]
     builder.scope = entry.weight.scope
-    return builder.add(Workspace(types=types_of(*away)), away).writes if away else []
+    return builder.add(Transfer(types=types_of(*away)), away).writes if away else []
 
 
 def _widened(builder: GraphBuilder, optimizer: Optimizer, entries: list[_Entry]) -> list[Tensor]:

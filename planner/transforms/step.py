@@ -18,6 +18,7 @@ from liverange.targets.pytorch import PYTORCH
 from liverange.transforms.autodiff import differentiate
 from liverange.transforms.data_parallel import DataParallel, RankStep
 from liverange.transforms.fsdp import FullyShardedStep
+from liverange.transforms.offload import offload_activations
 from liverange.transforms.optimizer import Optimizer, add_optimizer_step
 from liverange.transforms.recompute import Dropped, inside_regions, never_saved, recompute
 
@@ -61,6 +62,9 @@ class Passes:
 
         dropped = {**never_saved(self.graph), **inside_regions(self.graph, region), **chosen}
         return replace(self, graph=recompute(self.graph, dropped)) if dropped else self
+
+    def offloading(self) -> "Passes":
+        return replace(self, graph=offload_activations(self.graph, self.program.shared))
 
     @cached_property
     def saved(self) -> list[Tensor]:
@@ -122,4 +126,6 @@ def _add_waiting(
     builder.phase, builder.scope = WAITING, "pipeline"
     op = Workspace(types=tuple(t.type.like((count, *t.shape)) for t, count in waiting))
     stacks = builder.add(op, [], [f"{t.name}.waiting{moment}" for t, _ in waiting]).writes
-    return builder.revise({s: replace(s, scope=t.scope) for s, (t, _) in zip(stacks, waiting)})
+    return builder.revise(
+        {s: replace(s, scope=t.scope, space=t.space) for s, (t, _) in zip(stacks, waiting)}
+    )

@@ -33,6 +33,30 @@ def test_random_training_steps_agree(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+def test_split_contexts_and_offloading_agree(family):
+    rng = random.Random(f"{family} offloaded")
+    for _ in range(6):
+        config = random_config(rng, family, most_layers=5)
+        options = random_training(rng, config)
+        kinds = ["optimizer", "activations", *["parameters"] * (options["zero"] == 3)]
+        options["offload"] = rng.sample(kinds, rng.randint(0, len(kinds)))
+        options["cp"] = rng.choice([2, 3]) if options["attention"] == "flash" else 1
+        assert unexplained(lr.check(config, **options)) == {}, (config, options)
+
+
+def test_what_has_no_closed_form_is_refused_or_left_out():
+    with pytest.raises(lr.UsageError, match="no terms for --framework trainer"):
+        lr.check("tiny", batch=1, seq=8, framework="trainer")
+    sizes = {"batch": 1, "attention": "sdpa", "set": {"num_hidden_layers": 1, "sliding_window": 8}}
+    short, long = (lr.check("mistral-7b", seq=seq, **sizes) for seq in (7, 8))
+    assert {row.name for row in short.rows} - {row.name for row in long.rows} == {
+        "layer_activations",
+        "other_activations",
+    }
+    assert "activations are not checked" in long.warnings[0]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
 def test_random_prefill_steps_agree(family):
     rng = random.Random(family)
     for _ in range(16):

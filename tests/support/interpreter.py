@@ -1,5 +1,6 @@
 """Runs training graphs in numpy, on one rank or on several in step."""
 
+import itertools
 from collections import defaultdict
 
 import numpy as np
@@ -8,7 +9,7 @@ from liverange.analysis.storage import Storage
 from liverange.ir.dims import Expr, Substitution
 from liverange.targets.pytorch import PYTORCH
 
-from support.numpy_kernels import softmax
+from support.numpy_kernels import owners, softmax
 from support.numpy_scans import KERNELS
 
 
@@ -47,7 +48,65 @@ def sharded_cross_entropy(call, logits, labels):
     return [(loss, part) for part in np.split(probabilities, len(logits), -1)]
 
 
-COLLECTIVES = {"AllReduce": all_reduce, "AllGather": all_gather, "ReduceScatter": reduce_scatter}
+def destinations(ends):
+    """For each rank, the sender and the row of all that its experts get, expert by expert."""
+    ranks, count = len(ends), len(ends[0]) // len(ends)
+    by_expert = [
+        [(r, row) for r in range(ranks) for row in np.flatnonzero(owners(ends[r]) == expert)]
+        for expert in range(count * ranks)
+    ]
+    return [by_expert[rank * count : (rank + 1) * count] for rank in range(ranks)]
+
+
+def all_to_all(call, parts, ends):
+    """What does not arrive is zeros. An expert's number arrives as that on its own rank."""
+    results = [np.zeros(call.shapes[0], parts[0].dtype) for _ in parts]
+    for rank, experts in enumerate(destinations(ends)):
+        for place, (sender, row) in enumerate(itertools.chain(*experts)):
+            if call.get("returns"):
+                results[sender][row] = parts[rank][place]
+            else:
+                first = rank * len(experts) if parts[0].dtype.kind == "i" else 0
+                results[rank][place] = parts[sender][row] - first
+    return results
+
+
+def ends_on_arrival(ends, rows):
+    """The ranks tell each other their counts. A rank's last expert takes the spare rows."""
+    counts = (
+        np.cumsum([len(e) for e in experts[:-1]], dtype=int) for experts in destinations(ends)
+    )
+    return [np.append(found, rows) for found in counts]
+
+
+def gather_weights(call, *shards):
+    wholes = zip(map(np.concatenate, shards), call.shapes, strict=True)
+    return [tuple(whole.reshape(shape) for whole, shape in wholes)] * len(shards[0])
+
+
+def scatter_gradients(call, buckets):
+    ranks, sizes = len(buckets), [size for (size,) in call.shapes]
+    wholes = np.split(sum(buckets), np.cumsum(sizes)[:-1] * ranks)
+    return list(zip(*(np.split(whole, ranks) for whole in wholes)))
+
+
+def update(call, weights, grads):
+    """Plain SGD at a rate of 1. Ranks that step their parts of a whole weight share the result."""
+    if grads[0].size < weights[0].size:
+        grads = [np.concatenate(grads)] * len(grads)
+    return [weight - grad.reshape(weight.shape) for weight, grad in zip(weights, grads)]
+
+
+COLLECTIVES = {
+    "AllReduce": all_reduce,
+    "AllGather": all_gather,
+    "ReduceScatter": reduce_scatter,
+    "AllToAll": all_to_all,
+    "GatherWeights": gather_weights,
+    "ScatterGradients": scatter_gradients,
+    "Shard": lambda call, parts: [np.split(x.ravel(), len(parts))[r] for r, x in enumerate(parts)],
+    "Update": update,
+}
 
 
 class Run:
@@ -63,6 +122,7 @@ class Run:
             t: [feed[t.name] for feed in feeds] for t in (*graph.inputs, *graph.resident)
         }
         self._storage = Storage(graph, PYTORCH)
+        self.spreads_experts = any(node.op.name == "AllToAll" for node in graph.nodes)
         self._sharing = defaultdict(list)
 
     def through(self, *phases):
@@ -81,7 +141,7 @@ class Run:
         results = self._results(node, shapes, [self.values[tensor] for tensor in node.reads])
         results = [r if isinstance(r, tuple | list) else (r,) for r in results]
         if node.overwrites is not None:
-            for lost in self._sharing.pop(self._storage.owner(node.writes[0])):
+            for lost in self._sharing.pop(self._storage.owner(node.writes[0]), ()):
                 del self.values[lost]
         for tensor, shape, arrays in zip(node.writes, shapes, zip(*results), strict=True):
             assert np.shape(arrays[0]) == shape, f"{node} gives {np.shape(arrays[0])}, not {shape}"
@@ -97,6 +157,8 @@ class Run:
             return self.mailbox.pop()
         if name == "CrossEntropy" and node.op.attrs["sharded"]:
             return sharded_cross_entropy(calls[0], *inputs)
+        if name.startswith("GroupedLinear") and self.spreads_experts:
+            inputs[-1] = ends_on_arrival(inputs[-1], len(inputs[0][0]))
         if name in COLLECTIVES:
             return COLLECTIVES[name](calls[0], *inputs)
         return [KERNELS[name](call, *(x[call.rank] for x in inputs)) for call in calls]

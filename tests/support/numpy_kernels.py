@@ -166,15 +166,21 @@ def causal_mask(tokens, window):
     return np.where((distance >= 0) & (distance < (window or tokens)), 0.0, -1e4)
 
 
+def own_positions(call, count):
+    """A rank with a part of the sequence has its own stretch."""
+    return (np.arange(count) + call.rank * count) % call.sizes["seq"]
+
+
 @kernel("Fill")
 def fill(call):
     (shape,), value = call.shapes, call["value"]
     if value == "causal":
         return np.broadcast_to(causal_mask(shape[-1], call["window"]), shape)
-    if value == "positions":  # Under sequence parallelism a rank has its own stretch.
-        return (np.arange(shape[1])[None] + call.rank * shape[1]) % call.sizes["seq"]
+    if value == "positions":
+        return own_positions(call, shape[1])[None]
     if value in ("cos", "sin"):
-        angles = np.outer(np.arange(shape[1]), 0.7 ** (np.arange(shape[3]) % (shape[3] // 2)))
+        positions = own_positions(call, shape[1]) if call.rank else np.arange(shape[1])
+        angles = np.outer(positions, 0.7 ** (np.arange(shape[3]) % (shape[3] // 2)))
         return getattr(np, value)(angles).reshape(shape)
     if value in ("below", "not_above"):
         return np.tri(*shape, -(value == "below"), dtype=bool)
@@ -273,8 +279,10 @@ def for_each_head(x, q):
 
 def raised_scores(call, q, k):
     scores = np.einsum("bshd,bthd->bsht", q, for_each_head(k, q)) / np.sqrt(q.shape[3])
-    mask = causal_mask(q.shape[1], call["window"])[:, None] if call["causal"] else 0
-    return np.exp(scores + mask)
+    own = own_positions(call, q.shape[1]) if k.shape[1] > q.shape[1] else slice(None)
+    return np.exp(
+        scores + (causal_mask(k.shape[1], call["window"])[own, None] if call["causal"] else 0)
+    )
 
 
 @kernel("FlashAttention")
@@ -356,3 +364,39 @@ def grouped_grad(call, grad, other, ends):
     if call["index"] == 0:
         return np.einsum("rn,rnk->rk", grad, other[owners(ends)])
     return np.einsum("re,rn,rk->enk", np.eye(len(ends))[owners(ends)], grad, other)
+
+
+@kernel("GatedActivation")
+def gated_activation(call, x):
+    gate, value = np.split(x, 2, -1)
+    return gate * sigmoid(gate) * value
+
+
+@kernel("GatedActivationGrad")
+def gated_activation_grad(call, grad, x):
+    gate, value = np.split(x, 2, -1)
+    slope = sigmoid(gate) * (1 + gate * (1 - sigmoid(gate)))
+    return np.concatenate([grad * value * slope, grad * gate * sigmoid(gate)], -1)
+
+
+@kernel("LinearCrossEntropy")
+def linear_cross_entropy(call, x, weight, labels):
+    loss, probabilities = cross_entropy(call, x @ weight.T, labels)
+    to_logits = cross_entropy_grad(call, probabilities, labels, 1.0)
+    grads = [to_logits @ weight, np.einsum("bsv,bsh->vh", to_logits, x)]
+    return loss, *grads[: len(call.shapes) - 2], np.zeros(call.shapes[-1])
+
+
+@kernel("Transfer")
+def transfer(call, *tensors):
+    return tensors
+
+
+@kernel("Workspace")
+def bucket(call, *gradients):
+    return np.concatenate([grad.ravel() for grad in gradients])
+
+
+@kernel("Release")
+def release(call, *tensors):
+    return [np.zeros(shape) for shape in call.shapes]

@@ -11,7 +11,7 @@ from liverange.ir.tensors import Role, Tensor, TensorType
 def visible_tokens(net: Net, window: int | None) -> Dim:
     """How many keys a step's attention is given."""
     if net.recipe.cache is None or not net.model.causal:
-        return net.tokens
+        return net.tokens * net.recipe.cp
     return net.kernels.visible_tokens(net.tokens, window)
 
 

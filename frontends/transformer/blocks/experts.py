@@ -212,10 +212,10 @@ def _sorted_rows(
     if net.recipe.ep > 1:
         load = Fraction(net.recipe.imbalance).limit_denominator(1000)
         exchange = AllToAll(rows=ceil_divide(sent.shape[0] * load.numerator, load.denominator))
-        rows, owners = net.apply(exchange, sent), net.apply(exchange, owners)
+        rows, owners = net.apply(exchange, sent, ends), net.apply(exchange, owners, ends)
     results = grouped("down", experts.inner(net, grouped(experts.first_stack, rows)))
     if net.recipe.ep > 1:
-        results = net.apply(AllToAll(rows=sent.shape[0]), results)
+        results = net.apply(AllToAll(rows=sent.shape[0], returns=True), results, ends)
     unsorted = net.apply(
         Unsort() if net.kernels.saves_sorted_rows else Embedding(), results, places
     )

@@ -77,6 +77,7 @@ class Scores:
             carried = self._for_mask(net, q, k, v)
             op = FlashAttention(causal=net.model.causal, window=self.window, carried=len(carried))
             inputs = [net.cast(x, net.recipe.compute) for x in (q, k, v, *sinks)]
+            inputs[1:3] = map(net.whole_context, inputs[1:3])
             mixed = net.apply(op, *inputs, *carried)
             # The result is laid out as the query is, and the next product wants whole tokens.
             return net.apply(Copy(), mixed) if self._is_head_by_head(net) else mixed

@@ -8,6 +8,8 @@ from liverange.ir.tensors import Tensor, TensorType
 
 
 class Collective(Op):
+    """Its attribute `group` is `context` for context-parallel ranks, and absent for others."""
+
     random = True  # Other ranks' data comes in, so nothing here can be folded.
 
     def flops(self, node: Node) -> Dim:
@@ -45,8 +47,8 @@ class AllGather(Collective):
         return x.like(replaced(x.shape, self.attrs["axis"], self.attrs["size"]))
 
     def gradient(self, back: Backward, index: int) -> Tensor:
-        op = ReduceScatter(axis=self.attrs["axis"], ranks=self.attrs["ranks"])
-        return back.emit(op, back.grad)
+        attrs = {name: value for name, value in self.attrs.items() if name != "size"}
+        return back.emit(ReduceScatter(**attrs), back.grad)
 
 
 @register(domain=KERNELS)
@@ -64,13 +66,17 @@ class ReduceScatter(Collective):
 
 @register(domain=KERNELS)
 class AllToAll(Collective):
-    """Rows go to the ranks of their experts, and `rows` arrive."""
+    """Sorted rows go to their experts' ranks, or if it `returns` come back, and `rows` arrive.
 
-    def infer(self, ctx: Context, x: TensorType) -> TensorType:
+    Its second input has where each expert's rows end.
+    """
+
+    def infer(self, ctx: Context, x: TensorType, ends: TensorType) -> TensorType:
         return x.like(replaced(x.shape, 0, self.attrs["rows"]))
 
     def gradient(self, back: Backward, index: int) -> Tensor:
-        return back.emit(AllToAll(rows=back.inputs[0].shape[0]), back.grad)
+        op = AllToAll(rows=back.inputs[0].shape[0], returns=not self.attrs.get("returns"))
+        return back.emit(op, back.grad, back.inputs[1])
 
 
 @register(domain=KERNELS)
@@ -90,6 +96,11 @@ class Receive(Collective, Kernel):
 
     def gradient(self, back: Backward, index: int) -> Tensor:
         return back.emit(Send(), back.grad)
+
+
+@register(domain=KERNELS)
+class Transfer(Collective, Kernel):
+    """Copies of its inputs, from the device to the host or back."""
 
 
 @register(domain=KERNELS)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from liverange.analysis.binding import Dims
+from liverange.analysis.saved import forward_ends, saved_after
 from liverange.analysis.usage import Usage
 from liverange.formulas._mirror.saved import saved_activations
 from liverange.formulas._mirror.serving import serving_stages
@@ -12,6 +13,7 @@ from liverange.formulas._mirror.terms import Estimate, Terms
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.config import Config
 from liverange.ir.errors import UsageError
+from liverange.ir.ops.kernels.collectives import Transfer
 from liverange.ir.ops.kernels.fused import Update
 from liverange.ir.progress import report_progress
 from liverange.ir.protection import keeping_inputs
@@ -181,24 +183,29 @@ def _plain(sizes: Mapping[str, int]) -> dict[str, Estimate]:
 
 
 def _training_figures(stage: StageUsage) -> _Figures:
-    bytes_of, saved = stage.usage.bytes_of, stage.saved
-    block_of = stage.step.graph.blocks.of
+    """Offloading moves bytes and changes no count, so the host's are added to the device's."""
+    usage, blocks = stage.usage, stage.step.graph.blocks
+    trace, gradients = usage.lifetimes.everywhere, stage.step.gradients.items()
+    moments = (saved_after(trace, step, stage.step.shared) for step in forward_ends(trace))
+    saved = max(moments, key=lambda found: usage.bytes_of(s.buffer for s in found) or 0)
+    sizes = (usage.lifetimes.storage.size(g) * blocks.copies(w.scope) for w, g in gradients)
     return {
-        "parameters": stage.usage.bytes_with_role(Role.WEIGHT),
-        "gradients": stage.gradient_bytes,
-        "optimizer": stage.usage.bytes_with_role(Role.OPTIMIZER),
-        "optimizer_step": _step_temporaries(stage.usage),
-        "layer_activations": bytes_of(s.buffer for s in saved if block_of(s.module)),
-        "other_activations": bytes_of(s.buffer for s in saved if not block_of(s.module)),
+        "parameters": usage.bytes_of(b for b in trace.buffers if b.role is Role.WEIGHT),
+        "gradients": usage.total(sizes),
+        "optimizer": usage.bytes_of(b for b in trace.buffers if b.role is Role.OPTIMIZER),
+        "optimizer_step": _step_temporaries(usage),
+        "layer_activations": usage.bytes_of(s.buffer for s in saved if blocks.of(s.module)),
+        "other_activations": usage.bytes_of(s.buffer for s in saved if not blocks.of(s.module)),
     }
 
 
 def _step_temporaries(usage: Usage) -> int:
     """The most that the optimizer allocates from one update of a weight to the next."""
-    trace, runs = usage.trace, [0]
+    trace, runs = usage.lifetimes.everywhere, [0]
     made = (
         b for b in trace.buffers if not b.resident and trace.steps[b.first].phase == "optimizer"
     )
+    made = (b for b in made if not isinstance(trace.steps[b.first].op, Transfer))
     by_step = {buffer.first: usage.number(buffer.size) or 0 for buffer in made}
     for step, node in enumerate(trace.steps):
         runs[-1] += by_step.get(step, 0)

@@ -99,8 +99,10 @@ def _latent(block: LatentAttention) -> Latent:
 
 
 def training(model: Architecture, setup: TrainingSetup, batch: int, seq: int) -> Training:
+    """Context-parallel ranks count as data-parallel ones with shorter sequences."""
     weights = _format(model, setup.weights) if setup.lora else None
-    return Training(**_options(Training, setup), weights=weights, batch=batch, seq=seq)
+    options: dict[str, Any] = _options(Training, setup) | {"dp": setup.replicas}
+    return Training(**options, weights=weights, batch=batch, seq=-(-seq // setup.cp))
 
 
 def serving(run: ServingRun, batch: int, seq: int) -> Serving:

@@ -46,7 +46,7 @@ def _changes(setup: TrainingSetup, batch: object) -> Iterator[Changes]:
         yield {"optimizer_impl": "fused"}
     if setup.optimizer == "adamw":
         yield {"optimizer": "adamw8bit"}
-    if setup.dp > 1 and setup.zero < 3:
+    if setup.replicas > 1 and setup.zero < 3:
         yield {"zero": 3 if setup.code.has_fsdp else setup.zero + 1}
     if setup.tp > 1 and not setup.sequence_parallel:
         yield {"sequence_parallel": True}

@@ -70,7 +70,7 @@ class Transformer:
             )
         has_no_sdpa = any(block.caps_scores or block.sinks for block in model.blocks_of(Attention))
         if setup.framework and setup.attention == "sdpa" and has_no_sdpa:
-            return replace(setup, attention="eager")
+            return replace(setup, attention="eager").checked()
         return setup
 
     def recipe(self, setup: TrainingSetup) -> Recipe:
@@ -99,6 +99,7 @@ class Transformer:
             keeps_input_dtype=is_bitsandbytes,
             tp=setup.tp,
             sequence_parallel=setup.sequence_parallel,
+            cp=setup.cp,
             ep=setup.ep,
             whole_experts=setup.tp > 1 and setup.expert_tp == 1,
             imbalance=setup.imbalance,
@@ -151,7 +152,7 @@ def _with_experts_placed(setup: TrainingSetup, model: Architecture) -> TrainingS
         raise UsageError(
             "with --expert-tp 1 each rank routes its own tokens. Add --sequence-parallel."
         )
-    least = setup.ep // math.gcd(setup.ep, spare)
+    least = setup.ep // math.gcd(setup.ep, spare * setup.cp)
     dp = least if setup.dp == 1 else setup.dp
     if dp % least:
         raise UsageError(f"--dp must be a multiple of --ep, such as {-(-dp // least) * least}.")

@@ -19,6 +19,7 @@ from liverange.transforms.optimizer import IMPLEMENTATIONS, OPTIMIZERS, Optimize
 from liverange.transforms.pipeline import SCHEDULES, turns
 
 LORA_TARGETS = ("q", "k", "v", "o", "gate", "up", "down")
+OFFLOADS = ("optimizer", "parameters", "activations")
 MAX_LOSS_CHUNKS = 256
 _OPTIMIZER = Choice(
     OPTIMIZERS,
@@ -60,6 +61,7 @@ class TrainingSetup(LayoutOptions):
     sequence_parallel: bool = option(
         False, Switch(), "Split what lies between blocks over the --tp ranks."
     )
+    cp: int = option(1, Count(), "Context-parallel ranks, which split each sequence.")
     interleave: int = option(1, Count(), "Chunks of layers on each pipeline stage.")
     schedule: str = option("1f1b", Choice(SCHEDULES), "The pipeline's schedule.")
     dp: int = option(1, Count(), "Data-parallel ranks.")
@@ -76,6 +78,9 @@ class TrainingSetup(LayoutOptions):
         1.0,
         Number("from 1 (even routing) to --ep", lambda x: x >= 1),
         "Tokens on the fullest expert rank, over the mean.",
+    )
+    offload: str | Sequence[str] = option(
+        (), Names(OFFLOADS, {"none": (), "all": OFFLOADS}), "What waits in the host's memory."
     )
     lora: int = option(
         0, Count(0, metavar="RANK"), "Freeze the model and train adapters of this rank."
@@ -115,11 +120,28 @@ class TrainingSetup(LayoutOptions):
 
     @property
     def devices(self) -> int:
-        return self.tp * self.pp * self.dp
+        return self.tp * self.pp * self.replicas
+
+    @property
+    def replicas(self) -> int:
+        """The ranks that have the same weights, over which ZeRO shards."""
+        return self.dp * self.cp
+
+    @property
+    def shards(self) -> int:
+        """ZeRO's stage in force. On one device it means something only with offloading."""
+        return self.zero if self.replicas > 1 or {*self.offload} - {"activations"} else 0
+
+    @property
+    def uses_host(self) -> bool:
+        return bool(self.offload) or self.optimizer.startswith("paged")
 
     def checked(self) -> "TrainingSetup":
         """The same setup in its one spelling. Raises a `UsageError` if no model can run so."""
         self._check_pipeline()
+        self._check_offloading()
+        if self.cp > 1 and self.attention == "eager":
+            raise UsageError("--cp needs fused attention. Use --attention flash, or leave it out.")
         if self.weights and not self.lora:
             raise UsageError("--weights sets the format of frozen weights. Add --lora RANK.")
         if self.loss == "fused" and self.framework != "megatron":
@@ -131,11 +153,19 @@ class TrainingSetup(LayoutOptions):
                 f"--framework {self.framework} has its own kernels. Leave out --kernels."
             )
         is_eight_bit = self.optimizer.endswith("8bit")  # It exists only as one kernel.
+        implied = {"optimizer"} if self.has_fsdp and "parameters" in self.offload else set()
         return replace(
             self,
+            offload=tuple(name for name in OFFLOADS if name in {*self.offload, *implied}),
             optimizer_impl="fused" if is_eight_bit else self.optimizer_impl,
             sequence_parallel=self.sequence_parallel and self.tp > 1,
         )
+
+    def _check_offloading(self) -> None:
+        if "parameters" in self.offload and self.zero < 3:
+            raise UsageError("only sharded parameters can be offloaded. Add --zero 3.")
+        if "activations" in self.offload and self.recompute == "auto":
+            raise UsageError("--recompute auto does not weigh offloading. Use none or full.")
 
     def _check_pipeline(self) -> None:
         if self.interleave > 1 and self.pp == 1:
@@ -149,7 +179,7 @@ class TrainingSetup(LayoutOptions):
 
     @property
     def has_fsdp(self) -> bool:
-        return self.code.has_fsdp and self.zero == 3 and self.dp > 1
+        return self.code.has_fsdp and self.shards == 3
 
     @property
     def held_as(self) -> str:
@@ -178,18 +208,21 @@ class TrainingSetup(LayoutOptions):
 
     def data_parallel(self) -> DataParallel:
         """Megatron-LM always has a gradient buffer, and PyTorch from the second micro-batch on."""
-        code, zero = self.code, self.zero if self.dp > 1 else 0
-        experts = self.dp * self.tp // (self.ep * (self.expert_tp or self.tp))
+        code, zero = self.code, self.shards
+        experts = self.replicas * self.tp // (self.ep * (self.expert_tp or self.tp))
         return DataParallel(
-            ranks=self.dp,
+            ranks=self.replicas,
             expert_ranks=experts,
             zero=zero,
             accumulates=self.keeps_gradient_buffer or self.microbatches > 1 or self.fp32_gradients,
             fp32_gradients=self.fp32_gradients,
             has_buckets=not (self.keeps_gradient_buffer or self.zero or code.bucket),
-            bucket=code.bucket if self.zero or self.dp > 1 else 0,
+            bucket=code.bucket if self.zero or self.replicas > 1 else 0,
             kept_whole=code.kept_whole(zero),
             fsdp=code.fsdp(self.precision) if self.has_fsdp else None,
+            offloads_weights="parameters" in self.offload,
+            offloads_gradients="optimizer" in self.offload
+            and ("parameters" in self.offload if self.has_fsdp else zero >= 2),
         )
 
     @property
@@ -200,11 +233,12 @@ class TrainingSetup(LayoutOptions):
 
     def stepper(self) -> Optimizer:
         is_mixed = self.held_as == "mixed"
-        widened = self.code.widened_at_once(self.zero) if is_mixed else 0
-        return Optimizer(self.optimizer, self.optimizer_impl, is_mixed, widened)
+        on_host = "optimizer" in self.offload
+        widened = self.code.widened_at_once(0 if on_host else self.zero) if is_mixed else 0
+        return Optimizer(self.optimizer, self.optimizer_impl, is_mixed, widened, on_host)
 
     def loop(self, stage: int) -> Loop:
         schedule = self.schedule if self.pp > 1 else "1f1b"
         passes = turns(self.interleave, stage, self.pp, self.microbatches, schedule)
         adopts = not (self.keeps_gradient_buffer or self.fp32_gradients)
-        return Loop(tuple(map(Turn._make, passes)), adopts, self.dp if self.has_fsdp else 1)
+        return Loop(tuple(map(Turn._make, passes)), adopts, self.replicas if self.has_fsdp else 1)

@@ -58,7 +58,8 @@ class Stage:
         return self.step if is_usual else self._usual_step(sizes)
 
     def passes_without(self, chosen: Dropped, recompute: str = "none") -> list[Passes]:
-        return [chunk.recomputing(recompute, chosen) for chunk in self.chunks]
+        chunks = [chunk.recomputing(recompute, chosen) for chunk in self.chunks]
+        return [c.offloading() for c in chunks] if "activations" in self.setup.offload else chunks
 
     def step_without(self, chosen: Dropped) -> TrainingStep:
         return self._step(self.passes_without(chosen), _USUAL_SIZE)

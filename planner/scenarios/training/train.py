@@ -25,6 +25,11 @@ class TrainOptions(TrainingSetup, ConfigOptions):
             raise UsageError(
                 "--recompute auto needs something to fit in. Add --budget or --device."
             )
+        if budget and budget.device and budget.device.unified and setup.uses_host:
+            raise UsageError(
+                f"{budget.device.name} has one memory for host and device, so offloading or paging "
+                "frees nothing. Leave it out."
+            )
         target = self.stateful_target()
         return TrainingRun(
             model, setup, target, self.order, self.time_limit, self.room(target, setup.devices)

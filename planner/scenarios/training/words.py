@@ -24,8 +24,10 @@ def described(setup: TrainingSetup, weights: WeightFormat | None = None) -> str:
         f"{setup.devices:,} devices": setup.devices > 1,
         f"tp {setup.tp}": setup.tp > 1,
         "sequence parallel": setup.sequence_parallel,
+        f"cp {setup.cp}": setup.cp > 1,
         f"pp {setup.pp} ({setup.schedule}, interleave {setup.interleave})": setup.pp > 1,
-        f"dp {setup.dp:,} (ZeRO {setup.zero})": setup.dp > 1,
+        f"dp {setup.dp:,} (ZeRO {setup.zero})": bool(setup.dp > 1 or setup.shards),
+        f"{' and '.join(setup.offload)} on the host": bool(setup.offload),
         f"ep {setup.ep} (the fullest rank gets {setup.imbalance:g} times the mean)": setup.ep > 1,
         f"the loss in {setup.loss_chunks} chunks": setup.loss_chunks > 1,
         f"{setup.loss} loss": setup.loss != "plain",
@@ -46,9 +48,9 @@ def described(setup: TrainingSetup, weights: WeightFormat | None = None) -> str:
 def setup_notes(setup: TrainingSetup) -> Iterator[str]:
     if setup.microbatches < setup.pp:
         yield f"the pipeline is not full. For a full one, add --microbatches {setup.pp}."
-    if setup.zero and setup.dp == 1:
+    if setup.zero and not setup.shards:
         yield "ZeRO shards over data-parallel ranks, and there is one. Add --dp N."
-    if setup.zero >= 2 and setup.dp > 1 and setup.pp > 1:
+    if setup.shards >= 2 and setup.pp > 1:
         yield (
             "each micro-batch's gradients are taken to be sharded at once. PyTorch's pipelines "
             "keep an FSDP stage's weights and gradients whole until the last: see --zero 1."
@@ -64,6 +66,11 @@ def setup_notes(setup: TrainingSetup) -> Iterator[str]:
         )
     if setup.framework not in (None, "megatron") and setup.tp * setup.pp * setup.ep > 1:
         yield "tensor, pipeline and expert parallelism are planned as Megatron-LM does them."
+    if setup.cp > 1:
+        yield (
+            "each attention gathers all ranks' keys and values. A ring, which passes them on part "
+            "by part, needs less."
+        )
     if setup.optimizer.startswith("paged"):
         yield (
             "paged state is counted on the host. The driver keeps it on the device while there is "
