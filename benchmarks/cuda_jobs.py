@@ -9,10 +9,13 @@ transformers, peft and accelerate.
 """
 
 import argparse
+import json
 import random
 import statistics
 from collections.abc import Iterator
+from dataclasses import asdict
 from importlib import import_module
+from pathlib import Path
 
 from cuda_runs import Job, Measured, in_child, measure
 
@@ -22,6 +25,7 @@ from liverange.frontends.transformer.config import presets
 
 CLASSIC = ("gpt2", "bert-base", "pythia-1.4b")
 LLAMA_LIKE = ("llama-3.2-1b", "llama-3-8b", "mistral-7b", "qwen2.5-7b", "qwen3-8b", "gemma-2-9b")
+FIGURES = {"peak_bytes": "Live tensors", "reserved_bytes": "Reserved", "required_bytes": "Required"}
 ALL_LINEAR = ("q", "k", "v", "o", "gate", "up", "down")
 
 
@@ -83,21 +87,23 @@ def least(real: Measured, allocator: str) -> int:
     return least_capacity(lambda size: replay(whole, size) is not None, replay(whole, None))
 
 
-def errors(job: Job) -> dict[str, float]:
-    """Planned over measured, less one. FSDP's least would be that of loading, so it has none."""
+def measured(job: Job) -> dict[str, int]:
+    """By the plan's keys. FSDP's least would be that of loading, so it has none."""
     real = in_child(measure, job)
-    plan = getattr(liverange, job.command)(job.config, **job.options, overhead=0)
-    found = {
-        "Live tensors": plan.peak_bytes / real.allocated - 1,
-        "Reserved": plan.reserved_bytes / real.reserved - 1,
-    }
+    found = {"peak_bytes": real.allocated, "reserved_bytes": real.reserved}
     if not job.options.get("zero"):
-        found["Required"] = plan.required_bytes / least(real, job.options["allocator"]) - 1
+        found["required_bytes"] = least(real, job.options["allocator"])
     return found
 
 
+def errors(job: Job, real: dict[str, int]) -> dict[str, float]:
+    """Planned over measured, less one."""
+    plan = getattr(liverange, job.command)(job.config, **job.options, overhead=0)
+    return {FIGURES[key]: getattr(plan, key) / size - 1 for key, size in real.items()}
+
+
 def summary(title: str, rows: list[dict[str, float]]) -> Iterator[str]:
-    for figure in ("Live tensors", "Reserved", "Required"):
+    for figure in FIGURES.values():
         if values := [row[figure] for row in rows if figure in row]:
             median = statistics.median(map(abs, values))
             ends = f"{min(values):+.1%} | {max(values):+.1%}"
@@ -110,18 +116,22 @@ def main() -> None:
     parser.add_argument("--train", type=int, default=40)
     parser.add_argument("--offload", type=int, default=6)
     parser.add_argument("--serve", type=int, default=12)
+    parser.add_argument("--record", type=Path, help="Write the real figures, for the tests.")
     arguments = parser.parse_args()
-    lines = []
+    lines, recorded = [], []
     for command, make in KINDS.items():
         rng, rows = random.Random(f"{command} {arguments.seed}"), []
         for job in (make(rng) for _ in range(getattr(arguments, command))):
-            rows.append(found := errors(job))
+            rows.append(found := errors(job, real := measured(job)))
+            recorded.append(json.dumps(asdict(job) | {"measured": real}))
             off = max(map(abs, found.values())) > 0.02
             figures = " ".join(f"{error:+.1%}" for error in found.values())
             print(f"{job.name}: {figures}", job.options if off else "", flush=True)
         lines += summary(command, rows)
     print("\n| Jobs | Count | Figure | Median absolute error | Lowest | Highest |")
     print("|---|--:|---|--:|--:|--:|", *lines, sep="\n")
+    if arguments.record:
+        arguments.record.write_text("[\n" + ",\n".join(recorded) + "\n]\n")
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ def differentiate(
     sums = _Sums(builder)
     sums.add(result, builder.apply(Fill(type=result.type.like(), value=1.0)), is_fresh=False)
     for node in reversed(graph.nodes):
-        grads = [sums.pending.pop(tensor, None) for tensor in node.writes]
+        grads = [sums.pending.get(tensor) for tensor in node.writes]
         if any(grads):
             builder.scope = node.scope
             _differentiate_node(builder, node, grads, varying, sums)

@@ -25,9 +25,19 @@ CHOICES = {
     "schedule": ["1f1b", "gpipe"],
 }
 PIPELINES = [{}, {"microbatches": 3}, {"pp": 2}, {"pp": 2, "interleave": 2, "microbatches": 4}]
+EXTRAS = [
+    {},
+    {"framework": "pytorch", "loss": "liger"},
+    {"framework": "pytorch", "offload": "parameters,activations"},
+    {"framework": "trainer", "loss": "liger", "optimizer": "paged_adamw8bit"},
+    {"framework": "trainer", "precision": "fp16", "cp": 2},
+    {"framework": "deepspeed", "offload": "optimizer"},
+    {"framework": "deepspeed", "offload": "parameters"},
+    {"framework": "megatron", "loss": "fused", "offload": "activations,optimizer"},
+]
 
 
-@pytest.mark.parametrize("seed", range(50))
+@pytest.mark.parametrize("seed", range(90))
 def test_a_step_is_well_formed_and_updates_each_trained_weight_once(seed):
     draw = random.Random(seed)
     family = list(FAMILIES)[seed % len(FAMILIES)]
@@ -37,6 +47,15 @@ def test_a_step_is_well_formed_and_updates_each_trained_weight_once(seed):
         options["ep"] = draw.choice([1, 2])
     if options["lora"]:
         options["weights"] = draw.choice([None, "nf4"])
+    options |= draw.choice(EXTRAS) if options["tp"] == 1 else {}
+    if options.get("framework"):
+        del options["kernels"]
+    if "loss" in options or "cp" in options:
+        options |= {"loss_chunks": 1, "attention": "flash"}
+    if "parameters" in options.get("offload", ""):
+        options["zero"] = 3
+    if family == "bert":
+        options.pop("loss", None)
     layers = 2 * options.get("interleave", 1)
     keys = {"num_hidden_layers": layers}
     if family == "gemma4_text":  # What its layers share cannot cross stages.

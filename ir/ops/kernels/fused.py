@@ -205,7 +205,10 @@ class LinearCrossEntropy(Op):
         return 2 * (len(node.outputs) - 1) * node.reads[0].type.size * node.reads[1].shape[0]
 
     def gradient(self, back: Backward, index: int) -> Tensor:
-        return back.emit(make_op("Mul"), back.outputs[1 + index], back.grad, overwrites=0)
+        made = back.outputs[1 + index]
+        return back.emit(
+            make_op("Mul"), made, back.emit(Cast(to=made.dtype), back.grad), overwrites=0
+        )
 
 
 @register(domain=KERNELS)
