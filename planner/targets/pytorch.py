@@ -15,6 +15,8 @@ class PyTorchOnCuda(Runtime):
     processor = "cuda"
 
     def scratch(self, node: Node) -> Sequence[Dim]:
+        if node.op.name == "SoftmaxGrad" and node.op.attrs["of"].name == "Softmax":
+            return [node.writes[0].type.nbytes or 0]  # It takes `grad * output` first.
         return _flash_backward(node) if node.op.name == "FlashAttentionGrad" else ()
 
 
