@@ -16,6 +16,7 @@ from liverange.allocators.caching import ROUNDING
 from liverange.allocators.requests import EMPTY_CACHE, STEPS, Request, Requests
 from liverange.analysis.trace import Buffer, Event, Trace
 from liverange.analysis.usage import Usage
+from liverange.ir import dtypes
 from liverange.ir.blocks import Blocks
 from liverange.ir.dims import Dim
 from liverange.ir.graph import Node
@@ -117,12 +118,17 @@ class Script:
         """With cuBLAS's workspace after the first product of each pass."""
         nodes, slots, steps = self._trace.steps, self._slots, list[Step]()
         workspaces = {"forward": -2, "": -2, "backward": -3, "recompute": -3}
-        for step, buffer, allocates in events:
+        for step, buffer, allocates in sorted(events, key=self._mask_first):
             node = nodes[step]
             steps.append((slots[buffer], buffer.size if allocates else 0, node.op.stream))
             if allocates and node.phase in workspaces and _PRODUCTS.search(node.op.name):
                 steps.append((workspaces.pop(node.phase), _CUBLAS_WORKSPACE, 0))
         return steps
+
+    def _mask_first(self, event: Event) -> tuple[int, bool]:
+        """Dropout allocates its mask before its result."""
+        is_mask = event.allocates and event.buffer.tensors[0].dtype == dtypes.BOOL
+        return event.step, not (is_mask and self._trace.steps[event.step].op.random)
 
     def _plain_run(self) -> list[Step]:
         events = [event for event in self._trace.events() if not event.buffer.resident]

@@ -25,7 +25,7 @@ class Memory:
         device, host = self._totals(running + self._bytes(held), self._lasting - self._first(turn))
         run = turn.run.name if turn.run else None
         # A tenant that waits keeps its process, and so its overhead.
-        more = sum(t.plan.overhead_bytes for t in self.tenants.values())
+        more = sum(t.overhead_bytes for t in self.tenants.values())
         more += self.tenants[run].slack_bytes if run else 0
         return Phase(turn.name, run, self._names(held), device, host, seconds, device + more)
 

@@ -17,6 +17,7 @@ from liverange.scenarios.serving.setup import ServingSetup
 from liverange.scenarios.training.setup import TrainingSetup
 from liverange.scenarios.training.train import train
 from liverange.targets.devices import Budget
+from liverange.targets.room import CUDA_CONTEXT
 
 _SETUPS: dict[str, type[Options]] = {"serve": ServingSetup, "train": TrainingSetup}
 _TEXT, _NUMBER, _TABLE = (str, "text"), (int | float | str, "a number"), (Mapping, "a table")
@@ -43,6 +44,12 @@ class Planned:
     @property
     def peak_bytes(self) -> int:
         return self.plan.peak_bytes or 0
+
+    @property
+    def overhead_bytes(self) -> int:
+        """The overhead that comes off an engine's pool leaves out its CUDA context."""
+        has_pool = isinstance(self.plan, ServingPlan) and self.plan.basis.has_pool
+        return self.plan.overhead_bytes + CUDA_CONTEXT * has_pool
 
     @property
     def slack_bytes(self) -> int:

@@ -1,0 +1,20 @@
+"""Whole jobs, against what they took on PyTorch's CUDA build."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import liverange as lr
+
+# From `benchmarks/cuda_jobs.py --seed 1 --record`, with torch 2.14.1 and transformers 5.27.1.
+JOBS = json.loads(Path(__file__).with_name("cuda_jobs.json").read_text())
+
+
+@pytest.mark.parametrize("job", JOBS, ids=lambda job: job["name"])
+def test_a_job_takes_what_it_is_planned_to(job):
+    plan = getattr(lr, job["command"])(job["config"], **job["options"], overhead=0)
+    # A few stray blocks of 20 MiB are a large share of a small model's memory.
+    tolerance = 0.055 if plan.parameters < 2e9 else 0.03
+    for figure, real in job["measured"].items():
+        assert getattr(plan, figure) == pytest.approx(real, rel=tolerance), figure
