@@ -14,6 +14,7 @@ from liverange.ir.tensors import Tensor
 @dataclass(frozen=True, kw_only=True)
 class Attention(Scores, Block):
     name = "attention"
+    splits_context = True
 
     heads: int
     kv_heads: int

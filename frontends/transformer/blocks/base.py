@@ -35,6 +35,8 @@ class Block(ABC):
 
     name: ClassVar[str]
     """Of its module within the layer."""
+    splits_context: ClassVar[bool] = False
+    """Whether its `forward` is right for a rank that has a part of each sequence."""
 
     @abstractmethod
     def forward(self, net: Net, x: Tensor) -> Tensor:

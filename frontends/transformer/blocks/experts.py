@@ -36,6 +36,7 @@ the activations' dtype, and `softmax_wide` without normalising them."""
 @dataclass(frozen=True)
 class Experts(Block):
     name = "feed_forward"
+    splits_context = True
 
     count: int
     per_token: int

@@ -12,6 +12,7 @@ from liverange.ir.tensors import Tensor
 @dataclass(frozen=True)
 class Dense(Block):
     name = "feed_forward"
+    splits_context = True
 
     width: int
     activation: str

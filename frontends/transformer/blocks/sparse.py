@@ -21,6 +21,8 @@ _MASK = ("mask", None)
 class SparseAttention(LatentAttention):
     """The index has a cache of one key a token, is whole on every rank, and gets no gradient."""
 
+    splits_context = False
+
     index_heads: int
     index_dim: int
     picks: int

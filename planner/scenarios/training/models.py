@@ -64,6 +64,11 @@ class Transformer:
         model = self.architecture
         expect_layout(model, setup.tp, setup.pp, setup.interleave)
         setup = _with_experts_placed(setup.checked(), model)
+        if setup.cp > 1 and not all(block.splits_context for block in model.blocks):
+            raise UsageError(
+                f"--cp is planned only for full or sliding attention, and {model.name} has other "
+                "layers. Leave it out."
+            )
         if setup.loss == "liger" and not model.causal:
             raise UsageError(
                 f"--loss liger is for causal language models, and {model.name} is not."
