@@ -62,6 +62,8 @@ def read_architecture(config: Config, overrides: Mapping[str, Any] | None = None
 
 def _family(source: Source, keys: Keys) -> Family:
     model_type = keys.raw("model_type")
+    if model_type is None and "peak_bytes" in source.values:
+        raise UsageError(f"{source.name} is a saved plan, not a model. Use `liverange diff`.")
     if model_type is None:
         raise UsageError(
             f"{source.name} has no 'model_type', so it is no transformer's config. If it is one, "

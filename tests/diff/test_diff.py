@@ -200,3 +200,9 @@ def test_mistakes(run, line, message):
     run(f"pack small.onnx {DIMS} --json > arena.json")
     status, said = run(f"diff {line}")
     assert status == 2 and message in said
+
+
+def test_a_saved_plan_is_no_model(run):
+    run(f"analyze small.onnx {DIMS} --json > base.json")
+    status, said = run("analyze base.json")
+    assert status == 2 and "is a saved plan" in said
