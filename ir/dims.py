@@ -62,7 +62,7 @@ __all__ = [
 
 Shape = tuple[Dim, ...]
 
-_LONGEST_STEM = 32
+_LONGEST_STEM, _KEPT_END = 48, 23
 _MOST_COMPARED = 32
 _LONGEST_COMPARED = 500
 """After a substitution, a larger choice stays as it is: simplifying it again takes too long."""
@@ -80,7 +80,7 @@ def name_after(owner: str, label: str, otherwise: str = "tensor") -> str:
     """
     stem = re.sub(r"\W+", "_", owner).strip("_") or otherwise
     if len(stem) > _LONGEST_STEM:
-        end = stem[-(_LONGEST_STEM - 9) :]
+        end = stem[-_KEPT_END:]
         stem = f"{re.sub(r'^[^_]*_[0-9_]*', '', end) or end}_{zlib.crc32(stem.encode()):08x}"
     return f"{stem}_{label}"
 

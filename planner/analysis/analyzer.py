@@ -17,7 +17,7 @@ from liverange.analysis.repeats import Irregular
 from liverange.analysis.rounding import Verdict, delicate, sizes_differ
 from liverange.analysis.storage import Storage
 from liverange.analysis.usage import Usage
-from liverange.ir.dims import Dim, Substitution, symbol
+from liverange.ir.dims import Dim, Substitution, name_after, symbol
 from liverange.ir.errors import ShapeError, UsageError, unknown_name
 from liverange.ir.graph import Graph
 from liverange.targets.target import Target
@@ -60,18 +60,30 @@ class Analyzer:
 
     def expect_dimensions(self, names: Iterable[str]) -> None:
         origin, symbols = self.graph.origin, self.graph.symbols
-        for name in (name for name in names if name not in symbols):
+        for name in (name for name in map(self.own_name, names) if name not in symbols):
             error = unknown_name("dimension", name, symbols)
             if origin and origin.inputs:
                 raise UsageError(f"{error} Those that --input has fixed cannot be set again.")
             raise error
 
-    def resolve(self, dims: Dims) -> dict[str, Dim]:
+    def own_name(self, name: str) -> str:
+        """A size with a very long name has a short one, and answers to both."""
+        if name in self.graph.symbols or not isinstance(name, str):
+            return name
+        stem, _, label = name.rpartition("_")
+        short = (name_after(stem, label), name_after(name, "size"))
+        return next((s for s in short if len(s) < len(name) and s in self.graph.symbols), name)
+
+    def _checked(self, dims: Dims) -> Dims:
         expect_dims(dims)
         self.expect_dimensions(dims)
-        return resolve_dims({**self.graph.dims, **dims}, self.graph.symbols)
+        return {self.own_name(name): value for name, value in dims.items()}
+
+    def resolve(self, dims: Dims) -> dict[str, Dim]:
+        return resolve_dims({**self.graph.dims, **self._checked(dims)}, self.graph.symbols)
 
     def binding(self, dims: Dims) -> Binding:
+        dims = self._checked(dims)
         values, ties = self.resolve(dims), ties_in(dims, self.graph.symbols)
         return Binding(self._graph_for(values), values, ties)
 
@@ -104,8 +116,7 @@ class Analyzer:
 
     def leaving_open(self, dims: Dims, name: str) -> Usage:
         """As `unchecked`, with the sizes in terms of one dimension, whatever value it was given."""
-        expect_dims(dims)
-        self.expect_dimensions([*dims, name])
+        dims = self._checked(dims)
         given = {n: value for n, value in {**self.graph.dims, **dims}.items() if n != name}
         plain = {name: symbol(name, int(self.graph.symbols[name].low))}  # Data may decide it.
         tied = resolve_dims(given, self.graph.symbols)

@@ -14,6 +14,7 @@ from liverange.analysis.analyzer import Analyzer, vagueness
 from liverange.analysis.binding import Binding, Dims, dim_flags
 from liverange.analysis.floors import LARGEST_TRIED as LARGEST_TRIED
 from liverange.analysis.floors import Floors, halves
+from liverange.analysis.lookups import overruns
 from liverange.analysis.orders import SIZED_ORDERS
 from liverange.analysis.rounding import Verdict, delicate
 from liverange.analysis.usage import MAX_SIZE_BITS
@@ -122,6 +123,8 @@ def blocking_rule(analyzers: Sequence[Analyzer], dims: Dims, budget: int) -> Con
     except UsageError:
         return None
     rule = next(filter(None, (usage.binding.violation() for usage in usages)), None)
+    for node, rows, _ in () if rule else overruns(usages[0].binding):
+        rule = Constraint((), f"its table has {rows:,} positions", node)
     return rule if rule and all((usage.quick_peak() or 0) <= budget for usage in usages) else None
 
 
@@ -131,6 +134,7 @@ class _OutOfWork(Exception):
 
 class _Search:
     def __init__(self, analyzer: Analyzer, dims: Dims, name: str, budget: int) -> None:
+        name = analyzer.own_name(name)
         self.analyzer, self.dims, self.name, self.budget = analyzer, dims, name, budget
         usage = analyzer.leaving_open(dims, name)
         if usage.binding.open:

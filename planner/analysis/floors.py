@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
+from liverange.analysis.lookups import lookups
 from liverange.analysis.rounding import delicate, loses_value
 from liverange.analysis.usage import Usage
 from liverange.ir.dims import Dim, Expr, symbols_of, total
@@ -31,7 +32,9 @@ class Floors:
         tied = [(symbols[name], size) for name, size in values.items() if isinstance(size, Expr)]
         self.in_range: list[Dim] = [size for _, size in tied]
         self.in_range += [s.high - size for s, size in tied if isinstance(s.high, int)]
-        """Where one of these is negative, a tied dimension has no valid value."""
+        spare = self._here([rows - end for _, rows, end in lookups(self.binding.graph)])
+        self.in_range += [size for size in spare if isinstance(size, Expr)]
+        """Where one is negative, a tied dimension has no valid value, or a table too few rows."""
         assumed = [*self.binding.graph.assumptions, *(size - int(s.low) for s, size in tied)]
         self.assumptions = [size for size in self._here(assumed) if self._is_decided([size])]
         rules = (self._here(rule.zeros) for rule in (*self.binding.limits, *self.binding.rules))

@@ -19,7 +19,13 @@ class Overrun(NamedTuple):
 
 def overruns(binding: Binding) -> Iterator[Overrun]:
     """Each Gather whose indices count up past the end of its table."""
-    graph = binding.graph
+    for node, rows, end in lookups(binding.graph):
+        if (needed := binding.exact(end)) is not None and needed > rows:
+            yield Overrun(node, rows, needed)
+
+
+def lookups(graph: Graph) -> Iterator[tuple[Node, int, Dim]]:
+    """Each Gather by position, with the rows that its table has and those that it needs."""
     for node in graph.nodes:
         if node.op.name != "Gather":
             continue
@@ -27,9 +33,8 @@ def overruns(binding: Binding) -> Iterator[Overrun]:
         if not table.type.known_shape or indices.type.known_shape == ():
             continue
         rows, end = table.shape[node.op.attrs.get("axis", 0)], _end_of_count(graph, indices)
-        needed = None if end is None else binding.exact(end)
-        if isinstance(rows, int) and needed is not None and needed > rows:
-            yield Overrun(node, rows, needed)
+        if isinstance(rows, int) and end is not None:
+            yield node, rows, end
 
 
 def _end_of_count(graph: Graph, indices: Tensor) -> Dim | None:

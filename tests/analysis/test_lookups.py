@@ -21,3 +21,9 @@ def test_a_sequence_longer_than_its_table_of_positions_is_warned_of(offset):
     assert lr.plan(graph, {"seq": 100 - offset}).warnings == []
     (warning,) = lr.plan(graph, {"seq": 101 - offset}).warnings
     assert "101 positions in a table of 100" in warning
+
+
+def test_the_largest_sequence_ends_with_the_table():
+    plan = lr.plan(positional_graph(2), max="seq", budget="1GiB")
+    assert plan.max.value == 98
+    assert "its table has 100 positions" in plan.warnings[0]

@@ -109,3 +109,5 @@ def test_sizes_of_nodes_with_long_names_have_short_ones_that_differ():
     first, second = lr.load(model).symbols
     assert max(len(first), len(second)) <= 40 and "NonZero" in first
     assert lr.plan(model, {first: 1, second: 2}, target="plain").peak_bytes == 32 + 8 + 16
+    whole = {f"{stem}{'_StatefulPartitionedCall' * 8}_NonZero_size": 1 for stem in "ab"}
+    assert lr.plan(model, whole, target="plain").dims == {first: 1, second: 1}

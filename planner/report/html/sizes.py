@@ -10,7 +10,7 @@ Numbers are text, since they pass 2^53.
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 
 from liverange.analysis.binding import Binding
 from liverange.analysis.start_values import bound_at, ties_of
@@ -62,13 +62,13 @@ class Sizes:
         self._known: dict[Dim, int] = {}
         self._rules: list[Json] = []
 
-    @property
+    @cached_property
     def free(self) -> dict[str, int]:
         """The dimensions that a user would give, with the values that the page opens at."""
         names = (n for n in self._symbols if n not in self._ties and n not in self._held)
         return {n: value for n in names if isinstance(value := self._values.get(n), int)}
 
-    @property
+    @cached_property
     def sliders(self) -> list[str]:
         return [] if self.frozen else list(self.free)
 
