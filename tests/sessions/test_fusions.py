@@ -173,6 +173,13 @@ def test_given_shapes_do_not_change_what_the_runtime_knows():
     assert [step.op for step in planned(model, inputs={"x0": [2, 3, 8]}).steps] == ["MatMul", "Add"]
 
 
+@pytest.mark.parametrize(("filters", "warnings"), [(24, 1), (32, 0)])
+def test_channels_that_a_wider_vector_would_pad_are_noted(filters, warnings):
+    net = Net()
+    model = net.model(net("Conv", net.input(1, 3, 8, 8), net.weight(filters, 3, 1, 1)))
+    assert len(lr.plan(model, target="onnxruntime").warnings) == warnings
+
+
 def shuffled(model, rng):
     """A random valid order of the model's own nodes."""
     waiting, order = list(model.graph.node), []

@@ -42,6 +42,7 @@ def _run(path, dims, settings):
     found = {"imported": _highest()}
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # It only costs time.
     for name, value in settings.items():
         setattr(options, name, value)
     log, errors = os.memfd_create("log"), os.dup(2)

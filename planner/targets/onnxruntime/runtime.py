@@ -11,6 +11,7 @@ from liverange.targets.target import Runtime, Target
 # Python with numpy and onnxruntime 1.32 has 45 MiB resident, and 55 to 60 MiB once a session has
 # run. benchmarks/onnxruntime_process.py measures it.
 _OWN_BYTES = 64 * 2**20
+_WIDEST_BLOCK = 16
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,16 @@ class OnnxRuntime(Runtime):
 
         if any(isinstance(node.op, AddedCast) for node in nodes):
             yield "most x86-64 CPU kernels take no float16, so those nodes are counted in float32."
+        if self.block < _WIDEST_BLOCK and any(map(_has_narrow_blocks, nodes)):
+            yield (
+                "convolutions are planned for AVX2, which pads channels to 8. With AVX-512 they are "
+                "padded to 16, and some of this model's then need more."
+            )
+
+
+def _has_narrow_blocks(node: Node) -> bool:
+    is_blocked = node.op.domain == "com.microsoft.nchwc" and node.op.name == "Conv"
+    return is_blocked and (node.reads[1].type.known_shape or (0,))[0] % _WIDEST_BLOCK != 0
 
 
 ONNXRUNTIME = Target(
