@@ -12,6 +12,11 @@ def report_progress(text: str) -> None:
         listener(text)
 
 
+def checkpoint() -> None:
+    """Nothing new to say, but a listener that no longer waits may end the work here."""
+    report_progress("")
+
+
 @contextmanager
 def listening(listener: Callable[[str], None]) -> Iterator[None]:
     token = _listener.set(listener)

@@ -39,6 +39,7 @@ def checkout(tmp_path, monkeypatch):
         shutil.copy(ROOT / "examples/encoder.onnx", tmp_path / readers_own)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "100")
+    monkeypatch.setattr("liverange.cli.ui._serve", lambda *_: None)  # It would never end.
 
 
 @pytest.mark.parametrize(("line", "shown", "saves"), list(commands()))

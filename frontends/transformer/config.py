@@ -37,7 +37,9 @@ class UnknownFamily(UsageError):
         self.source, self.changes = source, changes
 
 
-def read_architecture(config: Config, overrides: Mapping[str, Any] | None = None) -> Architecture:
+def read_architecture(
+    config: Config | Source, overrides: Mapping[str, Any] | None = None
+) -> Architecture:
     """`overrides` replaces keys of the config. Their values may be text, as typed."""
     source = find(config)
     if not isinstance(overrides or {}, Mapping):

@@ -73,7 +73,9 @@ def names_a_config(source: str) -> bool:
     return is_bare or _on_hub(source) is not None
 
 
-def find(config: Config) -> Source:
+def find(config: Config | Source) -> Source:
+    if isinstance(config, Source):
+        return config
     if isinstance(config, Mapping):
         return Source("the config", config)
     if hasattr(config, "to_dict"):  # A config object of transformers.
@@ -173,7 +175,11 @@ def read_json(path: PathLike, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
         raise FileError(f"{path} is a graph, not a transformer's config. Use `liverange analyze`.")
     if os.path.isfile(path):
         expect_no_weights(path)
-    text = read_text(path, limit).strip()
+    return parse_json(read_text(path, limit), path)
+
+
+def parse_json(text: str, path: PathLike) -> dict[str, Any]:
+    text = text.strip()
     try:
         values = json.loads(text, object_pairs_hook=lambda pairs: _unique(pairs, path))
     except (ValueError, RecursionError) as error:

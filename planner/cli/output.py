@@ -110,7 +110,7 @@ def _progress_line() -> Iterator[None]:
     line, start = Text(overflow="ellipsis", no_wrap=True), time.monotonic()
 
     def show(message: str) -> None:
-        line.plain = printable(message)
+        line.plain = printable(message) or line.plain
 
     def current() -> Text:
         return line if time.monotonic() - start > _PATIENCE_SECONDS else Text()

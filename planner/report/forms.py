@@ -43,9 +43,9 @@ def report(result: Result, form: int, **options: object) -> Any:
     return _function(_REPORTS[kind][form])(result, **options)
 
 
-def live_page(result: Result) -> Any:
+def live_page(result: Result, early: Callable[[Any], None]) -> Any:
     """The `Page` for the calculator: without sliders, and with what is slow left for later."""
-    return report(result, _PAGE, is_live=True)
+    return report(result, _PAGE, live=early)
 
 
 def shown(result: Result, form: str, *details: str) -> str:

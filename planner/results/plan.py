@@ -27,7 +27,7 @@ from liverange.targets.devices import Budget
 from liverange.targets.room import Room
 from liverange.targets.target import Target
 
-_USUAL_SEQ = 2048
+USUAL_SEQ = 2048
 
 AnyPlan = TypeVar("AnyPlan", bound="Plan")
 
@@ -153,7 +153,7 @@ class Basis:
 def with_numbers(plan: AnyPlan) -> tuple[AnyPlan, dict[str, int]]:
     """The plan with a value for every dimension, and the values that had to be chosen."""
     basis, swept = plan.basis, plan.sweep[-1].dims if plan.sweep else {}
-    usual = {"seq": min(_USUAL_SEQ, basis.context.tokens)} if basis.context else {}
+    usual = {"seq": min(USUAL_SEQ, basis.context.tokens)} if basis.context else {}
     usual |= {name: value for name, value in swept.items() if isinstance(value, int)}
     start = start_values(basis.asked.binding, usual)
     if not start or basis.plan_at is None:

@@ -1,4 +1,4 @@
-"""Pages in headless Chromium. Any error in the console, and any request, fails the test."""
+"""Pages in a headless browser. Any error in the console, and any stray request, fails the test."""
 
 import itertools
 import os
@@ -7,16 +7,24 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
+from support.calculator import running
+
 NAMES = ("chromium", "chromium-browser", "google-chrome")
+FIREFOX = os.environ.get("FIREFOX")
+"""The path of a Firefox to use in Chromium's place."""
+PATIENCE_MS = 60_000
 
 
 @pytest.fixture(scope="session")
 def browser():
     path = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, NAMES)), None)
-    if path is None:
+    if not (path or FIREFOX):
         pytest.exit("These tests need Chromium. Install it, or set CHROMIUM to its path.", 2)
     with sync_playwright() as playwright:
-        launched = playwright.chromium.launch(executable_path=path)
+        if FIREFOX:
+            launched = playwright.firefox.launch(channel="moz-firefox", executable_path=FIREFOX)
+        else:
+            launched = playwright.chromium.launch(executable_path=path)
         yield launched
         launched.close()
 
@@ -78,10 +86,78 @@ class Report:
         return True if "good" in kind else False if "bad" in kind else None
 
 
+class Calculator(Report):
+    """The calculator, used by its fields' names. Each action waits for the whole answer."""
+
+    def field(self, name):
+        controls = "select, textarea, input[type=text], input[type=checkbox]"
+        found = self.page.locator(f"[data-field='{name}']").locator(controls).first
+        found.evaluate("field => field.closest('details')?.setAttribute('open', '')")
+        return found
+
+    def set(self, **settings):
+        for name, value in settings.items():
+            field = self.field(name)
+            if value is True:
+                field.check()
+            elif field.evaluate("field => field.tagName") == "SELECT":
+                field.select_option(str(value))
+            else:
+                field.fill(str(value))
+                field.blur()
+        self.settle()
+
+    def click(self, name):
+        self.page.get_by_role("button", name=name, exact=True).click()
+        self.settle()
+
+    def settle(self):
+        done = "#result:is([data-state=current], [data-state=failed]) #progress:empty"
+        self.page.wait_for_selector(done, state="attached")
+
+    def error(self, name):
+        return self.text(f"[data-field='{name}'] .error")
+
+    @property
+    def command(self):
+        return self.page.locator("#command code").text_content()
+
+
 @pytest.fixture
-def show(browser, tmp_path):
-    """Opens a result, or a whole page of HTML. Options are those of Playwright's contexts."""
-    complaints, contexts, numbers = [], [], itertools.count()
+def visit(browser):
+    """Opens an address. Options are those of Playwright's contexts."""
+    complaints, contexts = [], []
+
+    def open_page(address, own, expected=(), **options):
+        if FIREFOX:  # Playwright cannot ask these of a stock Firefox.
+            if options.get("color_scheme") == "dark" or "java_script_enabled" in options:
+                pytest.skip("needs Chromium's emulation")
+            options["color_scheme"] = "no-override"
+        contexts.append(browser.new_context(**options))
+        page = contexts[-1].new_page()
+        page.set_default_timeout(PATIENCE_MS)
+
+        def complain(text):
+            if not any(words in text for words in expected):
+                complaints.append(text)
+
+        allowed = (own, "about:blank", "data:", "blob:")
+        page.on("console", lambda message: complain(message.text))
+        page.on("pageerror", lambda error: complain(error.stack))
+        page.on("request", lambda r: r.url.startswith(allowed) or complain(r.url))
+        page.goto(address)
+        return page
+
+    yield open_page
+    for context in contexts:
+        context.close()
+    assert complaints == []
+
+
+@pytest.fixture
+def show(visit, tmp_path):
+    """Opens a result, or a whole page of HTML."""
+    numbers = itertools.count()
 
     def open_page(result, **options):
         path = tmp_path / f"{next(numbers)}.html"
@@ -89,20 +165,27 @@ def show(browser, tmp_path):
             path.write_text(result, "utf-8")
         else:
             result.write_html(path)
-        contexts.append(browser.new_context(offline=True, **options))
-        page = contexts[-1].new_page()
-        page.set_default_timeout(15_000)
-        page.on("console", lambda message: complaints.append(message.text))
-        page.on("pageerror", lambda error: complaints.append(error.stack))
-        page.on(
-            "request", lambda r: r.url in (path.as_uri(), "about:blank") or complaints.append(r.url)
-        )
-        page.goto(path.as_uri())
+        page = visit(path.as_uri(), path.as_uri(), offline=not FIREFOX, **options)
         for frame in page.frames if options.get("java_script_enabled", True) else ():
             frame.wait_for_selector("#unscripted", state="detached")
         return Report(page)
 
-    yield open_page
-    for context in contexts:
-        context.close()
-    assert complaints == []
+    return open_page
+
+
+@pytest.fixture(scope="session")
+def server():
+    with running() as started:
+        yield started
+
+
+@pytest.fixture
+def calculator(visit, server):
+    """Opens the calculator at the settings of an address."""
+
+    def open_page(address="mode=train&model=tiny&seq=64", at=server, **options):
+        opened = Calculator(visit(f"{at.url}#{address}", at.url, **options))
+        opened.settle()
+        return opened
+
+    return open_page

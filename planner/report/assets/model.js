@@ -17,6 +17,12 @@ class Model {
     this.evaluate(this.start);
   }
 
+  /** More of the same answer. Its sizes have the same expressions, and others after them. */
+  extend(data) {
+    Object.assign(this.data, data);
+    this.binding.sizes = this.data.sizes;
+  }
+
   bind(values) {
     this.evaluate(values);
     this.redraw();

@@ -113,7 +113,7 @@ class Timeline {
 
   draw() {
     const { model } = this;
-    if (this.usage?.run !== model.shown.run) {
+    if (this.usage?.run.stepCount !== model.shown.run.stepCount) {
       this.window = [0, model.shown.run.stepCount];
       this.pinned = this.pointed = null;
     }

@@ -53,7 +53,8 @@ def comparison_page(comparison: Comparison) -> Page:
         ],
         data={
             "orders": orders,
-            **common.plan_json(plan, sizes, [run], remark, [] if comparison.best else [unsearched]),
+            **common.runs_json(plan, sizes, [run]),
+            **common.plan_json(plan, sizes, remark, [] if comparison.best else [unsearched]),
         },
         sizes=sizes.to_json,
     )

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from liverange.report.verdict import Rung
 
 Json = dict[str, Any]
+Live = Callable[[Json], None] | None
+"""For the calculator. It takes the tensors' data, before any verdict is worked out."""
 
 
 class Bytes(NamedTuple):

@@ -9,7 +9,7 @@ from liverange.analysis.orders import SIZED_ORDERS
 from liverange.analysis.rounding import delicate
 from liverange.ir.tensors import Role
 from liverange.report import summary, text
-from liverange.report.html.page import Bytes, Cell, Code, Json, Page, Section, Table, fit_mark
+from liverange.report.html.page import Bytes, Cell, Code, Json, Live, Page, Section, Table, fit_mark
 from liverange.report.html.runs import run_json
 from liverange.report.html.sizes import Sizes
 from liverange.report.verdict import QUALIFIERS, WORDS, ladder, verdict_text
@@ -35,9 +35,9 @@ class Kept(NamedTuple):
     """Which way the peak may go if the choice is made for other values."""
 
 
-def plan_page(asked: Plan, is_live: bool = False) -> Page:
+def plan_page(asked: Plan, live: Live = None) -> Page:
     plan, start = with_numbers(asked)
-    lifetimes, sizes = plan.basis.usage.lifetimes, graph_sizes(plan, start, is_live)
+    lifetimes, sizes = plan.basis.usage.lifetimes, graph_sizes(plan, start, bool(live))
     arena = None if plan.basis.target.runtime.has_own_arena else plan.arena_bytes
     figures = [
         ACTIVATION_PEAK,
@@ -46,7 +46,7 @@ def plan_page(asked: Plan, is_live: bool = False) -> Page:
         ),
         figure("total_bytes", "Total", _total(lifetimes, sizes), "every tensor, nothing reused"),
     ]
-    run = run_json(lifetimes, sizes) | {"figures": figures}
+    runs = runs_json(plan, sizes, [run_json(lifetimes, sizes) | {"figures": figures}], live)
     return Page(
         "analyze",
         plan.basis.name,
@@ -54,7 +54,7 @@ def plan_page(asked: Plan, is_live: bool = False) -> Page:
         assumptions=assumptions(plan),
         notes=plan.warnings,
         sections=[TIMELINE, TREEMAP, *sweep_section(asked, sizes, summary.SWEPT), TENSORS],
-        data=plan_json(plan, sizes, [run], largest_remark(asked)),
+        data=runs | plan_json(plan, sizes, largest_remark(asked)),
         sizes=sizes.to_json,
     )
 
@@ -85,10 +85,23 @@ def planned_figure(key: str, label: str, value: int | str | None, note: str = ""
     return [] if value is None else [{"key": key, "label": label, "note": note, **shown}]
 
 
+def runs_json(plan: Plan, sizes: Sizes, runs: Sequence[Json], live: Live = None) -> Json:
+    """What the peak, the timeline and the treemap need. The calculator gets it at once."""
+    budget = plan.basis.budget
+    data = {
+        "runs": runs,
+        "accuracy": sizes.accuracy,
+        "qualifier": QUALIFIERS[sizes.accuracy],
+        "budget": budget and {"bytes": str(budget.size), "text": text.budget_text(budget)},
+    }
+    if live:
+        live(data | {"sizes": sizes.to_json()})
+    return {} if live else data
+
+
 def plan_json(
     plan: Plan,
     sizes: Sizes,
-    runs: Sequence[Json],
     remark: str = "",
     kept: Sequence[Kept] = (),
     stages: Sequence[Lifetimes] = (),
@@ -100,7 +113,6 @@ def plan_json(
     has_floor = budget and sizes.accuracy != "upper_bound" and any(k.may_fall for k in kept)
     is_planned = budget and plan.peak_bytes is not None
     return {
-        "runs": runs,
         "ladder": [
             {"key": key, "label": label, "size": str(size), "adds": adds}
             for key, label, size, adds in ladder(plan)
@@ -116,9 +128,6 @@ def plan_json(
             "floors": [_floor(stage, sizes) for stage in stages] if has_floor else [],
             "peaks": [peak_of(stage, sizes) for stage in stages] if sizes.sliders else [],
         },
-        "accuracy": sizes.accuracy,
-        "qualifier": QUALIFIERS[sizes.accuracy],
-        "budget": budget and {"bytes": str(budget.size), "text": text.budget_text(budget)},
         "remark": text.printable(remark),
         "caveats": [choice.caveat for choice in kept],
     }

@@ -8,7 +8,7 @@ from liverange.ir.tensors import Role
 from liverange.ir.units import format_size
 from liverange.report import text
 from liverange.report.html import plan as common
-from liverange.report.html.page import Json, Page, Section, Table, slow
+from liverange.report.html.page import Json, Live, Page, Section, Table, slow
 from liverange.report.html.runs import run_json
 from liverange.report.html.sizes import Sizes
 from liverange.report.html.transformer import lasting_notes, limit_context
@@ -25,10 +25,11 @@ _POOL_MOVES = (
 )
 
 
-def serving_page(asked: ServingPlan, is_live: bool = False) -> Page:
-    plan, start = with_numbers(asked)
+def serving_page(asked: ServingPlan, live: Live = None) -> Page:
+    (plan, start), is_live = with_numbers(asked), bool(live)
     sizes = _sizes(plan, start, is_live)
     stages = [_stage_json(plan, index, sizes) for index in range(len(plan.basis.usages))]
+    runs = common.runs_json(plan, sizes, stages, live)
     notes = (
         f"The notes are for {text.dims_text(sizes.free)}. Planning at these values may add "
         "others, on sliding windows or on vLLM's limits."
@@ -50,7 +51,8 @@ def serving_page(asked: ServingPlan, is_live: bool = False) -> Page:
             *common.sweep_section(asked, sizes, SWEPT),
             *([] if is_live else [common.TENSORS]),
         ],
-        data=common.plan_json(plan, sizes, stages, remark, kept, lifetimes)
+        data=runs
+        | common.plan_json(plan, sizes, remark, kept, lifetimes)
         | _pool_json(plan, sizes),
         sizes=sizes.to_json,
     )

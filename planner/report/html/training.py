@@ -7,7 +7,7 @@ from liverange.analysis.saved import Saved, category, module_of
 from liverange.analysis.trace import Buffer, Trace
 from liverange.report import text
 from liverange.report.html import plan as common
-from liverange.report.html.page import Bytes, Code, Json, Page, Section, Table, fit_mark, slow
+from liverange.report.html.page import Bytes, Code, Json, Live, Page, Section, Table, fit_mark, slow
 from liverange.report.html.runs import run_json
 from liverange.report.html.sizes import Sizes
 from liverange.report.html.transformer import lasting_notes, limit_context
@@ -23,11 +23,12 @@ _GRADIENT_NOTES = {
 }
 
 
-def training_page(asked: TrainingPlan, is_live: bool = False) -> Page:
-    plan, start = with_numbers(asked)
+def training_page(asked: TrainingPlan, live: Live = None) -> Page:
+    (plan, start), is_live = with_numbers(asked), bool(live)
     sizes = Sizes([stage.usage.binding for stage in plan.basis.stages], start, is_live=is_live)
     limit_context(sizes, plan)
     stages = [_stage_json(*pair, sizes) for pair in zip(plan.basis.stages, plan.stages)]
+    runs = common.runs_json(plan, sizes, stages, live)
     trained = (
         f", {plan.trained_parameters:,} trained"
         if plan.trained_parameters != plan.parameters
@@ -40,7 +41,7 @@ def training_page(asked: TrainingPlan, is_live: bool = False) -> Page:
     advice = [common.largest_remark(asked), "" if plan.recomputed else recomputation_text(plan)]
     remark = " ".join(filter(None, [*advice, "" if is_live else _best_change(plan)]))
     lifetimes = [stage.usage.lifetimes for stage in plan.basis.stages]
-    data = common.plan_json(plan, sizes, stages, remark, list(_choices(plan, sizes)), lifetimes)
+    data = common.plan_json(plan, sizes, remark, list(_choices(plan, sizes)), lifetimes)
     return Page(
         "train",
         plan.basis.name,
@@ -69,7 +70,7 @@ def training_page(asked: TrainingPlan, is_live: bool = False) -> Page:
             *common.sweep_section(asked, sizes, SWEPT),
             *([] if is_live else [common.TENSORS]),
         ],
-        data=data | {"phases": PHASES},
+        data=runs | data | {"phases": PHASES},
         sizes=sizes.to_json,
     )
 

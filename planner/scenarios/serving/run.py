@@ -20,7 +20,7 @@ from liverange.frontends.transformer.stacks import STACKS
 from liverange.ir.errors import UsageError
 from liverange.ir.graph import Graph
 from liverange.ir.program import Program
-from liverange.ir.progress import report_progress
+from liverange.ir.progress import checkpoint, report_progress
 from liverange.results.serving import FrontierPoint, PrecisionRow, ServingBasis, ServingPlan
 from liverange.scenarios.planning import order_name
 from liverange.scenarios.serving import vllm
@@ -122,6 +122,7 @@ class ServingRun:
         )
 
     def _runs(self, fixed: Dims, searched: Dims) -> bool:
+        checkpoint()
         usages = [a.unchecked(_own(a, {**fixed, **searched})) for a in self.analyzers]
         processes = [process_of(usage, self.room.allocator, self._loop) for usage in usages]
         return Footprint(processes, self.room).runs

@@ -1,0 +1,144 @@
+"""What the calculator is told, as a series of messages. The public functions plan all of it.
+
+{"fields": ...}     those that only the model decides: its numbers, or its dimensions
+{"tensors": ...}    the peak, the timeline and the treemap
+{"answer": ...}     the verdict, which waits for the allocator's replay
+{"part": ...}       a slow section, one message each
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+
+import liverange
+from liverange.analysis.analyzer import Analyzer
+from liverange.analysis.start_values import start_values
+from liverange.ir.errors import LiverangeError
+from liverange.ir.graph import Graph
+from liverange.ir.units import format_size
+from liverange.report import forms
+from liverange.report.html.page import Json, Page, Section
+from liverange.report.html.render import environment
+from liverange.report.text import printable
+from liverange.results.plan import USUAL_SEQ, Plan
+from liverange.results.serving import FrontierPoint, ServingPlan
+from liverange.targets.known import PLAIN
+from liverange.ui.form import value_text
+from liverange.ui.library import Library, expect_built_in, number_fields
+from liverange.ui.settings import Settings
+from liverange.ui.worker import Asker
+
+_PAUSE_SECONDS = 0.15
+"""Before slow work, since more changes often follow."""
+
+
+@dataclass(frozen=True)
+class Question:
+    settings: Settings
+    """With a value for every dimension."""
+    name: str
+    model: Any
+
+    def plan(self) -> Plan:
+        function = {"train": "train", "serve": "serve", "analyze": "plan"}[self.settings.command]
+        plan: Plan = getattr(liverange, function)(self.model, **self.settings.keywords())
+        return plan
+
+
+@contextmanager
+def _blaming(settings: Settings) -> Iterator[None]:
+    try:
+        yield
+    except LiverangeError as error:
+        raise settings.blamed(error) from None
+
+
+@dataclass
+class Calculator:
+    library: Library
+    _frontiers: dict[str, Callable[[], list[FrontierPoint]]] = field(default_factory=dict)
+
+    def answer(self, settings: Settings, asker: Asker) -> None:
+        asker.send(fields=self._fields(settings))
+        question = self._question(settings)
+        with _blaming(question.settings):
+            plan = self._plan(question)
+            page: Page = forms.live_page(plan, lambda data: asker.send(tensors=data))
+            asker.send(answer=_answer_json(question, plan, page))
+            slow = [(index, s.later) for index, s in enumerate(page.sections) if s.later]
+            asker.wait(_PAUSE_SECONDS * bool(slow))
+            for index, make in slow:
+                made = make()
+                asker.send(part={"index": index, "html": _html(made), "data": page.data_for(made)})
+
+    def page(self, settings: Settings, asker: Asker) -> None:
+        """The page that `--html` writes."""
+        question = self._question(settings)
+        with _blaming(question.settings):
+            asker.send(page=forms.shown(self._plan(question), "html"))
+
+    def _fields(self, settings: Settings) -> list[Json]:
+        if settings.command != "analyze":
+            return number_fields(self.library.config(settings))
+        names = self.library.graph(settings)[1].dimensions
+        return [{"name": f"dims.{n}", "label": printable(n), "control": "slider"} for n in names]
+
+    def _question(self, settings: Settings) -> Question:
+        with _blaming(settings):
+            if settings.command == "analyze":
+                name, graph = self.library.graph(settings)
+                return Question(settings.filled(_usual_dims(graph, settings)), name, graph)
+            source, keywords = self.library.config(settings), settings.keywords()
+            context = expect_built_in(source, keywords.get("set", {}))
+            usual = {"batch": 1, "seq": min(USUAL_SEQ, context)}
+            missing = {n: size for n, size in usual.items() if n not in keywords.get("dims", ())}
+            return Question(settings.filled(missing), source.name, source)
+
+    def _plan(self, question: Question) -> Plan:
+        """A frontier takes seconds, and is the same at any batch and seq, so the last is kept."""
+        plan = question.plan()
+        if not isinstance(plan, ServingPlan):
+            return plan
+        key = str(sorted(question.settings.without("batch", "seq").texts.items()))
+        self._frontiers = {key: self._frontiers.get(key) or cache(plan.basis.frontier)}
+        return replace(plan, basis=replace(plan.basis, frontier=self._frontiers[key]))
+
+
+def _usual_dims(graph: Graph, settings: Settings) -> dict[str, int]:
+    keywords = settings.keywords()
+    shaped = liverange.load(graph, inputs=keywords.get("inputs"))
+    binding = Analyzer(shaped, PLAIN).binding(keywords.get("dims", {}))
+    return {f"dims.{name}": value for name, value in start_values(binding).items()}
+
+
+def _answer_json(question: Question, plan: Plan, page: Page) -> Json:
+    parts: Any = environment().get_template("parts.html").module
+    is_changed = any(name.partition(".")[0] == "set" for name in question.settings.texts)
+    return {
+        "title": printable(page.title) + ", changed" * is_changed,
+        "subtitle": page.subtitle,
+        "data": page.data | page.data_for(page.sections),
+        "parts": [
+            {"title": s.title, "view": s.view, "html": None if s.later else _html([s])}
+            for s in page.sections
+        ],
+        "notes": str(parts.assumptions([], page.notes)),
+        "assumptions": str(parts.assumptions(page.assumptions, [])),
+        "command": question.settings.command_line(question.name),
+        "in_force": _in_force(plan) | dict(question.settings.without("config").texts),
+    }
+
+
+def _html(sections: list[Section]) -> str:
+    parts: Any = environment().get_template("parts.html").module
+    return "".join(map(parts.part, sections))
+
+
+def _in_force(plan: Plan) -> dict[str, str]:
+    """What an empty field stands for. A framework, for one, sets other options."""
+    values = {**getattr(plan, "settings", {}), "overhead": format_size(plan.overhead_bytes)}
+    values |= {"target": plan.target, "order": plan.order, "allocator": plan.allocator}
+    values |= {f"dims.{name}": size for name, size in plan.dims.items()}
+    return {name: value_text(value) for name, value in values.items()}
