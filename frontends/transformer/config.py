@@ -14,7 +14,7 @@ from liverange.frontends.transformer.multimodal import text_keys, tower_notes, t
 from liverange.frontends.transformer.sources import Config, Source, find, names_a_config, presets
 from liverange.ir.errors import UsageError, unknown_name
 
-__all__ = ["Config", "UnknownFamily", "names_a_config", "presets", "read_architecture"]
+__all__ = ["Config", "UnknownFamily", "names_a_config", "presets", "read_architecture", "typed"]
 
 _SIZING = re.compile(
     r"experts?(_|$)|moe_(block|layers?|.*size)|_lora_rank|head_dim|_heads$|_layers?$|layer_types"
@@ -44,7 +44,7 @@ def read_architecture(
     source = find(config)
     if not isinstance(overrides or {}, Mapping):
         raise UsageError(f'set must be a dict such as {{"vocab_size": 8}}, not {overrides!r:.60}.')
-    changes = {key: _typed(value) for key, value in (overrides or {}).items()}
+    changes = {key: typed(value) for key, value in (overrides or {}).items()}
     keys = text_keys(source.values, changes, source.name)
     model = _family(source, keys)(keys)
     model = replace(model, name=source.name, towers=towers_of(source, keys, model.hidden))
@@ -120,7 +120,7 @@ def _other_heads(classes: object, model: Architecture) -> list[str]:
     ]
 
 
-def _typed(value: Any) -> Any:
+def typed(value: Any) -> Any:
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):

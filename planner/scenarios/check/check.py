@@ -1,6 +1,7 @@
 """`check`: does the graph agree with closed forms that share no code with it?"""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from liverange.analysis.binding import Dims
@@ -23,11 +24,13 @@ from liverange.results.serving import ServingPlan
 from liverange.results.training import StageUsage, TrainingPlan
 from liverange.scenarios.check import by_block, coverage, numbers
 from liverange.scenarios.check.coverage import Gap
+from liverange.scenarios.launch.options import FILES
 from liverange.scenarios.options.declaration import flag
 from liverange.scenarios.options.kinds import Switch
 from liverange.scenarios.serving import serve as serving
 from liverange.scenarios.serving.run import ServingRun
 from liverange.scenarios.training import train as training
+from liverange.scenarios.training.frameworks import FRAMEWORKS
 from liverange.scenarios.training.models import Transformer
 from liverange.scenarios.training.setup import TrainingSetup
 
@@ -64,6 +67,7 @@ def check(
     shared = {"batch": batch, "seq": seq, "set": set, "dims": dims, "max": max}
     given = _with_closed_forms(setup, Switch().read("--serve", serve))
     given |= {**shared, "budget": budget, "device": device}
+    given, notes = _with_files(given)
     options = (serving.ServeOptions if serve else training.TrainOptions).read(model, **given)
     _expect_numbers(options.sizes(), max)
     plan: ServingPlan | TrainingPlan
@@ -81,7 +85,8 @@ def check(
         activations = ("layer_activations", "other_activations", "prefill_activations")
         pooled = ("kv_cache",) * bool(plan.settings.get("utilization"))
         gaps.append(((*activations, *pooled), "sdpa's mask"))
-    return _result(plan, architecture, stages, gaps)
+    result = _result(plan, architecture, stages, gaps)
+    return replace(result, notes=(*notes, *result.notes))
 
 
 def _result(
@@ -146,14 +151,33 @@ def _with_closed_forms(setup: Mapping[str, Any], serve: bool) -> dict[str, Any]:
                 f"the closed forms hold for PyTorch's own buffers and order. Leave out --{name}."
             )
     for name, value in given.items():
-        start = _WITHOUT_TERMS.get(name)
-        if start is not None and not serve and str(value).lower().startswith(start):
+        if not serve and _lacks_terms(name, value):
             raise UsageError(
                 f"the closed forms have no terms for {flag(name)} {value}. Leave it out."
             )
     if "sweep" in given:
         raise UsageError("a cross-check is of one size. Leave out --sweep, and check each value.")
     return given
+
+
+def _lacks_terms(name: str, value: object) -> bool:
+    return name in _WITHOUT_TERMS and str(value).lower().startswith(_WITHOUT_TERMS[name])
+
+
+def _with_files(given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """A file always implies a framework, so its layout is checked with that one's defaults."""
+    found, notes = training.TrainOptions.from_files(given)
+    own = {name: value for name, value in given.items() if name not in FILES}
+    if framework := found.get("framework"):
+        defaults = FRAMEWORKS[framework].defaults
+        found = {n: v for n, v in defaults.items() if n not in own and "lora" not in n} | found
+        notes.append(
+            f"the closed forms have no terms for --framework {framework}, so this checks the "
+            "files' layout without what is particular to that code. `train` has that too."
+        )
+    if found.get("precision") == "fp16":  # It has the same sizes.
+        found["precision"] = "autocast" if framework == "trainer" else "mixed"
+    return own | {n: v for n, v in found.items() if not _lacks_terms(n, v)}, notes
 
 
 def _sizes(plan: TrainingPlan | ServingPlan) -> tuple[int, int]:

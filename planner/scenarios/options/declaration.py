@@ -50,6 +50,11 @@ class Options:
     @classmethod
     def read(cls, *args: Any, **given: Any) -> Self:
         """From what a user gave, in any spelling. None stands for the default."""
+        return cls(*args, **cls.with_defaults(cls.spelt(given)))
+
+    @classmethod
+    def spelt(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Each in its one spelling, with what that implies of others."""
         declared, values = cls.declared(), {}
         for name, value in given.items():
             if name in declared and value is not None:
@@ -59,7 +64,7 @@ class Options:
                 raise unknown_name("option", name, declared)
             elif name not in declared:
                 values[name] = value
-        return cls(*args, **cls.with_defaults(values))
+        return values
 
     @classmethod
     def with_defaults(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -8,6 +8,7 @@ from liverange.analysis.fit import LARGEST_TRIED, last_true
 from liverange.ir.errors import ShapeError, UsageError
 from liverange.results.plan import Largest
 from liverange.results.training import TrainingPlan
+from liverange.scenarios.launch.options import FileOptions
 from liverange.scenarios.options.declaration import taking
 from liverange.scenarios.planning import with_options
 from liverange.scenarios.training.models import Transformer
@@ -17,7 +18,7 @@ from liverange.scenarios.transformers import ConfigOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(TrainingSetup, ConfigOptions):
+class TrainOptions(FileOptions, TrainingSetup, ConfigOptions):
     def run(self) -> TrainingRun:
         budget, model = self.question().budget, Transformer(self.architecture())
         setup = model.checked(self.part(TrainingSetup))
@@ -43,7 +44,8 @@ def train(options: TrainOptions) -> TrainingPlan:
     `model` is a preset, a config.json, a folder, a hub id or a dict, and `set` overrides its keys.
     `batch` is the micro-batch on one device. The other keywords are the command's options.
     """
-    return with_options(answer(options, options.run()), vars(options))
+    plan = with_options(answer(options, options.run()), vars(options))
+    return replace(plan, basis=replace(plan.basis, notes=[*options.file_notes, *plan.basis.notes]))
 
 
 def answer(options: TrainOptions, run: TrainingRun) -> TrainingPlan:

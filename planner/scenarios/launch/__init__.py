@@ -1,0 +1,1 @@
+"""Other tools' settings: their files read as options, and options written as their commands."""
