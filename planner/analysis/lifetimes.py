@@ -86,6 +86,11 @@ class Lifetimes:
         """The same for inputs, intermediates, outputs and scratch alone."""
         return peak_terms(self.trace, self.trace.activations)
 
+    @cached_property
+    def host_terms(self) -> list[Term]:
+        """The same for the host's memory."""
+        return peak_terms(self.host_trace, self.host_trace.buffers)
+
     def unpadded(self, step: int, activations_only: bool) -> Dim:
         """What is alive at a step, before alignment. It reads better than the exact term."""
         counted = (b for b in self.trace.alive_at(step) if b.is_activation or not activations_only)

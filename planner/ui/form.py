@@ -81,9 +81,9 @@ def modes() -> dict[str, Mode]:
     training = {
         NUMBERS: "set",
         "Precision and optimizer": "precision optimizer optimizer_impl fp32_gradients",
-        "Activations": "recompute attention loss loss_chunks microbatches offload",
-        "Parallelism": "dp zero tp sequence_parallel cp pp schedule interleave ep expert_tp "
-        "imbalance",
+        "Recomputation and offloading": "recompute offload attention loss loss_chunks",
+        "Parallelism": "dp zero tp sequence_parallel cp pp microbatches schedule interleave ep "
+        "expert_tp imbalance",
         "LoRA": "lora lora_targets weights lora_dtype lora_dropout unquantised",
     }
     serving = {

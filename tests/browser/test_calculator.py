@@ -61,7 +61,7 @@ def test_training_follows_every_kind_of_field(calculator, agrees):
     for settings in (
         {"device": "t4-16gb", "batch": "4k"},
         {"framework": "trainer", "precision": "autocast", "optimizer": "sgd"},
-        {"recompute": "full", "dp": 4, "zero": 3},
+        {"recompute": "full", "dp": 4, "zero": 3, "cp": 2},
         {"lora": 8, "weights": "nf4"},
         {"framework": "", "zero": "", "tp": 2, "sequence_parallel": True},
         {"pp": 2, "microbatches": 4, "budget": "64MiB"},
@@ -234,9 +234,14 @@ def test_a_pinned_result_is_compared_with_the_next(calculator):
     page = calculator()
     page.click("Pin to compare")
     page.set(batch=16)
+    page.page.locator("[data-field=offload]").get_by_label("optimizer").dispatch_event("click")
     page.page.reload()
     page.settle()
-    before, now = (lr.train("tiny", batch=batch, seq=64) for batch in (1, 16))
+    before, now = (
+        lr.train("tiny", batch=1, seq=64),
+        lr.train("tiny", batch=16, seq=64, offload="optimizer"),
+    )
+    assert page.sizes("#pinned tr:has-text('On the host')") == [0, now.host_bytes, now.host_bytes]
     for label, key in (("Peak", "peak_bytes"), ("Required", "required_bytes")):
         sizes = [getattr(plan, key) for plan in (before, now)]
         assert page.sizes(f"#pinned tr:has(b:text-is('{label}'))") == [*sizes, sizes[1] - sizes[0]]

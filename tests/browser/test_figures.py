@@ -84,6 +84,20 @@ def test_train(show, options):
         assert report.figure("gradient_bytes") == plan.gradient_bytes
 
 
+def test_context_parallelism_and_the_hosts_memory(show):
+    options = {"cp": 2, "dp": 2, "zero": 3, "offload": "all", "budget": "40MiB"}
+    report = show(lr.train(LLAMA, batch=2, seq=64, **options))
+    assert "on each of 4 devices (cp 2 × dp 2)" in report.text("header")
+    assert "1/2 of each sequence" in report.text(".figures")
+    assert "they wait on the host" in report.text(".figures")
+    for dims in ({"batch": 2, "seq": 64}, {"batch": 9, "seq": 200}):
+        plan = lr.train(LLAMA, **dims, **options)
+        report.set(**dims)
+        assert_same_answer(report, plan)
+        assert report.figure("host_bytes") == plan.host_bytes
+    assert show(lr.train(LLAMA, batch=2, seq=64)).figure("host_bytes") is None
+
+
 def test_the_treemap_of_what_is_saved_goes_down_to_a_layers_parts(show):
     report = show(lr.train(LLAMA, batch=2, seq=64))
     report.set(batch=3, seq=100)

@@ -121,6 +121,7 @@ function gradientNote(figure, usage) {
     usage.timeline(["gradients"])[usage.peakStep],
     figureBytes(figure, usage),
   ];
+  if (!inAll) return figure.gradient_notes.none;
   const more = usage.run.phaseAt(usage.peakStep) === "optimizer" ? "widened" : "more";
   return figure.gradient_notes[atPeak > inAll ? more : atPeak < inAll ? "fewer" : "same"];
 }

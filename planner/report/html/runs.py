@@ -129,9 +129,10 @@ def _first_tensors_json(trace: Trace, sizes: Sizes, buffers: Json) -> Json:
 
 
 def _tensors_json(lifetimes: Lifetimes, sizes: Sizes, module: Callable[[Tensor], int]) -> Json:
-    tensors = list(lifetimes.buffer_of)
-    types, roles = Pool[TensorType](), Pool[str]()
+    """Those on the device."""
     position = {buffer: index for index, buffer in enumerate(lifetimes.trace.buffers)}
+    tensors = [tensor for tensor, buffer in lifetimes.buffer_of.items() if buffer in position]
+    types, roles = Pool[TensorType](), Pool[str]()
     spans = list(map(lifetimes.span, tensors))
     return {
         "name": [printable(tensor.name) for tensor in tensors],
@@ -139,7 +140,7 @@ def _tensors_json(lifetimes: Lifetimes, sizes: Sizes, module: Callable[[Tensor],
         "role": [roles(lifetimes.role(tensor).value) for tensor in tensors],
         "first": differences(first for first, _ in spans),
         "length": [last - first for first, last in spans],
-        "buffer": differences(position[buffer] for buffer in lifetimes.buffer_of.values()),
+        "buffer": differences(position[lifetimes.buffer_of[t]] for t in tensors),
         "module": differences(map(module, tensors)),
         "types": [_type_json(kind, sizes) for kind in types.indices],
         "roles": list(roles.indices),

@@ -1,5 +1,6 @@
 """The page of `train`. It holds every stage, so it knows which is fullest at any values."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 
@@ -13,10 +14,11 @@ from liverange.report.html.sizes import Sizes
 from liverange.report.html.transformer import lasting_notes, limit_context
 from liverange.report.training import PHASES, SWEPT, WIDENED, ranges_text, recomputation_text
 from liverange.results.plan import with_numbers
-from liverange.results.training import Alternative, StagePlan, StageUsage, TrainingPlan
+from liverange.results.training import Alternative, TrainingPlan
 
 _GRADIENT_NOTES = {
     "fewer": "some do not exist yet at the peak, or no longer",
+    "none": "they wait on the host",
     "same": "all are there at the peak",
     "more": "the peak has more, since some are also held in another form",
     "widened": f"the peak has more. {WIDENED}",
@@ -27,7 +29,8 @@ def training_page(asked: TrainingPlan, live: Live = None) -> Page:
     (plan, start), is_live = with_numbers(asked), bool(live)
     sizes = Sizes([stage.usage.binding for stage in plan.basis.stages], start, is_live=is_live)
     limit_context(sizes, plan)
-    stages = [_stage_json(*pair, sizes) for pair in zip(plan.basis.stages, plan.stages)]
+    host = _host_figure(plan, sizes)
+    stages = [_stage_json(plan, index, sizes, host) for index in range(len(plan.stages))]
     runs = common.runs_json(plan, sizes, stages, live)
     trained = (
         f", {plan.trained_parameters:,} trained"
@@ -45,7 +48,7 @@ def training_page(asked: TrainingPlan, live: Live = None) -> Page:
     return Page(
         "train",
         plan.basis.name,
-        f"{plan.parameters:,} parameters{trained}",
+        f"{plan.parameters:,} parameters{trained}{_layout(plan)}",
         assumptions=common.assumptions(plan, plan.basis.described),
         notes=lasting_notes(plan, sizes),
         sections=[
@@ -75,6 +78,22 @@ def training_page(asked: TrainingPlan, live: Live = None) -> Page:
     )
 
 
+def _layout(plan: TrainingPlan) -> str:
+    ranks = {name: plan.settings[name] for name in ("tp", "cp", "pp", "dp")}
+    split = " × ".join(f"{name} {count:,}" for name, count in ranks.items() if count > 1)
+    return split and f", on each of {math.prod(ranks.values()):,} devices ({split})"
+
+
+def _host_figure(plan: TrainingPlan, sizes: Sizes) -> list[Json]:
+    if not plan.host_bytes:
+        return []
+    terms = (t.size for stage in plan.basis.stages for t in stage.usage.lifetimes.host_terms)
+    size = sizes.highest(terms) if sizes.sliders else sizes.of(plan.host_bytes)
+    return [
+        common.figure("host_bytes", "On the host", size, "the host's own memory, for each device")
+    ]
+
+
 def _choices(plan: TrainingPlan, sizes: Sizes) -> Iterator[common.Kept]:
     chosen = f"was chosen at {text.dims_text(sizes.free)}, and is kept here."
     if plan.settings["recompute"] == "auto":
@@ -97,18 +116,21 @@ def _describe(shared: Collection[str], trace: Trace, buffer: Buffer) -> tuple[st
     return kind, module_of(trace, buffer, shared) if kind == "activations" else ""
 
 
-def _stage_json(stage: StageUsage, facts: StagePlan, sizes: Sizes) -> Json:
+def _stage_json(plan: TrainingPlan, index: int, sizes: Sizes, host: Sequence[Json]) -> Json:
+    stage, cp = plan.basis.stages[index], plan.settings["cp"]
     lifetimes = stage.usage.lifetimes
     gradients = sizes.total(stage.gradient_sizes)
     saved = "activations alive when the forward pass ends"
-    layers = f"layer{'s' * (len(facts.layers) > 1)} {ranges_text(facts.layers)}"
+    saved += f", for this device's 1/{cp} of each sequence" * (cp > 1)
+    layers = f"layer{'s' * (len(stage.layers) > 1)} {ranges_text(stage.layers)}"
     return run_json(lifetimes, sizes, partial(_describe, stage.step.shared)) | {
-        "about": f"{layers}, {facts.in_flight:,} in flight",
+        "about": f"{layers}, {stage.in_flight:,} in flight",
         "saved": [_saved_json(moment, sizes) for moment in stage.saved_moments],
         "figures": [
             {"key": "saved_bytes", "label": "Saved", "note": saved, "saved": True},
             common.figure("gradient_bytes", "Gradients in all", gradients)
             | {"gradient_notes": _GRADIENT_NOTES},
+            *host,
         ],
     }
 

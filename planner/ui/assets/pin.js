@@ -29,7 +29,7 @@ class Pin {
     );
     const rows = [
       ...changes,
-      ...["parts", "totals"].flatMap((kind) => this.sizeRows(kind)),
+      ...["parts", "totals", "elsewhere"].flatMap((kind) => this.sizeRows(kind)),
       ["Verdict", ...verdicts, ""],
     ];
     const unpin = () => {
@@ -69,7 +69,7 @@ class Pin {
     const results = [this.pinned, this.present];
     const both = results.map((result) => new Map(result[kind]));
     return [...new Set(both.flatMap((sizes) => [...sizes.keys()]))].map((label) => {
-      const isKnown = both.map((sizes) => sizes.has(label) || kind === "parts");
+      const isKnown = both.map((sizes) => sizes.has(label) || kind !== "totals");
       const [before, now] = both.map((sizes) => BigInt(sizes.get(label) ?? 0));
       const cells = [before, now].map((size, at) =>
         isKnown[at] ? sizeElement(size, results[at].qualifier) : "–",

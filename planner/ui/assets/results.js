@@ -106,7 +106,9 @@ class Results {
   get summary() {
     const { data, fullest, qualifier } = this.model;
     const part = ({ category, bytes }) => [CATEGORIES[category].label, String(bytes)];
+    const host = this.model.runs[0].figures.filter(({ key }) => key === "host_bytes");
     return {
+      elsewhere: host.map((figure) => [figure.label, String(figureBytes(figure, fullest))]),
       parts: fullest.partsAt(fullest.peakStep).map(part),
       totals: [["Peak", String(fullest.peak)], ...data.ladder.map((r) => [r.label, r.size])],
       verdict: verdictOf(this.model),
