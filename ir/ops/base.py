@@ -344,7 +344,8 @@ def find_op(name: str, domain: str = "") -> type[Op] | None:
 
 def make_op(name: str, /, **attrs: Any) -> Op:
     """An operator of ONNX's default domain, or one of our kernels, by name."""
-    found = find_op(name) or find_op(_FORMER_NAMES.get(name, name), KERNELS)
+    of_onnx = None if name == "Scale" else find_op(name)  # ONNX has retired its own.
+    found = of_onnx or find_op(_FORMER_NAMES.get(name, name), KERNELS)
     if found is None:
         raise unknown_name("operator", name, (n for d, n in _registry if d in ("", KERNELS)))
     return found(**attrs)

@@ -7,7 +7,13 @@ import pytest
 import liverange as lr
 from liverange.frontends.transformer.families import base as families
 
-from support.random_transformers import FAMILIES, random_config, random_serving, random_training
+from support.random_transformers import (
+    FAMILIES,
+    WHOLE_CONTEXT,
+    random_config,
+    random_serving,
+    random_training,
+)
 
 
 def unexplained(result):
@@ -41,6 +47,7 @@ def test_split_contexts_and_offloading_agree(family):
         kinds = ["optimizer", "activations", *["parameters"] * (options["zero"] == 3)]
         options["offload"] = rng.sample(kinds, rng.randint(0, len(kinds)))
         options["cp"] = rng.choice([2, 3]) if options["attention"] == "flash" else 1
+        options["cp"] = 1 if family in WHOLE_CONTEXT else options["cp"]
         assert unexplained(lr.check(config, **options)) == {}, (config, options)
 
 
@@ -53,7 +60,7 @@ def test_what_has_no_closed_form_is_refused_or_left_out():
         "layer_activations",
         "other_activations",
     }
-    assert "activations are not checked" in long.warnings[0]
+    assert "Not checked: layer_activations, other_activations" in long.warnings[0]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -90,6 +90,13 @@ def scatter_gradients(call, buckets):
     return list(zip(*(np.split(whole, ranks) for whole in wholes)))
 
 
+def shard(call, parts):
+    """Of a flat gradient, or of each sequence's tokens."""
+    is_flat = len(call.shapes[0]) == 1
+    wholes = [x.ravel() if is_flat else x for x in parts]
+    return [np.split(x, len(parts), axis=1 - is_flat)[rank] for rank, x in enumerate(wholes)]
+
+
 def update(call, weights, grads):
     """Plain SGD at a rate of 1. Ranks that step their parts of a whole weight share the result."""
     if grads[0].size < weights[0].size:
@@ -104,7 +111,7 @@ COLLECTIVES = {
     "AllToAll": all_to_all,
     "GatherWeights": gather_weights,
     "ScatterGradients": scatter_gradients,
-    "Shard": lambda call, parts: [np.split(x.ravel(), len(parts))[r] for r, x in enumerate(parts)],
+    "Shard": shard,
     "Update": update,
 }
 

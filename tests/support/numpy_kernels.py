@@ -296,7 +296,9 @@ def flash(call, q, k, v, *rest):
 
 @kernel("Workspace")
 def workspace(call, *inputs):
-    """A sparse index's picks. As a mask, zeros hide no token."""
+    """A bucket of gradients, or a sparse index's picks. As a mask, zeros hide no token."""
+    if call.shapes[0] == (sum(x.size for x in inputs),):
+        return np.concatenate([grad.ravel() for grad in inputs])
     return list(map(np.zeros, call.shapes))
 
 
@@ -328,12 +330,6 @@ def choose(call, scores):
 @kernel("GatherElements")
 def gather_elements(call, x, columns):
     return np.take_along_axis(x, columns, call["axis"])
-
-
-@kernel("Shard")
-def own_tokens(call, x):
-    count = call.shapes[0][1]
-    return x[:, call.rank * count : (call.rank + 1) * count]
 
 
 @kernel("TopKScoresGrad", "Scatter")
@@ -390,11 +386,6 @@ def linear_cross_entropy(call, x, weight, labels):
 @kernel("Transfer")
 def transfer(call, *tensors):
     return tensors
-
-
-@kernel("Workspace")
-def bucket(call, *gradients):
-    return np.concatenate([grad.ravel() for grad in gradients])
 
 
 @kernel("Release")

@@ -12,6 +12,11 @@ FAMILIES = (
     "nemotron_h",
     *WITH_EXPERTS,
 )
+# Their recurrent layers or sparse indexes cannot be given a part of each sequence.
+WHOLE_CONTEXT = (
+    *("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_next", "nemotron_h"),
+    *("deepseek_v32", "glm_moe_dsa"),
+)
 WEIGHTS = ("nf4", "int4", "int8", "fp8", "bf16", "fp16", "fp32")
 CHECKPOINTS = (
     {"quant_method": "mxfp4"},

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
+from liverange.ir.errors import UsageError
 from liverange.ir.tensors import Role
 
 from support.interpreter import Run, finite_difference
+from support.random_transformers import WHOLE_CONTEXT
 from support.tiny_models import FAMILIES, SIZES, stages_of, whole_feed
 
 RANKS = 2
@@ -38,8 +40,14 @@ def expect_mean_of_ranks(family, passes, run):
         assert np.allclose(total / RANKS, expected[parameter.tensor.name]), parameter.tensor.name
 
 
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name in WHOLE_CONTEXT])
+def test_other_blocks_refuse_a_split_context(family):
+    with pytest.raises(UsageError, match="--cp is planned only for full or sliding attention"):
+        passes_of(family, cp=RANKS)
+
+
 @pytest.mark.parametrize("recompute", ["none", "full"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in WHOLE_CONTEXT])
 def test_context_parallelism(family, recompute):
     passes = passes_of(family, cp=RANKS, recompute=recompute)
     feeds = split_data(whole_feed(passes.parameters), axis=1)

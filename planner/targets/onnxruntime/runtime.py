@@ -43,8 +43,8 @@ class OnnxRuntime(Runtime):
             yield "most x86-64 CPU kernels take no float16, so those nodes are counted in float32."
         if self.block < _WIDEST_BLOCK and any(map(_has_narrow_blocks, nodes)):
             yield (
-                "convolutions are planned for AVX2, which pads channels to 8. With AVX-512 they are "
-                "padded to 16, and some of this model's then need more."
+                "convolutions are planned for AVX2, which pads channels to 8. With AVX-512 they "
+                "are padded to 16, and some of this model's then need more."
             )
 
 
