@@ -45,9 +45,10 @@ def fields_of(mode):
 
 
 @pytest.mark.parametrize(("mode", "options"), [("train", TrainOptions), ("serve", ServeOptions)])
-def test_the_form_has_every_option_but_those_that_run_code(mode, options):
+def test_the_form_has_every_option_but_those_that_run_code_or_read_files(mode, options):
     tracing = {"trace", "backend", "checkpoint", "freeze"}
-    assert fields_of(mode).keys() == options.declared().keys() - tracing
+    files = {"deepspeed_config", "accelerate_config"}
+    assert fields_of(mode).keys() == options.declared().keys() - tracing - files
 
 
 def test_a_new_option_appears_by_itself_unless_it_names_a_file(monkeypatch):
