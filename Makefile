@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+TORCH_VENV ?= .venv-torch
 
-.PHONY: demo test test-browser lint types format benchmarks
+.PHONY: demo test test-browser test-torch lint types format benchmarks
 
 demo: $(READY)
 	$(BIN)/liverange analyze examples/encoder.onnx --dim batch=8 --dim seq=512 --device t4-16gb
@@ -14,6 +15,10 @@ test: $(READY)
 # The report in a real browser: Chromium or Chrome on PATH, or the one that CHROMIUM names.
 test-browser: $(VENV)/.installed-browser
 	$(BIN)/python -m pytest -q tests/browser
+
+# PyTorch models, in an environment of their own: the other tests must pass without torch.
+test-torch: $(TORCH_VENV)/.installed
+	$(TORCH_VENV)/bin/python -m pytest -q tests/torch
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -31,6 +36,12 @@ format: $(READY)
 
 $(VENV)/.installed-browser: $(READY)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e '.[browser]'
+	touch $@
+
+$(TORCH_VENV)/.installed: pyproject.toml tests/torch/requirements.txt
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check \
+	-e '.[torch]' -r tests/torch/requirements.txt
 	touch $@
 
 $(READY): pyproject.toml

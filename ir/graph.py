@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from liverange.ir.blocks import Blocks
-from liverange.ir.dims import Dim, symbols_of
+from liverange.ir.dims import Dim, symbol, symbols_of
 from liverange.ir.polynomial import Atom
 from liverange.ir.protection import FromFiles
 from liverange.ir.tensors import Role, Tensor, TensorType
+from liverange.ir.traced import TracedOrigin
 
 if TYPE_CHECKING:
     from liverange.ir.ops.base import Op
@@ -108,6 +109,8 @@ class Graph(FromFiles):
     outer: Mapping[Tensor, Tensor] = field(default_factory=dict)
     """For a body: what its inputs stand for, unless its node feeds them. Each is a tensor that it
     captures from the graph around it, or a weight of its own, which the outermost graph has."""
+    is_worst_case: bool = False
+    """Whether its frontend met sizes or branches that data decides, and took the largest."""
 
     def role(self, tensor: Tensor) -> Role:
         return self.own_roles.get(tensor, tensor.role)
@@ -145,17 +148,27 @@ class Graph(FromFiles):
         sizes = [
             dim for kind in self.types for dim in (*(kind.known_shape or ()), kind.nbytes or 0)
         ]
+        sizes = [*map(symbol, self.traced.example), *sizes] if self.traced else sizes
         zeros = [zero for rule in self.constraints for zero in rule.zeros]
         return symbols_of([*sizes, *zeros, *self.assumptions])
 
     @cached_property
     def counts_worst_case(self) -> bool:
         """Whether it has a branch, at any depth, that data decides."""
-        return any(
+        return self.is_worst_case or any(
             node.op.counts_worst_case(node) or any(body.counts_worst_case for body in node.bodies)
             for node in self.nodes
             if node.bodies
         )
+
+    @property
+    def traced(self) -> TracedOrigin | None:
+        return self.origin if isinstance(self.origin, TracedOrigin) else None
+
+    @property
+    def has_formulas(self) -> bool:
+        """False for a trace that holds only at the sizes that it was made at."""
+        return not (self.traced and self.traced.sizes)
 
     @property
     def dimensions(self) -> list[str]:

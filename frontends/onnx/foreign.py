@@ -8,7 +8,7 @@ HEAD_BYTES = 512
 _EXPORT = "Export the model with torch.onnx.export"
 _CONFIG = "or give its Hugging Face config.json"
 _UNPACK = "Unpack it and give the .onnx file inside."
-_PYTORCH = f"a PyTorch checkpoint. {_EXPORT}, {_CONFIG}."
+_PYTORCH = f"a PyTorch checkpoint. Give the model as FILE.py:FUNCTION or a .pt2 file, {_CONFIG}."
 
 # A pattern for the start of the file, and what to say. No serialised ModelProto starts like these.
 _SIGNATURES = (
@@ -53,7 +53,6 @@ _SUFFIXES = {
     ".mlmodel": "a Core ML model. Export the original model to ONNX.",
     ".csv": "a table. `liverange pack` reads a table of buffers.",
     ".toml": "a TOML file. `liverange phases` reads a file of phases.",
-    ".py": "a Python program. Export its model to ONNX, and give that file.",
     ".engine": "a TensorRT engine. Give the .onnx file that it was built from.",
 }
 

@@ -32,19 +32,26 @@ class UnknownFamily(UsageError):
     def __init__(self, source: Source, changes: Mapping[str, Any], model_type: object) -> None:
         super().__init__(
             f"{source.name} is of the family {model_type!r:.60}, which is not one of: "
-            f"{', '.join(sorted(known_families()))}. Export it to ONNX and analyze that."
+            f"{', '.join(sorted(known_families()))}."
         )
         self.source, self.changes = source, changes
+
+
+def read_keys(
+    config: Config | Source, overrides: Mapping[str, Any] | None
+) -> tuple[Source, dict[str, Any]]:
+    """A config of any family, and the changes to it."""
+    source = find(config)
+    if not isinstance(overrides or {}, Mapping):
+        raise UsageError(f'set must be a dict such as {{"vocab_size": 8}}, not {overrides!r:.60}.')
+    return source, {key: typed(value) for key, value in (overrides or {}).items()}
 
 
 def read_architecture(
     config: Config | Source, overrides: Mapping[str, Any] | None = None
 ) -> Architecture:
     """`overrides` replaces keys of the config. Their values may be text, as typed."""
-    source = find(config)
-    if not isinstance(overrides or {}, Mapping):
-        raise UsageError(f'set must be a dict such as {{"vocab_size": 8}}, not {overrides!r:.60}.')
-    changes = {key: typed(value) for key, value in (overrides or {}).items()}
+    source, changes = read_keys(config, overrides)
     keys = text_keys(source.values, changes, source.name)
     model = _family(source, keys)(keys)
     model = replace(model, name=source.name, towers=towers_of(source, keys, model.hidden))

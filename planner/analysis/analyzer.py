@@ -6,6 +6,7 @@ from numbers import Real
 from liverange.analysis.binding import (
     Binding,
     Dims,
+    dim_flags,
     expect_dims,
     may_be_empty,
     resolve_dims,
@@ -47,7 +48,8 @@ class Analyzer:
         self._emptied: dict[tuple[str, ...], Graph] = {}
         self._searched: dict[frozenset[tuple[str, Dim]], tuple[str, ...]] = {}
         """The best order found at each binding, by the nodes' names."""
-        self.graph = graph
+        self._given = self.graph = graph
+        self._retraced: dict[Graph, Analyzer] = {}
         if graph.unabridged and not (self.order == "file" and self._stands_for_all(graph)):
             self.graph = graph.unabridged()
 
@@ -92,8 +94,26 @@ class Analyzer:
 
         A later search for the best order gets the share `effort` of the time limit.
         """
+        if (other := self._seen_at(dims)) is not self:
+            return other.usage(dims, effort)
         usage = self._in_order(self._sharpened(self.binding(dims)))
         return self._by_sizes(usage, effort) if self.order in SIZED_ORDERS else usage
+
+    def _seen_at(self, dims: Dims) -> "Analyzer":
+        """For a traced model, that of the graph which a trace at these dimensions gives."""
+        if (origin := self._given.traced) is None:
+            return self
+        binding = self.binding(dims)
+        if binding.open and not self.graph.has_formulas:
+            raise UsageError(
+                f"no formula holds for {self.graph.name}, so it is traced at the sizes asked. "
+                f"Give them: {dim_flags(binding.open)}"
+            )
+        is_own = binding.open or origin.sizes == binding.values
+        graph = self._given if is_own else origin.reload(binding.values, {})
+        if graph is not self._given and graph not in self._retraced:
+            self._retraced[graph] = Analyzer(graph, self.target, self.order, self.time_limit)
+        return self._retraced.get(graph, self)
 
     def _by_sizes(self, usage: Usage, effort: float) -> Usage:
         """A search starts from the latest order, and from the one that these dimensions had.
@@ -112,7 +132,8 @@ class Analyzer:
 
     def unchecked(self, dims: Dims) -> Usage:
         """A quick answer for a search: in the graph's order where ours depends on sizes."""
-        return self._in_order(self.binding(dims))
+        analyzer = self if self.graph.has_formulas else self._seen_at(dims)
+        return analyzer._in_order(analyzer.binding(dims))
 
     def leaving_open(self, dims: Dims, name: str) -> Usage:
         """As `unchecked`, with the sizes in terms of one dimension, whatever value it was given."""
@@ -146,7 +167,12 @@ class Analyzer:
         """Some shapes follow only from numbers. Infer again with them, if that is any better."""
         origin, symbols = self.graph.origin, self.graph.symbols
         own = {n: v for n, v in binding.values.items() if not symbols[n].unknown}
-        if origin is None or not own or any(map(binding.breaks, binding.limits)):
+        if (
+            origin is None
+            or self.graph.traced
+            or not own
+            or any(map(binding.breaks, binding.limits))
+        ):
             binding.check()
             return binding
         is_wrong = binding.violation() is not None

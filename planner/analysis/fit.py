@@ -16,6 +16,7 @@ from liverange.analysis.floors import LARGEST_TRIED as LARGEST_TRIED
 from liverange.analysis.floors import Floors, halves
 from liverange.analysis.lookups import overruns
 from liverange.analysis.orders import SIZED_ORDERS
+from liverange.analysis.retracing import Retracing
 from liverange.analysis.rounding import Verdict, delicate
 from liverange.analysis.usage import MAX_SIZE_BITS
 from liverange.ir.dims import Dim, symbols_of
@@ -55,6 +56,8 @@ class Found(NamedTuple):
 def search_largest(analyzers: Sequence[Analyzer], dims: Dims, name: str, budget: int) -> Found:
     """The value at which every graph still fits."""
     analyzers[0].expect_dimensions([name])
+    if analyzers[0].graph.traced:
+        return Found(*Retracing(analyzers[0], dims, name).largest(budget))
     found = (_Search(analyzer, dims, name, budget).run() for analyzer in analyzers)
     limited = [each for each in found if each.value is not None]
     return min(limited, key=lambda f: (f.value, not f.is_certain), default=Found(None, True))
@@ -80,7 +83,11 @@ def largest_running(
     The live tensors fit up to `most`, and an allocator seldom costs a third, so the search comes
     from above. With `parts`, it stops within one of so many of the value.
     """
-    search = _Search(analyzer, dims, name, _NO_LIMIT)
+    search: Retracing | _Search = (
+        Retracing(analyzer, dims, name)
+        if analyzer.graph.traced
+        else _Search(analyzer, dims, name, _NO_LIMIT)
+    )
     least = search.least
 
     def holds(value: int) -> bool:
@@ -119,11 +126,11 @@ def largest_safe(
 def blocking_rule(analyzers: Sequence[Analyzer], dims: Dims, budget: int) -> Constraint | None:
     """What forbids these dimensions, if memory does not."""
     try:
-        usages = [analyzer.unchecked(dims) for analyzer in analyzers]
+        usages = [analyzer.unchecked(dims) for analyzer in analyzers if not analyzer.graph.traced]
     except UsageError:
         return None
     rule = next(filter(None, (usage.binding.violation() for usage in usages)), None)
-    for node, rows, _ in () if rule else overruns(usages[0].binding):
+    for node, rows, _ in () if rule or not usages else overruns(usages[0].binding):
         rule = Constraint((), f"its table has {rows:,} positions", node)
     return rule if rule and all((usage.quick_peak() or 0) <= budget for usage in usages) else None
 

@@ -20,6 +20,9 @@ def _caches(usage: Usage) -> list[Buffer]:
 
 
 def cache_bytes(usage: Usage) -> int | None:
+    """A traced model makes its cache as it runs, and returns it."""
+    if (graph := usage.lifetimes.graph).traced:
+        return usage.bytes_of_tensors(t for t in graph.outputs if graph.role(t) is Role.KV_CACHE)
     return usage.bytes_of(_caches(usage))
 
 

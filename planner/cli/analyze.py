@@ -12,12 +12,14 @@ from liverange.cli.output import Result, delivering
 @click.command("analyze")
 @click.argument("model")
 @options.shared(
-    "dims inputs set target align order time_limit budget device allocator overhead max sweep"
+    "dims inputs set backend target align order time_limit "
+    "budget device allocator overhead max sweep"
 )
 @delivering
 def command(model: str, **given: Any) -> Result:
     """How much memory a model needs, and where its peak is.
 
-    MODEL is an ONNX file, an einsum graph file, or a transformer's config or preset.
+    MODEL is an ONNX file, an einsum graph file, a transformer's config or preset, or for
+    PyTorch a .pt2 file or FILE.py:FUNCTION, where the function returns (module, inputs).
     """
     return liverange.plan(model, **given)

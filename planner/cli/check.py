@@ -20,6 +20,7 @@ def command(config: str, **given: Any) -> Result:
     """Whether the graph agrees with closed forms, term by term.
 
     CONFIG and the options are those of train, or of serve with --serve. It needs --batch and
-    --seq. The exit status is 1 if a byte is unexplained.
+    --seq. The exit status is 1 if a byte is unexplained. With --trace it is set beside a trace of
+    transformers' own code instead.
     """
     return liverange.check(config, **given)

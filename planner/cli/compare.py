@@ -11,7 +11,7 @@ from liverange.cli.output import Result, delivering
 
 @click.command("compare")
 @click.argument("model")
-@options.shared("dims inputs set target align")
+@options.shared("dims inputs set backend target align")
 @click.option(
     "--order",
     metavar="NAME",

@@ -7,7 +7,7 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any, Protocol
 
 import click
@@ -51,7 +51,8 @@ def delivering(run: Callable[..., Result]) -> Callable[..., int]:
         outputs = [path for path in (csv, html, options.get("save")) if path is not None]
         for path in outputs:
             expect_writable(path)
-        with protecting(outputs=outputs), _progress_line():
+        # What a user's model prints is no part of the result.
+        with protecting(outputs=outputs), _progress_line(), redirect_stdout(sys.stderr):
             result = run(**given(options))
             if csv:
                 result.write_csv(csv)

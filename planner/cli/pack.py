@@ -11,7 +11,7 @@ from liverange.cli.output import Result, delivering
 
 @click.command("pack")
 @click.argument("model")
-@options.shared("dims inputs set target align order time_limit")
+@options.shared("dims inputs set backend target align order time_limit")
 @click.option("--capacity", metavar="SIZE", help="Stop at the first arena that is no larger.")
 @options.shared("budget device overhead")
 @click.option("--save", metavar="FILE", help="Write the offsets as FILE.csv, FILE.json or FILE.h.")

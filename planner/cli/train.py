@@ -18,5 +18,6 @@ def command(config: str, **given: Any) -> Result:
     """What one training step needs on each device.
 
     CONFIG is a preset such as llama-3-8b, a config.json, a folder with one, or a hub id.
+    It may also be FILE.py:FUNCTION, where the function returns (module, inputs), or a .pt2 file.
     """
     return liverange.train(config, **given)

@@ -19,7 +19,7 @@ def check_text(result: CrossCheck) -> str:
     cells = [line for row in result.rows for line in _cells(row, stages > 1)]
     return text.sections(
         [*text.paragraph(title), *text.paragraph(f"Settings: {settings}")],
-        text.table([("", "graph", "formula", "difference"), *cells], "<>>>"),
+        text.table([("", "graph", result.peer, "difference"), *cells], "<>>>"),
         text.paragraph(verdict_text(result, stages)),
         text.warning_lines(result.warnings),
     )
@@ -47,14 +47,20 @@ def _signed(size: int) -> str:
 
 
 def verdict_text(result: CrossCheck, stages: int) -> str:
+    if result.agrees and result.peer == "trace":
+        return "The graph agrees with a trace of transformers' own code."
     if result.agrees:
         where = ", on every stage" if stages > 1 else ""
         return f"The graph and the closed forms agree to the byte{where}."
     failed = ", ".join(row.name for row in result.rows if row.unexplained_bytes)
     return (
-        f"The graph and the closed forms disagree in {failed}. One of the two is wrong, "
+        f"The graph and {peer_text(result)} disagree in {failed}. One of the two is wrong, "
         "so this plan may be off by the unexplained bytes."
     )
+
+
+def peer_text(result: CrossCheck) -> str:
+    return "the trace" if result.peer == "trace" else "the closed forms"
 
 
 def check_table(result: CrossCheck) -> Iterator[Sequence[object]]:

@@ -39,6 +39,8 @@ class CrossCheck(Result):
 
     notes: tuple[str, ...] = ()
     """What is not checked, and why."""
+    peer: str = "formula"
+    """Where each row's `formula_bytes` comes from: a closed `formula`, or a `trace`."""
 
     @property
     def warnings(self) -> list[str]:
@@ -63,6 +65,7 @@ class CrossCheck(Result):
             "dims": self.plan.dims,
             "settings": self.plan.settings,
             "agrees": self.agrees,
+            "peer": self.peer,
             "rows": rows,
             "warnings": self.warnings,
         }

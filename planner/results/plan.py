@@ -132,7 +132,8 @@ class Basis:
 
     @property
     def is_symbolic(self) -> bool:
-        return set(self.usage.lifetimes.graph.dimensions) >= set(self.graph.dimensions)
+        planned = self.usage.lifetimes.graph
+        return planned.has_formulas and set(planned.dimensions) >= set(self.graph.dimensions)
 
     @property
     def asked(self) -> Usage:
@@ -322,7 +323,10 @@ class Plan(Result):
         found += [*basis.room.notes, *self._beyond_budget()]
         found += basis.target.runtime.caveats(graph.nodes)
         found += self.max.notes() if self.max else ()
-        if not self.basis.is_symbolic:
+        if not self.basis.is_symbolic and graph.traced:
+            one = " A dimension of 1 often has operators of its own." * (1 in self.dims.values())
+            found.append(f"this is a trace at these sizes, where no formula is known to hold.{one}")
+        elif not self.basis.is_symbolic:
             found.append("some shapes follow only from numbers, so there is no formula.")
         return found
 

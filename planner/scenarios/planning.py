@@ -13,6 +13,7 @@ from liverange.analysis.analyzer import DEFAULT_TIME_LIMIT, Analyzer
 from liverange.analysis.binding import Dims, expect_dims
 from liverange.analysis.fit import blocking_rule, largest_running, largest_safe, search_largest
 from liverange.analysis.orders import SIZED_ORDERS, Order
+from liverange.analysis.retracing import Retracing
 from liverange.frontends.loading import Inputs, Model, Overrides, load
 from liverange.ir.errors import LimitError, ShapeError, UsageError
 from liverange.ir.progress import report_progress
@@ -21,7 +22,7 @@ from liverange.ir.units import parse_count
 from liverange.results.plan import AnyPlan, Basis, Largest, Plan
 from liverange.scenarios.options.shared import SharedOptions, Sweep
 from liverange.targets.devices import Budget, find_budget
-from liverange.targets.known import find_target
+from liverange.targets.known import target_of
 from liverange.targets.room import Room, find_room
 from liverange.targets.target import Target
 
@@ -36,6 +37,7 @@ def plan(
     *,
     inputs: Inputs | None = None,
     set: Overrides | None = None,
+    backend: str | None = None,
     target: Target | str | None = None,
     align: int | None = None,
     order: Order | None = None,
@@ -54,12 +56,12 @@ def plan(
     `sweep` maps dimensions to values, and gives a row for each combination.
     """
     question = Question(dims or {}, find_budget(budget, device), max, sweep)
-    graph = load(model, inputs=inputs, set=set)
-    analyzer = Analyzer(graph, find_target(target or graph.target, align), order, time_limit)
+    graph = load(model, inputs=inputs, set=set, backend=backend)
+    analyzer = Analyzer(graph, target_of(graph, target, align), order, time_limit)
     room = room_for(question.budget, analyzer.target, allocator, overhead)
     answer = question.answer([analyzer], partial(_plan_at, analyzer, room), room)
     given = {"set": set, "align": align, "allocator": allocator, "overhead": overhead}
-    return with_options(answer, given)
+    return with_options(answer, given | {"backend": backend})
 
 
 def with_options(answer: AnyPlan, given: Mapping[str, Any]) -> AnyPlan:
@@ -150,7 +152,8 @@ class Question:
             )
         if not rows:
             raise UsageError("the sweep has no values. Write it as --sweep batch=1,2,4.")
-        sized = analyzers[0].order in SIZED_ORDERS  # Those orders need every dimension.
+        # Some orders need every dimension, and so does a trace without formulas.
+        sized = analyzers[0].order in SIZED_ORDERS or not analyzers[0].graph.has_formulas
         borrows = sized and analyzers[0].binding(self.dims).open
         return replace(plan_at(rows[-1].dims if borrows else self.dims), sweep=rows)
 
@@ -181,5 +184,9 @@ class Question:
                 f"{self.max}={value + 1:,} would fit, but node {rule.node.name!r} "
                 f"({rule.node.op.name}) does not allow it: {rule.reason}."
             )
-            return replace(result, basis=replace(result.basis, notes=[*result.basis.notes, note]))
-        return result
+        elif value and analyzers[0].graph.traced:
+            note = Retracing(analyzers[0], dims, self.max).obstacle(value) or ""
+        else:
+            return result
+        notes = [*result.basis.notes, *filter(None, [note])]
+        return replace(result, basis=replace(result.basis, notes=notes))

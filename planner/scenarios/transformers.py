@@ -4,21 +4,23 @@ import dataclasses
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any, Self
 
 from liverange.analysis.binding import Dims
+from liverange.frontends.loading import Inputs, Model, read_model
+from liverange.frontends.torch.request import Subject
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.blocks.attention import Attention
-from liverange.frontends.transformer.config import Config, read_architecture
 from liverange.frontends.transformer.recipe import Recipe
 from liverange.ir.errors import UsageError
 from liverange.ir.units import parse_count
 from liverange.results.plan import Context
 from liverange.scenarios.options.declaration import Options, flag, option
-from liverange.scenarios.options.kinds import Choice, Count
+from liverange.scenarios.options.kinds import Choice, Count, Switch
 from liverange.scenarios.options.shared import SharedOptions
 from liverange.scenarios.planning import Question
 from liverange.targets.devices import find_budget
-from liverange.targets.known import find_target
+from liverange.targets.known import find_target, on_backend
 from liverange.targets.room import Room, find_room
 from liverange.targets.target import Target
 
@@ -36,11 +38,23 @@ class LayoutOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class ConfigOptions(SharedOptions):
-    model: Config = field(kw_only=False)
+    model: Model = field(kw_only=False)
     batch: int | None = option(
         None, Count(most=2**62), "Sequences at a time. In training, the micro-batch on one device."
     )
     seq: int | None = option(None, Count(most=2**62), "Tokens in each sequence.")
+    trace: bool = option(
+        False, Switch(), "Trace transformers' own code, even of a built-in family."
+    )
+    asked: Mapping[str, Any] = field(default_factory=dict, init=False, repr=False)
+    """The options that were given, and not left to a default."""
+
+    @classmethod
+    def read(cls, *args: Any, **given: Any) -> Self:
+        options = super().read(*args, **given)
+        names = (name for name in cls.declared() if given.get(name) is not None)
+        object.__setattr__(options, "asked", {name: getattr(options, name) for name in names})
+        return options
 
     def sizes(self) -> dict[str, int | str]:
         """`--batch` and `--seq` are dimensions like any other."""
@@ -60,14 +74,15 @@ class ConfigOptions(SharedOptions):
         budget = find_budget(self.budget, self.device)
         return find_room(budget, target, self.allocator, self.overhead, ranks)
 
-    def architecture(self) -> Architecture:
-        model = read_architecture(self.model, self.set)
-        _expect_context(model, self.sizes(), self.sweep)
+    def subject(self, inputs: Inputs | None = None) -> Architecture | Subject:
+        model = read_model(self.model, inputs, self.set, self.backend, self.trace)
+        if isinstance(model, Architecture):
+            _expect_context(model, self.sizes(), self.sweep)
         return model
 
     def stateful_target(self) -> Target:
         """Under any target, an update of the weights or the cache makes no second copy of them."""
-        found = find_target(self.target or "pytorch", self.align)
+        found = on_backend(find_target(self.target or "pytorch", self.align), self.backend)
         if found.overwrites:
             return found
         assumes = "; ".join(filter(None, (found.assumes, "updates are in place")))

@@ -4,11 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 from liverange.ir.errors import unknown_name
+from liverange.ir.graph import Graph
 from liverange.ir.ops.base import View
 from liverange.ir.spellings import spelt
 from liverange.ir.units import parse_count
 from liverange.targets.onnxruntime.runtime import ONNXRUNTIME
-from liverange.targets.pytorch import PYTORCH
+from liverange.targets.pytorch import PYTORCH, PyTorchOnCpu
 from liverange.targets.target import Runtime, Target
 
 PLAIN = Target("plain", "a buffer for every tensor, freed after its last reader")
@@ -25,6 +26,20 @@ STATIC = Target(
     groups_quantised=True,
 )
 TARGETS = {target.name: target for target in (PLAIN, STATIC, ONNXRUNTIME, PYTORCH)}
+
+
+def target_of(graph: Graph, target: Target | str | None, align: int | None = None) -> Target:
+    """The graph's own unless another is named."""
+    found = find_target(target or graph.target, align)
+    return on_backend(found, graph.traced.backend) if graph.traced else found
+
+
+def on_backend(target: Target, backend: str | None) -> Target:
+    if backend != "cpu" or target.runtime != PYTORCH.runtime:
+        return target
+    return replace(
+        target, runtime=PyTorchOnCpu(), leaves_out="what kernels allocate for themselves"
+    )
 
 
 def find_target(target: Target | str, align: Any = None) -> Target:

@@ -101,6 +101,8 @@ def training_step(
     rank = (FullyShardedStep if layout.fsdp else RankStep)(builder, layout)
     for index, (chunk, counts) in enumerate(zip(chunks, in_flight)):
         builder.inputs += chunk.graph.inputs
+        own = {parameter.tensor for parameter in chunk.parameters}
+        builder.resident += [tensor for tensor in chunk.graph.resident if tensor not in own]
         builder.tensors.update((tensor.name, tensor) for tensor in chunk.graph.tensors())
         builder.constraints.update((rule.zeros, rule) for rule in chunk.graph.constraints)
         others = [count - (i == index) for i, count in enumerate(counts)]

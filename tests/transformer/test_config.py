@@ -95,7 +95,7 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encode):
         ("[1]", "no JSON object"),
         ('{"vocab_size": 1, "vocab_size": 2}', "twice"),
         ("{}", "model_type"),
-        ('{"model_type": "t5"}', "'t5'"),
+        ('{"model_type": "unheard_of"}', "'unheard_of'"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, cause):

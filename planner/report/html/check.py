@@ -22,7 +22,8 @@ def check_page(result: CrossCheck) -> Page:
         ],
     )
     rows = [(words.row_label(row, stages > 1), row) for row in result.rows]
-    lead = "Under each row are the named terms by which the graph differs from the formula."
+    lead = f"Under each row are the named terms by which the graph differs from the {result.peer}."
+    title = f"The graph beside {words.peer_text(result)}"
     fixed = ("Dimensions", f"{dims}. The check holds for these, so there are no sliders.")
     return Page(
         "check",
@@ -31,5 +32,5 @@ def check_page(result: CrossCheck) -> Page:
         answer,
         [fixed, *assumptions(plan, settings)],
         result.warnings,
-        [Section("The graph beside the closed forms", lead, template="check.html", content=rows)],
+        [Section(title, lead, template="check.html", content=(result.peer.capitalize(), rows))],
     )

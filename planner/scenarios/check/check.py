@@ -62,17 +62,25 @@ def check(
     """Set the plan of `train`, or of `serve`, beside closed forms, and name each difference.
 
     The keywords are those of the two. Every stage of a pipeline is checked. The rows are the
-    first stage's, and then those of the fullest, the last, and any that disagrees.
+    first stage's, and then those of the fullest, the last, and any that disagrees. With `trace`,
+    a trace of transformers' own code takes the place of the closed forms.
     """
     shared = {"batch": batch, "seq": seq, "set": set, "dims": dims, "max": max}
+    if setup.get("trace"):
+        from liverange.scenarios.traced.check import check_by_trace
+
+        return check_by_trace(model, serve, {**setup, **shared, "budget": budget, "device": device})
     given = _with_closed_forms(setup, Switch().read("--serve", serve))
     given |= {**shared, "budget": budget, "device": device}
     given, notes = _with_files(given)
     options = (serving.ServeOptions if serve else training.TrainOptions).read(model, **given)
+    if not isinstance(options.subject(), Architecture):
+        raise UsageError("this model is of no built-in family, so there is nothing to check.")
     _expect_numbers(options.sizes(), max)
     plan: ServingPlan | TrainingPlan
     if isinstance(options, serving.ServeOptions):
         plan = serving.answer(options, served := options.run())
+        assert isinstance(served, ServingRun)
         architecture, gaps = served.model, list(coverage.serving_gaps(served))
         stages = list(_serving(plan, served))
     else:

@@ -25,6 +25,7 @@ OPTIONS: dict[str, type[Options]] = {
     "train": TrainOptions,
     "serve": ServeOptions,
 }
+_OF_A_TRACE = {"backend", "trace", "freeze", "checkpoint"}
 
 
 def command_of(side: Side) -> str:
@@ -72,11 +73,13 @@ def settings_of(side: Side) -> Keywords:
 def _settings(side: Side, command: str) -> Keywords:
     """Those that differ from the defaults, since some may be given only beside others."""
     settings, setup = settings_of(side), TrainingSetup if command == "train" else ServingSetup
-    if stray := sorted(settings.keys() - setup.declared().keys()):
+    if stray := sorted(settings.keys() - setup.declared().keys() - _OF_A_TRACE):
         raise UsageError(f"this version has no setting {stray[0]!r:.60}. Save the plan again.")
     if command == "train":
         usual = setup.read(framework=settings.get("framework")).values() | {"framework": None}
-        return {name: value for name, value in settings.items() if value != usual[name]}
+        if "backend" in settings:  # A traced module's usual precision is its own.
+            del usual["precision"]
+        return {name: value for name, value in settings.items() if value != usual.get(name)}
     # What a config decides is left to the other config. Only an old plan cannot tell which that is.
     for name in ("weights", "kv_dtype"):
         if side.options is not None or settings.get(name) == settings.get("precision"):

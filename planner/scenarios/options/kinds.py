@@ -131,6 +131,20 @@ class Names(Kind):
 
 
 @dataclass(frozen=True)
+class Patterns(Kind):
+    """Names of a model's own modules, as a list or with commas."""
+
+    metavar: str = field(default="LIST", kw_only=True)
+
+    def read(self, flag: str, value: Any) -> tuple[str, ...]:
+        words = re.split(r"[,\s]+", value) if isinstance(value, str) else value
+        words = list(words) if isinstance(words, Iterable) else [words]
+        if not any(words) or not all(isinstance(word, str) for word in words):
+            raise UsageError(f"{flag} must be a list such as encoder,layers.*.mlp, not {value!r}.")
+        return tuple(filter(None, words))
+
+
+@dataclass(frozen=True)
 class Pairs(Kind):
     """A dict in Python, and a repeatable NAME=VALUE on the command line."""
 

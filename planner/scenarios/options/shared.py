@@ -8,6 +8,7 @@ from typing import Any
 from liverange.analysis.analyzer import DEFAULT_TIME_LIMIT
 from liverange.analysis.binding import Dims
 from liverange.analysis.orders import Order
+from liverange.frontends.torch.request import BACKENDS
 from liverange.ir.units import parse_count
 from liverange.scenarios.options.declaration import Options, option
 from liverange.scenarios.options.kinds import Choice, Count, Kind, Pairs, Seconds
@@ -65,6 +66,9 @@ class SharedOptions(Options):
         None,
         Pairs("--set", "num_hidden_layers=4", metavar="KEY=VALUE"),
         "Override a key of a transformer's config.",
+    )
+    backend: str | None = option(
+        None, Choice(BACKENDS), "Whose kernels a traced PyTorch model runs. Default: cuda."
     )
     target: Target | str | None = option(
         None, Kind(), "Runtime assumptions: plain, static, onnxruntime, pytorch."

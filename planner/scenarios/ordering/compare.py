@@ -25,7 +25,7 @@ from liverange.scenarios.planning import room_for
 from liverange.schedule.heuristics import breadth_first, depth_first, greedy
 from liverange.schedule.search import Schedule, best_schedule
 from liverange.targets.devices import find_budget
-from liverange.targets.known import find_target
+from liverange.targets.known import target_of
 from liverange.targets.target import Target
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ def compare(
     *,
     inputs: Inputs | None = None,
     set: Overrides | None = None,
+    backend: str | None = None,
     target: Target | str | None = None,
     align: int | None = None,
     order: str | None = None,
@@ -59,8 +60,8 @@ def compare(
     `save` is as `Comparison.save`, with the path checked before the search starts.
     """
     limit = find_budget(budget, device)
-    graph = load(model, inputs=inputs, set=set)
-    runtime = find_target(target or graph.target, align)
+    graph = load(model, inputs=inputs, set=set, backend=backend)
+    runtime = target_of(graph, target, align)
     room = room_for(limit, runtime, allocator, overhead)
     usage = Analyzer(graph, runtime, "file", time_limit).usage(dims or {})
     wanted = _wanted_orders({} if orders is None else orders, usage)

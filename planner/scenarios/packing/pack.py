@@ -42,6 +42,7 @@ def pack(
     *,
     inputs: Inputs | None = None,
     set: Overrides | None = None,
+    backend: str | None = None,
     target: Target | str | None = None,
     align: int | None = None,
     order: Order | None = None,
@@ -69,6 +70,7 @@ def pack(
         "dims": dims,
         "inputs": inputs,
         "set": set,
+        "backend": backend,
         "target": target,
         "order": order,
     }

@@ -1,7 +1,9 @@
 """`serve`: what weights, the KV cache and prefill need, and how many tokens fit."""
 
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
+from liverange.frontends.transformer.architecture import Architecture
 from liverange.ir.errors import UsageError
 from liverange.results.serving import ServingPlan
 from liverange.scenarios.options.declaration import taking
@@ -11,15 +13,23 @@ from liverange.scenarios.serving.setup import ServingSetup
 from liverange.scenarios.transformers import ConfigOptions
 from liverange.targets.devices import find_budget
 
+if TYPE_CHECKING:
+    from liverange.scenarios.traced.serving import TracedServingRun
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServeOptions(ServingSetup, ConfigOptions):
-    def run(self) -> ServingRun:
-        model, budget = self.architecture(), find_budget(self.budget, self.device)
+    def run(self) -> "ServingRun | TracedServingRun":
+        model, budget = self.subject(), find_budget(self.budget, self.device)
         if self.utilization and budget is None:
             raise UsageError("--utilization is a fraction of something. Add --device or --budget.")
         asked, target = self.part(ServingSetup), self.stateful_target()
         room = self.room(target, self.ranks * self.pp)
+        if not isinstance(model, Architecture):
+            from liverange.scenarios.traced.serving import TracedServingRun, served
+
+            traced, setup = served(model, asked, self.asked)
+            return TracedServingRun(traced, setup, target, self.order, self.time_limit, room)
         return ServingRun(model, asked, target, self.order, self.time_limit, room)
 
 
@@ -33,13 +43,14 @@ def serve(options: ServeOptions) -> ServingPlan:
     return with_options(answer(options, options.run()), vars(options))
 
 
-def answer(options: ServeOptions, run: ServingRun) -> ServingPlan:
+def answer(options: ServeOptions, run: "ServingRun | TracedServingRun") -> ServingPlan:
     question = options.question()
     name, sizes = question.max, question.dims
     if name in ("new_tokens", "step_tokens", "sampled"):
         raise UsageError(f"{name} follows from batch, seq and --chunk. Ask for --max batch or seq.")
     plan = question.answer(run.analyzers, run.plan_at, run.tensor_room)
-    if name == "seq" and name not in sizes and plan.max and plan.max.value is None:
+    context = plan.basis.context
+    if name == "seq" and name not in sizes and plan.max and plan.max.value is None and context:
         # Any length fits, so show the longest that the model is made for.
-        return replace(run.plan_at({**sizes, "seq": run.model.context}), max=plan.max)
+        return replace(run.plan_at({**sizes, "seq": context.tokens}), max=plan.max)
     return plan

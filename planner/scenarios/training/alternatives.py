@@ -1,10 +1,11 @@
 """The same step with one thing changed: other pipeline schedules, and ways to make it fit."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from liverange.analysis.binding import Dims
-from liverange.ir.errors import UsageError
+from liverange.ir.errors import ShapeError, UsageError
 from liverange.results.training import Alternative
 from liverange.scenarios.options.declaration import flag
 from liverange.scenarios.training.setup import TrainingSetup
@@ -29,7 +30,10 @@ def schedules(setup: TrainingSetup, attempt: Attempt) -> list[Alternative]:
 
 
 def suggestions(setup: TrainingSetup, dims: Dims, peak: int, attempt: Attempt) -> list[Alternative]:
-    found = map(attempt, _changes(setup, dims.get("batch")))
+    found = []
+    for changes in _changes(setup, dims.get("batch")):
+        with suppress(ShapeError, UsageError):  # A traced model does not take every option.
+            found.append(attempt(changes))
     return sorted((a for a in found if a.peak_bytes < peak), key=lambda a: a.peak_bytes)
 
 

@@ -1,15 +1,19 @@
 """`train`: what one training step needs on each device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
 from liverange.analysis.binding import Dims
 from liverange.analysis.fit import LARGEST_TRIED, last_true
+from liverange.frontends.loading import Inputs
+from liverange.frontends.transformer.architecture import Architecture
 from liverange.ir.errors import ShapeError, UsageError
 from liverange.results.plan import Largest
 from liverange.results.training import TrainingPlan
 from liverange.scenarios.launch.options import FileOptions
-from liverange.scenarios.options.declaration import taking
+from liverange.scenarios.options.declaration import option, taking
+from liverange.scenarios.options.kinds import Patterns
 from liverange.scenarios.planning import with_options
 from liverange.scenarios.training.models import Transformer
 from liverange.scenarios.training.run import TrainingRun
@@ -19,9 +23,17 @@ from liverange.scenarios.transformers import ConfigOptions
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(FileOptions, TrainingSetup, ConfigOptions):
+    inputs: Inputs | None = None
+    checkpoint: str | Sequence[str] | None = option(
+        None, Patterns(), "A traced model's modules to recompute, by name or class. * is any text."
+    )
+    freeze: str | Sequence[str] | None = option(
+        None, Patterns(), "A traced model's modules that are not trained, named in the same way."
+    )
+
     def run(self) -> TrainingRun:
-        budget, model = self.question().budget, Transformer(self.architecture())
-        setup = model.checked(self.part(TrainingSetup))
+        budget, subject = self.question().budget, self.subject(self.inputs)
+        setup, target = self.part(TrainingSetup), self.stateful_target()
         if setup.recompute == "auto" and budget is None:
             raise UsageError(
                 "--recompute auto needs something to fit in. Add --budget or --device."
@@ -31,7 +43,16 @@ class TrainOptions(FileOptions, TrainingSetup, ConfigOptions):
                 f"{budget.device.name} has one memory for host and device, so offloading or paging "
                 "frees nothing. Leave it out."
             )
-        target = self.stateful_target()
+        if not isinstance(subject, Architecture):
+            from liverange.scenarios.traced.training import TracedTrainingRun, trainable
+
+            traced, setup = trainable(subject, setup, self.asked)
+            room = self.room(target, setup.devices)
+            return TracedTrainingRun(traced, setup, target, self.order, self.time_limit, room)
+        for name in sorted(self.asked.keys() & {"checkpoint", "freeze"}):
+            raise UsageError(f"--{name} names the modules of a traced model. Add --trace.")
+        model = Transformer(subject)
+        setup = model.checked(setup)
         return TrainingRun(
             model, setup, target, self.order, self.time_limit, self.room(target, setup.devices)
         )
@@ -39,9 +60,10 @@ class TrainOptions(FileOptions, TrainingSetup, ConfigOptions):
 
 @taking(TrainOptions)
 def train(options: TrainOptions) -> TrainingPlan:
-    """One training step of a transformer, on its fullest device.
+    """One training step of a model, on its fullest device.
 
     `model` is a preset, a config.json, a folder, a hub id or a dict, and `set` overrides its keys.
+    It may also be a PyTorch model as `plan` takes one, with `inputs` for a module's example.
     `batch` is the micro-batch on one device. The other keywords are the command's options.
     """
     plan = with_options(answer(options, options.run()), vars(options))

@@ -1,0 +1,1 @@
+"""PyTorch models, run on tensors without storage. Only what needs torch imports it."""

@@ -1,0 +1,81 @@
+"""What to trace, and how. Nothing here needs torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from liverange.ir.errors import unknown_name
+
+BACKENDS = ("cuda", "cpu")
+Sizes = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Request:
+    backend: str = "cuda"
+    task: str = "forward"
+    """`forward` is `eval()` under `no_grad`. `train` adds the backward pass, `serve` a cache."""
+    dtype: str | None = None
+    """What floats are cast to, unless most parameters have it already."""
+    autocast: str | None = None
+    """The dtype of autocast, if it is on."""
+    checkpointed: frozenset[str] = frozenset()
+    """The modules to run under `torch.utils.checkpoint`."""
+    frozen: tuple[str, ...] = ()
+    """Patterns of the modules or parameters that are not trained."""
+    attention: str | None = None
+    """For a config: the name of transformers' implementation."""
+    all_logits: bool = False
+
+
+@dataclass(frozen=True)
+class Example:
+    module: Any
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    text_parameters: int | None = None
+    """For a multimodal config: the count without the towers."""
+
+
+class Subject(Protocol):
+    """A model that can be had at any of its sizes."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def path(self) -> Path | None: ...
+
+    @property
+    def sizes(self) -> Sizes:
+        """Its dimensions, with values at which it works."""
+
+    @property
+    def defaults(self) -> Sizes:
+        """Those of the values that are planned unless others are given."""
+
+    @property
+    def notes(self) -> tuple[str, ...]: ...
+
+    @property
+    def is_config(self) -> bool:
+        """Whether it is built in the dtype and with the attention that a request names."""
+
+    @property
+    def context(self) -> int | None:
+        """The longest sequence that it is made for, if it says."""
+
+    def example(self, sizes: Sizes, request: Request) -> Example:
+        """Called under the mode in which new tensors are hollow."""
+
+
+def read_backend(given: object) -> str:
+    backend = BACKENDS[0] if given is None else str(given).strip().lower()
+    if backend not in BACKENDS:
+        raise unknown_name("--backend", backend, BACKENDS)
+    return backend
+
+
+def sizes_text(sizes: Sizes) -> str:
+    return ", ".join(f"{name}={value}" for name, value in sizes.items())

@@ -1,0 +1,309 @@
+"""One run of a model on hollow tensors."""
+
+import gc
+import inspect
+import logging
+import sys
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import checkpoint
+
+from liverange.frontends.torch import modules
+from liverange.frontends.torch.abridging import absent, separable
+from liverange.frontends.torch.answers import Answers, cond
+from liverange.frontends.torch.autocast import cuda_is_there, planned_autocast
+from liverange.frontends.torch.borrowing import Borrowed
+from liverange.frontends.torch.cuda import cuda_kernels
+from liverange.frontends.torch.dispatch import Building, Hollowing
+from liverange.frontends.torch.hollow import Hollow, Source, running, tensors_in
+from liverange.frontends.torch.log import Log
+from liverange.frontends.torch.losses import loss_of
+from liverange.frontends.torch.recording import Call, Given, Recording
+from liverange.frontends.torch.request import Example, Request, Sizes, Subject
+from liverange.ir.blocks import Blocks
+from liverange.ir.errors import UsageError
+from liverange.ir.tensors import Role
+
+_CACHES = ("cache", "past_key_values", "cache_params", "state", "mems")
+"""What transformers' models call theirs."""
+_RECURRENT = (
+    "recurrent layers are planned a step at a time, as without cuDNN. What cuDNN reserves for the "
+    "backward pass is of that order, but not the same."
+)
+_one_at_a_time = threading.RLock()
+"""A trace puts rules into PyTorch's dispatcher, which all threads share."""
+
+
+class CannotSkip(BaseException):
+    """A block that was to be skipped is not called as the one that stands for it."""
+
+
+def built(subject: Subject, sizes: Sizes, request: Request) -> Example:
+    with _quietly(), cuda_is_there(), Hollowing("cpu", Building()).entered():
+        example: Example = calling_the_model(subject.example, sizes, request)
+    return example
+
+
+def calling_the_model(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Messages name no line of those that called this."""
+    return function(*args, **kwargs)
+
+
+class Run:
+    def __init__(
+        self,
+        example: Example,
+        request: Request,
+        blocks: Blocks,
+        answers: Answers,
+        title: str,
+        expected: Sequence[Call] | None = None,
+    ) -> None:
+        self._example, self._request, self._blocks = example, request, blocks
+        self._log = Log(title, request.backend, expected)
+        self._mode = Hollowing(request.backend, answers, self._log)
+        self._log.function = lambda: self._mode.functions.current
+        casts = request.dtype and request.dtype != modules.main_dtype(example.module)
+        self._dtype = getattr(torch, str(request.dtype)) if casts else None
+        self._named = dict(example.module.named_modules())
+        self._absent = absent(blocks)
+        self._stand_ins = {name for repeat in blocks.repeats for name in repeat.periods[1]}
+        self._arguments: dict[str, object] = {}
+        self._latest: tuple[list[Any], Any] | None = None
+        self._parameters: list[Any] = []
+
+    def recorded(self) -> Recording:
+        request = self._request
+        with ExitStack() as stack:
+            for context in (_quietly(), _without_fast_path(), planned_autocast(request.backend)):
+                stack.enter_context(context)
+            if request.backend == "cuda":
+                stack.enter_context(cuda_kernels())
+            model, args, kwargs = self._borrow(stack)
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.set_grad_enabled(request.task == "train"))
+            stack.enter_context(patch.object(running, "inside", self._log.inside))
+            stack.enter_context(patch.object(torch, "cond", cond))  # Its own would compile.
+            if boxes := sys.modules.get("torchvision.ops.boxes"):
+                # Its other way loops over the classes found, which at their bound never ends.
+                one_call = boxes._batched_nms_coordinate_trick
+                stack.enter_context(patch.object(boxes, "_batched_nms_vanilla", one_call))
+            stack.enter_context(self._mode.entered())
+            step = self._train if request.task == "train" else self._infer
+            kept = calling_the_model(step, model, args, kwargs)
+            recording = self._log.finish()
+            del kept
+        recording.blocks = separable(recording, self._blocks)
+        return recording
+
+    def _borrow(self, stack: ExitStack) -> tuple[Any, Any, Any]:
+        example, request = self._example, self._request
+        model = example.module
+        frozen = tuple(f"{name}." for name in modules.matching(model, request.frozen, "--freeze"))
+        weights = stack.enter_context(Borrowed(partial(self._weight, frozen)))
+        for name, module in self._named.items():
+            weights.module(module, name)
+            self._watch(name, module)
+        model.train(request.task == "train")
+        self._checkpoint(self._named)
+        inputs = stack.enter_context(Borrowed(self._input))
+        args = [inputs.value(arg, name) for name, arg in zip(_names(model), example.args)]
+        return model, args, inputs.value(dict(example.kwargs), "")
+
+    def _weight(self, frozen: tuple[str, ...], tensor: Any, name: str) -> Any:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise UsageError(f"{name} is lazy and has no size yet. Run the module once first.")
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        trained = is_parameter and tensor.requires_grad and not name.startswith(frozen)
+        made = self._copy(tensor, Source.UNKNOWN if is_parameter else Source.CONSTANT)
+        if is_parameter:
+            made.requires_grad_(trained)
+            vars(made).update({**vars(tensor), "handle": made.handle, "_is_param": True})
+        scope = name.rpartition(".")[0]
+        if self._blocks.of(scope) not in self._absent:
+            self._log.declare(made.handle, Given(name, Role.WEIGHT, scope, is_parameter, trained))
+            self._parameters += [made] * trained
+        return made
+
+    def _input(self, tensor: Any, name: str) -> Any:
+        is_data = tensor.is_floating_point() or tensor.is_complex()
+        made = self._copy(tensor, Source.FLOATS if is_data else Source.INTEGERS)
+        self._log.declare(made.handle, Given(name, Role.INPUT))
+        return made.requires_grad_(tensor.requires_grad)
+
+    def _copy(self, tensor: Any, source: Source) -> Any:
+        if hasattr(tensor, "__tensor_flatten__"):
+            raise UsageError(
+                f"the model has a {type(tensor).__name__}, which cannot be traced. Give the model "
+                "before it is sharded or quantised."
+            )
+        dtype = self._dtype if tensor.is_floating_point() else None
+        return Hollow.on(self._mode.copy_of(tensor, source, dtype))
+
+    def _watch(self, name: str, module: Any) -> None:
+        """A module that has been compiled is called through this attribute, so we use it too."""
+        body = self._skip if name in self._absent else self._call
+        vars(module)["_compiled_call_impl"] = partial(body, name, module._call_impl)
+
+    def _checkpoint(self, named: dict[str, Any]) -> None:
+        """transformers' layers have a switch of their own, which also turns their cache off."""
+        chosen = {named[name] for name in self._request.checkpointed}
+        own = {
+            m
+            for m in chosen
+            if any(c.__name__ == "GradientCheckpointingLayer" for c in type(m).__mro__)
+        }
+        if own:
+            layers = [m for m in named.values() if hasattr(type(m), "gradient_checkpointing")]
+            before = [layer for layer in layers if layer.gradient_checkpointing]
+            for module in named.values():
+                if getattr(module, "supports_gradient_checkpointing", False):
+                    module.gradient_checkpointing_enable({"use_reentrant": False})
+                    break
+            own = {layer for layer in own if layer.gradient_checkpointing}
+            for layer in layers:
+                layer.gradient_checkpointing = layer in own or layer in before
+        for module in chosen - own:
+            wrapped = partial(checkpoint, module._compiled_call_impl, use_reentrant=False)
+            vars(module)["_compiled_call_impl"] = wrapped
+
+    def _call(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._request.backend == "cuda" and isinstance(self._named[name], torch.nn.RNNBase):
+            self._log.recording.notes.append(_RECURRENT)
+        if name in self._stand_ins:
+            self._arguments.setdefault(name, _layouts(args, kwargs))
+        with self._log.inside(name):
+            result = forward(*args, **kwargs)
+        if name in self._stand_ins:
+            leaves, structure = pytree.tree_flatten(result)
+            self._latest = [weakref.ref(x) if type(x) is Hollow else x for x in leaves], structure
+            leaves.clear()
+        return result
+
+    def _skip(self, name: str, _: object, /, *args: Any, **kwargs: Any) -> Any:
+        """Hands on what the last block that ran returned."""
+        if self._latest is None or self._arguments.get(self._absent[name]) != _layouts(
+            args, kwargs
+        ):
+            raise CannotSkip
+        leaves, structure = self._latest
+        alive = [leaf() if type(leaf) is weakref.ref else leaf for leaf in leaves]
+        return pytree.tree_unflatten(alive, structure)
+
+    def _forward(self, model: Any, args: Any, kwargs: Any) -> Any:
+        dtype = self._request.autocast
+        usual = "float16" if self._request.backend == "cuda" else "bfloat16"  # If it names none.
+        with torch.autocast("cpu", getattr(torch, dtype or usual), enabled=bool(dtype)):
+            return model(*args, **kwargs)
+
+    def _infer(self, model: Any, args: Any, kwargs: Any) -> Any:
+        result, recording = self._forward(model, args, kwargs), self._log.recording
+        recording.outputs = self._indices(result)
+        if self._request.task == "serve":
+            caches = (value for name, value in result.items() if name in _CACHES)
+            recording.state = self._indices(list(caches))
+            recording.notes += [] if recording.state else ["the model returns no cache."]
+        return result
+
+    def _train(self, model: Any, args: Any, kwargs: Any) -> Any:
+        log, recording = self._log, self._log.recording
+        loss, note = loss_of(self._forward(model, args, kwargs))
+        recording.notes += [note] if note else []
+        recording.outputs = self._indices(loss)
+        _watch_sums(loss.grad_fn, log)
+        log.start_backward()
+        # `backward()` would turn the mode that sees `.cuda()` off for a recomputation.
+        engine = torch.autograd.Variable._execution_engine
+        engine.run_backward(
+            (loss,),
+            (torch.ones_like(loss),),
+            False,
+            False,
+            (),
+            allow_unreachable=True,
+            accumulate_grad=True,
+        )
+        trained = (p for p in self._parameters if p.grad is not None)
+        recording.gradients = {log.index(p.handle): log.index(p.grad.handle) for p in trained}
+        return loss
+
+    def _indices(self, value: Any) -> list[int]:
+        found = (self._log.index(t.handle) for t in tensors_in(value) if type(t) is Hollow)
+        return list(dict.fromkeys(found))
+
+
+def _watch_sums(root: Any, log: Log) -> None:
+    """After a node's hooks, autograd adds its results to those that wait."""
+
+    def before(*_: object) -> None:
+        log.in_gradient_sum = False
+
+    def after(*_: object) -> None:
+        log.in_gradient_sum = True
+
+    seen, pending = {None}, [root]
+    while pending:
+        if (node := pending.pop()) in seen:
+            continue
+        seen.add(node)
+        if not hasattr(node, "variable"):
+            node.register_prehook(before)
+            node.register_hook(after)
+            pending += [earlier for earlier, _ in node.next_functions]
+        elif type(node.variable) is not Hollow:  # It would be given a hollow gradient.
+            raise UsageError(
+                "the model trains a tensor that is none of its parameters. Register it as one."
+            )
+
+
+def _layouts(args: Any, kwargs: dict[str, Any]) -> tuple[object, ...]:
+    values = [*args, *kwargs.values()]
+    members = (m for value in values for m in (value if type(value) in (tuple, list) else [value]))
+    return tuple([m.handle.layout if type(m) is Hollow else type(m) for m in members])
+
+
+def _names(model: Any) -> Iterator[str]:
+    """For the positional inputs."""
+    try:
+        parameters = list(inspect.signature(model.forward).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    yield from named
+    yield from (f"input_{index}" for index in range(len(named), 2**31))
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """With no collector, what a cycle holds is freed at no chance moment, but never."""
+    was_enabled, muted = gc.isenabled(), logging.root.manager.disable
+    with _one_at_a_time, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        gc.disable()
+        logging.disable(max(muted, logging.WARNING))  # A dozen traces would each say the same.
+        try:
+            yield
+        finally:
+            logging.disable(muted)
+            if was_enabled:
+                gc.enable()
+
+
+@contextmanager
+def _without_fast_path() -> Iterator[None]:
+    """`nn.TransformerEncoderLayer` has one operator for inference, which hides all its tensors."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)

@@ -1,0 +1,186 @@
+"""Recordings of one model under one request, at any sizes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
+from itertools import accumulate
+from math import prod
+from typing import Any
+
+from liverange.frontends.torch import abridging, modules, places
+from liverange.frontends.torch.answers import Answers, listed
+from liverange.frontends.torch.graphs import element_type
+from liverange.frontends.torch.log import Diverged
+from liverange.frontends.torch.recording import Call, Recording
+from liverange.frontends.torch.request import Example, Request, Sizes, Subject, sizes_text
+from liverange.frontends.torch.run import CannotSkip, Run, built
+from liverange.ir.blocks import Blocks
+from liverange.ir.errors import LiverangeError, ShapeError, UsageError
+from liverange.ir.progress import report_progress
+
+MOST_PATHS = 8
+
+
+class Tracer:
+    """The first trace runs every block, to find which are equal. Later ones skip most of those."""
+
+    def __init__(self, subject: Subject, request: Request) -> None:
+        self.subject, self.request = subject, request
+        self._checks: dict[str, bool] = {}
+        """Branches of which the other way raises an error, each with the way that goes on."""
+        self._follows_masks = False
+        self._recordings: dict[tuple[object, ...], Recording] = {}
+
+    @cached_property
+    def first(self) -> Example:
+        return self._built(self.subject.sizes)
+
+    def recording(self, sizes: Sizes, whole: bool = False) -> Recording:
+        """Raises a `ShapeError` if the model does not run at these sizes."""
+        whole = whole or not self._blocks.repeats
+        key = (whole, *sorted(sizes.items()))
+        if key not in self._recordings:
+            found = self._whole(sizes) if whole else self._abridged(sizes, self._blocks)
+            self._recordings[key] = found or self.recording(sizes, whole=True)
+        return self._recordings[key]
+
+    def like(self, other: Recording, sizes: Sizes) -> Recording | None:
+        """The recording at these sizes, unless it has other calls. That is soon noticed."""
+        key = (not other.blocks.repeats, *sorted(sizes.items()))
+        found = self._recordings.get(key)
+        with suppress(Diverged, CannotSkip):
+            found = found or self._explored(self._example(sizes), sizes, other.blocks, other.calls)
+        if not (found and found.is_like(other) and abridging.are_equal(found)):
+            return None
+        return self._recordings.setdefault(key, found)
+
+    def _example(self, sizes: Sizes) -> Example:
+        return self.first if sizes == self.subject.sizes else self._built(sizes)
+
+    def _built(self, sizes: Sizes) -> Example:
+        report_progress(f"Building {self.subject.name}")
+        with self._failing(sizes, "be built"):
+            return built(self.subject, sizes, self.request)
+
+    @cached_property
+    def _blocks(self) -> Blocks:
+        sizes, named = self.subject.sizes, dict(self.first.module.named_modules())
+        whole = self.recording(sizes, whole=True)
+        settings: Any = {name: modules.settings(named[name]) for name in whole.blocks.names}
+        blocks = whole.blocks if whole.has_branches else abridging.abridged(whole, settings)
+        if blocks.repeats and not self._may_skip(whole, blocks):
+            parts = (abridging.keeping(whole.blocks, [repeat]) for repeat in blocks.repeats)
+            good = [
+                part.repeats[0]
+                for part in parts
+                if blocks.repeats[1:] and self._may_skip(whole, part)
+            ]
+            blocks = abridging.keeping(whole.blocks, good)
+            return blocks if good and self._may_skip(whole, blocks) else whole.blocks
+        return blocks
+
+    def _may_skip(self, whole: Recording, blocks: Blocks) -> bool:
+        short = self._abridged(self.subject.sizes, blocks)
+        if not (short and abridging.stands_for(short, whole)):
+            return False
+        self._recordings[False, *sorted(self.subject.sizes.items())] = short
+        return True
+
+    def _whole(self, sizes: Sizes) -> Recording:
+        example = self._example(sizes)
+        return self._explored(
+            example, sizes, Blocks(tuple(modules.repeated_blocks(example.module)))
+        )
+
+    def _abridged(self, sizes: Sizes, blocks: Blocks) -> Recording | None:
+        """None if the blocks are not equal at these sizes, or their caller minds the skipping."""
+        with suppress(CannotSkip, LiverangeError):
+            short = self._explored(self._example(sizes), sizes, blocks)
+            if short.blocks == blocks and abridging.are_equal(short) and not short.has_branches:
+                return short
+        return None
+
+    def _explored(
+        self, example: Example, sizes: Sizes, blocks: Blocks, expected: Sequence[Call] | None = None
+    ) -> Recording:
+        title = f"Tracing {self.subject.name}{' at ' if sizes else ''}{sizes_text(sizes)}"
+        report_progress(title)
+        run = partial(Run, example, self.request, blocks, title=title, expected=expected)
+        with self._failing(sizes, "run"):
+            found = None
+            while found is None:
+                found = self._paths(lambda answers: run(answers=answers).recorded())
+        return found
+
+    def _paths(self, run: Callable[[Answers], Recording]) -> Recording | None:
+        """The worst way through the open branches, or None after learning how to do better."""
+        pending: list[tuple[bool, ...]] = [()]
+        found: list[Recording] = []
+        branches: dict[str, None] = {}
+        while pending:
+            if len(found) == MOST_PATHS:
+                raise UsageError(
+                    f"the model branches on values at {listed(list(branches))}, in more than "
+                    f"{MOST_PATHS} ways. For the plan, make it take the way that needs most."
+                )
+            path = pending.pop()
+            answers = Answers(path, self._checks, self._follows_masks)
+            try:
+                recording = run(answers)
+            except Exception as error:
+                if self._learns_from(error, answers):
+                    return None
+                raise
+            recording.notes += answers.notes()
+            recording.is_bound = bool(answers.bounds)
+            found.append(recording)
+            ways = list(answers.taken.values())
+            pending += [(*ways[:i], True) for i in reversed(range(len(path), len(ways)))]
+            branches.update(dict.fromkeys(answers.taken))
+        return _worst(found, list(branches))
+
+    def _learns_from(self, error: Exception, answers: Answers) -> bool:
+        if place := answers.failed_check(error):
+            self._checks[place] = not answers.taken[place]
+            return True
+        if answers.bounded_a_mask and not self._follows_masks:
+            self._follows_masks = True
+            return True
+        return False
+
+    @contextmanager
+    def _failing(self, sizes: Sizes, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except LiverangeError:
+            raise
+        except (Exception, SystemExit) as error:
+            at = f" at {sizes_text(sizes)}" if sizes else ""
+            cause = " ".join(str(error).split()).rstrip(".")
+            raise ShapeError(
+                f"{self.subject.name} cannot {verb}{at}. {type(error).__name__}: {cause:.300}. "
+                f"That is at {places.raised_at(error)}."
+            ) from error
+
+
+def _worst(found: list[Recording], branches: list[str]) -> Recording:
+    if all(other.is_like(found[0]) and other.shapes == found[0].shapes for other in found[1:]):
+        return found[0]
+    worst = max(found, key=_weight)
+    worst.is_bound = worst.has_branches = True
+    worst.notes.append(
+        f"the model branches on values at {listed(branches)}. Of {len(found)} ways, with each line "
+        "deciding alike every time, the plan takes the one that needs most."
+    )
+    return worst
+
+
+def _weight(recording: Recording) -> int:
+    """The most bytes that a path has alive. It only chooses one, which is then planned."""
+    change = [0] * (len(recording.calls) + 1)
+    for owner, born in recording.makers().items():
+        if recording.owners[owner] == owner:
+            size = prod(recording.shapes[owner]) * element_type(recording.dtypes[owner]).bits
+            change[born] += size
+            change[recording.freed.get(owner, len(change) - 2) + 1] -= size
+    return max(accumulate(change))

@@ -1,0 +1,1 @@
+"""`train`, `serve` and `check` for a model that is traced."""

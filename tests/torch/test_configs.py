@@ -1,0 +1,61 @@
+"""Configs of no built-in family, and built-in families beside transformers' own code."""
+
+import pytest
+import torch
+
+import liverange as lr
+from liverange.frontends.transformer.net import Net
+
+from support.torch_models import built, config, tokens
+from support.torch_runs import LiveBytes, training_peak
+
+STARCODER = config(
+    "starcoder2", num_key_value_heads=2, sliding_window=48, bos_token_id=0, eos_token_id=0
+)
+
+
+@pytest.mark.parametrize("seq", [40, 100])
+def test_serving_has_the_models_own_cache(seq):
+    model, ids = built(STARCODER, dtype=torch.bfloat16).eval(), tokens(3, seq)
+    with LiveBytes([*model.parameters(), *model.buffers()], ids) as live, torch.no_grad():
+        model(ids, use_cache=True, logits_to_keep=1)
+    plan = lr.serve(STARCODER, batch=3, seq=seq, backend="cpu")
+    a_token = 5 * 2 * 2 * 16 * 2  # Layers, keys and values, heads, their width, bytes.
+    assert plan.kv_cache_bytes == 3 * min(seq, 47) * a_token + 5 * 8  # And each window's size.
+    assert plan.kv_bytes_per_token == a_token
+    assert plan.peak_bytes == pytest.approx(live.peak, rel=0.001)
+
+
+def test_an_image_model_gets_images():
+    keys = config("vit", image_size=32, patch_size=8, num_labels=7)
+    model = built(keys, "AutoModelForImageClassification")
+    inputs = {"pixel_values": torch.zeros(9, 3, 32, 32), "labels": torch.zeros(9, dtype=torch.long)}
+    plan = lr.train(keys, batch=9, precision="fp32", backend="cpu")
+    assert plan.parameters == model.num_parameters()
+    assert plan.peak_bytes == pytest.approx(training_peak(model, inputs), rel=0.003)
+
+
+def test_no_code_that_a_config_names_is_run(tmp_path):
+    named = {
+        "auto_map": {"AutoModelForCausalLM": "code.Model"},
+        "attn_implementation": "some/kernel",
+    }
+    with pytest.raises(lr.UsageError, match="No repository's code is run"):
+        lr.load({"model_type": "unheard_of", **named})
+    assert lr.load(STARCODER | named, set={"num_hidden_layers": "1"}).blocks.repeats == ()
+
+
+@pytest.mark.parametrize("options", [{"kernels": "vllm"}, {"weights": "int4"}, {"tp": 2}])
+def test_serving_refuses_by_name(options):
+    with pytest.raises(lr.UsageError, match=f"--{next(iter(options))} "):
+        lr.serve(STARCODER, batch=1, seq=8, **options)
+
+
+def test_a_built_in_family_agrees_with_a_trace_unless_the_builder_is_wrong(monkeypatch):
+    keys = config("llama", hidden_size=256, intermediate_size=1024, num_key_value_heads=2)
+    sizes = {"batch": 4, "seq": 256}
+    check = lr.check(keys, trace=True, **sizes)
+    assert check.agrees and "saved in each of layers 0-4" in str(check)
+    assert lr.check(keys, trace=True, serve=True, **sizes).agrees
+    monkeypatch.setattr(Net, "norm", lambda self, name, x, *_, **__: x)
+    assert not lr.check(keys, trace=True, **sizes).agrees
