@@ -33,7 +33,8 @@ class Head:
                 x = net.kernels.last_tokens(x, net.tokens)
             x = net.enter(x if self.model.causal else self._masked_transform(x))
             weights += [] if self.model.causal else [self._masked_bias()]
-            result = self._loss(x, weights) if net.recipe.training else self._answer(x, weights)
+            has_loss = net.recipe.training or net.recipe.scores
+            result = self._loss(x, weights) if has_loss else self._answer(x, weights)
             net.hold(final, *net.autocast_cache)
             return result
 

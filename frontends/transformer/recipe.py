@@ -38,6 +38,8 @@ class Recipe:
     training: bool = False
     cache: Cache | None = None
     all_logits: bool = True
+    scores: bool = False
+    """Whether it ends in the tokens' log-probabilities although it does not train."""
     loss_chunks: int = 1
     loss: str = "plain"
     widens_logits: bool = False

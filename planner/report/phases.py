@@ -34,6 +34,8 @@ def phase_table(plan: PhasePlan) -> list[Sequence[object]]:
         between = f"{handoff.after} to {handoff.before}"
         for kind, name, moment in (("phase", phase.name, phase), ("handoff", between, handoff)):
             rows.append([kind, name, *(getattr(moment, column, None) for column in columns)])
+            for timer, seconds in getattr(moment, "timers", {}).items():
+                rows.append(["timer", f"{name}.{timer}", None, None, None, None, seconds])
     return [["kind", "name", *columns], *rows]
 
 
@@ -47,8 +49,9 @@ def _tenant_table(plan: PhasePlan) -> list[str]:
     tenants = plan.basis.tenants
     shown = [name for name in _PARTS if any(name in tenant.parts for tenant in tenants.values())]
     rows = [["tenant", "", "peak", *shown]]
-    for name, (kind, own, parts) in tenants.items():
-        cells = (format_size(size) for size in (own.peak_bytes, *map(parts.get, shown)))
+    for name, (kind, own, parts, peak, shares) in tenants.items():
+        cells = [format_size(size) for size in (peak, *map(parts.get, shown))]
+        cells[1] = f"{_name(shares)}'s" if shares else cells[1]
         rows.append([_name(name), f"{kind} {text.shortened(own.basis.name, _NAME_WIDTH)}", *cells])
     return text.table(rows, "<<" + ">" * (1 + len(shown)))
 
@@ -58,6 +61,9 @@ def _phase_table(plan: PhasePlan) -> list[str]:
     for phase, handoff in zip(plan.phases, plan.handoffs):
         rows.append([_name(phase.name), *_figures(phase)])
         actions.append(doing_text(phase))
+        for timer, seconds in phase.timers.items():
+            rows.append([f"  {_name(timer)}", "", "", time_text(seconds)])
+            actions.append(within_text(phase, seconds))
         if changes := changes_text(handoff):
             rows.append(["  hand-off", *_figures(handoff)])
             actions.append(changes)
@@ -81,6 +87,10 @@ def _figures(moment: Phase | Handoff) -> list[str]:
 def doing_text(phase: Phase) -> str:
     parts = (phase.run and f"runs {phase.run}", phase.hold and f"holds {', '.join(phase.hold)}")
     return "; ".join(map(str, filter(None, parts))) or "holds nothing"
+
+
+def within_text(phase: Phase, seconds: float) -> str:
+    return f"within {phase.name}{_of(seconds, phase.seconds)}"
 
 
 def changes_text(handoff: Handoff) -> str:
@@ -151,6 +161,8 @@ def time_sentences(plan: PhasePlan) -> Iterator[str]:
         if (untimed := plan.untimed_seconds or 0) >= 0.005:
             share = _of(untimed, step)
             yield f"No timer covers {time_text(untimed)}{share}."
+        if others := [f"{name} {time_text(s)}" for name, s in plan.other_timers.items()]:
+            yield f"Timers of no phase: {', '.join(others[:10])}{', ...' * (len(others) > 10)}."
         left = [(log.incomplete, "incomplete"), (log.paused, "paused")]
         yield f"These are medians over {_steps(log.used)}{_leaving(left)}."
     elif step is None:

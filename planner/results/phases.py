@@ -1,12 +1,12 @@
 """The result of `phases`."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from liverange.results.base import FORMAT, Result, as_dict
-from liverange.results.plan import Plan
+from liverange.results.plan import Basis, Plan
 from liverange.results.serving import ServingPlan
 from liverange.results.training import TrainingPlan
 from liverange.targets.devices import Budget
@@ -15,7 +15,8 @@ _FIGURES = (
     *("format", "unified", "peak_bytes", "peak_phase", "host_peak_bytes", "resident_bytes"),
     *("required_bytes", "resident_required_bytes"),
     *("budget_bytes", "host_budget_bytes", "fits", "max_utilization", "resident_max_utilization"),
-    *("step_seconds", "handoff_seconds", "handoff_share", "untimed_seconds", "warnings"),
+    *("step_seconds", "handoff_seconds", "handoff_share", "untimed_seconds"),
+    *("other_timers", "warnings"),
 )
 
 
@@ -32,6 +33,8 @@ class Phase:
     seconds: float | None
     required_bytes: int = 0
     """With the running tenant's allocator, and the overhead of every tenant's process."""
+    timers: dict[str, float] = field(default_factory=dict)
+    """The seconds of the parts of it that a log times. They lie within its own."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,11 +54,31 @@ class Handoff:
     seconds: float | None
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ForwardBasis(Basis):
+    settings: Mapping[str, Any]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ForwardPlan(Plan):
+    """A `Plan` of one forward pass, with its weights whole."""
+
+    basis: ForwardBasis
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return dict(self.basis.settings)
+
+
 class TenantPlan(NamedTuple):
     kind: str
-    plan: ServingPlan | TrainingPlan
+    plan: ServingPlan | TrainingPlan | ForwardPlan
     parts: Mapping[str, int]
     """The bytes of each part that can stay on the device while it does not run."""
+    peak_bytes: int
+    """Its plan's, but with its weights as they are sharded or shared."""
+    shares: str | None
+    """The tenant whose weights it runs on."""
 
 
 class LogCounts(NamedTuple):
@@ -104,6 +127,8 @@ class PhasePlan(Result):
     """The phases in which no tenant runs, and without a log the time on the link too."""
     untimed_seconds: float | None
     """From a log: the median of a step's time less its phases'."""
+    other_timers: dict[str, float]
+    """The seconds of a log's timers that belong to no phase."""
     warnings: list[str]
 
     @property
@@ -112,7 +137,7 @@ class PhasePlan(Result):
 
     @property
     def tenants(self) -> dict[str, Plan]:
-        """Each tenant's own `serve` or `train` plan."""
+        """Each tenant's own plan."""
         return {name: found.plan for name, found in self.basis.tenants.items()}
 
     @property
@@ -175,13 +200,15 @@ class PhasePlan(Result):
 
 
 def _tenant_dict(name: str, tenant: TenantPlan) -> dict[str, Any]:
+    beside_its_plan = tenant.peak_bytes - (tenant.plan.peak_bytes or 0)
     return {
         "name": name,
         "kind": tenant.kind,
         "model": tenant.plan.basis.name,
         "dims": tenant.plan.dims,
         "settings": tenant.plan.settings,
-        "peak_bytes": tenant.plan.peak_bytes,
-        "required_bytes": tenant.plan.required_bytes,
+        "peak_bytes": tenant.peak_bytes,
+        "required_bytes": (tenant.plan.required_bytes or 0) + beside_its_plan,
+        "shares": tenant.shares,
         "parts": dict(tenant.parts),
     }

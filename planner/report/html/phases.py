@@ -48,6 +48,8 @@ class Stretch(NamedTuple):
     """What changes at its end."""
     required_bytes: int | None = None
     is_peak: bool = False
+    timers: Sequence[tuple[str, str, float]] = ()
+    """The name and the time of each within it, and its share of the stretch."""
 
 
 class Lanes(NamedTuple):
@@ -134,7 +136,11 @@ def _stretches(plan: PhasePlan) -> Iterator[Stretch]:
         states = [_STATES[phase_lanes.in_phase(phase, name)] for name in names]
         time, changes = timed(phase.seconds), words.changes_text(handoff)
         size, required, is_peak = phase.device_bytes, phase.required_bytes, number == peak
-        yield Stretch(str(number), phase.name, *time, size, states, changes, required, is_peak)
+        whole = max(phase.seconds or 0, sum(phase.timers.values())) or 1
+        timers = [(name, words.time_text(s), s / whole) for name, s in phase.timers.items()]
+        yield Stretch(
+            str(number), phase.name, *time, size, states, changes, required, is_peak, timers
+        )
         if step and handoff.seconds:
             states = [_STATES[phase_lanes.between(phase, handoff, name)] for name in names]
             yield Stretch("", "hand-off", *timed(handoff.seconds), handoff.device_bytes, states)
@@ -157,6 +163,9 @@ def _phase_table(plan: PhasePlan) -> Table:
         sizes = Bytes(phase.device_bytes), Bytes(phase.required_bytes), host(phase)
         time = words.time_text(phase.seconds) or "not given"
         rows.append([name, *sizes, time, words.doing_text(phase)])
+        for timer, seconds in phase.timers.items():
+            within = words.within_text(phase, seconds)
+            rows.append([f"↳ {timer}", "", "", "", words.time_text(seconds), within])
         if changes := words.changes_text(handoff):
             time = _handoff_time(plan, handoff, (after, phase))
             rows.append(
@@ -178,8 +187,10 @@ def _handoff_time(plan: PhasePlan, handoff: Handoff, beside: Sequence[Phase]) ->
 
 def _tenant_table(plan: PhasePlan) -> Table:
     rows: list[list[Cell]] = []
-    for name, (kind, own, parts) in plan.basis.tenants.items():
+    for name, (kind, own, parts, peak, shares) in plan.basis.tenants.items():
         dims = text.dims_text({n: v for n, v in own.dims.items() if n in ("batch", "seq")})
         what = f"{kind} {own.basis.name}{dims and ', '}{dims}"
-        rows.append([name, what, Bytes(own.peak_bytes), *(Bytes(parts.get(p)) for p in _PARTS)])
+        sizes: list[Cell] = [Bytes(parts.get(part)) for part in _PARTS]
+        sizes[0] = f"{shares}'s" if shares else sizes[0]
+        rows.append([name, what, Bytes(peak), *sizes])
     return Table(("Tenant", "Plan", "Peak", *_PARTS.values()), "<<>>>>>", rows)

@@ -4,7 +4,7 @@ import os
 import re
 import tomllib
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,10 +19,14 @@ from liverange.targets.devices import Budget, find_budget
 MAX_FILE_BYTES = 2**20
 MAX_TENANTS = 16
 MAX_PHASES = 200
-PARTS = {"serve": ("weights", "kv_cache"), "train": ("weights", "gradients", "optimizer")}
+PARTS = {
+    "serve": ("weights", "kv_cache"),
+    "train": ("weights", "gradients", "optimizer"),
+    "forward": ("weights",),
+}
 
 _TOP_KEYS = ("device", "budget", "host_budget", "unified", "bandwidth", "tenants", "phases")
-_PHASE_KEYS = ("name", "run", "hold", "seconds")
+_PHASE_KEYS = ("name", "run", "hold", "seconds", "timers")
 _SLOWEST_LINK = 10**6
 
 Value = TypeVar("Value")
@@ -40,9 +44,15 @@ class Part(NamedTuple):
 class Tenant:
     name: str
     kind: str
-    """`serve` or `train`."""
+    """`serve`, `train` or `forward`."""
     options: Mapping[str, Any]
     """As they are written, `model` among them."""
+    shares: str | None = None
+    """The tenant whose weights it runs on, in place of its own."""
+
+    @property
+    def weights(self) -> Part:
+        return Part(self.shares or self.name, "weights")
 
     @property
     def parts(self) -> list[Part]:
@@ -61,6 +71,8 @@ class Turn:
     run: Tenant | None
     hold: frozenset[Part]
     seconds: float | None
+    timers: tuple[str, ...] = ()
+    """Of a log, which lie within it."""
 
 
 @dataclass(frozen=True)
@@ -143,13 +155,31 @@ class _Reader:
                 raise UsageError("the file needs tenants. Add a table like [tenants.engine.serve].")
             if len(table) > MAX_TENANTS:
                 raise LimitError(f"a file may have up to {MAX_TENANTS} tenants. Remove some.")
-        return {str(name): self._tenant(str(name), kinds) for name, kinds in table.items()}
+        tenants = {str(name): self._tenant(str(name), kinds) for name, kinds in table.items()}
+        return {name: self._sharing(tenant, tenants) for name, tenant in tenants.items()}
+
+    def _sharing(self, tenant: Tenant, tenants: Mapping[str, Tenant]) -> Tenant:
+        if "shares" not in tenant.options:
+            return tenant
+        options = dict(tenant.options)
+        with self._places.at(*tenant.keys, "shares"):
+            name = _typed(options.pop("shares"), str, "the name of one tenant")
+            owner = _tenant_named(
+                name if name in tenants else name.removesuffix(".weights"), tenants
+            )
+            if tenant.kind == "train":
+                raise UsageError(
+                    f'a trainer owns its weights. Give the other shares = "{tenant.name}".'
+                )
+            if "shares" in owner.options:
+                raise UsageError(f"{owner.name} has no weights of its own. Name the one that has.")
+        return replace(tenant, options=options, shares=owner.name)
 
     def _tenant(self, name: str, kinds: object) -> Tenant:
         with self._places.at("tenants", name):
             if not isinstance(kinds, Mapping) or len(kinds) != 1 or "model" in kinds:
                 raise UsageError(
-                    f"a tenant is one plan. Write [tenants.{name}.serve] or [tenants.{name}.train]."
+                    f"a tenant is one plan. Write [tenants.{name}.serve], or train or forward."
                 )
         ((kind, options),) = kinds.items()
         with self._places.at("tenants", name, str(kind)):
@@ -178,8 +208,21 @@ class _Reader:
                 hold = _held_parts(table.get("hold", []), tenants)
             with self._places.at("phases", index, "seconds"):
                 seconds = _seconds(table["seconds"]) if "seconds" in table else None
-            turns.append(Turn(name, run, hold, seconds))
+            with self._places.at("phases", index, "timers"):
+                timers = _timers(table.get("timers", []))
+            borrowed = {run.weights} if run and run.shares else set()
+            turns.append(Turn(name, run, hold | borrowed, seconds, timers))
+        self._expect_timers_within(turns)
         return tuple(turns)
+
+    def _expect_timers_within(self, turns: list[Turn]) -> None:
+        whole = {STEP_TIME, *(timer_name(turn.name) for turn in turns)}
+        for index, turn in enumerate(turns):
+            for name in (name for name in turn.timers if timer_name(name) in whole):
+                error = UsageError(
+                    f"{name!r} is a phase or the step, not a part of one. Remove it."
+                )
+                raise self._places.placed(error, "phases", index, "timers")
 
 
 def _typed(value: object, kind: type[Value], what: str) -> Value:
@@ -215,8 +258,15 @@ def _held_parts(given: object, tenants: Mapping[str, Tenant]) -> frozenset[Part]
             raise UsageError(f"name a part of {text!r}: {', '.join(map(str, tenant.parts))}.")
         if name not in PARTS[tenant.kind]:
             raise unknown_name(f"part of {tenant.name}:", name, PARTS[tenant.kind])
-        parts.add(Part(tenant.name, name))
+        parts.add(tenant.weights if name == "weights" else Part(tenant.name, name))
     return frozenset(parts)
+
+
+def _timers(given: object) -> tuple[str, ...]:
+    names = given if isinstance(given, list | tuple) else [given]
+    if not all(isinstance(name, str) and column_name(name) for name in names):
+        raise UsageError(f'this must be a list like ["logprobs"], not {given!r:.60}.')
+    return tuple(dict.fromkeys(str(name).removesuffix("_time_s") for name in names))
 
 
 def _seconds(value: object) -> float:

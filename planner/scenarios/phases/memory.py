@@ -1,7 +1,7 @@
 """Where each part of each tenant is during a phase, and what moves between two phases."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from liverange.results.phases import Handoff, Phase
@@ -21,7 +21,7 @@ class Memory:
 
     def phase(self, turn: Turn, seconds: float | None = None) -> Phase:
         held = self._held(turn)
-        running = self.tenants[turn.run.name].peak_bytes if turn.run else 0
+        running = self.tenants[turn.run.name].own_peak_bytes if turn.run else 0
         device, host = self._totals(running + self._bytes(held), self._lasting - self._first(turn))
         run = turn.run.name if turn.run else None
         # A tenant that waits keeps its process, and so its overhead.
@@ -49,7 +49,7 @@ class Memory:
     def never_leaving(self, turn: Turn) -> Turn:
         """The same phase if no tenant gave up its weights, cache or optimizer state."""
         state = {part for part in self._sizes if part.name != "gradients"}
-        return Turn(turn.name, turn.run, turn.hold | state, turn.seconds)
+        return replace(turn, hold=turn.hold | state)
 
     @cached_property
     def _sizes(self) -> dict[Part, int]:

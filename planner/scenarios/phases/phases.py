@@ -34,10 +34,13 @@ def phases(
     if not isinstance(log, str | os.PathLike | None):
         raise UsageError(f"a {type(log).__name__} is no log. Give the path of its file.")
     stated = _overridden(read_phase_file(file), find_budget(budget, device), bandwidth)
-    steps = None if log is None else read_step_log(log, [turn.name for turn in stated.turns])
-    plans = {name: plan_tenant(stated, t, stated.budget) for name, t in stated.tenants.items()}
+    timers = {turn.name: turn.timers for turn in stated.turns}
+    steps = None if log is None else read_step_log(log, list(timers), timers)
+    owners_first = sorted(stated.tenants.values(), key=lambda tenant: bool(tenant.shares))
+    found = {tenant.name: plan_tenant(stated, tenant, stated.budget) for tenant in owners_first}
+    plans = {name: found[name] for name in stated.tenants}
     memory = Memory(plans, bool(stated.unified))
-    fitted = {name: _within_its_room(stated, memory, found) for name, found in plans.items()}
+    fitted = {name: _within_its_room(stated, memory, own) for name, own in plans.items()}
     return Step(stated, replace(memory, tenants=fitted), steps).result()
 
 

@@ -1,7 +1,7 @@
 """One step through all the phases: its memory, its times and its notes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from liverange.ir.units import format_size
@@ -10,6 +10,7 @@ from liverange.results.serving import ServingPlan
 from liverange.scenarios.phases.file import Part, PhaseFile
 from liverange.scenarios.phases.memory import Memory
 from liverange.scenarios.phases.step_log import StepLog
+from liverange.scenarios.phases.tenants import Planned
 from liverange.scenarios.phases.utilization import UtilizationSearch
 
 
@@ -21,10 +22,7 @@ class Step:
 
     def result(self) -> PhasePlan:
         file, memory, log = self.file, self.memory, self.log
-        tenants = {
-            name: TenantPlan(t.tenant.kind, t.plan, {p.name: size for p, size in t.parts.items()})
-            for name, t in memory.tenants.items()
-        }
+        tenants = {name: self._tenant(found) for name, found in memory.tenants.items()}
         counts = LogCounts(len(log.steps), log.incomplete, log.paused) if log else None
         resident = [memory.phase(memory.never_leaving(turn)) for turn in file.turns]
         source, own = file.places.source, tenants.items()
@@ -39,17 +37,27 @@ class Step:
             step_seconds=self.step_seconds,
             handoff_seconds=self.handoff_seconds,
             untimed_seconds=log.untimed_seconds if log else None,
+            other_timers=log.others if log else {},
             warnings=[
                 *(*self._memory_notes(), *self._tenant_notes(), *self._log_notes()),
                 *(f"{name}: {note}" for name, tenant in own for note in tenant.plan.warnings),
             ],
         )
 
+    def _tenant(self, found: Planned) -> TenantPlan:
+        tenant, parts = found.tenant, {part.name: size for part, size in found.parts.items()}
+        shared = self.memory.tenants[tenant.shares].parts[tenant.weights] if tenant.shares else 0
+        peak = found.own_peak_bytes + shared
+        return TenantPlan(tenant.kind, found.plan, parts, peak, tenant.shares)
+
     @cached_property
     def phases(self) -> list[Phase]:
-        log, turns = self.log, enumerate(self.file.turns)
+        log, turns = self.log, self.file.turns
+        if log is None:
+            return [self.memory.phase(turn, turn.seconds) for turn in turns]
         return [
-            self.memory.phase(turn, log.seconds(i) if log else turn.seconds) for i, turn in turns
+            replace(self.memory.phase(turn, log.seconds(index)), timers=log.within[turn.name])
+            for index, turn in enumerate(turns)
         ]
 
     @cached_property
@@ -128,12 +136,24 @@ class Step:
                         f"{turn.name} is planned to drop {gradients} before it starts. To add to "
                         "them, set microbatches = 2."
                     )
+            owner = self.memory.tenants.get(found.tenant.shares or "")
+            if owner and owner.plan.settings.get("lora") == 0:
+                yield (
+                    f"{owner.tenant.name} has no frozen weights, so {name} sees them change. A "
+                    "reference model needs its own, unless only adapters are trained."
+                )
             if settings["pp"] > 1:
                 yield f"{name} is taken at its fullest stage. Another may hold or move more."
 
     def _log_notes(self) -> Iterator[str]:
         if self.log and self.log.other_timers:
             listed = ", ".join(self.log.other_timers[:5])
-            yield f"the log has timers that name no phase, and are left out: {listed}."
+            yield (
+                f"the log has timers that name no phase: {listed}. To show one within a phase, "
+                "add it to that phase's timers."
+            )
+        for phase in self.phases:
+            if sum(phase.timers.values()) > 1.01 * (phase.seconds or 0):
+                yield f"the timers in {phase.name} add up to more than it, so some overlap."
         if self.log and self.log.untimed_seconds < -0.01 * self.log.step_seconds:
             yield "the phases add up to more than the step, so some of their timers overlap."

@@ -4,14 +4,17 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from liverange.ir.errors import LiverangeError, UsageError, unknown_name
 from liverange.ir.progress import report_progress
+from liverange.results.phases import ForwardPlan
 from liverange.results.serving import ServingPlan
 from liverange.results.training import TrainingPlan
 from liverange.scenarios.options.declaration import Options
 from liverange.scenarios.phases.file import Part, PhaseFile, Tenant
+from liverange.scenarios.phases.forward import ForwardOptions, ForwardSetup, gathered_bytes
 from liverange.scenarios.serving.serve import serve
 from liverange.scenarios.serving.setup import ServingSetup
 from liverange.scenarios.training.setup import TrainingSetup
@@ -19,7 +22,11 @@ from liverange.scenarios.training.train import train
 from liverange.targets.devices import Budget
 from liverange.targets.room import CUDA_CONTEXT
 
-_SETUPS: dict[str, type[Options]] = {"serve": ServingSetup, "train": TrainingSetup}
+_SETUPS: dict[str, type[Options]] = {
+    "serve": ServingSetup,
+    "train": TrainingSetup,
+    "forward": ForwardSetup,
+}
 _TEXT, _NUMBER, _TABLE = (str, "text"), (int | float | str, "a number"), (Mapping, "a table")
 _SHARED_KEYS: dict[str, tuple[Any, str]] = {
     "model": (str | os.PathLike | Mapping, "a preset, a path, a hub id or a table"),
@@ -36,20 +43,40 @@ _SHARED_KEYS: dict[str, tuple[Any, str]] = {
 _OWN_KEYS: dict[str, tuple[Any, str]] = {"weights": _TEXT, "lora_targets": (str | list, "a list")}
 
 
+_OF_THE_WEIGHTS = ("model", "set", "weights", "tp", "pp", "dp", "zero")
+"""The keys that a tenant takes from the one whose weights it shares."""
+
+
 @dataclass(frozen=True)
 class Planned:
     tenant: Tenant
-    plan: ServingPlan | TrainingPlan
+    plan: ServingPlan | TrainingPlan | ForwardPlan
+    shards: int = 0
+    """Of a forward pass: the ranks that divide weights which it gathers as it goes, or 0."""
 
     @property
     def peak_bytes(self) -> int:
         return self.plan.peak_bytes or 0
 
+    @cached_property
+    def own_peak_bytes(self) -> int:
+        """Without any weights that are another tenant's."""
+        if not (self.shards or self.tenant.shares):
+            return self.peak_bytes
+        gathered = gathered_bytes(self.plan) if self.shards else 0
+        return self.peak_bytes - (self.plan.weight_bytes or 0) + self._weight_bytes + gathered
+
     @property
     def overhead_bytes(self) -> int:
-        """The overhead that comes off an engine's pool leaves out its CUDA context."""
+        """The overhead that comes off an engine's pool leaves out its CUDA context.
+
+        A tenant that shares weights is in their owner's process, which has the context.
+        """
         has_pool = isinstance(self.plan, ServingPlan) and self.plan.basis.has_pool
-        return self.plan.overhead_bytes + CUDA_CONTEXT * has_pool
+        size = self.plan.overhead_bytes + CUDA_CONTEXT * has_pool
+        if not self.tenant.shares or "overhead" in self.tenant.options:
+            return size
+        return max(size - CUDA_CONTEXT, 0) if isinstance(self.plan, ServingPlan) else 0
 
     @property
     def slack_bytes(self) -> int:
@@ -59,28 +86,70 @@ class Planned:
     @property
     def parts(self) -> dict[Part, int]:
         plan = self.plan
+        sizes: list[int | None] = [self._weight_bytes]
         if isinstance(plan, ServingPlan):
-            sizes = [plan.weight_bytes, plan.kv_cache_bytes]
-        else:
-            sizes = [plan.parameter_bytes, plan.gradient_bytes, plan.optimizer_bytes]
+            sizes += [plan.kv_cache_bytes]
+        elif isinstance(plan, TrainingPlan):
+            sizes += [plan.gradient_bytes, plan.optimizer_bytes]
         return {part: size or 0 for part, size in zip(self.tenant.parts, sizes, strict=True)}
+
+    @property
+    def _weight_bytes(self) -> int:
+        return 0 if self.tenant.shares else -(-(self.plan.weight_bytes or 0) // (self.shards or 1))
 
 
 def plan_tenant(file: PhaseFile, tenant: Tenant, budget: Budget | None, **changes: Any) -> Planned:
     report_progress(f"Planning {tenant.name}")
-    options = _options(file, tenant) | changes
+    options, trainer = (
+        _with_shared(file, tenant) if tenant.shares else (_options(file, tenant), None)
+    )
+    options |= changes
     model = _located(options.pop("model"), file)
     if budget is not None:
         options |= {"device": budget.device.name} if budget.device else {"budget": budget.size}
     try:
-        plan = (serve if tenant.kind == "serve" else train)(model, **options)
+        planned = _planned(tenant, model, options, trainer)
     except LiverangeError as error:
         raise file.places.placed(error, *tenant.keys, *_blamed(error, tenant, model)) from None
-    if plan.peak_bytes is None:
+    if planned.plan.peak_bytes is None:
         missing = " and ".join(name for name in ("batch", "seq") if name not in options)
         unsized = UsageError(f"the peak depends on {missing or 'batch and seq'}. Add a number.")
         raise file.places.placed(unsized, *tenant.keys)
-    return Planned(tenant, plan)
+    return planned
+
+
+def _planned(
+    tenant: Tenant, model: Any, options: dict[str, Any], trainer: TrainingSetup | None
+) -> Planned:
+    if tenant.kind != "forward":
+        return Planned(tenant, (serve if tenant.kind == "serve" else train)(model, **options))
+    asked = ForwardOptions.read(model, **options)
+    is_sharded = trainer.shards == 3 if trainer else asked.zero == 3 and asked.dp > 1
+    return Planned(tenant, asked.plan(trainer), asked.dp * is_sharded)
+
+
+def _with_shared(file: PhaseFile, tenant: Tenant) -> tuple[dict[str, Any], TrainingSetup | None]:
+    """Its keywords with those of the weights, and their owner's setup if that is a trainer."""
+    owner = file.tenants[str(tenant.shares)]
+    own, theirs, trainer = _options(file, tenant), _options(file, owner), None
+    fixed = (*_OF_THE_WEIGHTS, *["precision"] * (tenant.kind == "forward"))
+    for name in (name for name in fixed if name in own and own[name] != theirs.get(name)):
+        error = UsageError(f"the weights are {owner.name}'s, and so is {name}. Leave it out.")
+        raise file.places.placed(error, *tenant.keys, name)
+    taken = {name: theirs[name] for name in (*fixed, "precision") if name in theirs}
+    if owner.kind == "train":
+        trainer = TrainingSetup.read(
+            **{name: theirs[name] for name in theirs.keys() & TrainingSetup.declared().keys()}
+        )
+        dtype = {"float32": "fp32", "float16": "fp16"}.get(trainer.formats()[1].name, "bf16")
+        taken |= {"precision": dtype, "dp": trainer.replicas, "zero": trainer.shards}
+        taken |= {"attention": trainer.attention} if tenant.kind == "forward" else {}
+    if tenant.kind == "serve":
+        if ForwardSetup.read(zero=taken.pop("zero", None)).zero == 3:
+            error = UsageError(f"an engine cannot run on {owner.name}'s shards. Give it a model.")
+            raise file.places.placed(error, *tenant.keys, "shares")
+        taken.pop("dp", None)
+    return taken | own, trainer
 
 
 def _options(file: PhaseFile, tenant: Tenant) -> dict[str, Any]:
@@ -93,14 +162,14 @@ def _options(file: PhaseFile, tenant: Tenant) -> dict[str, Any]:
             if name in ("device", "budget", "host_budget", "unified", "bandwidth"):
                 raise UsageError(f"{key} is for the whole file. Move it above the first table.")
             if name not in valid:
-                raise unknown_name("key", str(key), valid)
+                raise unknown_name("key", str(key), [*valid, "shares"])
             if name in options:
                 raise UsageError(f"{name} is given twice. Keep one.")
             kind, what = (_SHARED_KEYS | _OWN_KEYS).get(name, (str | int | float, "one value"))
             if not isinstance(value, kind):
                 raise UsageError(f"this must be {what}, not {value!r:.60}.")
         options[name] = value
-    if "model" not in options:
+    if "model" not in options and not tenant.shares:
         error = UsageError('a tenant needs a model. Add model = "llama-3-8b", or a path.')
         raise file.places.placed(error, *tenant.keys)
     return options
