@@ -20,6 +20,7 @@ import transformers
 from pytorch_steps import Measured, Step, build_model, measure, text_parameters
 
 import liverange
+from liverange.targets.known import find_target, on_backend
 
 Config = dict[str, Any]
 
@@ -199,6 +200,8 @@ def plan(config: Config, step: Step) -> Any:
     shared: dict[str, Any] = {
         name: getattr(step, name) for name in ("batch", "seq", "precision", "attention")
     }
+    # What CUDA's kernels take within one operator cannot be seen here. cuda_jobs.py has that.
+    shared["target"] = on_backend(find_target("pytorch"), "cpu")
     if step.mode == "prefill":
         logits = "all" if config["model_type"] == "bert" else "last"
         return liverange.serve(config, logits=logits, **shared)

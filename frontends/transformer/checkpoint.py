@@ -25,8 +25,8 @@ _TOLERANCE = 0.02
 
 # For each of our blocks: what checkpoints call it, and what they call each of its matrices.
 _DENSE = {
-    "gate": "gate_proj w1",
-    "up": "up_proj w3 c_fc dense_h_to_4h",
+    "gate": "gate_proj gate_up_proj w1",
+    "up": "up_proj gate_up_proj w3 c_fc dense_h_to_4h",
     "gate_up": "gate_up_proj gate_proj w1",
     "down": "down_proj w2 c_proj dense_4h_to_h",
 }
@@ -48,7 +48,8 @@ _ROUTED = {
     "from_latent": "fc2_latent_proj",
 }
 _ATTENTION = {
-    **{"q": "q_proj q_b_proj", "k": "k_proj", "v": "v_proj", "o": "o_proj c_proj dense"},
+    **{"q": "q_proj q_b_proj qkv_proj", "k": "k_proj qkv_proj", "v": "v_proj qkv_proj"},
+    "o": "o_proj c_proj dense",
     **{"qkv": "qkv_proj c_attn query_key_value", "q_down": "q_a_proj", "kv": "kv_b_proj"},
     **{"kv_down": "kv_a_proj_with_mqa", "index.q": "indexer.wq_b", "index.k": "indexer.wk"},
 }
@@ -141,7 +142,7 @@ def _stored_bytes(model: Architecture, source: Source, folder: Path) -> int | No
     """From the files' headers. An index alone has only the total, of all that the files hold."""
     index = read_json(folder / INDEX, MAX_HEADER_BYTES) if (folder / INDEX).is_file() else {}
     names = {Path(name).name for name in index.get("weight_map", {}).values()}
-    files = [folder / name for name in names or ["model.safetensors"]]
+    files = [folder / name for name in names or _unindexed(folder)]
     headers = [_header(file) for file in files]
     if all(header is not None for header in headers):
         tensors = (pair for header in headers for pair in (header or {}).items())
@@ -149,6 +150,16 @@ def _stored_bytes(model: Architecture, source: Source, folder: Path) -> int | No
     is_wide = "float32" in (source.values.get("dtype"), source.values.get("torch_dtype"))
     total = index.get("metadata", {}).get("total_size")
     return int(total) // (2 if is_wide and not model.stored_as else 1) if total else None
+
+
+def _unindexed(folder: Path) -> list[str]:
+    """Shards say in their names how many there are."""
+    first = next(folder.glob("model-*1-of-*.safetensors"), None)
+    found = first and re.fullmatch(r"model-(\d+)-of-(\d{1,6})\.safetensors", first.name)
+    if not found or (folder / "model.safetensors").is_file():
+        return ["model.safetensors"]
+    numbers = range(1, int(found[2]) + 1)
+    return [f"model-{n:0{len(found[1])}}-of-{found[2]}.safetensors" for n in numbers]
 
 
 def _header(file: Path) -> dict[str, Any] | None:

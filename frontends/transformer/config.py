@@ -55,7 +55,8 @@ def read_architecture(
     keys = text_keys(source.values, changes, source.name)
     model = _family(source, keys)(keys)
     model = replace(model, name=source.name, towers=towers_of(source, keys, model.hidden))
-    model = as_stored(model, keys.raw("quantization_config", "compression_config"), source)
+    stored = keys.raw("quantization_config", "compression_config", "quantization")
+    model = as_stored(model, stored, source)
     for key in changes.keys() - keys.asked:
         raise unknown_name(f"key that sizes a {model.family} model:", key, sorted(keys.asked))
     notes = [

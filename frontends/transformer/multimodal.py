@@ -10,7 +10,7 @@ from liverange.frontends.transformer.sources import Source
 from liverange.frontends.transformer.towers import TOWERS, UnknownTower
 
 _TEXT = ("text_config", "llm_config", "language_config")
-_INHERITED = ("model_type", "quantization_config", "tie_word_embeddings")
+_INHERITED = ("model_type", "quantization_config", "quantization", "tie_word_embeddings")
 _SIZES = (
     "num_hidden_layers",
     "hidden_size",
@@ -60,6 +60,8 @@ def text_keys(values: Mapping[str, Any], changes: Mapping[str, Any], source: str
         return Keys(values, changes, source)
     usual = _TEXT_DEFAULTS.get(str(values.get("model_type")), {})
     given = {key: value for key, value in inner.items() if value or key != "quantization_config"}
+    if str(values.get("model_type")).startswith("qwen3"):
+        given.pop("tie_word_embeddings", None)  # It is saved here too, but only the outer is read.
     keys = Keys(
         {key: values[key] for key in _INHERITED if key in values} | usual | given, changes, source
     )

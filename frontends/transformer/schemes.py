@@ -21,6 +21,7 @@ _LEFT_OUT = (
     *("modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules"),
     "llm_int8_skip_modules",
 )
+_CLASSES = {"MLP": ["mlp"], "Attention": ["self_attn"], "Experts": ["experts"]}
 _EXPRESSION = re.compile(r"^\.\*|\.\*\w|[\\($]")
 """What no glob has."""
 
@@ -102,6 +103,7 @@ def _implied_method(config: Settings) -> str:
         "load_in_4bit": "bitsandbytes",
         "w_bit": "awq",
         "desc_act": "gptq",
+        "group_size": "mlx",
     }
     return next((method for key, method in signs.items() if key in config), "?")
 
@@ -159,9 +161,12 @@ def _gptq(config: Settings) -> Scheme | None:
         for key, changes in (config.get("dynamic") or {}).items()
     }
     scheme = _scheme_with(config, _with_zero_points, own)
-    listed = [
-        name for names in config.get("modules_in_block_to_quantize") or () for name in _names(names)
-    ]
+    return _within(scheme, config.get("modules_in_block_to_quantize") or ())
+
+
+def _within(scheme: Scheme | None, groups: Iterable[Any]) -> Scheme | None:
+    """Only these modules, if any are listed."""
+    listed = [name.strip() for names in groups for name in _names(names)]
     if scheme and listed:
         return replace(scheme, rules=[*scheme.rules, (Modules(listed), scheme.usual), (_ALL, None)])
     return scheme
@@ -175,7 +180,9 @@ def _auto_round(config: Settings) -> Scheme | None:
         return _floats(bits, int(settings.get("group_size") or 0))
 
     own = (config.get("extra_config") or {}).items()
-    return _scheme_with(config, read, {f"re:{k}" if "*" in k else k: v for k, v in own})
+    scheme = _scheme_with(config, read, {f"re:{k}" if "*" in k else k: v for k, v in own})
+    blocks = config.get("block_name_to_quantize") or ()
+    return _within(scheme, blocks.split(",") if isinstance(blocks, str) else blocks)
 
 
 def _floats(bits: int, group: int) -> WeightFormat:
@@ -196,10 +203,19 @@ def _bitsandbytes(config: Settings) -> Scheme:
 
 
 def _compressed_tensors(config: Settings) -> Scheme | None:
+    if config.get("format") == "dense":  # Calibrated, but saved in floats.
+        return None
     groups = (config.get("config_groups") or {}).values()
-    return _only(
-        [(_names(g.get("targets") or "Linear"), _compressed(g["weights"])) for g in groups]
+    return _only([(_targets(group), _compressed(group["weights"])) for group in groups])
+
+
+def _targets(group: Settings) -> list[str]:
+    """A target may be a class, such as `LlamaMLP`, which stands for its modules."""
+    names = _names(group.get("targets") or "Linear")
+    kinds = (
+        next((own for end, own in _CLASSES.items() if name.endswith(end)), None) for name in names
     )
+    return [module for name, own in zip(names, kinds) for module in own or [name]]
 
 
 def _compressed(weights: Settings | None) -> WeightFormat | None:

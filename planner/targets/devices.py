@@ -15,6 +15,8 @@ _NO_MODEL = re.compile(
     r"\b(nvidia|geforce|tesla|amd|instinct|oam|sxm\d?|pcie|hbm\de?|generation|blackwell"
     r"|workstation|server|edition|max q|rtx(?= ?a\d))"
 )
+_AS_LISTED = re.compile(r"^\s*GPU \d+: | \(UUID: [^)]*\)\s*$")
+"""What `nvidia-smi -L` has around a name."""
 _RELEASED = {"v100": "v100-32gb"}
 """Programs may name it so, from when only this size was known."""
 
@@ -50,7 +52,7 @@ def _model_and_size(name: str) -> tuple[str, str | None]:
 
 def find_device(name: str) -> Device:
     """A device by our name or by nvidia-smi's. The size may be left out where there is one."""
-    name, known = str(name), known_devices()
+    name, known = _AS_LISTED.sub("", str(name)), known_devices()
     bare = re.sub(r"[\s_-]+", "", name.lower())
     if found := _RELEASED.get(bare) or next((n for n in known if n.replace("-", "") == bare), None):
         return known[found]
@@ -85,5 +87,7 @@ def find_budget(budget: int | str | None, device: str | None) -> Budget | None:
         raise UsageError("give either a budget or a device, not both.")
     if device is not None:
         found = find_device(device)
-        return Budget(found.memory_bytes, found)
+        is_unsized = str(device).strip().lower() in _RELEASED
+        note = f"{device} is taken as {found.name}. It is also sold with half that memory."
+        return Budget(found.memory_bytes, found, (note,) * is_unsized)
     return None if budget is None else Budget(parse_size(budget), None, size_notes(budget=budget))

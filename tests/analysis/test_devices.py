@@ -19,6 +19,7 @@ from liverange.targets.devices import find_device, known_devices
         ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", "rtxpro6000-96gb"),
         ("AMD Instinct MI300X", "mi300x-192gb"),
         ("RTX 5060 Ti 16GB", "rtx5060ti-16gb"),
+        ("GPU 0: NVIDIA L40S (UUID: GPU-12ab-34)", "l40s-48gb"),
         ("L4", "l4-24gb"),
         ("A10G", "a10g-24gb"),
         ("v100", "v100-32gb"),
@@ -45,3 +46,8 @@ def test_a_card_that_we_lack_is_not_answered_with_another(typed):
 def test_a_card_of_several_sizes_needs_its_size(typed):
     with pytest.raises(lr.UsageError, match="Did you mean"):
         find_device(typed)
+
+
+def test_the_released_name_without_a_size_says_which_it_is():
+    assert "v100-32gb" in lr.serve("tiny", device="V100").warnings[0]
+    assert lr.serve("tiny", device="v100-32gb").warnings == []

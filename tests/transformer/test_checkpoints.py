@@ -20,6 +20,7 @@ REST = 2 * (2 * 100 * 128 + 5 * 128)
 INT4, NVFP4, FP8_BLOCKS = (4 + 20 / 128) / 8, 4.5 / 8, 1 + 4 / 128**2
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
+AUTO_ROUND = GPTQ | {"quant_method": "auto-round"}
 
 
 def group(targets, **weights):
@@ -57,6 +58,12 @@ def size(attention, mlp):
         ),
         (compressed(group(["Linear"]), ignore=["re:.*self_attn.*"]), size(2, NVFP4)),
         (compressed(group(["re:.*mlp.*"])), size(2, NVFP4)),
+        (compressed(group(["LlamaMLP"])), size(2, NVFP4)),
+        (compressed(group(["Linear"]), format="dense"), size(2, 2)),
+        (FP8 | {"ignored_layers": ["qkv_proj", "o_proj"]}, size(2, FP8_BLOCKS)),
+        (FP8 | {"ignored_layers": ["gate_up_proj", "down_proj"]}, size(FP8_BLOCKS, 2)),
+        (AUTO_ROUND | {"block_name_to_quantize": "visual.blocks,model.layers"}, size(INT4, INT4)),
+        (AUTO_ROUND | {"block_name_to_quantize": ["model.layers.1"]}, size(*[1 + INT4 / 2] * 2)),
         (
             compressed(
                 group(["Linear"]), group(["re:.*attn"], num_bits=8, block_structure=[128, 128])
@@ -147,6 +154,7 @@ def index(total):
 
 
 VALUES = size(2, 2) // 2
+SHARDS = [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
 
 
 @pytest.mark.parametrize(
@@ -158,6 +166,9 @@ VALUES = size(2, 2) // 2
         ({"model.safetensors": b"version https://git-lfs.github.com/spec/v1"}, None),
         ({"model.safetensors": safetensors("BF16", 2, w=2 * VALUES)}, "too low"),
         ({"model.safetensors": safetensors("F8_E4M3", 1, w=VALUES)}, "too high"),
+        (dict.fromkeys(SHARDS, safetensors("BF16", 2, w=VALUES // 2)), None),
+        (dict.fromkeys(SHARDS, safetensors("BF16", 2, w=VALUES)), "too low"),
+        ({SHARDS[0]: safetensors("BF16", 2, w=VALUES // 2)}, None),
         ({"model.safetensors": b"\xff" * 20}, "cannot be read"),
         ({"model.safetensors.index.json": index(2 * VALUES)}, None),
         ({"model.safetensors.index.json": index(3 * VALUES)}, "too low"),
@@ -168,3 +179,25 @@ VALUES = size(2, 2) // 2
 def test_the_planned_weights_are_held_to_the_folders_files(tmp_path, files, note):
     warnings = lr.serve(folder_with(tmp_path, files)).warnings
     assert [note in warning for warning in warnings] == [True] if note else not warnings
+
+
+def test_mlxs_quantisation_is_not_passed_over():
+    with pytest.raises(lr.UsageError, match=r"'mlx'.*--weights"):
+        lr.serve(LLAMA | {"quantization": {"group_size": 64, "bits": 4}})
+
+
+def test_a_key_counts_only_where_transformers_reads_it():
+    def added(config, **changes):
+        return lr.serve(config | changes).parameters - lr.serve(config).parameters
+
+    small = LLAMA | {"num_key_value_heads": 4}
+    text = small | {"model_type": "qwen3_vl_text", "tie_word_embeddings": True}
+    nested = {"model_type": "qwen3_vl", "text_config": text}
+    assert added(nested, tie_word_embeddings=True) == -100 * 128
+    assert added(small | {"model_type": "qwen2_5_vl"}, head_dim=48) == 0
+    assert added(LLAMA | {"model_type": "qwen3_5_moe"}, mlp_only_layers=[1]) == 0
+    hybrid = small | {"model_type": "nemotron_h", "hybrid_override_pattern": "EE"}
+    hybrid |= {"moe_latent_size": 32, "moe_intermediate_size": 8}
+    hybrid |= {"moe_shared_expert_intermediate_size": 16}
+    assert added(hybrid, tie_word_embeddings=True) == 0
+    assert added(hybrid, mlp_bias=True) == 2 * ((16 + 128) + (32 + 128))

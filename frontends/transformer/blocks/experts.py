@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from typing import Literal
 
 from liverange.frontends.transformer.blocks.base import Block, other_linear
@@ -50,6 +51,7 @@ class Experts(Block):
     """Whether each token weighs the shared expert's result."""
     latent: int | None = None
     """The width of what the experts read and write, if it is not the model's."""
+    latent_bias: bool = False
 
     def splits_over(self, ranks: int) -> bool:
         return not self.width % ranks and (not self.shared or self.shared.splits_over(ranks))
@@ -78,10 +80,11 @@ class Experts(Block):
             shares, chosen = self.route(net, tokens)
         if not self.latent:
             return self.run(net, tokens, shares, chosen)
-        shape, kinds = (self.latent, net.model.hidden), other_linear(net)
-        narrow = net.linear("to_latent", tokens, shape, cut=None, kinds=kinds)
+        shape = (self.latent, net.model.hidden)
+        linear = partial(net.linear, cut=None, kinds=other_linear(net), bias=self.latent_bias)
+        narrow = linear("to_latent", tokens, shape)
         mixed = self.run(net, narrow, shares, chosen)
-        return net.linear("from_latent", mixed, (shape[1], shape[0]), cut=None, kinds=kinds)
+        return linear("from_latent", mixed, (shape[1], shape[0]))
 
     def route(self, net: Net, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's share for each of its experts, and which experts those are."""

@@ -45,6 +45,7 @@ def _nemotron_h(keys: Keys) -> Architecture:
         model,
         layers=tuple(layers[letter] for letter in pattern),
         norm="rms_fp32",
+        tied=False,  # Its code never ties them, whatever the config says.
         expert_count=routed.count if routed and "E" in pattern else 0,
     )
 
@@ -97,4 +98,4 @@ def _experts(model: Architecture, keys: Keys) -> Experts:
         keys.optional_size("moe_latent_size"),
     )
     block = experts(model, keys, count, 2, width, router="sigmoid", shared=shared)
-    return replace(block, gated=False, latent=latent)
+    return replace(block, gated=False, latent=latent, latent_bias=shared.bias)

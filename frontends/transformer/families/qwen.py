@@ -4,13 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from liverange.frontends.transformer.architecture import Architecture
-from liverange.frontends.transformer.blocks.attention import GatedAttention
+from liverange.frontends.transformer.blocks.attention import Attention, GatedAttention
 from liverange.frontends.transformer.blocks.delta import DeltaNet
 from liverange.frontends.transformer.blocks.feed_forward import Dense
 from liverange.frontends.transformer.families.base import (
     attention_as,
     biased,
     decoder,
+    even_heads,
     experts,
     family,
     listed_layers,
@@ -20,6 +21,7 @@ from liverange.frontends.transformer.families.base import (
     windowed,
 )
 from liverange.frontends.transformer.keys import Keys
+from liverange.frontends.transformer.stacks.base import Rotary
 from liverange.ir.errors import UsageError
 
 
@@ -63,7 +65,9 @@ def _sparse(
 
 @family("qwen2_5_vl_text", "qwen2_5_vl")
 def _qwen2_5_vl(keys: Keys) -> Architecture:
-    model = decoder(keys, 32768, num_key_value_heads=8).with_mixers(qkv_bias=True)
+    model = decoder(keys, 32768, num_key_value_heads=8)
+    width = even_heads(keys, model.hidden, model.blocks_of(Attention)[0].heads)  # Not `head_dim`.
+    model = model.with_mixers(qkv_bias=True, head_dim=width, rotary=Rotary(width))
     return _windows(model, keys, keys.size("max_window_layers", default=80, least=0))
 
 
@@ -126,4 +130,5 @@ def _qwen3_5(keys: Keys) -> Architecture:
 def _qwen3_5_moe(keys: Keys) -> Architecture:
     model = _hybrid(keys, 2, fused=False, intermediate_size=1)  # It has no dense layer.
     keys.defaulted.pop("intermediate_size", None)
+    keys.values = {**keys.values, "mlp_only_layers": [], "decoder_sparse_step": 1}  # Never read.
     return _with_shared_expert(model, keys, count=256, per_token=8)

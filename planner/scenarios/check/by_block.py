@@ -62,6 +62,7 @@ def _block(block: Block, hidden: int, tp: int, ep: int, expert_tp: int) -> int:
         )
         total = part(block.count, ep) * each + block.count * (hidden + block.bias)
         total += hidden * (block.gates_shared + 2 * (block.latent or 0))
+        total += (hidden + block.latent) * block.latent_bias if block.latent else 0
         total += (2 * hidden + block.count) * isinstance(block, NormedExperts)
         return total + (_block(block.shared, hidden, tp, ep, tp) if block.shared else 0)
     if isinstance(block, DeltaNet):
