@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from liverange.results.check import CrossCheck
     from liverange.results.comparison import Comparison
     from liverange.results.diff import Diff
+    from liverange.results.layouts import Layouts
     from liverange.results.phases import PhasePlan
     from liverange.results.plan import Plan
     from liverange.results.saved import SavedPlan
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from liverange.scenarios.check.check import check
     from liverange.scenarios.diffs.diff import diff
     from liverange.scenarios.diffs.saved_plans import load_plan
+    from liverange.scenarios.fitting.fit import fit
     from liverange.scenarios.ordering.compare import compare
     from liverange.scenarios.packing.pack import pack
     from liverange.scenarios.phases.phases import phases
@@ -71,6 +73,7 @@ _EXPORTS = {
     "results.check": ["CrossCheck"],
     "results.comparison": ["Comparison"],
     "results.diff": ["Diff"],
+    "results.layouts": ["Layouts"],
     "results.phases": ["PhasePlan"],
     "results.plan": ["Plan"],
     "results.saved": ["SavedPlan"],
@@ -79,6 +82,7 @@ _EXPORTS = {
     "scenarios.check.check": ["check"],
     "scenarios.diffs.diff": ["diff"],
     "scenarios.diffs.saved_plans": ["load_plan"],
+    "scenarios.fitting.fit": ["fit"],
     "scenarios.ordering.compare": ["compare"],
     "scenarios.packing.pack": ["pack"],
     "scenarios.phases.phases": ["phases"],
@@ -100,6 +104,7 @@ __all__ = [
     "Graph",
     "GraphBuilder",
     "GraphError",
+    "Layouts",
     "LimitError",
     "LiverangeError",
     "Op",
@@ -117,6 +122,7 @@ __all__ = [
     "compare",
     "diff",
     "dtype",
+    "fit",
     "load",
     "load_plan",
     "make_op",

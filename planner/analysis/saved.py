@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from liverange.analysis.trace import Buffer, Trace
+from liverange.analysis.usage import Usage
 from liverange.ir.ops.kernels.collectives import GatherWeights
 from liverange.ir.tensors import Role, Space
 
@@ -43,6 +44,14 @@ def category(trace: Trace, buffer: Buffer) -> str:
     if buffer.role in _BY_ROLE:
         return _BY_ROLE[buffer.role]
     return "activations" if is_saved(trace, buffer) else "temporaries"
+
+
+def by_category(usage: Usage) -> dict[str, int]:
+    """The bytes at the worst step."""
+    totals = dict.fromkeys(CATEGORIES, 0)
+    for buffer in usage.trace.alive_at(usage.peak_step or 0):
+        totals[category(usage.trace, buffer)] += usage.number(buffer.size) or 0
+    return totals
 
 
 def saved_after(trace: Trace, step: int, shared: Collection[str]) -> list[Saved]:

@@ -24,6 +24,7 @@ _REPORTS = {
     ),
     "Arena": ("arena.arena_text", "arena.buffer_table", "html.arena.arena_page"),
     "PhasePlan": ("phases.phases_text", "phases.phase_table", "html.phases.phases_page"),
+    "Layouts": ("layouts.layouts_text", "layouts.layout_table", "html.layouts.layouts_page"),
     "Diff": ("diff.diff_text", "diff.diff_table", "html.diff.diff_page"),
     "SavedPlan": ("diff.saved_text", "csv_table.tensor_table", "html.diff.saved_page"),
     "CrossCheck": ("check.check_text", "check.check_table", "html.check.check_page"),

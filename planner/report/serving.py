@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from liverange.ir.units import format_size
 from liverange.report import summary, text
+from liverange.report.layouts import remedy_text
 from liverange.report.verdict import ladder_rows, pool_sentence, verdict_text
 from liverange.results.serving import ServingPlan
 
@@ -24,6 +25,7 @@ def serving_text(plan: ServingPlan) -> str:
         [] if has_tables else summary.at_peak(plan),
         [] if has_tables else summary.growth(plan, activations_only=False),
         text.warning_lines(plan.warnings),
+        text.paragraph(remedy_text(plan.best_fit)),
     )
 
 

@@ -6,6 +6,7 @@ from itertools import groupby
 
 from liverange.ir.units import format_size
 from liverange.report import summary, text
+from liverange.report.layouts import remedy_text
 from liverange.report.verdict import ladder_rows, verdict_text
 from liverange.results.training import Alternative, TrainingPlan
 
@@ -42,6 +43,7 @@ def training_text(plan: TrainingPlan) -> str:
         text.chart(timeline) if timeline else [],
         summary.growth(plan, activations_only=False),
         text.warning_lines(plan.warnings),
+        text.paragraph(remedy_text(plan.best_fit)),
     )
 
 

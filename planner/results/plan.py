@@ -23,6 +23,7 @@ from liverange.ir.graph import Graph
 from liverange.ir.tensors import Role, Tensor, TensorType
 from liverange.ir.units import format_size
 from liverange.results.base import FORMAT, Result, as_dict
+from liverange.results.layouts import Remedy
 from liverange.targets.devices import Budget
 from liverange.targets.room import Room
 from liverange.targets.target import Target
@@ -109,6 +110,7 @@ class Basis:
     context: Context | None = None
     plan_at: Callable[[Dims], Plan] | None = None
     """The same question at other dimensions."""
+    remedy: Callable[[], Remedy | None] | None = None
 
     @property
     def budget(self) -> Budget | None:
@@ -309,6 +311,11 @@ class Plan(Result):
         if self.peak_bytes is None and self._never_fits:
             return False
         return True if footprint and self.accuracy != "lower_bound" and room.vouches else None
+
+    @cached_property
+    def best_fit(self) -> Remedy | None:
+        """If a step of `train` or `serve` does not fit: what a short search for a layout finds."""
+        return self.basis.remedy() if self.basis.remedy and self.fits is False else None
 
     @cached_property
     def _never_fits(self) -> bool:

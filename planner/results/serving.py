@@ -163,6 +163,7 @@ class ServingPlan(Plan):
             "context_limit": self.basis.context and self.basis.context.tokens,
             "precisions": list(map(as_dict, self.precisions)),
             "frontier": list(map(as_dict, self.frontier)),
+            "best_fit": self.best_fit and self.best_fit.to_dict(),
             "frontier_chunk": self.frontier_chunk,
             **super().to_dict(),
         }

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from liverange.analysis.lifetimes import Lifetimes
-from liverange.analysis.saved import CATEGORIES, Saved, category, forward_ends, saved_after
+from liverange.analysis.saved import Saved, by_category, forward_ends, saved_after
 from liverange.analysis.usage import Usage
 from liverange.ir.dims import Dim
 from liverange.ir.tensors import Role, Space
@@ -190,13 +190,7 @@ class TrainingPlan(Plan):
     @cached_property
     def at_peak(self) -> dict[str, int] | None:
         """Bytes by category at the worst step."""
-        usage, step = self.basis.usage, self.basis.usage.peak_step
-        if step is None:
-            return None
-        totals = dict.fromkeys(CATEGORIES, 0)
-        for buffer in usage.trace.alive_at(step):
-            totals[category(usage.trace, buffer)] += usage.number(buffer.size) or 0
-        return totals
+        return None if self.peak_bytes is None else by_category(self.basis.usage)
 
     @property
     def peak_phase(self) -> str | None:
@@ -249,6 +243,7 @@ class TrainingPlan(Plan):
             "parameters": self.parameters,
             "trained_parameters": self.trained_parameters,
             "settings": self.settings,
+            "best_fit": self.best_fit and self.best_fit.to_dict(),
             "saved_by_layer": self.saved_by_layer,
             **{name: list(map(as_dict, getattr(self, name) or ())) for name in lists},
             **super().to_dict(),

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
 from liverange.analysis.binding import Dims
@@ -15,6 +16,7 @@ from liverange.frontends.transformer.recipe import Recipe
 from liverange.ir.errors import UsageError
 from liverange.ir.units import parse_count
 from liverange.results.plan import Context
+from liverange.scenarios.effort import Limits
 from liverange.scenarios.options.declaration import Options, flag, option
 from liverange.scenarios.options.kinds import Choice, Count, Switch
 from liverange.scenarios.options.shared import SharedOptions
@@ -73,6 +75,10 @@ class ConfigOptions(SharedOptions):
     def room(self, target: Target, ranks: int) -> Room:
         budget = find_budget(self.budget, self.device)
         return find_room(budget, target, self.allocator, self.overhead, ranks)
+
+    def limits(self, host: int | None = None) -> Limits:
+        """For a search of other layouts."""
+        return Limits(partial(self.room, self.stateful_target()), self.allocator is None, host)
 
     def subject(self, inputs: Inputs | None = None) -> Architecture | Subject:
         model = read_model(self.model, inputs, self.set, self.backend, self.trace)

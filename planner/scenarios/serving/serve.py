@@ -1,6 +1,7 @@
 """`serve`: what weights, the KV cache and prefill need, and how many tokens fit."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from liverange.frontends.transformer.architecture import Architecture
@@ -9,6 +10,7 @@ from liverange.results.serving import ServingPlan
 from liverange.scenarios.options.declaration import taking
 from liverange.scenarios.planning import with_options
 from liverange.scenarios.serving.run import ServingRun
+from liverange.scenarios.serving.search import remedy
 from liverange.scenarios.serving.setup import ServingSetup
 from liverange.scenarios.transformers import ConfigOptions
 from liverange.targets.devices import find_budget
@@ -40,7 +42,10 @@ def serve(options: ServeOptions) -> ServingPlan:
     `model` is a preset, a config.json, a folder, a hub id or a dict, and `set` overrides its keys.
     The other keywords are the command's options.
     """
-    return with_options(answer(options, options.run()), vars(options))
+    run = options.run()
+    plan = answer(options, run)
+    offer = partial(remedy, run, options.limits(), plan.dims)
+    return with_options(replace(plan, basis=replace(plan.basis, remedy=offer)), vars(options))
 
 
 def answer(options: ServeOptions, run: "ServingRun | TracedServingRun") -> ServingPlan:

@@ -1,6 +1,6 @@
 """A model and a setup, to be planned at any dimensions."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -73,26 +73,26 @@ class TrainingRun:
         options = {name: value for name, value in changes.items() if name != "batch"}
         setup = self.model.checked(replace(self.setup, **options))
         run = self if setup == self.setup else replace(self, setup=setup)
-        usages = run.quickly({name: changes.get(name, size) for name, size in dims.items()})
+        usages = list(run.quickly({name: changes.get(name, n) for name, n in dims.items()}))
         peak = max(usage.peak or 0 for _, usage in usages)
         fits = self._fits(usages) if self.room.budget else None
         return Alternative(alternatives.as_flags(changes), peak, fits)
 
-    def quickly(self, sizes: Mapping[str, int]) -> list[tuple[Stage, Usage]]:
-        """The stages that can be the fullest. No best order is searched for."""
+    def quickly(self, sizes: Mapping[str, int]) -> Iterable[tuple[Stage, Usage]]:
+        """The stages that can be the fullest, the two ends first. No best order is searched for."""
         distinct = {stage.kind: stage for stage in reversed(self.stages)}.values()
         order = self.order if isinstance(self.order, str) and self.order != "best" else None
-        graphs = ((stage, stage.step_at(sizes).graph) for stage in distinct)
-        return [
-            (stage, Analyzer(graph, self.target, order).usage(sizes)) for stage, graph in graphs
-        ]
+        for stage in sorted(distinct, key=lambda stage: (stage.index + 1) % self.setup.pp):
+            yield stage, Analyzer(stage.step_at(sizes).graph, self.target, order).usage(sizes)
+
+    def footprint(self, usages: Sequence[tuple[Stage, Usage]]) -> Footprint:
+        ranks, room = self._ranks(usages), self.room
+        return Footprint([process_of(usage, room.allocator, loop) for usage, loop in ranks], room)
 
     def _fits(self, usages: Sequence[tuple[Stage, Usage]]) -> bool:
         if any((usage.peak or 0) > self.room.for_tensors for _, usage in usages):
             return False
-        ranks = self._ranks(usages) if self.room.judges_process else []
-        processes = [process_of(usage, self.room.allocator, loop) for usage, loop in ranks]
-        return not processes or Footprint(processes, self.room).runs
+        return not self.room.judges_process or self.footprint(usages).runs
 
     @staticmethod
     def _ranks(usages: Sequence[tuple[Stage, Usage]]) -> list[tuple[Usage, Loop]]:

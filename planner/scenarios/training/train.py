@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import cast
 
 from liverange.analysis.binding import Dims
@@ -17,6 +18,7 @@ from liverange.scenarios.options.kinds import Patterns
 from liverange.scenarios.planning import with_options
 from liverange.scenarios.training.models import Transformer
 from liverange.scenarios.training.run import TrainingRun
+from liverange.scenarios.training.search.remedy import remedy
 from liverange.scenarios.training.setup import TrainingSetup
 from liverange.scenarios.transformers import ConfigOptions
 
@@ -66,8 +68,11 @@ def train(options: TrainOptions) -> TrainingPlan:
     It may also be a PyTorch model as `plan` takes one, with `inputs` for a module's example.
     `batch` is the micro-batch on one device. The other keywords are the command's options.
     """
-    plan = with_options(answer(options, options.run()), vars(options))
-    return replace(plan, basis=replace(plan.basis, notes=[*options.file_notes, *plan.basis.notes]))
+    run = options.run()
+    plan = with_options(answer(options, run), vars(options))
+    offer = partial(remedy, run, options.limits(), plan.dims)
+    notes = [*options.file_notes, *plan.basis.notes]
+    return replace(plan, basis=replace(plan.basis, remedy=offer, notes=notes))
 
 
 def answer(options: TrainOptions, run: TrainingRun) -> TrainingPlan:

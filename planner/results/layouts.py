@@ -1,0 +1,123 @@
+"""The result of `fit`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from liverange.results.base import FORMAT, Result, as_dict
+from liverange.targets.devices import Budget
+
+
+@dataclass(frozen=True, slots=True)
+class Costs:
+    """Of one training step. Bytes are those of one device on the slowest stage."""
+
+    repeated_flops_fraction: float
+    bubble_fraction: float
+    """The share of a pipeline's time that its stages wait, unequal stages included."""
+    inside_node_bytes: int
+    between_nodes_bytes: int
+    to_host_bytes: int
+    """Moved in both directions."""
+    relative_cost: float
+    """All of them as time, over that of the FLOPs alone on all the devices. It only ranks."""
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    options: Mapping[str, Any]
+    """The keywords of `train` or `serve` that give this plan, beside the question's own."""
+    devices: int
+    peak_bytes: int
+    required_bytes: int
+    spare_bytes: int
+    """Below 0 if it does not fit. With a pool, the part of that which the sequences leave."""
+    host_bytes: int = 0
+    is_narrow: bool = False
+    """Whether it fits by less than the replay of its allocator is known to have been off."""
+    costs: Costs | None = None
+    numerics: Mapping[str, Any] = field(default_factory=dict)
+    """Those of the options that change the results."""
+
+    def to_dict(self) -> dict[str, Any]:
+        lists = {"options": dict(self.options), "numerics": dict(self.numerics)}
+        return as_dict(self) | lists | {"costs": self.costs and as_dict(self.costs)}
+
+
+@dataclass(frozen=True, slots=True)
+class Nearest:
+    """The layout of the lowest peak, where none fits."""
+
+    layout: Layout
+    at_peak: Mapping[str, int]
+    """Bytes by category."""
+    where: str
+    """The operator at the peak."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.layout.to_dict() | {"at_peak": dict(self.at_peak), "peak_node": self.where}
+
+
+@dataclass(frozen=True, slots=True)
+class Remedy:
+    """What a short search offers a plan that does not fit."""
+
+    layout: Layout | None
+    is_complete: bool
+    """Whether all that would have been better has been ruled out."""
+    devices: int
+    """The plan's own. A layout that serves may take more."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"layout": self.layout and self.layout.to_dict(), "is_complete": self.is_complete}
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Layouts(Result):
+    name: str
+    command: str
+    """`train` or `serve`."""
+    question: str
+    """In words."""
+    budget: Budget | None
+    """None where each device in the table was tried."""
+    devices: int
+    layouts: Sequence[Layout]
+    """Those that fit, the best first."""
+    numerics: Sequence[Layout] = ()
+    """For each change to the numerics that helps, its best layout."""
+    nearest: Nearest | None = None
+    fewest: Layout | None = None
+    """If none fits: one on the fewest devices that were found to do."""
+    is_complete: bool = True
+    """False if time ran out before the list of layouts was settled."""
+    vouches: bool = True
+    """False if the plans are lower bounds, or for another kind of processor."""
+    plans: int = 0
+    """How many layouts were planned."""
+    considered: int = 0
+    """How many were looked at one by one. Others were ruled out in groups."""
+    warnings: Sequence[str] = ()
+
+    @property
+    def fits(self) -> bool | None:
+        if self.layouts:
+            return self.vouches or None
+        return False if self.is_complete else None
+
+    @property
+    def budget_bytes(self) -> int | None:
+        return self.budget.size if self.budget else None
+
+    def to_dict(self) -> dict[str, Any]:
+        plain = ("command", "devices", "budget_bytes", "fits", "is_complete", "plans", "considered")
+        return {
+            "format": FORMAT,
+            "model": self.name,
+            **{name: getattr(self, name) for name in plain},
+            "layouts": [layout.to_dict() for layout in self.layouts],
+            "numerics": [layout.to_dict() for layout in self.numerics],
+            "nearest": self.nearest and self.nearest.to_dict(),
+            "fewest": self.fewest and self.fewest.to_dict(),
+            "warnings": list(self.warnings),
+        }

@@ -1,0 +1,1 @@
+"""`fit`: how to lay a job out so that it fits."""

@@ -1,0 +1,54 @@
+"""What `fit` takes beside the options of `train` or `serve`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from liverange.ir.errors import UsageError
+from liverange.ir.units import parse_count, parse_size
+from liverange.scenarios.effort import MOST_DEVICES, NODE_SIZE, Effort, Limits
+from liverange.scenarios.options.declaration import Options, flag, option
+from liverange.scenarios.options.kinds import Count, Kind, Seconds, Switch
+from liverange.scenarios.transformers import ConfigOptions
+from liverange.schedule.deadline import Deadline
+
+NOT_FOR_A_SEARCH = ("max", "sweep", "order")
+TIME_LIMIT = 60.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitOptions(Options):
+    devices: int | None = option(
+        None,
+        Count(most=MOST_DEVICES),
+        "The most that a layout may take. With --serve, default: 64.",
+    )
+    global_batch: int | None = option(
+        None, Count(), "Sequences in a training step, on all devices."
+    )
+    serve: bool = option(False, Switch(), "Lay out serving, not training.")
+    node_size: int = option(NODE_SIZE, Count(), "Devices that share a node's fast links.")
+    host_budget: int | str | None = option(
+        None, Kind(metavar="SIZE"), "The host's memory for each device. Default: no limit."
+    )
+    time_limit: float = option(
+        TIME_LIMIT,
+        Seconds("0 seconds or more", lambda x: x >= 0, metavar="SECONDS"),
+        "For the search. Ctrl-C also ends it with the best so far.",
+    )
+
+    def effort(self) -> Effort:
+        return Effort(Deadline(self.time_limit))
+
+    def limits(self, question: ConfigOptions) -> Limits:
+        host = None if self.host_budget is None else parse_size(self.host_budget)
+        return question.limits(host)
+
+
+def given_sizes(question: ConfigOptions, *needed: str) -> Mapping[str, int]:
+    sizes = {name: parse_count(str(size)) for name, size in question.sizes().items()}
+    for name in (*sizes, *needed):
+        if name not in ("batch", "seq"):
+            raise UsageError(f"fit has the dimensions batch and seq, and no {name!r:.40}.")
+        if not sizes.get(name):
+            raise UsageError(f"fit needs a number for {name}. Add {flag(name)} N.")
+    return {name: size for name, size in sizes.items() if size}

@@ -1,0 +1,100 @@
+"""`fit --serve`, for one kind of device or for each in the table."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from liverange.frontends.transformer.config import Config
+from liverange.ir.errors import UsageError
+from liverange.results.layouts import Layout, Layouts, Nearest
+from liverange.scenarios.effort import MOST_DEVICES, MOST_SERVING, Effort
+from liverange.scenarios.fitting.options import FitOptions, given_sizes
+from liverange.scenarios.serving.search import ServingSearch
+from liverange.scenarios.serving.serve import ServeOptions
+from liverange.targets.devices import known_devices
+
+LISTED = 5
+
+
+def fit_serving(model: Config, own: FitOptions, given: Mapping[str, Any]) -> Layouts:
+    if own.global_batch or own.host_budget is not None:
+        raise UsageError(
+            "--global-batch and --host-budget are for training. To serve, give the sequences "
+            "with --batch."
+        )
+    question, effort = ServeOptions.read(model, **given), own.effort()
+    if question.budget is None and question.device is None:
+        return _on_each_device(question, own, given, effort)
+    search, most = _search(question, own, given, effort), own.devices or MOST_SERVING
+    layouts, numerics = list[Layout](), list[Layout]()
+    nearest: Nearest | None = None
+    fewest: Layout | None = None
+    with effort.lasting():
+        layouts.extend(islice(search.fewest(1, most), 1))
+        least = layouts[0].devices if layouts else most
+        layouts.extend(
+            islice(search.fewest(least, min(2 * least, most)), 1, LISTED) if layouts else ()
+        )
+    is_complete = not effort.ran_out
+    with effort.lasting():
+        if not layouts and (nearest := search.nearest(most)) is None:
+            raise search.refusal or UsageError(
+                f"the options given take more than {most:,} devices."
+            )
+        numerics.extend(search.with_other_numerics(least - 1 if layouts else most))
+        fewest = None if layouts else next(search.fewest(most + 1, MOST_DEVICES), None)
+    found = _result(search, most, layouts, is_complete)
+    return replace(found, numerics=numerics, nearest=nearest, fewest=fewest)
+
+
+def _search(
+    question: ServeOptions, own: FitOptions, given: Mapping[str, Any], effort: Effort
+) -> ServingSearch:
+    sizes, limits = given_sizes(question, "batch", "seq"), own.limits(question)
+    return ServingSearch(question.run(), {*given}, sizes, limits, effort, own.node_size)
+
+
+def _on_each_device(
+    question: ServeOptions, own: FitOptions, given: Mapping[str, Any], effort: Effort
+) -> Layouts:
+    """The largest come first, since they are the quickest to search."""
+    devices = sorted(known_devices().values(), key=lambda device: -device.memory_bytes)
+    most, layouts, without = own.devices or MOST_SERVING, list[Layout](), list[str]()
+    first = _search(replace(question, device=devices[0].name), own, given, effort)
+
+    def searches() -> Iterator[tuple[str, ServingSearch]]:
+        for device in devices:
+            limits = own.limits(replace(question, device=device.name))
+            run = replace(first.run, asked_room=limits.room(1))
+            yield device.name, replace(first, run=run, limits=limits)
+
+    with effort.lasting():
+        for name, search in searches():
+            if layout := next(search.fewest(1, most), None):
+                layouts.append(replace(layout, options={"device": name, **layout.options}))
+            elif search.refusal and not effort.plans and not search.nearest(most):
+                raise search.refusal
+            else:
+                without.append(name)
+    layouts.sort(key=lambda layout: (layout.devices, layout.spare_bytes))
+    found = _result(first, most, layouts, not effort.ran_out)
+    missing = [f"up to {most:,} of these do not do: {', '.join(without)}."] * bool(without)
+    return replace(found, budget=None, warnings=[*missing, *found.warnings])
+
+
+def _result(search: ServingSearch, most: int, layouts: list[Layout], is_complete: bool) -> Layouts:
+    sizes, plans = search.sizes, search.plans[:1]
+    return Layouts(
+        name=search.run.model.name,
+        command="serve",
+        question=f"{sizes['batch']:,} sequences of {sizes['seq']:,} tokens",
+        budget=search.run.budget,
+        devices=most,
+        layouts=layouts,
+        is_complete=is_complete,
+        vouches=all(plan.fits for plan in plans),
+        plans=search.effort.plans,
+        considered=max(search.considered, search.effort.plans),
+        warnings=[*(note for plan in plans for note in plan.warnings), *search.effort.notes()],
+    )

@@ -1,0 +1,26 @@
+"""The best combination for a step that does not fit, on its own devices and global batch."""
+
+from collections.abc import Mapping
+from itertools import chain
+
+from liverange.results.layouts import Remedy
+from liverange.scenarios.effort import Effort, Limits, batch_and_seq
+from liverange.scenarios.training.models import Transformer
+from liverange.scenarios.training.run import TrainingRun
+from liverange.scenarios.training.search.costs import Cluster
+from liverange.scenarios.training.search.numerics import with_other_numerics
+from liverange.scenarios.training.search.search import Search
+from liverange.scenarios.training.search.space import Space
+from liverange.scenarios.training.search.tree import Tree
+
+
+def remedy(run: TrainingRun, limits: Limits, dims: Mapping[str, object]) -> Remedy | None:
+    setup, found = run.setup, None
+    if not isinstance(run.model, Transformer) or (sizes := batch_and_seq(dims)) is None:
+        return None
+    sequences = sizes["batch"] * setup.microbatches * setup.dp
+    space = Space(run.model, setup, (), sizes["seq"], sequences, has_host=limits.has_host)
+    search = Search(Tree(space, run.target, Cluster(), setup.devices), limits, Effort.short())
+    with search.effort.lasting():
+        found = next(chain(search.cheapest(1), with_other_numerics(search)), None)
+    return Remedy(found, not search.effort.ran_out, setup.devices)
