@@ -6,6 +6,7 @@ from typing import Any
 
 from liverange.ir.units import format_size
 from liverange.report import text
+from liverange.results.launch import Snippet
 from liverange.results.layouts import Costs, Layout, Layouts, Nearest, Remedy
 
 RANKING = (
@@ -13,6 +14,7 @@ RANKING = (
     "It is a ranking, and no promise of speed. Bytes are one device's, in a step."
 )
 NARROW = "A narrow layout fits by less than our known error, and comes after the others."
+TO_RUN = "To run the first layout"
 TRAINING_HEAD = ("cost", "repeated", "bubble", "in node", "between", "to host")
 
 
@@ -116,9 +118,17 @@ def layouts_text(found: Layouts) -> str:
         ["With a change to the numerics:", *_listed(found.numerics, "N")] if found.numerics else [],
         text.paragraph(RANKING) if any(layout.costs for layout in shown) else [],
         text.paragraph(NARROW) if any(layout.is_narrow for layout in shown) else [],
+        [TO_RUN + ":"] * bool(found.launch),
+        *map(_pasted, found.launch),
         [effort_text(found)],
         text.warning_lines(found.warnings),
     )
+
+
+def _pasted(snippet: Snippet) -> list[str]:
+    """Not wrapped, since it is to be copied."""
+    lines = [f"  {text.printable(line)}" for line in snippet.text.splitlines()]
+    return [f"{snippet.title}:", *lines, *text.warning_lines(snippet.notes)]
 
 
 def _listed(layouts: Sequence[Layout], mark: str) -> Iterator[str]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from liverange.ir.units import format_size
 from liverange.report import text
 from liverange.results.plan import Plan
-from liverange.results.serving import ServingPlan
+from liverange.results.serving import POOL_ERROR, ServingPlan
 from liverange.results.training import TrainingPlan
 
 QUALIFIERS = {"exact": "", "upper_bound": "at most ", "lower_bound": "at least "}
@@ -79,7 +79,9 @@ def _pool_verdict(plan: ServingPlan, pool: str) -> str:
     if plan.kv_needed_bytes is None:
         return pool
     words = WORDS["pool_fits" if plan.fits else "pool_over"]
-    return words.format(pool=pool, size=format_size(plan.kv_needed_bytes))
+    narrow = f" That is narrow: real pools have been up to {POOL_ERROR:.0%} smaller."
+    is_narrow = bool(plan.fits) and plan.basis.has_narrow_pool
+    return words.format(pool=pool, size=format_size(plan.kv_needed_bytes)) + narrow * is_narrow
 
 
 def verdict_text(plan: Plan) -> str:

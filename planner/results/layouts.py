@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from liverange.results.base import FORMAT, Result, as_dict
+from liverange.results.launch import Snippet
 from liverange.targets.devices import Budget
 
 
@@ -97,6 +98,8 @@ class Layouts(Result):
     """How many layouts were planned."""
     considered: int = 0
     """How many were looked at one by one. Others were ruled out in groups."""
+    launch: Sequence[Snippet] = ()
+    """What to paste to run the first layout."""
     warnings: Sequence[str] = ()
 
     @property
@@ -119,5 +122,6 @@ class Layouts(Result):
             "numerics": [layout.to_dict() for layout in self.numerics],
             "nearest": self.nearest and self.nearest.to_dict(),
             "fewest": self.fewest and self.fewest.to_dict(),
+            "launch": [as_dict(part) | {"notes": list(part.notes)} for part in self.launch],
             "warnings": list(self.warnings),
         }

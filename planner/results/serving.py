@@ -13,6 +13,9 @@ from liverange.analysis.usage import Usage
 from liverange.results.base import as_dict
 from liverange.results.plan import Basis, Plan
 
+POOL_ERROR = 0.01
+"""The share by which a pool is known to have been planned too large."""
+
 
 @dataclass(frozen=True, slots=True)
 class PrecisionRow:
@@ -72,6 +75,19 @@ class ServingBasis(Basis):
     @property
     def has_pool(self) -> bool:
         return self.settings["utilization"] is not None
+
+    @property
+    def pool_spare(self) -> int:
+        """What the sequences leave of the tightest stage's share."""
+        sizes = (
+            (usage.peak or 0) - (cache_bytes(usage) or 0) + (cache_bytes(need) or 0)
+            for usage, need in zip(self.usages, self.needs)
+        )
+        return (self.allowance or 0) - max(sizes)
+
+    @property
+    def has_narrow_pool(self) -> bool:
+        return self.has_pool and 0 <= self.pool_spare < POOL_ERROR * (self.allowance or 0)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -15,7 +15,7 @@ from liverange.report.html.page import Bytes, Code, Json, Mark, Page
 from liverange.report.text import printable
 
 _LARGEST_UNPACKED = 1_500_000
-STYLES = ("page.css", "controls.css", "tables.css", "views.css", "lanes.css")
+STYLES = ("page.css", "controls.css", "tables.css", "views.css", "lanes.css", "layouts.css")
 # They run as one module, in this order, and each may use what those before it define.
 VIEWS = (
     *("dom", "sizes", "run", "verdict", "model", "chart", "table", "answer", "sliders"),

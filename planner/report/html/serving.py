@@ -9,6 +9,7 @@ from liverange.ir.units import format_size
 from liverange.report import text
 from liverange.report.html import plan as common
 from liverange.report.html.page import Json, Live, Page, Section, Table, slow
+from liverange.report.html.remedy import remedy_sections
 from liverange.report.html.runs import run_json
 from liverange.report.html.sizes import Sizes
 from liverange.report.html.transformer import lasting_notes, limit_context
@@ -44,6 +45,7 @@ def serving_page(asked: ServingPlan, live: Live = None) -> Page:
         assumptions=common.assumptions(plan, plan.basis.described),
         notes=lasting_notes(plan, sizes),
         sections=[
+            *remedy_sections(asked, sizes),
             *_budget_sections(plan, sizes),
             *([Section("Pipeline stages", view="stages")] if len(stages) > 1 else []),
             Section("Memory over the worst prefill step", view="timeline"),

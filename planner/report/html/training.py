@@ -9,6 +9,7 @@ from liverange.analysis.trace import Buffer, Trace
 from liverange.report import text
 from liverange.report.html import plan as common
 from liverange.report.html.page import Bytes, Code, Json, Live, Page, Section, Table, fit_mark, slow
+from liverange.report.html.remedy import remedy_sections
 from liverange.report.html.runs import run_json
 from liverange.report.html.sizes import Sizes
 from liverange.report.html.transformer import lasting_notes, limit_context
@@ -52,6 +53,7 @@ def training_page(asked: TrainingPlan, live: Live = None) -> Page:
         assumptions=common.assumptions(plan, plan.basis.described),
         notes=lasting_notes(plan, sizes),
         sections=[
+            *remedy_sections(asked, sizes),
             *(
                 alternatives("With one change", lambda: plan.suggestions)
                 if plan.fits is False

@@ -52,3 +52,7 @@ def given_sizes(question: ConfigOptions, *needed: str) -> Mapping[str, int]:
         if not sizes.get(name):
             raise UsageError(f"fit needs a number for {name}. Add {flag(name)} N.")
     return {name: size for name, size in sizes.items() if size}
+
+
+def sequences_text(count: int, tokens: int) -> str:
+    return f"{count:,} sequence{'s' * (count > 1)} of {tokens:,} tokens"

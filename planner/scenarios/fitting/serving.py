@@ -7,9 +7,11 @@ from typing import Any
 
 from liverange.frontends.transformer.config import Config
 from liverange.ir.errors import UsageError
+from liverange.results.launch import Snippet
 from liverange.results.layouts import Layout, Layouts, Nearest
 from liverange.scenarios.effort import MOST_DEVICES, MOST_SERVING, Effort
-from liverange.scenarios.fitting.options import FitOptions, given_sizes
+from liverange.scenarios.fitting.options import FitOptions, given_sizes, sequences_text
+from liverange.scenarios.launch.serving import serving_launch
 from liverange.scenarios.serving.search import ServingSearch
 from liverange.scenarios.serving.serve import ServeOptions
 from liverange.targets.devices import known_devices
@@ -31,10 +33,14 @@ def fit_serving(model: Config, own: FitOptions, given: Mapping[str, Any]) -> Lay
     nearest: Nearest | None = None
     fewest: Layout | None = None
     with effort.lasting():
-        layouts.extend(islice(search.fewest(1, most), 1))
-        least = layouts[0].devices if layouts else most
         layouts.extend(
-            islice(search.fewest(least, min(2 * least, most)), 1, LISTED) if layouts else ()
+            islice(
+                search.fewest(
+                    1,
+                    most,
+                ),
+                LISTED,
+            )
         )
     is_complete = not effort.ran_out
     with effort.lasting():
@@ -42,10 +48,27 @@ def fit_serving(model: Config, own: FitOptions, given: Mapping[str, Any]) -> Lay
             raise search.refusal or UsageError(
                 f"the options given take more than {most:,} devices."
             )
-        numerics.extend(search.with_other_numerics(least - 1 if layouts else most))
+        numerics.extend(search.with_other_numerics(layouts[0].devices - 1 if layouts else most))
         fewest = None if layouts else next(search.fewest(most + 1, MOST_DEVICES), None)
     found = _result(search, most, layouts, is_complete)
-    return replace(found, numerics=numerics, nearest=nearest, fewest=fewest)
+    launch = _launch(question, search, layouts[0]) if layouts else ()
+    return replace(found, numerics=numerics, nearest=nearest, fewest=fewest, launch=launch)
+
+
+def _launch(question: ServeOptions, search: ServingSearch, layout: Layout) -> tuple[Snippet, ...]:
+    options, run = dict(layout.options), search.run
+    allocator = options.pop("allocator", question.allocator)
+    return serving_launch(
+        question.model,
+        replace(run.asked, **options),
+        search.sizes["seq"],
+        search.sizes["batch"],
+        device=run.budget.device if run.budget else None,
+        allocator=allocator,
+        set=question.set,
+        model=run.model,
+        per_node=search.node_size,
+    )
 
 
 def _search(
@@ -88,7 +111,7 @@ def _result(search: ServingSearch, most: int, layouts: list[Layout], is_complete
     return Layouts(
         name=search.run.model.name,
         command="serve",
-        question=f"{sizes['batch']:,} sequences of {sizes['seq']:,} tokens",
+        question=sequences_text(sizes["batch"], sizes["seq"]),
         budget=search.run.budget,
         devices=most,
         layouts=layouts,

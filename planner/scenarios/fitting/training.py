@@ -1,14 +1,17 @@
 """`fit` for training."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from liverange.frontends.transformer.config import Config
 from liverange.ir.errors import UsageError
 from liverange.ir.units import format_size
+from liverange.results.launch import Snippet
 from liverange.results.layouts import Layout, Layouts, Nearest
-from liverange.scenarios.fitting.options import FitOptions, given_sizes
+from liverange.scenarios.fitting.options import FitOptions, given_sizes, sequences_text
+from liverange.scenarios.launch.options import FILES
+from liverange.scenarios.launch.training import training_launch
 from liverange.scenarios.training.models import Transformer
 from liverange.scenarios.training.search.costs import Cluster
 from liverange.scenarios.training.search.numerics import with_other_numerics
@@ -23,7 +26,8 @@ LISTED = 5
 
 
 def fit_training(model: Config, own: FitOptions, given: Mapping[str, Any]) -> Layouts:
-    search = training_search(model, own, given)
+    question = TrainOptions.read(model, **given)
+    search = training_search(question, own, given)
     effort, tree, layouts, numerics = search.effort, search.tree, list[Layout](), list[Layout]()
     nearest: Nearest | None = None
     fewest: Layout | None = None
@@ -43,7 +47,7 @@ def fit_training(model: Config, own: FitOptions, given: Mapping[str, Any]) -> La
     return Layouts(
         name=space.model.architecture.name,
         command="train",
-        question=f"{space.global_batch:,} sequences of {space.seq:,} tokens a step",
+        question=f"{sequences_text(space.global_batch, space.seq)} a step",
         budget=room.budget,
         devices=tree.devices,
         layouts=layouts,
@@ -54,31 +58,45 @@ def fit_training(model: Config, own: FitOptions, given: Mapping[str, Any]) -> La
         vouches=room.vouches and not tree.omissions,
         plans=effort.plans,
         considered=tree.leaves,
-        warnings=[*tree.omissions, *room.notes, *_notes(search, best), *effort.notes()],
+        launch=_launch(question, search, layouts[0]) if layouts else (),
+        warnings=[*question.file_notes, *room.notes, *_notes(search, best), *effort.notes()],
     )
 
 
-def training_search(model: Config, own: FitOptions, given: Mapping[str, Any]) -> Search:
-    if own.devices is None or own.global_batch is None:
+def training_search(question: TrainOptions, own: FitOptions, given: Collection[str]) -> Search:
+    """What comes from a DeepSpeed or Accelerate file is where it starts, and is not fixed."""
+    if question.budget is None and question.device is None:
+        raise UsageError("fit needs something to fit in. Add --device NAME or --budget SIZE.")
+    setup, sizes = question.part(TrainingSetup), given_sizes(question, "seq")
+    devices, sequences, limits = own.devices, own.global_batch, own.limits(question)
+    has_files = any(name in given for name in FILES)
+    if has_files and "batch" in sizes:
+        devices = devices or setup.devices
+        sequences = sequences or sizes["batch"] * setup.microbatches * setup.dp
+    if devices is None or sequences is None:
         raise UsageError(
             "fit needs --devices N and --global-batch G, the sequences in a step on all devices."
         )
-    question = TrainOptions.read(model, **given)
-    if question.budget is None and question.device is None:
-        raise UsageError("fit needs something to fit in. Add --device NAME or --budget SIZE.")
-    sizes, limits = given_sizes(question, "seq"), own.limits(question)
     fixed = {*given} - ({"recompute"} if question.recompute == "auto" else set())
-    space = Space(
-        Transformer(question.architecture()),
-        question.part(TrainingSetup),
-        fixed,
-        sizes["seq"],
-        own.global_batch,
-        sizes.get("batch"),
-        limits.has_host,
-    )
-    tree = Tree(space, question.stateful_target(), Cluster(own.node_size), own.devices)
+    batch = sizes.get("batch") if "batch" in {*given, *(question.dims or ())} else None
+    model = Transformer(question.architecture())
+    space = Space(model, setup, fixed, sizes["seq"], sequences, batch, limits.has_host, has_files)
+    tree = Tree(space, question.stateful_target(), Cluster(own.node_size), devices)
     return Search(tree, limits, own.effort())
+
+
+def _launch(question: TrainOptions, search: Search, layout: Layout) -> tuple[Snippet, ...]:
+    space = search.tree.space
+    return training_launch(
+        question.model,
+        setup_of(space, layout),
+        space.seq,
+        layout.options["batch"],
+        allocator=layout.options.get("allocator", question.allocator),
+        set=question.set,
+        model=space.model.architecture,
+        per_node=search.tree.cluster.node_size,
+    )
 
 
 def _cost(layout: Layout) -> float:
@@ -104,6 +122,7 @@ def _why_no_layout(search: Search) -> UsageError:
 def _notes(search: Search, best: Layout | None) -> Iterator[str]:
     space, room = search.tree.space, search.limits.room(1)
     architecture = space.model.architecture
+    yield from search.tree.omissions
     yield from (*architecture.notes, *context_of(architecture).notes({"seq": space.seq}))
     if not room.judges_process:
         yield "--budget limits the live tensors only. To ask whether the job runs, use --device."

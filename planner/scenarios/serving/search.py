@@ -6,7 +6,6 @@ from functools import cached_property
 from itertools import chain, islice, product
 from typing import Any
 
-from liverange.analysis.state import cache_bytes
 from liverange.ir.errors import UsageError
 from liverange.ir.program import CACHE_PADDING
 from liverange.ir.progress import report_progress
@@ -39,13 +38,17 @@ class ServingSearch:
     """Those of the layouts that were found."""
 
     def fewest(self, least: int, most: int) -> Iterator[Layout]:
-        """The layouts that fit on a number of devices within these bounds, from the fewest up."""
+        """The layouts that fit within these numbers of devices, from the fewest to twice that."""
         for mesh in self._meshes(least, most):
+            if _devices(mesh) > most:
+                return
             self.effort.check()
             self.considered += 1
             run = self._run(mesh)
             if run and run.allowance and self._floor <= run.allowance.size * _devices(mesh):
-                yield from islice(self._fitting(mesh), 1)
+                for layout in islice(self._fitting(mesh), 1):
+                    most = min(most, 2 * layout.devices)
+                    yield layout
 
     def nearest(self, most: int) -> Nearest | None:
         """Of the layouts on most devices, the one that needs least with its smallest step."""
@@ -175,7 +178,9 @@ class ServingSearch:
             peak_bytes=plan.peak_bytes or 0,
             required_bytes=plan.required_bytes or 0,
             spare_bytes=_spare(plan),
-            is_narrow=is_judged and bool(footprint and footprint.is_narrow),
+            is_narrow=bool(footprint and footprint.is_narrow)
+            if is_judged
+            else plan.basis.has_narrow_pool,
         )
 
 
@@ -204,11 +209,7 @@ def _devices(mesh: Choice) -> int:
 
 
 def _spare(plan: ServingPlan) -> int:
-    basis = plan.basis
-    if basis.has_pool:
-        caches = zip(map(cache_bytes, basis.usages), map(cache_bytes, basis.needs))
-        beside = (usage.peak or 0 for usage in basis.usages)
-        sizes = (peak - (pool or 0) + (needed or 0) for peak, (pool, needed) in zip(beside, caches))
-        return (basis.allowance or 0) - max(sizes)
-    needed = plan.required_bytes if basis.room.judges_process else plan.peak_bytes
+    if plan.basis.has_pool:
+        return plan.basis.pool_spare
+    needed = plan.required_bytes if plan.basis.room.judges_process else plan.peak_bytes
     return (plan.budget_bytes or 0) - (needed or 0)

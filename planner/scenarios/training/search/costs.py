@@ -98,7 +98,7 @@ def host_step_seconds(part: Part, sharing: Sharing) -> float:
 
 
 def _exposed(seconds: float, work: float) -> float:
-    return max(seconds - work, _NEVER_HIDDEN * seconds)
+    return seconds - (1 - _NEVER_HIDDEN) * min(seconds, work)
 
 
 def step_costs(sized: Sized, sharing: Sharing, cluster: Cluster, ideal: float) -> Costs:
@@ -116,8 +116,9 @@ def step_costs(sized: Sized, sharing: Sharing, cluster: Cluster, ideal: float) -
     host_each, host_once = host_traffic(part, sharing)
     # Adding to the gradients reads two tensors and writes one, however small the micro-batch is.
     adding = 3 * (part.trained + part.expert_trained) / _MEMORY
-    turn = work + adding + _exposed(each.seconds, work) + host_each / _TO_HOST
-    seconds = turns * turn + _exposed(once.seconds, work) + host_step_seconds(part, sharing)
+    cover = part.flops / FLOPS
+    turn = work + adding + _exposed(each.seconds, cover) + host_each / _TO_HOST
+    seconds = turns * turn + _exposed(once.seconds, cover) + host_step_seconds(part, sharing)
 
     sent = once.plus(each, count).plus(cluster.in_layers(part, setup), count)
     return Costs(

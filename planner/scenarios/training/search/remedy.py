@@ -1,6 +1,7 @@
 """The best combination for a step that does not fit, on its own devices and global batch."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import chain
 
 from liverange.results.layouts import Remedy
@@ -23,4 +24,7 @@ def remedy(run: TrainingRun, limits: Limits, dims: Mapping[str, object]) -> Reme
     search = Search(Tree(space, run.target, Cluster(), setup.devices), limits, Effort.short())
     with search.effort.lasting():
         found = next(chain(search.cheapest(1), with_other_numerics(search)), None)
+    if found:  # Only what changes.
+        own = {**setup.values(), **sizes}
+        found = replace(found, options={n: v for n, v in found.options.items() if own.get(n) != v})
     return Remedy(found, not search.effort.ran_out, setup.devices)

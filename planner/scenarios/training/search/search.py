@@ -157,7 +157,7 @@ class Search:
             narrow = narrow or (footprint if footprint.runs and may_be_narrow else None)
         if narrow is None:
             self._misses.append(most - leaf.floor + 1)
-        return narrow and self._layout(leaf, usages, narrow)
+        return self._layout(leaf, usages, narrow) if narrow else None
 
     def _layout(self, leaf: Leaf, usages: _Usages, footprint: Footprint) -> Layout:
         room = footprint.room

@@ -64,6 +64,8 @@ class Space:
     batch: int | None = None
     has_host: bool = True
     """False where host and device share one memory."""
+    names_ones: bool = False
+    """Whether options name a 1 too, where a file would otherwise work out another value."""
 
     @cached_property
     def offers(self) -> Offers:
@@ -168,7 +170,9 @@ class Space:
             value, own = choice[name], getattr(self.setup, name, None)
             if name == "offload":
                 value, own = (",".join(names) or "none" for names in (value, own or ()))
-            is_named = value != own or (name in (*MESH, "microbatches") and value > 1)
+            is_named = value != own or (
+                name in (*MESH, "microbatches") and value > 1 - self.names_ones
+            )
             if is_named and value is not False:
                 options[name] = choice["tp"] if value is None else value
         return options

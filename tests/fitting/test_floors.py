@@ -1,0 +1,51 @@
+"""The search prunes by floors, so a floor above a peak would hide a layout that fits."""
+
+import random
+
+import pytest
+
+import liverange as lr
+from liverange.scenarios.training.search.floors import Sharing, floor, floor_at_any_size
+from liverange.scenarios.training.search.profile import Profile
+from liverange.scenarios.training.train import TrainOptions
+
+from support.random_transformers import FAMILIES, WHOLE_CONTEXT, random_config, random_training
+
+
+def random_job(rng, family):
+    config = random_config(rng, family, most_layers=9)
+    options = random_training(rng, config)
+    kinds = ["optimizer", "activations", *["parameters"] * (options["zero"] == 3)]
+    options["offload"] = rng.sample(kinds, rng.choice([0, 0, 1, len(kinds)]))
+    if options["attention"] == "flash" and family not in WHOLE_CONTEXT:
+        options["cp"] = rng.choice([1, 2])
+    frameworks = ["pytorch", "trainer", "deepspeed"]
+    frameworks = ["megatron"] if options["kernels"] == "megatron" else frameworks
+    return config, options | {"framework": rng.choice([None, *frameworks])}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_floor_is_above_its_peak(family):
+    rng, shares = random.Random(f"{family} floors"), []
+    for _ in range(4):
+        config, options = random_job(rng, family)
+        run = TrainOptions.read(config, **options).run()
+        profile, sharing = Profile(run.model, run.setup, run.target), Sharing(run.setup)
+        sized, peak = (
+            profile.at(options["batch"], options["seq"]),
+            lr.train(config, **options).peak_bytes,
+        )
+        assert floor(sized, sharing) <= peak, (config, options)
+        assert floor_at_any_size(sized, sharing) <= peak, (config, options)
+        shares.append(floor(sized, sharing) / peak)
+    assert max(shares) > 0.2
+
+
+def test_a_large_models_floor_is_near_its_peak():
+    options = {"framework": "megatron", "tp": 4, "pp": 4, "dp": 4, "zero": 1, "microbatches": 16}
+    options |= {"sequence_parallel": True, "batch": 1, "seq": 4096}
+    run = TrainOptions.read("llama-3-70b", **options).run()
+    sized = Profile(run.model, run.setup, run.target).at(1, 4096)
+    assert (
+        0.97 < floor(sized, Sharing(run.setup)) / lr.train("llama-3-70b", **options).peak_bytes <= 1
+    )
