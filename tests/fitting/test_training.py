@@ -148,10 +148,10 @@ def test_what_does_not_fit_gets_the_fewest_devices_and_other_numerics():
 
 
 def test_the_hosts_memory_is_a_limit_too():
-    question = {"framework": "deepspeed", "devices": 1, "global_batch": 1, **EIGHT_B}
-    best = lr.fit("llama-3-8b", **question).layouts[0]
-    assert best.host_bytes > 12 * 8e9
-    assert lr.fit("llama-3-8b", host_budget="64GiB", **question).fits is False
+    count = lr.train(SMALL).parameters
+    question = {"devices": 1, "global_batch": 1, "seq": 8, "budget": 8 * count, "tp": 1, "cp": 1}
+    assert lr.fit(SMALL, **question).layouts[0].host_bytes > 12 * count
+    assert lr.fit(SMALL, host_budget=12 * count, **question).fits is False
 
 
 def test_a_search_without_time_does_not_say_that_nothing_fits():

@@ -16,7 +16,7 @@ from liverange.ir.errors import UsageError
 from liverange.results.layouts import Costs
 from liverange.scenarios.training.search import costs
 from liverange.scenarios.training.search.floors import Sharing, floor, floor_at_any_size
-from liverange.scenarios.training.search.profile import Profile
+from liverange.scenarios.training.search.profile import Profile, Sized
 from liverange.scenarios.training.search.space import Choice, Space
 from liverange.scenarios.training.setup import TrainingSetup
 from liverange.targets.target import Target
@@ -136,10 +136,9 @@ class Tree:
                 Sharing(setup),
             )
             stepping = costs.host_step_seconds(smallest.whole, sharing) / setup.pp / self._ideal
-            opener = partial(self._leaves, own, choice)
-            yield Branch(
-                cost + stepping / 2, floor_at_any_size(smallest, sharing), setup.devices, opener
-            )
+            least = floor_at_any_size(smallest, sharing)
+            opener = partial(self._batches, own, choice, least)
+            yield Branch(cost + stepping / 2, least, setup.devices, opener)
 
     def _as_held(self, profile: Profile, setup: TrainingSetup) -> Profile:
         """FSDP2 changes the dtypes of the passes."""
@@ -150,7 +149,7 @@ class Tree:
             self._profiles[key] = Profile(model, setup, self.target)
         return self._profiles[key] or profile
 
-    def _leaves(self, profile: Profile, sharding: Choice) -> Iterator[Leaf]:
+    def _batches(self, profile: Profile, sharding: Choice, least: int) -> Iterator[Branch]:
         space = self.space
         for batch in space.batches(sharding["dp"]):
             microbatches = space.global_batch // (sharding["dp"] * batch)
@@ -164,8 +163,10 @@ class Tree:
                 found = costs.step_costs(sized, sharing, self.cluster, self._ideal)
                 cost = found.relative_cost + BY_HAND * space.is_by_hand(choice)
                 host = int(sharing.on_host(sized.whole) / setup.pp)
-                choice["batch"] = batch
-                yield Leaf(cost, floor(sized, sharing), setup.devices, choice, setup, found, host)
+                leaf = Leaf(
+                    cost, least, setup.devices, choice | {"batch": batch}, setup, found, host
+                )
+                yield Branch(cost, least, setup.devices, partial(_with_floor, leaf, sized, sharing))
 
     @property
     def _ideal(self) -> float:
@@ -178,6 +179,11 @@ class Tree:
             self.refusal = self.refusal or error
             return None
         return setup if setup.dp == choice["dp"] else None
+
+
+def _with_floor(leaf: Leaf, sized: Sized, sharing: Sharing) -> Iterator[Leaf]:
+    """Most leaves are never reached, so this waits."""
+    yield leaf._replace(floor=max(floor(sized, sharing), leaf.floor))
 
 
 def _degrees(recipe: Choice) -> tuple[int, ...]:
