@@ -77,7 +77,7 @@ def ranking(path: str) -> None:
             dp, tp, pp, batch, count = (
                 int(row[name]) for name in ("dp", "tp", "pp", "micro_batch", "grad_accum")
             )
-            if pp <= int(row["layers"]):
+            if pp <= int(row["layers"]) and row["tokens_per_second_per_gpu"]:
                 job = (dp * tp * pp, dp * batch * count, *map(row.get, MODEL))
                 jobs[job].append((cost(row, profiles), float(row["tokens_per_second_per_gpu"])))
     print("\n| Jobs | Count | Our first | A median layout |\n|---|--:|--:|--:|")

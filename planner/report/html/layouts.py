@@ -98,7 +98,9 @@ def _chart(numbered: Sequence[tuple[str, Layout]], size: int, limit: str) -> Cha
         else:
             old = points[index]
             about = f"{old.about}; {point.about}"
-            points[index] = Point(f"{old.label}, {label}", old.x, old.y, old.changes_numerics, about)
+            points[index] = Point(
+                f"{old.label}, {label}", old.x, old.y, old.changes_numerics, about
+            )
     ends = sorted({min(costs), max(costs)})
     digits = 2 if is_training else 0
     x_ticks = [(100 * (cost - left) / (right - left), f"{cost:,.{digits}f}") for cost in ends]

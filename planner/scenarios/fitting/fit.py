@@ -39,5 +39,5 @@ def fit(
     )
     given = {name: value for name, value in options.items() if value is not None}
     for name in (name for name in NOT_FOR_A_SEARCH if name in given):
-        raise UsageError(f"fit does not take {flag(name)}. Use it with the layout that fit finds.")
+        raise UsageError(f"fit does not take {flag(name)}. It is an option of train.")
     return (fit_serving if own.serve else fit_training)(model, own, given)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from liverange.frontends.transformer.architecture import Architecture
 from liverange.ir.errors import UsageError
 from liverange.ir.units import parse_count, parse_size
 from liverange.scenarios.effort import MOST_DEVICES, NODE_SIZE, Effort, Limits
@@ -11,7 +12,7 @@ from liverange.scenarios.options.kinds import Count, Kind, Seconds, Switch
 from liverange.scenarios.transformers import ConfigOptions
 from liverange.schedule.deadline import Deadline
 
-NOT_FOR_A_SEARCH = ("max", "sweep", "order")
+NOT_FOR_A_SEARCH = ("max", "sweep", "order", "trace", "checkpoint", "freeze", "backend")
 TIME_LIMIT = 60.0
 
 
@@ -42,6 +43,15 @@ class FitOptions(Options):
     def limits(self, question: ConfigOptions) -> Limits:
         host = None if self.host_budget is None else parse_size(self.host_budget)
         return question.limits(host)
+
+
+def built_in(question: ConfigOptions) -> Architecture:
+    if not isinstance(model := question.subject(), Architecture):
+        raise UsageError(
+            "fit searches the built-in families only. For a traced model, train has --max batch "
+            "and --recompute auto, and serve has --max."
+        )
+    return model
 
 
 def given_sizes(question: ConfigOptions, *needed: str) -> Mapping[str, int]:

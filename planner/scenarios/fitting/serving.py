@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 from liverange.frontends.transformer.config import Config
 from liverange.ir.errors import UsageError
 from liverange.results.launch import Snippet
 from liverange.results.layouts import Layout, Layouts, Nearest
 from liverange.scenarios.effort import MOST_DEVICES, MOST_SERVING, Effort
-from liverange.scenarios.fitting.options import FitOptions, given_sizes, sequences_text
+from liverange.scenarios.fitting.options import FitOptions, built_in, given_sizes, sequences_text
 from liverange.scenarios.launch.serving import serving_launch
 from liverange.scenarios.serving.search import ServingSearch
 from liverange.scenarios.serving.serve import ServeOptions
@@ -59,7 +59,7 @@ def _launch(question: ServeOptions, search: ServingSearch, layout: Layout) -> tu
     options, run = dict(layout.options), search.run
     allocator = options.pop("allocator", question.allocator)
     return serving_launch(
-        question.model,
+        cast(Config, question.model),
         replace(run.asked, **options),
         search.sizes["seq"],
         search.sizes["batch"],
@@ -75,7 +75,9 @@ def _search(
     question: ServeOptions, own: FitOptions, given: Mapping[str, Any], effort: Effort
 ) -> ServingSearch:
     sizes, limits = given_sizes(question, "batch", "seq"), own.limits(question)
-    return ServingSearch(question.run(), {*given}, sizes, limits, effort, own.node_size)
+    return ServingSearch(
+        question.run_of(built_in(question)), {*given}, sizes, limits, effort, own.node_size
+    )
 
 
 def _on_each_device(

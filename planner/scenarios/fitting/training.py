@@ -2,14 +2,14 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from liverange.frontends.transformer.config import Config
 from liverange.ir.errors import UsageError
 from liverange.ir.units import format_size
 from liverange.results.launch import Snippet
 from liverange.results.layouts import Layout, Layouts, Nearest
-from liverange.scenarios.fitting.options import FitOptions, given_sizes, sequences_text
+from liverange.scenarios.fitting.options import FitOptions, built_in, given_sizes, sequences_text
 from liverange.scenarios.launch.options import FILES
 from liverange.scenarios.launch.training import training_launch
 from liverange.scenarios.training.models import Transformer
@@ -79,7 +79,7 @@ def training_search(question: TrainOptions, own: FitOptions, given: Collection[s
         )
     fixed = {*given} - ({"recompute"} if question.recompute == "auto" else set())
     batch = sizes.get("batch") if "batch" in {*given, *(question.dims or ())} else None
-    model = Transformer(question.architecture())
+    model = Transformer(built_in(question))
     space = Space(model, setup, fixed, sizes["seq"], sequences, batch, limits.has_host, has_files)
     tree = Tree(space, question.stateful_target(), Cluster(own.node_size), devices)
     return Search(tree, limits, own.effort())
@@ -88,7 +88,7 @@ def training_search(question: TrainOptions, own: FitOptions, given: Collection[s
 def _launch(question: TrainOptions, search: Search, layout: Layout) -> tuple[Snippet, ...]:
     space = search.tree.space
     return training_launch(
-        question.model,
+        cast(Config, question.model),
         setup_of(space, layout),
         space.seq,
         layout.options["batch"],

@@ -47,6 +47,8 @@ def model_lines(job: Job, draft: Draft, in_fp32: bool) -> Iterator[str]:
     if setup.weights in ("nf4", "int8") and setup.unquantised == "fp32":
         plain = {"use_gradient_checkpointing": "False"}
         yield call("model = peft.prepare_model_for_kbit_training", plain, "model")
+    if "loss" not in draft.said and draft.say("loss", setup.loss == "liger"):
+        yield "liger_kernel.transformers._apply_liger_kernel_to_instance(model=model)"
     yield from _checkpointing(job, draft)
     if setup.lora:
         yield from _adapters(job, draft)

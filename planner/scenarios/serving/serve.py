@@ -14,6 +14,8 @@ from liverange.scenarios.serving.search import remedy
 from liverange.scenarios.serving.setup import ServingSetup
 from liverange.scenarios.transformers import ConfigOptions
 from liverange.targets.devices import find_budget
+from liverange.targets.room import Room
+from liverange.targets.target import Target
 
 if TYPE_CHECKING:
     from liverange.scenarios.traced.serving import TracedServingRun
@@ -22,17 +24,23 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, kw_only=True)
 class ServeOptions(ServingSetup, ConfigOptions):
     def run(self) -> "ServingRun | TracedServingRun":
-        model, budget = self.subject(), find_budget(self.budget, self.device)
-        if self.utilization and budget is None:
-            raise UsageError("--utilization is a fraction of something. Add --device or --budget.")
-        asked, target = self.part(ServingSetup), self.stateful_target()
-        room = self.room(target, self.ranks * self.pp)
-        if not isinstance(model, Architecture):
-            from liverange.scenarios.traced.serving import TracedServingRun, served
+        if isinstance(model := self.subject(), Architecture):
+            return self.run_of(model)
+        from liverange.scenarios.traced.serving import TracedServingRun, served
 
-            traced, setup = served(model, asked, self.asked)
-            return TracedServingRun(traced, setup, target, self.order, self.time_limit, room)
-        return ServingRun(model, asked, target, self.order, self.time_limit, room)
+        target, room = self._surroundings()
+        traced, setup = served(model, self.part(ServingSetup), self.asked)
+        return TracedServingRun(traced, setup, target, self.order, self.time_limit, room)
+
+    def run_of(self, model: Architecture) -> ServingRun:
+        target, room = self._surroundings()
+        return ServingRun(model, self.part(ServingSetup), target, self.order, self.time_limit, room)
+
+    def _surroundings(self) -> tuple[Target, Room]:
+        if self.utilization and find_budget(self.budget, self.device) is None:
+            raise UsageError("--utilization is a fraction of something. Add --device or --budget.")
+        target = self.stateful_target()
+        return target, self.room(target, self.ranks * self.pp)
 
 
 @taking(ServeOptions)
@@ -44,8 +52,10 @@ def serve(options: ServeOptions) -> ServingPlan:
     """
     run = options.run()
     plan = answer(options, run)
-    offer = partial(remedy, run, options.limits(), plan.dims)
-    return with_options(replace(plan, basis=replace(plan.basis, remedy=offer)), vars(options))
+    if isinstance(run, ServingRun):
+        offer = partial(remedy, run, options.limits(), plan.dims)
+        plan = replace(plan, basis=replace(plan.basis, remedy=offer))
+    return with_options(plan, vars(options))
 
 
 def answer(options: ServeOptions, run: "ServingRun | TracedServingRun") -> ServingPlan:

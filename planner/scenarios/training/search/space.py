@@ -159,6 +159,8 @@ class Space:
     def is_by_hand(self, choice: Choice) -> bool:
         chunks = choice["loss_chunks"] > self.setup.loss_chunks
         moves = "activations" in choice.get("offload", ()) and "offload" not in self.fixed
+        if self.setup.kernels == "transformers":  # Its checkpoints can offload their inputs.
+            moves = moves and choice["recompute"] != "full"
         used = {"loss_chunks": chunks, "activations": moves}
         return any(used[name] for name in self.offers.by_hand)
 
