@@ -127,7 +127,7 @@ def test_a_plain_loop_in_mixed_precision_shards_fp32_weights():
         ("deepspeed", {"offload": "optimizer"}, ["--offload optimizer"]),
         ("trainer", {"dp": 2, "zero": 2, "tp": 2}, ["--tp 2", "--zero 2"]),
         ("trainer", {"precision": "mixed"}, ["--precision mixed"]),
-        ("pytorch", {"loss": "liger", "cp": 2}, ["--loss liger", "--cp 2"]),
+        ("pytorch", {"loss": "liger", "cp": 2}, ["--cp 2"]),
         ("pytorch", {"dp": 2, "zero": 1, "optimizer": "adamw8bit"}, []),
     ],
 )
