@@ -51,12 +51,18 @@ def _qwen3_moe(keys: Keys) -> Architecture:
 
 
 def _sparse(
-    model: Architecture, keys: Keys, count: int, per_token: int, width: int, **rest: Any
+    model: Architecture,
+    keys: Keys,
+    count: int,
+    per_token: int,
+    width: int,
+    has_dense: bool = True,
+    **rest: Any,
 ) -> Architecture:
     """The three numbers are the family's defaults."""
     keys.passes_over("use_qk_norm")  # They always have them.
-    step = keys.size("decoder_sparse_step", default=1)
-    dense = set(map(str, keys.items("mlp_only_layers") or ()))
+    step = keys.size("decoder_sparse_step", default=1) if has_dense else 1
+    dense = set(map(str, keys.items("mlp_only_layers") or ())) if has_dense else set()
     count = keys.family_size("num_experts", "num_local_experts", default=count)
     width = keys.family_size("moe_intermediate_size", default=width)
     block = experts(model, keys, count, per_token, width, router="softmax_narrow", **rest)
@@ -109,11 +115,11 @@ def _hybrid(keys: Keys, kv_heads: int, fused: bool, **defaults: int) -> Architec
 
 
 def _with_shared_expert(
-    model: Architecture, keys: Keys, count: int, per_token: int
+    model: Architecture, keys: Keys, count: int, per_token: int, has_dense: bool = True
 ) -> Architecture:
     width = keys.family_size("shared_expert_intermediate_size", default=512)
     shared = replace(model.blocks_of(Dense)[0], width=width)
-    return _sparse(model, keys, count, per_token, 512, shared=shared, gates_shared=True)
+    return _sparse(model, keys, count, per_token, 512, has_dense, shared=shared, gates_shared=True)
 
 
 @family("qwen3_next")
@@ -130,5 +136,4 @@ def _qwen3_5(keys: Keys) -> Architecture:
 def _qwen3_5_moe(keys: Keys) -> Architecture:
     model = _hybrid(keys, 2, fused=False, intermediate_size=1)  # It has no dense layer.
     keys.defaulted.pop("intermediate_size", None)
-    keys.values = {**keys.values, "mlp_only_layers": [], "decoder_sparse_step": 1}  # Never read.
-    return _with_shared_expert(model, keys, count=256, per_token=8)
+    return _with_shared_expert(model, keys, count=256, per_token=8, has_dense=False)
