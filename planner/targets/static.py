@@ -24,7 +24,7 @@ _REARRANGING = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose"
 
 def with_integer_groups(graph: Graph, given: Iterable[Tensor] = ()) -> Graph:
     """The graph itself if it dequantises nothing. `given` are a body's inputs that are weights."""
-    return _Grouping(graph, given).result() if _dequantises(graph) else graph
+    return _Grouping(_quantised_once(graph), given).result() if _dequantises(graph) else graph
 
 
 def _dequantises(graph: Graph) -> bool:
@@ -34,6 +34,25 @@ def _dequantises(graph: Graph) -> bool:
         isinstance(node.op, DequantizeLinear) or any(map(_dequantises, node.bodies))
         for node in graph.nodes
     )
+
+
+def _quantised_once(graph: Graph) -> Graph:
+    """Some exporters give each reader of a tensor a pair of its own, all with the same scale."""
+    needed = {*graph.outputs, *(t for node in graph.nodes if node.bodies for t in node.reads)}
+    first: dict[object, Tensor] = {}
+    same: dict[Tensor, Tensor] = {}
+    nodes = []
+    for node in graph.nodes:
+        if not same.keys().isdisjoint(node.reads):
+            node = replace(node, inputs=tuple(t and same.get(t, t) for t in node.inputs))
+        if isinstance(node.op, QuantizeLinear):
+            (own,) = node.writes
+            earlier = first.setdefault((node.op, node.inputs), own)
+            if earlier is not own and own not in needed:
+                same[own] = earlier
+                continue
+        nodes.append(node)
+    return replace(graph, nodes=tuple(nodes)) if same else graph
 
 
 class _Grouping:

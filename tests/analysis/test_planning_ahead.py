@@ -58,6 +58,15 @@ QUANTISE = "y = QuantizeLinear(r, s, z)"
             id="a bias that is dequantised later",
         ),
         (f"r = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(xf) {QUANTISE}", {}, (80, 0)),
+        pytest.param(
+            "p = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(xf) "
+            "a = QuantizeLinear(p, s, z) b = QuantizeLinear(p, s, z) "
+            "af = DequantizeLinear(a, s, z) bf = DequantizeLinear(b, s, z) "
+            f"r = Mul(af, bf) {QUANTISE}",
+            {},
+            (80, 0),
+            id="a pair for each reader",
+        ),
         pytest.param(f"r = Add(xf, xf) {QUANTISE}", {}, (64, 0), id="in place"),
         pytest.param(f"r = Flatten(xf) {QUANTISE}", {}, (64, 0), id="a view"),
         pytest.param(f"a = Softmax(xf) r = Softmax(a) {QUANTISE}", {}, (512, 0), id="no group"),
