@@ -25,6 +25,7 @@ from liverange.report.text import printable
 from liverange.results.plan import USUAL_SEQ, Plan
 from liverange.results.serving import FrontierPoint, ServingPlan
 from liverange.targets.known import PLAIN
+from liverange.ui import fitting
 from liverange.ui.form import value_text
 from liverange.ui.library import Library, expect_built_in, number_fields
 from liverange.ui.settings import Settings
@@ -78,6 +79,13 @@ class Calculator:
         question = self._question(settings)
         with _blaming(question.settings):
             asker.send(page=forms.shown(self._plan(question), "html"))
+
+    def fit(self, asked: Settings, asker: Asker) -> None:
+        settings, typed = fitting.split(asked)
+        question = self._question(settings)
+        with _blaming(asked):
+            found = fitting.search(question.settings, typed, question.name, question.model)
+            asker.send(layouts=found)
 
     def _fields(self, settings: Settings) -> list[Json]:
         if settings.command != "analyze":

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from liverange.analysis.orders import ORDERS
 from liverange.ir.units import format_size
 from liverange.report.html.page import Json
+from liverange.scenarios.fitting.options import FitOptions
 from liverange.scenarios.options.declaration import Option, flag
 from liverange.scenarios.options.kinds import Choice, Count, Names, Pairs, Switch
 from liverange.scenarios.options.shared import GraphOptions
@@ -26,7 +27,7 @@ _TRACING = ("trace", "backend", "checkpoint", "freeze")
 """Tracing runs a model's code, which no request may ask for."""
 _LABELS = {
     "seq": "Sequence length",
-    "budget": "Budget, in place of a device",
+    "budget": "Budget for the tensors",
     "set": "Other keys of the config",
     "dims": "Other dimensions",
     "inputs": "Whole shapes of inputs",
@@ -52,6 +53,15 @@ _LABELS = {
     "max_seqs": "Most sequences in a step",
     "vllm_version": "vLLM's version",
 }
+SEARCH_FIELDS = {
+    "train": {
+        "devices": "Most devices",
+        "global_batch": "Sequences a step",
+        "host_budget": "Host memory, each",
+    },
+    "serve": {"devices": "Most devices"},
+}
+"""Those of "Make it fit", with their labels."""
 _MEMORY = {"Memory and allocator": "budget allocator overhead max sweep"}
 
 
@@ -123,6 +133,11 @@ def form_json(mode: Mode) -> Json:
     in_view = take(mode.in_view.split())
     groups = [(title, take(names.split())) for title, names in mode.groups.items()]
     return {"title": mode.title, "in_view": in_view, "groups": [*groups, ("More", take([*left]))]}
+
+
+def search_json(command: str) -> list[Json]:
+    declared = FitOptions.declared()
+    return [_field_json(n, label, declared[n]) for n, label in SEARCH_FIELDS[command].items()]
 
 
 def _field_json(name: str, label: str | None, option: Option) -> Json:

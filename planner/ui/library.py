@@ -9,8 +9,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -25,7 +24,7 @@ from liverange.frontends.transformer.sources import Source, find, parse_json, pr
 from liverange.ir.errors import LiverangeError, UsageError, unknown_name
 from liverange.ir.graph import Graph
 from liverange.report.html.page import Json
-from liverange.ui.settings import Mistakes, Settings
+from liverange.ui.settings import Settings, mistakes_at
 
 PASTED = "config.json"
 FRESH = {"model": "llama-3-8b", "device": "h100-80gb"}
@@ -85,11 +84,11 @@ class Library:
     def config(self, settings: Settings) -> Source:
         name, text = settings.texts.get("model", ""), settings.texts.get("config")
         if name != PASTED or (PASTED in self.configs and text is None):
-            with _at("model"):
+            with mistakes_at("model"):
                 if name not in self.configs:
                     raise unknown_name("preset", name, self.configs)
             return self.configs[name]
-        with _at("config"):
+        with mistakes_at("config"):
             if text is None:
                 raise UsageError("paste a config.json here, or drop the file on this page.")
             source = Source(PASTED, parse_json(text.removeprefix("\ufeff"), PASTED))
@@ -97,7 +96,7 @@ class Library:
             return source
 
     def graph(self, settings: Settings) -> tuple[str, Graph]:
-        with _at("file"):
+        with mistakes_at("file"):
             if "file" not in settings.texts:
                 raise UsageError("choose an ONNX file, or drop one on this page.")
             if (found := self._files.get(settings.texts["file"])) is None:
@@ -126,14 +125,6 @@ class Library:
     def _forget(self, key: str) -> None:
         if (found := self._files.pop(key, None)) and found.folder:
             shutil.rmtree(found.folder, ignore_errors=True)
-
-
-@contextmanager
-def _at(field: str) -> Iterator[None]:
-    try:
-        yield
-    except LiverangeError as error:
-        raise Mistakes({field: str(error)}) from None
 
 
 def _load(path: Path) -> Graph:

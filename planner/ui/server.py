@@ -20,7 +20,7 @@ from liverange.ir.errors import UsageError
 from liverange.ir.units import format_size
 from liverange.report.html import render
 from liverange.ui.answers import Calculator
-from liverange.ui.form import NUMBERS, form_json, modes
+from liverange.ui.form import NUMBERS, SEARCH_FIELDS, form_json, modes, search_json
 from liverange.ui.library import FRESH, PASTED, Library
 from liverange.ui.settings import Settings
 from liverange.ui.worker import Worker
@@ -30,7 +30,7 @@ USUAL_PORT = 8417
 """The same each time if it is free, so that a bookmark keeps working."""
 MAX_REQUEST_BYTES = 2**20
 MAX_FILE_BYTES = 2**31
-_SCRIPTS = ("fields", "form", "asking", "results", "pin", "calculator")
+_SCRIPTS = ("fields", "form", "asking", "results", "pin", "layouts", "calculator")
 
 
 class _Handler(WSGIRequestHandler):
@@ -98,7 +98,8 @@ class Server:
             raise exceptions.Forbidden("This calculator answers only its own page.")
 
     def _route(self, request: Request) -> Response:
-        works = {"/answer": self._calculator.answer, "/page": self._calculator.page}
+        calculator = self._calculator
+        works = {"/answer": calculator.answer, "/page": calculator.page, "/fit": calculator.fit}
         if (request.method, request.path) == ("GET", "/"):
             return Response(self._page, mimetype="text/html")
         if (request.method, request.path) == ("POST", "/file"):
@@ -126,6 +127,7 @@ class Server:
     def _page(self) -> str:
         setup = {
             "modes": {name: form_json(mode) for name, mode in modes().items()},
+            "searches": {name: search_json(name) for name in SEARCH_FIELDS},
             "models": list(self._library.configs),
             "start": self._library.start,
             "fresh": FRESH,

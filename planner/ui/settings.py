@@ -9,6 +9,7 @@ A field such as `set.n_layer` or `dims.batch` is one pair of the option before i
 import re
 import shlex
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,14 @@ class Mistakes(Exception):
 
     def __init__(self, by_field: Mapping[str, str]) -> None:
         self.by_field = by_field
+
+
+@contextmanager
+def mistakes_at(field: str) -> Iterator[None]:
+    try:
+        yield
+    except LiverangeError as error:
+        raise Mistakes({field: str(error)}) from None
 
 
 @dataclass(frozen=True)
@@ -93,9 +102,9 @@ class Settings:
             if found.setdefault(name, {}).setdefault(key.strip(), value) != value:
                 raise UsageError(f"{key!r} is given twice, with different values.")
 
-    def command_line(self, model: str) -> str:
+    def command_line(self, model: str, command: str = "") -> str:
         model = f"./{model}" if model.startswith("-") else model
-        return shlex.join(["liverange", self.command, model, *self._flags()])
+        return shlex.join(["liverange", command or self.command, model, *self._flags()])
 
     def _flags(self) -> Iterator[str]:
         options = self.mode.options

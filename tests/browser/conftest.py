@@ -22,7 +22,12 @@ def browser():
         pytest.exit("These tests need Chromium. Install it, or set CHROMIUM to its path.", 2)
     with sync_playwright() as playwright:
         if FIREFOX:
-            launched = playwright.firefox.launch(channel="moz-firefox", executable_path=FIREFOX)
+            launched = playwright.firefox.launch(
+                channel="moz-firefox",
+                executable_path=FIREFOX,
+                # Playwright loses track of a page that comes back from this cache.
+                firefox_user_prefs={"browser.sessionhistory.max_total_viewers": 0},
+            )
         else:
             launched = playwright.chromium.launch(executable_path=path)
         yield launched

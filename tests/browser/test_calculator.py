@@ -261,7 +261,61 @@ def test_advice_can_be_applied(calculator, agrees):
     assert page.field("recompute").input_value() == "full"
 
 
-def test_the_saved_page_has_sliders_and_the_same_figures(calculator, show):
+@pytest.mark.parametrize("viewport", [{"width": 1280, "height": 720}, PHONE])
+def test_make_it_fit_applies_the_best_layout_and_offers_others(calculator, agrees, viewport):
+    page = calculator("mode=train&model=tiny&batch=8&seq=512&budget=24MiB", viewport=viewport)
+    assert page.fits is False
+    page.click("Make it fit")
+    found = lr.fit("tiny", devices=1, global_batch=8, seq=512, budget="24MiB")
+    printed = agrees(page)
+    assert (printed["fits"], printed["peak_bytes"]) == (True, found.layouts[0].peak_bytes)
+    assert printed["dims"]["batch"] * printed["settings"]["microbatches"] == 8
+    page.page.locator("#layouts").get_by_text("Apply", exact=True).first.click()
+    page.settle()
+    assert agrees(page)["peak_bytes"] == found.layouts[1].peak_bytes
+    assert page.cut_off() == []
+
+    page.field("devices").fill("none")
+    page.click("Search again")
+    assert "whole number" in page.error("devices")
+    page.field("devices").fill("4")
+    page.field("devices").press("Enter")
+    page.settle()
+    best = lr.fit("tiny", devices=4, global_batch=8, seq=512, budget="24MiB").layouts[0]
+    assert agrees(page)["peak_bytes"] == best.peak_bytes
+    assert f"each of {best.devices} devices" in page.text("#title")
+    page.page.locator("#layouts summary").click()
+    assert f"--nproc-per-node {best.devices}" in page.text("#layouts pre")
+    page.set(seq=256)
+    assert not page.page.locator("#layouts").is_visible()
+
+
+def test_a_search_that_finds_nothing_or_is_overtaken_changes_nothing(calculator, monkeypatch):
+    page = calculator("mode=serve&model=tiny&seq=64&budget=300KiB")
+    command = page.command
+    page.click("Make it fit")
+    assert "No layout fits on one device" in page.text("#layouts")
+    assert page.command == command
+    fit, release = lr.fit, threading.Event()
+
+    def slowly(*args, **options):
+        report_progress("Looking hard")
+        release.wait(60)
+        return fit(*args, **options)
+
+    monkeypatch.setattr(lr, "fit", slowly)
+    page.field("devices").fill("8")
+    page.field("devices").press("Enter")
+    page.page.get_by_text("Looking hard").wait_for()
+    page.field("seq").fill("32")
+    release.set()
+    page.settle()
+    assert page.command == command.replace("64", "32")
+
+
+def test_the_saved_page_has_sliders_and_the_same_figures(calculator, show, browser):
+    if browser.browser_type.name == "firefox":
+        pytest.skip("a stock Firefox saves the file, and does not tell Playwright")
     page = calculator()
     with page.page.expect_download() as saving:
         page.click("Save the page")

@@ -105,11 +105,45 @@ def test_a_mistake_is_laid_at_its_field(port, changes, field, words):
     assert words in errors[field]
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        TINY | {"budget": "5MiB", "dp": "2", "batch": "8", "recompute": "none", "max": "seq"},
+        TINY | {"budget": "5MiB", "devices": "4", "global_batch": "8", "host_budget": "0"},
+        {
+            "mode": "serve",
+            "model": "tiny",
+            "batch": "8",
+            "seq": "512",
+            "budget": "4MiB",
+            "devices": "4",
+        },
+    ],
+)
+def test_a_search_is_the_commands_and_each_layout_plans_as_it_says(port, settings, capsys):
+    found = ask(port, settings, "/fit")["layouts"]
+    assert main([*shlex.split(found["command"])[1:], "--json"]) == 0
+    printed, (_, listed) = json.loads(capsys.readouterr().out)["layouts"], found["lists"][0]
+    assert found["best"] == listed[0]["settings"]
+    assert [int(x["required"]) for x in listed] == [x["required_bytes"] for x in printed]
+    for layout in listed:
+        data = ask(port, layout["settings"])["answer"]["data"]
+        assert (data["verdict"]["fits"], data["ladder"][-1]["size"]) == (True, layout["required"])
+
+
+def test_a_search_keeps_the_devices_and_the_global_batch_unless_told(port):
+    now = TINY | {"budget": "9MiB", "dp": "2", "tp": "2", "batch": "3", "microbatches": "5"}
+    assert ask(port, now, "/fit")["layouts"]["in_force"] == {"devices": "4", "global_batch": "30"}
+    assert list(ask(port, now | {"devices": "0"}, "/fit")["errors"]) == ["devices"]
+    assert "something to fit in" in ask(port, TINY, "/fit")["errors"][""]
+
+
 def test_only_its_own_host_and_origin_are_answered(port):
     def status(method, path, **headers):
         return request(port, method, path, BODY if method == "POST" else None, JSON | headers)[0]
 
-    for method, path in (("GET", "/"), ("POST", "/answer"), ("POST", "/page"), ("POST", "/file")):
+    posts = [("POST", path) for path in ("/answer", "/page", "/fit", "/file")]
+    for method, path in (("GET", "/"), *posts):
         for host in (f"example.com:{port}", f"127.0.0.1.example.com:{port}", "localhost", ""):
             assert status(method, path, Host=host) == 403
         for origin in ("http://example.com", "null", f"http://127.0.0.1:{port + 1}"):

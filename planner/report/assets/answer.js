@@ -27,6 +27,14 @@ function requiredHeadline(model) {
   return html("p", { class: "required" }, label, html("strong", {}, size));
 }
 
+/** So does the host's, since the verdict is about the device alone. */
+function hostHeadline({ hostBytes, qualifier }) {
+  if (!hostBytes) return null;
+  const label = html("span", { class: "label" }, "On the host, for each device");
+  const size = html("strong", { "data-figure": "host_bytes" }, sizeElement(hostBytes, qualifier));
+  return html("p", { class: "host" }, label, size);
+}
+
 function leadRow(headlines, verdict) {
   return html(
     "div",
@@ -44,7 +52,7 @@ function answer(model) {
   const planned = model.moved ? `At ${data.sizes.planned}: ` : "";
   return [
     leadRow(
-      [peak, requiredHeadline(model)],
+      [peak, requiredHeadline(model), hostHeadline(model)],
       verdict && markElement(verdict.fits, verdict.text, "p"),
     ),
     data.remark && html("p", { class: "remark" }, planned, data.remark),

@@ -81,6 +81,11 @@ class Model {
     return this.orders ? this.orderUsages[this.bestOrder.order] : this.usages[this.fullestStage];
   }
 
+  get hostBytes() {
+    const { host = null } = this.data;
+    return host === null ? 0n : this.binding.at(host);
+  }
+
   get shownStage() {
     return this.chosenStage ?? this.fullestStage;
   }

@@ -12,7 +12,7 @@ from liverange.report import summary, text
 from liverange.report.html.page import Bytes, Cell, Code, Json, Live, Page, Section, Table, fit_mark
 from liverange.report.html.runs import run_json
 from liverange.report.html.sizes import Sizes
-from liverange.report.verdict import QUALIFIERS, WORDS, ladder, verdict_text
+from liverange.report.verdict import QUALIFIERS, WORDS, Rung, ladder, verdict_text
 from liverange.results.plan import Plan, with_numbers
 
 TIMELINE = Section("Memory over the steps", view="timeline")
@@ -85,10 +85,13 @@ def planned_figure(key: str, label: str, value: int | str | None, note: str = ""
     return [] if value is None else [{"key": key, "label": label, "note": note, **shown}]
 
 
-def runs_json(plan: Plan, sizes: Sizes, runs: Sequence[Json], live: Live = None) -> Json:
+def runs_json(
+    plan: Plan, sizes: Sizes, runs: Sequence[Json], live: Live = None, **more: object
+) -> Json:
     """What the peak, the timeline and the treemap need. The calculator gets it at once."""
     budget = plan.basis.budget
     data = {
+        **more,
         "runs": runs,
         "accuracy": sizes.accuracy,
         "qualifier": QUALIFIERS[sizes.accuracy],
@@ -115,7 +118,7 @@ def plan_json(
     return {
         "ladder": [
             {"key": key, "label": label, "size": str(size), "adds": adds}
-            for key, label, size, adds in ladder(plan)
+            for key, label, size, adds in _explained(plan)
         ],
         "verdict": is_planned and {"fits": plan.fits, "text": text.printable(verdict_text(plan))},
         "judging": {
@@ -131,6 +134,15 @@ def plan_json(
         "remark": text.printable(remark),
         "caveats": [choice.caveat for choice in kept],
     }
+
+
+def _explained(plan: Plan) -> list[Rung]:
+    """A bar that passes the limit under "Fits" needs its reason."""
+    rungs = ladder(plan)
+    if plan.allocator in ("caching", "expandable") and rungs and rungs[0].size > rungs[-1].size:
+        key, label, size, adds = rungs[0]
+        rungs[0] = Rung(key, label, size, f"{adds}, and gives some back under pressure")
+    return rungs
 
 
 def _own_choices(plan: Plan, sizes: Sizes) -> Iterator[Kept]:

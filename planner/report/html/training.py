@@ -30,9 +30,8 @@ def training_page(asked: TrainingPlan, live: Live = None) -> Page:
     (plan, start), is_live = with_numbers(asked), bool(live)
     sizes = Sizes([stage.usage.binding for stage in plan.basis.stages], start, is_live=is_live)
     limit_context(sizes, plan)
-    host = _host_figure(plan, sizes)
-    stages = [_stage_json(plan, index, sizes, host) for index in range(len(plan.stages))]
-    runs = common.runs_json(plan, sizes, stages, live)
+    stages = [_stage_json(plan, index, sizes) for index in range(len(plan.stages))]
+    runs = common.runs_json(plan, sizes, stages, live, host=_host_size(plan, sizes))
     trained = (
         f", {plan.trained_parameters:,} trained"
         if plan.trained_parameters != plan.parameters
@@ -86,14 +85,11 @@ def _layout(plan: TrainingPlan) -> str:
     return split and f", on each of {math.prod(ranks.values()):,} devices ({split})"
 
 
-def _host_figure(plan: TrainingPlan, sizes: Sizes) -> list[Json]:
+def _host_size(plan: TrainingPlan, sizes: Sizes) -> int | None:
     if not plan.host_bytes:
-        return []
+        return None
     terms = (t.size for stage in plan.basis.stages for t in stage.usage.lifetimes.host_terms)
-    size = sizes.highest(terms) if sizes.sliders else sizes.of(plan.host_bytes)
-    return [
-        common.figure("host_bytes", "On the host", size, "the host's own memory, for each device")
-    ]
+    return sizes.highest(terms) if sizes.sliders else sizes.of(plan.host_bytes)
 
 
 def _choices(plan: TrainingPlan, sizes: Sizes) -> Iterator[common.Kept]:
@@ -118,7 +114,7 @@ def _describe(shared: Collection[str], trace: Trace, buffer: Buffer) -> tuple[st
     return kind, module_of(trace, buffer, shared) if kind == "activations" else ""
 
 
-def _stage_json(plan: TrainingPlan, index: int, sizes: Sizes, host: Sequence[Json]) -> Json:
+def _stage_json(plan: TrainingPlan, index: int, sizes: Sizes) -> Json:
     stage, cp = plan.basis.stages[index], plan.settings["cp"]
     lifetimes = stage.usage.lifetimes
     gradients = sizes.total(stage.gradient_sizes)
@@ -132,7 +128,6 @@ def _stage_json(plan: TrainingPlan, index: int, sizes: Sizes, host: Sequence[Jso
             {"key": "saved_bytes", "label": "Saved", "note": saved, "saved": True},
             common.figure("gradient_bytes", "Gradients in all", gradients)
             | {"gradient_notes": _GRADIENT_NOTES},
-            *host,
         ],
     }
 

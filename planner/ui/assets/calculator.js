@@ -27,6 +27,11 @@ class Calculator {
     this.form = new Form(byId("fields"), setup, { change, take });
     this.results = new Results((flags) => this.offer(flags));
     this.pin = new Pin(byId("pinned"), (settings) => this.go(settings));
+    this.layouts = new Layouts(byId("layouts"), {
+      search: () => this.search(),
+      stop: () => this.ask(),
+      apply: (settings) => this.go(settings),
+    });
     const titles = Object.entries(setup.modes).map(([mode, { title }]) => [mode, title]);
     fill(
       byId("modes"),
@@ -46,6 +51,11 @@ class Calculator {
       brief: toAnswer,
       reset: () =>
         this.go(only(this.settings, (name) => /^(mode|model|config|file|device)$/.test(name))),
+      fit: () => {
+        if (!this.isCurrent) return;
+        if (byId("layouts").hidden) this.layouts.open(this.setup.searches[this.settings.mode]);
+        this.search();
+      },
       pin: () => this.isCurrent && this.pin.set(this.pin.present),
       save: () => this.isCurrent && this.save(),
     };
@@ -91,6 +101,7 @@ class Calculator {
       .querySelectorAll("button")
       .forEach((tab, index) => tab.setAttribute("aria-pressed", modes[index] === settings.mode));
     this.form.show(settings, edited);
+    byId("fit").hidden = !Object.hasOwn(this.setup.searches, settings.mode);
   }
 
   go(settings) {
@@ -136,6 +147,7 @@ class Calculator {
   askSoon(how) {
     this.setState("busy");
     this.tell("Planning");
+    this.layouts.follow(this.settings);
     if (how === "sliding" && !this.isUnderWay) return this.ask();
     if (how === "typing") this.asker.drop();
     else if (this.isWaiting) return;
@@ -150,6 +162,7 @@ class Calculator {
     Object.assign(this, { isWaiting: false, isUnderWay: true });
     this.setState("busy");
     this.tell("Planning");
+    this.layouts.follow(settings);
     this.asker.ask("/answer", settings, {
       progress: (text) => this.tell(text),
       fields: (specs) => form.showOwn(specs, this.settings),
@@ -177,6 +190,7 @@ class Calculator {
     byId("trouble").hidden = true;
     results.show(answer, subjectOf(settings));
     const { verdict, totals, qualifier } = results.summary;
+    byId("fit").classList.toggle("primary", verdict?.fits === false);
     this.pin.show({ ...results.summary, settings });
     const needs = `${qualifier}${formatSize(BigInt(totals.at(-1)[1]))}`;
     this.brief(needs, verdict && [" ", fitMark(verdict.fits)]);
@@ -250,6 +264,31 @@ class Calculator {
     return changes && button("Apply", apply, { "aria-label": `Apply ${flags}` });
   }
 
+  /** It takes the place of the answer's request, so any change ends it. */
+  search() {
+    const { settings, layouts } = this;
+    const failed = (errors) => {
+      layouts.failed(errors);
+      this.ask();
+    };
+    layouts.begin(settings);
+    byId("layouts").scrollIntoView({ block: "nearest" });
+    this.tell("Searching");
+    this.asker.ask(
+      "/fit",
+      { ...settings, ...layouts.typed },
+      {
+        progress: (text) => this.tell(text),
+        layouts: (found) => {
+          layouts.show(found);
+          this.go(found.best ?? settings);
+        },
+        errors: failed,
+        lost: (text) => failed({ connection: text }),
+      },
+    );
+  }
+
   async take(file) {
     const isConfig = /\.json$/i.test(file.name);
     const mode = isConfig ? this.settings.mode.replace("analyze", "train") : "analyze";
@@ -262,6 +301,7 @@ class Calculator {
     if (isConfig)
       return this.go({ ...settings, model: this.setup.pasted, config: await textOf(file) });
     const serial = this.asker.drop();
+    this.layouts.follow(this.settings);
     this.setState("busy");
     this.tell(`Reading ${file.name}`);
     try {

@@ -10,6 +10,12 @@ function parsed(markup) {
   return [...new DOMParser().parseFromString(markup, "text/html").body.childNodes];
 }
 
+/** A command, which wraps only between its flags. */
+function flagSpans(command) {
+  const flags = command.split(/ (?=--)/);
+  return flags.map((flag, index) => [index > 0 && " ", html("span", { class: "word" }, flag)]);
+}
+
 class Results {
   /** `offer` may give a button that applies the flags in a row of alternatives. */
   constructor(offer) {
@@ -43,11 +49,7 @@ class Results {
     fill(byId("title"), answer.title, html("span", { class: "subtitle" }, answer.subtitle));
     fill(byId("notes"), parsed(answer.notes));
     fill(byId("assumptions"), parsed(answer.assumptions));
-    const words = answer.command.split(/ (?=--)/).map((word) => html("span", {}, word));
-    fill(
-      byId("command").firstChild,
-      words.map((word, index) => [index > 0 && " ", word]),
-    );
+    fill(byId("command").firstChild, flagSpans(answer.command));
     this.slots = answer.parts.map((part) => {
       const slot = earlier.find(({ title }) => title === part.title);
       return this.refilled(slot ?? { title: part.title, element: html("div") }, part);
@@ -104,11 +106,10 @@ class Results {
 
   /** What a pinned result keeps, as plain data. */
   get summary() {
-    const { data, fullest, qualifier } = this.model;
+    const { data, fullest, qualifier, hostBytes } = this.model;
     const part = ({ category, bytes }) => [CATEGORIES[category].label, String(bytes)];
-    const host = this.model.runs[0].figures.filter(({ key }) => key === "host_bytes");
     return {
-      elsewhere: host.map((figure) => [figure.label, String(figureBytes(figure, fullest))]),
+      elsewhere: hostBytes ? [["On the host", String(hostBytes)]] : [],
       parts: fullest.partsAt(fullest.peakStep).map(part),
       totals: [["Peak", String(fullest.peak)], ...data.ladder.map((r) => [r.label, r.size])],
       verdict: verdictOf(this.model),
