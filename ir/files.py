@@ -3,7 +3,6 @@
 import codecs
 import errno
 import os
-import secrets
 import shutil
 import sys
 from collections.abc import Iterator
@@ -99,7 +98,7 @@ def _opened(path: PathLike) -> Iterator[BinaryIO]:
 
 @contextmanager
 def _replacing(final: Path) -> Iterator[BinaryIO]:
-    draft, is_there = final.with_name(f".{secrets.token_hex(8)}.part"), final.exists()
+    draft, is_there = final.with_name(f".{os.urandom(8).hex()}.part"), final.exists()
     mode = 0o600 if is_there else 0o666
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:

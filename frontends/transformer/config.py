@@ -8,7 +8,7 @@ from typing import Any
 
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.checkpoint import as_stored, size_notes
-from liverange.frontends.transformer.families.base import Family, known_families
+from liverange.frontends.transformer.families.base import Family, find_family, known_families
 from liverange.frontends.transformer.keys import Keys
 from liverange.frontends.transformer.multimodal import text_keys, tower_notes, towers_of
 from liverange.frontends.transformer.sources import Config, Source, find, names_a_config, presets
@@ -79,7 +79,7 @@ def _family(source: Source, keys: Keys) -> Family:
             f"{source.name} has no 'model_type', so it is no transformer's config. If it is one, "
             f"add --set model_type=NAME, with one of: {', '.join(sorted(known_families()))}."
         )
-    if (reader := known_families().get(str(model_type).strip().lower())) is None:
+    if (reader := find_family(str(model_type).strip().lower())) is None:
         raise UnknownFamily(source, keys.overrides, model_type)
     return reader
 

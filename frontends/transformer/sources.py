@@ -2,13 +2,13 @@
 
 import json
 import os
+import pkgutil
 import re
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cache
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +39,7 @@ class Source:
 
 @cache
 def presets() -> dict[str, dict[str, Any]]:
-    text = resources.files(__package__).joinpath("presets.toml").read_text("utf-8")
+    text = (pkgutil.get_data(__name__, "presets.toml") or b"").decode()
     table = tomllib.loads(text)
     for name, keys in table.items():
         table[name] = {**table.get(keys.pop("like", None), {}), **keys}

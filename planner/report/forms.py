@@ -1,7 +1,6 @@
 """Each kind of result as text, as a table and as a page. A module is imported when it is needed."""
 
 from collections.abc import Callable
-from html import escape
 from importlib import import_module
 from typing import Any
 
@@ -60,6 +59,8 @@ def shown(result: Result, form: str, *details: str) -> str:
     page = str(_function("html.render.render")(report(result, _PAGE), str(result)))
     if form == "html":
         return page
+    from html import escape
+
     # In a frame of its own, the page and a notebook cannot touch each other.
     return (
         f'<iframe title="liverange report" sandbox="allow-scripts" style="{_FRAME_STYLE}" '

@@ -1,10 +1,10 @@
 """Common accelerators, with the memory that a program can use on each."""
 
+import pkgutil
 import re
 import tomllib
 from dataclasses import dataclass
 from functools import cache
-from importlib import resources
 from typing import Any
 
 from liverange.ir.errors import UsageError
@@ -32,7 +32,7 @@ class Device:
 
 @cache
 def _table() -> dict[str, Any]:
-    return tomllib.loads(resources.files(__package__).joinpath("devices.toml").read_text("utf-8"))
+    return tomllib.loads((pkgutil.get_data(__name__, "devices.toml") or b"").decode())
 
 
 @cache

@@ -45,9 +45,20 @@ def family(*model_types: str) -> Callable[[Family], Family]:
 
 @cache
 def known_families() -> dict[str, Family]:
-    for module in pkgutil.iter_modules(families.__path__, f"{families.__name__}."):
-        import_module(module.name)
+    for name in _modules():
+        import_module(f"{families.__name__}.{name}")
     return _FAMILIES
+
+
+def find_family(model_type: str) -> Family | None:
+    """Most are in the file that their name starts with, which spares importing the others."""
+    for name in filter(model_type.startswith, _modules()):
+        import_module(f"{families.__name__}.{name}")
+    return _FAMILIES.get(model_type) or known_families().get(model_type)
+
+
+def _modules() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(families.__path__)]
 
 
 def layer_count(keys: Keys, *aliases: str) -> int:

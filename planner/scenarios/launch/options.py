@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from liverange.scenarios.launch.entries import Settings
-from liverange.scenarios.launch.files import options_from_files
 from liverange.scenarios.options.declaration import Options, option
 from liverange.scenarios.options.kinds import Kind
 
@@ -35,6 +34,8 @@ class FileOptions(Options):
         deepspeed, accelerate = map(given.get, FILES)
         if deepspeed is None and accelerate is None:
             return {}, []
+        from liverange.scenarios.launch.files import options_from_files
+
         own = cls.spelt(given)
         if isinstance(dims := own.get("dims"), Mapping) and "batch" in dims:
             own = {**cls.spelt({"batch": dims["batch"]}), **own}

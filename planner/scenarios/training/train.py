@@ -10,6 +10,7 @@ from liverange.analysis.fit import LARGEST_TRIED, last_true
 from liverange.frontends.loading import Inputs
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.ir.errors import ShapeError, UsageError
+from liverange.results.layouts import Remedy
 from liverange.results.plan import Largest
 from liverange.results.training import TrainingPlan
 from liverange.scenarios.launch.options import FileOptions
@@ -18,7 +19,6 @@ from liverange.scenarios.options.kinds import Patterns
 from liverange.scenarios.planning import with_options
 from liverange.scenarios.training.models import Transformer
 from liverange.scenarios.training.run import TrainingRun
-from liverange.scenarios.training.search.remedy import remedy
 from liverange.scenarios.training.setup import TrainingSetup
 from liverange.scenarios.transformers import ConfigOptions
 
@@ -70,9 +70,15 @@ def train(options: TrainOptions) -> TrainingPlan:
     """
     run = options.run()
     plan = with_options(answer(options, run), vars(options))
-    offer = partial(remedy, run, options.limits(), plan.dims)
+    offer = partial(_remedy, options, run, plan.dims)
     notes = [*options.file_notes, *plan.basis.notes]
     return replace(plan, basis=replace(plan.basis, remedy=offer, notes=notes))
+
+
+def _remedy(options: TrainOptions, run: TrainingRun, dims: Dims) -> Remedy | None:
+    from liverange.scenarios.training.search.remedy import remedy  # Few plans need the search.
+
+    return remedy(run, options.limits(), dims)
 
 
 def answer(options: TrainOptions, run: TrainingRun) -> TrainingPlan:
