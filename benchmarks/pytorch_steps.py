@@ -66,9 +66,12 @@ class LiveBytes(TorchDispatchMode):
 
 @contextlib.contextmanager
 def as_on_cuda() -> Iterator[None]:
-    """Dropout keeps a mask of bytes, and autocast takes norms, powers and softmax in fp32."""
+    """Dropout keeps a mask of bytes, and autocast takes norms, powers and softmax in fp32.
+
+    Of a cross-entropy it widens only the second half.
+    """
     functional = torch.nn.functional
-    softmax = functional.softmax
+    softmax, usual_loss = functional.softmax, functional.cross_entropy
 
     def dropout(x: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
         return torch.native_dropout(x, p, True)[0] if training and p else x
@@ -83,11 +86,17 @@ def as_on_cuda() -> Iterator[None]:
         is_open = dtype is None and torch.is_autocast_enabled("cpu")
         return softmax(x, dim, dtype=torch.float32 if is_open else dtype)
 
+    def cross_entropy(x: Any, labels: Any, *args: Any, **kwargs: Any) -> Any:
+        if x.dtype == torch.float32 or not torch.is_autocast_enabled("cpu"):
+            return usual_loss(x, labels, *args, **kwargs)
+        return functional.nll_loss(x.log_softmax(-1).float(), labels)
+
     wide_norm = widened(functional.layer_norm)
     with (
         mock.patch.multiple(
             functional, dropout=dropout, softmax=wide_softmax, layer_norm=wide_norm
         ),
+        mock.patch.object(functional, "cross_entropy", cross_entropy),
         mock.patch.object(torch, "pow", widened(torch.pow)),
     ):
         yield

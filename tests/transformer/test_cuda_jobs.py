@@ -18,3 +18,11 @@ def test_a_job_takes_what_it_is_planned_to(job):
     tolerance = 0.055 if plan.parameters < 2e9 else 0.03
     for figure, real in job["measured"].items():
         assert getattr(plan, figure) == pytest.approx(real, rel=tolerance), figure
+
+
+def test_autocast_takes_a_masked_losss_softmax_in_16_bits():
+    """PyTorch 2.14's CUDA build saves that softmax's result, and an fp32 copy for `nll_loss`."""
+    step = {"batch": 2, "seq": 64, "precision": "autocast"}
+    small, large = (lr.train("bert-base", set={"vocab_size": n}, **step) for n in (1024, 2048))
+    tables_copy = 2 * 768
+    assert (large.saved_bytes - small.saved_bytes) / 1024 == tables_copy + (2 + 4) * 2 * 64

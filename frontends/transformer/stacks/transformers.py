@@ -126,7 +126,10 @@ class Transformers(Kernels):
         if self.recipe.tp > 1:
             return super().cross_entropy(logits, labels, is_causal)
         net = self.net
-        wide = net.cast(logits, dtypes.FLOAT32) if is_causal or self.recipe.autocasts else logits
-        loss = net.apply(NLLLoss(), net.apply("LogSoftmax", wide), labels)
+        wide = net.cast(logits, dtypes.FLOAT32) if is_causal else logits
+        scores = net.apply("LogSoftmax", wide)
+        if self.recipe.autocasts:  # On CUDA it widens only the second half of `cross_entropy`.
+            scores = net.cast(scores, dtypes.FLOAT32)
+        loss = net.apply(NLLLoss(), scores, labels)
         net.hold(logits, wide)
         return loss

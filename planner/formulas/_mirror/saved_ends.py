@@ -51,6 +51,12 @@ def head(book: Ledger, flows: bool) -> None:
         return
     book.block_input([book.trains_all])
     book.keep("a masked loss is not taken in fp32", size * logits, flows, instead_of=4 * logits)
+    if book.autocast and not is_wide:
+        book.keep(
+            "autocast widens a masked loss after its softmax",
+            book.narrow * book.tokens * vocab,
+            flows,
+        )
     book.keep(PADDING, size * (book.tokens * vocab - logits), flows)
     capped = book.tokens * vocab * book.narrow
     book.keep("the tanh that caps the logits", capped, flows and model.caps_logits)
