@@ -23,3 +23,10 @@ def test_the_peaks_are_those_that_were_measured(case):
 def test_no_family_is_left_unmeasured():
     readers = known_families()
     assert {readers[case["config"]["model_type"]] for case in CASES} == set(readers.values())
+
+
+def test_what_gemma_4_keeps_beyond_the_plan_is_noted():
+    config = next(c["config"] for c in CASES if c["config"]["model_type"] == "gemma4_text")
+    for recompute in ("none", "full"):
+        notes = " ".join(lr.train(config, recompute=recompute).warnings)
+        assert ("two layers' keys and values" in notes) == (recompute == "full")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.blocks.experts import Experts
+from liverange.frontends.transformer.blocks.gemma4 import SharingAttention
 from liverange.frontends.transformer.quantization import WeightFormat
 from liverange.frontends.transformer.recipe import Recipe
 from liverange.scenarios.training.setup import TrainingSetup
@@ -96,6 +97,11 @@ def model_notes(setup: TrainingSetup, model: Architecture, recipe: Recipe) -> It
         yield (
             "adapters take 16 bits here. peft makes them fp32, and each then saves a copy of its "
             "input: add --framework pytorch or --framework trainer."
+        )
+    if is_transformers and setup.recompute == "full" and model.blocks_of(SharingAttention):
+        yield (
+            "transformers also keeps two layers' keys and values through the backward pass, with "
+            "what made them. That is not counted."
         )
     if setup.lora and model.blocks_of(Experts) and {"gate", "up", "down"} & {*setup.lora_targets}:
         yield "routed experts get no adapters."
