@@ -77,7 +77,7 @@ _scripts: WeakKeyDictionary[Lifetimes, dict[Loop, Script]] = WeakKeyDictionary()
 
 
 class OnCuda(Process):
-    error = 0.05
+    error = 0.07
     reserved_adds = "rounding, cached blocks and cuBLAS's workspaces"
     least_adds = "what the allocator cannot give back"
     failure = "the allocator's memory is too fragmented"

@@ -89,14 +89,12 @@ def remedy_text(remedy: Remedy | None) -> str:
     if remedy is None:
         return ""
     layout, own = remedy.layout, devices_text(remedy.devices)
-    more = "liverange fit searches further."
-    if layout is None:
-        none = (
-            "No combination fits"
-            if remedy.is_complete
-            else "A short search found nothing that fits"
+    if layout is None and remedy.is_complete:
+        return (
+            f"No combination fits on {own}. liverange fit gives the fewest devices that would do."
         )
-        return f"{none} on {own}; {more}"
+    if layout is None:
+        return f"A short search found nothing that fits on {own}. liverange fit searches further."
     how = f"{flags(layout.options)}, which leaves {spare_text(layout)}"
     if layout.host_bytes:
         how += f", and takes {format_size(layout.host_bytes)} of the host for each device"
@@ -104,7 +102,8 @@ def remedy_text(remedy: Remedy | None) -> str:
         return f"No combination fits on {own}. It fits on {layout.devices:,}, with {how}."
     if layout.numerics:
         return f"On {own} it fits only with a change to the numerics: {how}."
-    return f"The best combination that fits on {own} is {how}. liverange fit has others."
+    best = "The best combination" if remedy.is_complete else "A combination"
+    return f"{best} that fits on {own} is {how}. liverange fit has others."
 
 
 def layouts_text(found: Layouts) -> str:

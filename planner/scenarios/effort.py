@@ -3,15 +3,16 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from time import monotonic
 
-from liverange.schedule.deadline import Deadline, OutOfTime
+from liverange.schedule.deadline import OutOfTime
 from liverange.targets.room import Room
 
 MOST_DEVICES = 2**17
 MOST_SERVING = 64
 """Devices, unless another limit is given."""
 NODE_SIZE = 8
-_SHORT_SEARCH = 40
+_SHORT_SEARCH, _SHORT_SEARCH_SHARE = 64, 0.125
 
 
 def batch_and_seq(dims: Mapping[str, object]) -> dict[str, int] | None:
@@ -21,32 +22,38 @@ def batch_and_seq(dims: Mapping[str, object]) -> dict[str, int] | None:
 
 @dataclass(eq=False)
 class Effort:
-    deadline: Deadline
-    most_plans: float = float("inf")
-    """A limit that, unlike time, gives the same answer on every machine."""
+    seconds: float | None = None
+    """Without a limit of time it is a short search, which counts its work and so gives the same
+    answer on every machine."""
     plans: int = 0
+    analyses: int = 0
     ran_out: bool = False
+    hurried: bool = False
+    """Whether it has put off layouts that might have been better."""
+    _start: float = field(default_factory=monotonic)
 
-    @staticmethod
-    def short() -> "Effort":
-        """For a search that nobody asked for by name."""
-        return Effort(Deadline(float("inf")), _SHORT_SEARCH)
+    @property
+    def _used(self) -> float:
+        if self.seconds is None:
+            return max(self.plans, self.analyses / 2) / _SHORT_SEARCH
+        return (monotonic() - self._start) / self.seconds if self.seconds else 1
+
+    @property
+    def is_pressed(self) -> bool:
+        return self._used >= (_SHORT_SEARCH_SHARE if self.seconds is None else 0.5)
 
     def check(self) -> None:
-        if self.ran_out:
+        if self.ran_out or self._used >= 1:
             raise OutOfTime
-        self.deadline.check()
 
     def spend(self) -> None:
         """On one more plan."""
         self.check()
-        if self.plans >= self.most_plans:
-            raise OutOfTime
         self.plans += 1
 
     def notes(self) -> list[str]:
         note = "the search was cut short, so it may have missed something. Raise --time-limit."
-        return [note] * self.ran_out
+        return [note] * (self.ran_out or self.hurried)
 
     @contextmanager
     def lasting(self) -> Iterator[None]:
@@ -56,7 +63,7 @@ class Effort:
         except OutOfTime:
             self.ran_out = True
         except KeyboardInterrupt:
-            if self.most_plans == _SHORT_SEARCH:
+            if self.seconds is None:
                 raise
             self.ran_out = True
 

@@ -10,7 +10,6 @@ from liverange.scenarios.effort import MOST_DEVICES, NODE_SIZE, Effort, Limits
 from liverange.scenarios.options.declaration import Options, flag, option
 from liverange.scenarios.options.kinds import Count, Kind, Seconds, Switch
 from liverange.scenarios.transformers import ConfigOptions
-from liverange.schedule.deadline import Deadline
 
 NOT_FOR_A_SEARCH = ("max", "sweep", "order", "trace", "checkpoint", "freeze", "backend")
 TIME_LIMIT = 60.0
@@ -38,7 +37,7 @@ class FitOptions(Options):
     )
 
     def effort(self) -> Effort:
-        return Effort(Deadline(self.time_limit))
+        return Effort(self.time_limit)
 
     def limits(self, question: ConfigOptions) -> Limits:
         host = None if self.host_budget is None else parse_size(self.host_budget)

@@ -34,7 +34,7 @@ def fit_training(model: Config, own: FitOptions, given: Mapping[str, Any]) -> La
     with effort.lasting():
         layouts.extend(search.cheapest(LISTED))
     layouts.sort(key=lambda layout: layout.is_narrow)
-    is_complete = not effort.ran_out
+    is_complete = not (effort.ran_out or (layouts and effort.hurried))
     with effort.lasting():
         if not layouts and (nearest := search.nearest()) is None:
             raise _why_no_layout(search)
@@ -81,8 +81,8 @@ def training_search(question: TrainOptions, own: FitOptions, given: Collection[s
     batch = sizes.get("batch") if "batch" in {*given, *(question.dims or ())} else None
     model = Transformer(built_in(question))
     space = Space(model, setup, fixed, sizes["seq"], sequences, batch, limits.has_host, has_files)
-    tree = Tree(space, question.stateful_target(), Cluster(own.node_size), devices)
-    return Search(tree, limits, own.effort())
+    tree = Tree(space, question.stateful_target(), Cluster(own.node_size), devices, own.effort())
+    return Search(tree, limits)
 
 
 def _launch(question: TrainOptions, search: Search, layout: Layout) -> tuple[Snippet, ...]:

@@ -189,7 +189,7 @@ def remedy(run: ServingRun, limits: Limits, dims: Mapping[str, object]) -> Remed
     if (sizes := batch_and_seq(dims)) is None:
         return None
     search, own = (
-        ServingSearch(run, (), sizes, limits, Effort.short()),
+        ServingSearch(run, (), sizes, limits, Effort()),
         run.asked.ranks * run.asked.pp,
     )
     ways = (

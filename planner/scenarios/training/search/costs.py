@@ -4,6 +4,7 @@ The costs are counts. To rank, each is turned into time at the rates below, whic
 by NVIDIA's data sheets. Only their ratios matter, and none is fitted to a run.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from liverange.results.layouts import Costs
@@ -80,10 +81,9 @@ class Cluster(NamedTuple):
 
 
 def host_traffic(part: Part, sharing: Sharing) -> tuple[float, float]:
-    """Bytes in both directions, for each micro-batch and once in a step."""
+    """Bytes of state in both directions, for each micro-batch and once in a step."""
     setup, layout, state = sharing.setup, sharing.layout, sharing.state(part)
-    each = 2 * part.saved * ("activations" in setup.offload)
-    each += 2 * state.weights * layout.offloads_weights
+    each = 2 * state.weights * layout.offloads_weights
     each += state.gradients * layout.offloads_gradients
     if "optimizer" not in setup.offload or layout.offloads_weights:
         return each, 0
@@ -91,14 +91,52 @@ def host_traffic(part: Part, sharing: Sharing) -> tuple[float, float]:
     return each, own * (1 if layout.offloads_gradients else 2)
 
 
-def host_step_seconds(part: Part, sharing: Sharing) -> float:
-    """A host's memory is so much slower that reading the optimizer's state counts like a copy."""
-    is_away = "optimizer" in sharing.setup.offload
-    return (host_traffic(part, sharing)[1] + is_away * sharing.state(part).optimizer) / _TO_HOST
+def offloaded_seconds(part: Part) -> float:
+    """For its saved activations, to the host and back."""
+    return 2 * part.saved / _TO_HOST
 
 
 def _exposed(seconds: float, work: float) -> float:
     return seconds - (1 - _NEVER_HIDDEN) * min(seconds, work)
+
+
+class Step:
+    """A stage's step. `part` is one micro-batch, and `handed` what that sends to other stages."""
+
+    def __init__(self, part: Part, handed: float, sharing: Sharing, cluster: Cluster) -> None:
+        setup, self._part = sharing.setup, part
+        self.in_layers, self.work = (
+            cluster.in_layers(part, setup),
+            cluster.passes_seconds(part, setup),
+        )
+        self.each, self.once = cluster.among_replicas(part, sharing)
+        self.handed = cluster.ring(handed * (setup.pp > 1), setup.pp, setup.tp * setup.replicas)
+        self.host_each, self.host_once = host_traffic(part, sharing)
+        self._offloaded = offloaded_seconds(part) * ("activations" in setup.offload)
+        # A host's memory is so much slower that reading the optimizer's state counts like a copy.
+        self._host_state = sharing.state(part).optimizer if "optimizer" in setup.offload else 0
+
+    def seconds(self, turns: float, scale: float = 1) -> float:
+        """Of so many micro-batches' turns, each `scale` times as large as `part`."""
+        part = self._part
+        cover = scale * part.flops / FLOPS
+        # Adding to the gradients reads two tensors and writes one, however small a micro-batch is.
+        turn = 3 * (part.trained + part.expert_trained) / _MEMORY + self.host_each / _TO_HOST
+        turn += scale * (self.work + self._offloaded)
+        turn += _exposed(self.each.seconds + scale * self.handed.seconds, cover)
+        at_end = _exposed(self.once.seconds, cover) + (self.host_once + self._host_state) / _TO_HOST
+        return turns * turn + at_end
+
+
+def least_seconds(
+    one: Sized, sharing: Sharing, cluster: Cluster, batches: Sequence[int], own: int, chunks: int
+) -> float:
+    """With any of these micro-batches for `own` sequences, if all stages were equal."""
+    stages = sharing.setup.pp
+    step = Step(
+        Part(*(size / stages for size in one.whole)), 2 * one.between_layers, sharing, cluster
+    )
+    return min(step.seconds(own / batch + (stages - 1) / chunks, batch) for batch in batches)
 
 
 def step_costs(sized: Sized, sharing: Sharing, cluster: Cluster, ideal: float) -> Costs:
@@ -106,26 +144,16 @@ def step_costs(sized: Sized, sharing: Sharing, cluster: Cluster, ideal: float) -
     setup, count = sharing.setup, sharing.setup.microbatches
     stages = [stage.whole for stage in sized.stages(setup.pp, setup.interleave)]
     part = max(stages, key=lambda stage: cluster.passes_seconds(stage, setup))
-    work = cluster.passes_seconds(part, setup)
+    step = Step(part, 2 * setup.interleave * sized.between_layers, sharing, cluster)
     turns = count + (setup.pp - 1) / setup.interleave
     busy = count * cluster.passes_seconds(sized.whole, setup) / setup.pp
-
-    handed = 2 * setup.interleave * sized.between_layers * (setup.pp > 1)
-    each, once = cluster.among_replicas(part, sharing)
-    each = each.plus(cluster.ring(handed, setup.pp, setup.tp * setup.replicas))
-    host_each, host_once = host_traffic(part, sharing)
-    # Adding to the gradients reads two tensors and writes one, however small the micro-batch is.
-    adding = 3 * (part.trained + part.expert_trained) / _MEMORY
-    cover = part.flops / FLOPS
-    turn = work + adding + _exposed(each.seconds, cover) + host_each / _TO_HOST
-    seconds = turns * turn + _exposed(once.seconds, cover) + host_step_seconds(part, sharing)
-
-    sent = once.plus(each, count).plus(cluster.in_layers(part, setup), count)
+    sent = step.once.plus(step.each.plus(step.handed).plus(step.in_layers), count)
+    offloaded = 2 * part.saved * ("activations" in setup.offload)
     return Costs(
         repeated_flops_fraction=sized.whole.repeated_flops / sized.whole.flops,
-        bubble_fraction=max(1 - busy / (turns * work), 0.0) if setup.pp > 1 else 0.0,
+        bubble_fraction=max(1 - busy / (turns * step.work), 0.0) if setup.pp > 1 else 0.0,
         inside_node_bytes=round(sent.inside),
         between_nodes_bytes=round(sent.between),
-        to_host_bytes=round(count * host_each + host_once),
-        relative_cost=seconds / ideal,
+        to_host_bytes=round(count * (step.host_each + offloaded) + step.host_once),
+        relative_cost=step.seconds(turns) / ideal,
     )

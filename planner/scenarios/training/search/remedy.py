@@ -21,10 +21,12 @@ def remedy(run: TrainingRun, limits: Limits, dims: Mapping[str, object]) -> Reme
         return None
     sequences = sizes["batch"] * setup.microbatches * setup.dp
     space = Space(run.model, setup, (), sizes["seq"], sequences, has_host=limits.has_host)
-    search = Search(Tree(space, run.target, Cluster(), setup.devices), limits, Effort.short())
+    search = Search(Tree(space, run.target, Cluster(), setup.devices, Effort()), limits)
     with search.effort.lasting():
         found = next(chain(search.cheapest(1), with_other_numerics(search)), None)
     if found:  # Only what changes.
         own = {**setup.values(), **sizes}
         found = replace(found, options={n: v for n, v in found.options.items() if own.get(n) != v})
-    return Remedy(found, not search.effort.ran_out, setup.devices)
+    return Remedy(
+        found, not (search.effort.ran_out or (found and search.effort.hurried)), setup.devices
+    )

@@ -32,15 +32,20 @@ _Usages = list[tuple[Stage, Usage]]
 class Search:
     tree: Tree
     limits: Limits
-    effort: Effort
     _misses: list[int] = field(default_factory=list)
     """For each plan that failed, by how much its floor was too low at least."""
+
+    @property
+    def effort(self) -> Effort:
+        return self.tree.effort
 
     def over(self, space: Space) -> "Search":
         """The same search of another space, with costs on the same scale."""
         tree = self.tree
-        other = Tree(space, tree.target, tree.cluster, tree.devices, tree.sequence_seconds)
-        return Search(other, self.limits, self.effort)
+        other = Tree(
+            space, tree.target, tree.cluster, tree.devices, tree.effort, tree.sequence_seconds
+        )
+        return Search(other, self.limits)
 
     def cheapest(self, most: int) -> Iterator[Layout]:
         """Layouts that fit, from the least cost up. If none is given, none in the space fits.

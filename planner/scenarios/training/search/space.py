@@ -115,7 +115,7 @@ class Space:
         for dp in (dp for dp in self._replicas if dp * width % ep == 0):
             for pp in self._values("pp", depths[: most // (width * dp)]):
                 if least <= width * dp * pp <= most:
-                    yield from ({"pp": pp, "dp": dp, "offload": away} for away in self._offloads)
+                    yield from ({"pp": pp, "dp": dp, "offload": away} for away in self.offloads)
 
     @cached_property
     def _replicas(self) -> list[int]:
@@ -123,7 +123,7 @@ class Space:
         return [dp for dp in found if self.global_batch % dp == 0 and self.batches(dp)]
 
     @cached_property
-    def _offloads(self) -> list[tuple[str, ...]]:
+    def offloads(self) -> list[tuple[str, ...]]:
         if not self.has_host:
             return [tuple(away) for away in self._values("offload", [()])]
         state = [(), *self.offers.offloads]
