@@ -14,17 +14,22 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(*languages):
+NEEDS_TORCH = re.compile(r"^(import|from) torch|\.py:\w|\.pt2|--trace|t5\.json", re.MULTILINE)
+
+
+def blocks(*languages, torch=False):
+    """Those that need torch are run by tests/torch/test_manual.py."""
     for page in PAGES:
         found = re.findall(
             r"^```(\w*)\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE
         )
-        yield from ((page, text) for language, text in found if language in languages)
+        texts = (text for language, text in found if language in languages)
+        yield from ((page, text) for text in texts if bool(NEEDS_TORCH.search(text)) == torch)
 
 
-def commands():
+def commands(torch=False):
     """Each command, with the output that the page shows under it if it has a prompt."""
-    for page, text in blocks("sh", "console", ""):
+    for page, text in blocks("sh", "console", "", torch=torch):
         pattern = r"^(\$ )?liverange ([^\n]*)\n((?:(?!\$ |liverange )[^\n]*\n)*)"
         saves = []  # What the block's earlier commands have sent to files.
         for prompt, line, shown in re.findall(pattern, text.replace("\\\n", ""), re.MULTILINE):

@@ -80,6 +80,9 @@ class Answers:
     def skips_initialiser(self, handle: Handle) -> bool:
         return False
 
+    def take_the_most(self) -> None:
+        self.bounds[places.here()] = None
+
     def branch(self) -> bool:
         place = places.here()
         self._visits[place] += 1

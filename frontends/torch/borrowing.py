@@ -5,7 +5,7 @@ Whatever the run sets, such as a cached table, a gradient or `training`, goes wi
 """
 
 import copy
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -34,9 +34,9 @@ class Borrowed:
             object.__setattr__(holder, "__dict__", original)
         self._tensors.clear()
 
-    def module(self, module: Any, name: str) -> None:
-        """Its own tensors, and not its submodules'."""
-        self._swap(module, name, _DEEPEST)
+    def module(self, module: Any, name: str, with_tensors: bool = True) -> None:
+        """Its own attributes, and not its submodules'."""
+        self._swap(module, name, _DEEPEST * with_tensors)
 
     def value(self, value: Any, name: str, depth: int = _DEEPEST) -> Any:
         if isinstance(value, _PLAIN) or not depth:
@@ -66,17 +66,18 @@ class Borrowed:
         if id(holder) not in self._originals:
             original = vars(holder)
             self._originals[id(holder)] = holder, original
-            copied = {
-                key: self.value(value, name if key in _TABLES else _below(name, key), depth)
-                if value is not None and (type(value) not in _DICTS or value)
-                else copy.copy(value)
-                for key, value in original.items()
-            }
+            copied = dict(original)
+            for key, value in original.items() if depth else ():
+                if type(value) in _CONTAINERS and (not value or key == "_modules"):
+                    copied[key] = value.copy()
+                elif not isinstance(value, _PLAIN):
+                    below = name if key in _TABLES else _below(name, key)
+                    copied[key] = self.value(value, below, depth)
             object.__setattr__(holder, "__dict__", copied)
 
 
 _TABLES = ("_parameters", "_buffers")
-_DICTS = (dict, type(torch.nn.Module()._forward_hooks))
+_CONTAINERS = (dict, OrderedDict, set)
 
 
 def _below(name: str, key: object) -> str:

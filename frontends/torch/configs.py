@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -81,6 +82,8 @@ class GivenConfig:
         inputs = dict(self._inputs(sizes, model.dtype))
         if request.task == "train":
             inputs |= self._labels(sizes)
+            if self._has("mm_token_type_ids"):  # Some insist on being told that it is all text.
+                inputs["mm_token_type_ids"] = torch.zeros_like(self._tokens(sizes))
         if (
             self.config.is_encoder_decoder
             and "labels" not in inputs
@@ -95,6 +98,7 @@ class GivenConfig:
             model,
             kwargs={**inputs, "return_dict": True},
             text_parameters=self._text_parameters(model),
+            is_ours=True,
         )
 
     def _has(self, argument: str) -> bool:
@@ -181,24 +185,37 @@ def _config(name: str, values: Mapping[str, Any], changes: Mapping[str, Any]) ->
     family = str(changes.get("model_type", values.get("model_type"))).strip().lower()
     if family not in transformers.CONFIG_MAPPING:
         raise UsageError(
-            f"{name} is of the family {family!r:.60}, which is neither built in nor in "
-            f"transformers {transformers.__version__}. Upgrade that, or build the model in a "
+            f"{name} is of the family {family!r:.60}, which transformers "
+            f"{transformers.__version__} does not have. Upgrade that, or build the model in a "
             "function and give it as FILE.py:FUNCTION. No repository's code is run unasked."
         )
     kind = transformers.CONFIG_MAPPING[family]
     keys = copy.deepcopy({k: v for k, v in values.items() if k not in ("auto_map", "model_type")})
     # These can name a kernel on the hub, which transformers would fetch and run.
-    keys = kind._decode_special_floats(_without_kernels(keys))
+    keys = kind._decode_special_floats(_without_kernels(_as_saved(keys, kind)))
     try:
         known = kind.from_dict(copy.deepcopy(keys))
         for key, value in changes.items():
-            _change(keys, known, key, value)
+            _change(keys, known, key, _or_none(value))
         return kind.from_dict(keys) if changes else known
     except UsageError:
         raise
     except Exception as error:  # Its checks raise errors of many kinds.
         cause = " ".join(str(error).split())
         raise UsageError(f"transformers does not accept {name}: {cause:.300}") from None
+
+
+def _as_saved(keys: dict[str, Any], kind: Any) -> dict[str, Any]:
+    """A preset has its text model's keys at the top, where transformers would pass them over."""
+    keys = {key: _or_none(value) for key, value in keys.items()}
+    if "text_config" in kind.sub_configs and "text_config" not in keys:
+        text = {key: value for key, value in keys.items() if not key.endswith("_config")}
+        return {**keys, "text_config": text} if "hidden_size" in text else keys
+    return keys
+
+
+def _or_none(value: Any) -> Any:
+    return None if value == "none" else value
 
 
 def _without_kernels(keys: dict[str, Any]) -> dict[str, Any]:
@@ -239,6 +256,7 @@ def _silenced() -> Iterator[None]:
     level = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
-        yield
+        with warnings.catch_warnings(action="ignore"):
+            yield
     finally:
         transformers.logging.set_verbosity(level)

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any, Protocol
 
 import torch
+from torch._subclasses.fake_tensor import DynamicOutputShapeException, UnsupportedOperatorException
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from liverange.frontends.torch import places
@@ -30,6 +31,7 @@ aten = torch.ops.aten
 _SAME_TENSOR = (aten.detach.default, aten.alias.default)
 _LIFTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
 _COMPARISONS = (aten.equal.default, aten.allclose.default)
+_NO_RULE = (NotImplementedError, UnsupportedOperatorException, DynamicOutputShapeException)
 _DRAWS = (aten.rand.default, aten.uniform_.default)
 
 
@@ -115,16 +117,22 @@ class Hollowing(TorchDispatchMode):
         return self._returned(func, template, tensors, handles, found, source)
 
     def _outcome(self, func: Any, template: Template) -> Outcome:
+        if func.overloadpacket is aten._ctc_loss_backward:  # It has no meta kernel.
+            func, template = aten.empty_like.default, (template[0][1:2], ())
         if func is aten.mkldnn_rnn_layer.default and torch.is_grad_enabled():
             return lstm_outcome(func, template)
         try:
             return outcome(func, template, self.backend, torch.get_default_dtype())
-        except (NotImplementedError, torch._subclasses.UnsupportedOperatorException) as error:
-            cause = "it makes a sparse tensor" if "sparse" in str(error).lower() else None
-            cause = cause or "PyTorch has no rule for its result's size"
+        except _NO_RULE as error:
+            if "sparse" in str(error).lower():
+                raise UsageError(
+                    "the model makes a sparse tensor, which cannot be traced. For an embedding, "
+                    "sparse=False gives a plan with the whole gradient."
+                ) from None
             raise UsageError(
-                f"{func.name()} at {places.here()} cannot be traced: {cause}. For an operator "
-                "of your own, give one with torch.library.register_fake."
+                f"{func.name()} at {places.here()} cannot be traced: PyTorch has no rule for its "
+                "result's size. For an operator of your own, give one with "
+                "torch.library.register_fake."
             ) from None
 
     def _source(self, func: Any, template: Template, handles: list[Handle]) -> Source:

@@ -5,9 +5,15 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from liverange.frontends.torch import sequences
 from liverange.frontends.torch.hollow import CPU, Hollow
 
 _FROM_DATA = {torch.tensor: 0, torch.as_tensor: 0, torch.Tensor.new_tensor: 1}
+_IN_ITS_PLACE = {
+    torch._pack_padded_sequence: sequences.pack,
+    torch._pad_packed_sequence: sequences.pad,
+    torch.nn.functional.ctc_loss: sequences.ctc_loss,
+}
 
 
 class Functions(TorchFunctionMode):
@@ -28,6 +34,7 @@ class Functions(TorchFunctionMode):
             kwargs = {**kwargs, "device": _planned(kwargs["device"])}
         if kwargs.get("pin_memory"):
             kwargs = {**kwargs, "pin_memory": False}
+        func = _IN_ITS_PLACE.get(func, func)
         at = _FROM_DATA.get(func)
         if at is not None and args[at:] and _has_hollow(args[at]):
             args = [*args[:at], _stacked(args[at]).detach(), *args[at + 1 :]]

@@ -6,6 +6,7 @@ last handle, the real storage would be freed, and the store notes the moment.
 """
 
 import itertools
+import sys
 import threading
 from collections.abc import Iterator, Sized
 from enum import IntEnum
@@ -103,6 +104,7 @@ class Reader(Protocol):
 
 class _Running(threading.local):
     reader: Reader | None = None
+    on_cuda = False
     inside: Any = None
     """Gives a context in which calls belong to the module of a name."""
 
@@ -160,6 +162,11 @@ class Hollow(torch.Tensor):
     @property
     def is_meta(self) -> bool:
         return running.reader is not None and running.reader.skips_initialiser(self.handle)
+
+    @property
+    def is_cuda(self) -> bool:
+        """PyTorch's own code would go on to ask the GPU, so it is told the truth."""
+        return running.on_cuda and sys._getframe(1).f_globals.get("__name__", "")[:6] != "torch."
 
     def item(self) -> Any:
         return _reader().scalar(self.handle, None)

@@ -7,12 +7,16 @@ from liverange.frontends.torch.hollow import tensors_in
 from liverange.ir.errors import UsageError
 
 
+class NoLoss(UsageError):
+    """On this way through the model, there is nothing to train."""
+
+
 def loss_of(result: Any) -> tuple[Any, str | None]:
     """The loss, and a note if the module gave none."""
     named = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
     outputs = [t for t in tensors_in(result if named is None else named) if t.requires_grad]
     if not outputs:
-        raise UsageError(
+        raise NoLoss(
             "nothing that the model returns depends on a trained parameter, so there is no "
             "backward pass. Return the loss, and leave some parameters unfrozen."
         )

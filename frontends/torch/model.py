@@ -8,7 +8,7 @@ from liverange.frontends.torch.abridging import written_out
 from liverange.frontends.torch.fitting import agrees
 from liverange.frontends.torch.graphs import Traced, as_graph
 from liverange.frontends.torch.recording import Recording
-from liverange.frontends.torch.request import Request, Sizes, Subject
+from liverange.frontends.torch.request import Request, Sizes, Subject, sizes_text
 from liverange.frontends.torch.sampling import Sampler
 from liverange.frontends.torch.tracer import Tracer
 from liverange.ir.dims import Shape
@@ -96,11 +96,12 @@ class TracedModel:
         notes = []
         if self.request.backend == "cuda" and any(c.op == "convolution" for c in recording.calls):
             notes.append("cuDNN's workspaces are not counted, and a convolution's can be large.")
-        if (
-            multiples := has_formulas
-            and self._sampler.formulas
-            and self._sampler.formulas.multiples
-        ):
-            rules = " and ".join(f"{name} is a multiple of {n}" for name, n in multiples.items())
+        found = self._sampler.formulas if has_formulas else None
+        if found and found.multiples:
+            rules = " and ".join(
+                f"{name} is a multiple of {n}" for name, n in found.multiples.items()
+            )
             notes.append(f"the formula holds where {rules}. At other sizes the operators differ.")
+        if found and not found.holds_below:
+            notes.append(f"the formula is confirmed from {sizes_text(found.sizes)} up, not below.")
         return notes

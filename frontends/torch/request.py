@@ -36,6 +36,8 @@ class Example:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     text_parameters: int | None = None
     """For a multimodal config: the count without the towers."""
+    is_ours: bool = False
+    """Whether liverange built it, so that no user's tensor needs to be kept from harm."""
 
 
 class Subject(Protocol):

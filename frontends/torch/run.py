@@ -3,7 +3,6 @@
 import gc
 import inspect
 import logging
-import sys
 import threading
 import warnings
 import weakref
@@ -19,12 +18,13 @@ from torch.utils.checkpoint import checkpoint
 
 from liverange.frontends.torch import modules
 from liverange.frontends.torch.abridging import absent, separable
-from liverange.frontends.torch.answers import Answers, cond
+from liverange.frontends.torch.answers import Answers
 from liverange.frontends.torch.autocast import cuda_is_there, planned_autocast
 from liverange.frontends.torch.borrowing import Borrowed
 from liverange.frontends.torch.cuda import cuda_kernels
 from liverange.frontends.torch.dispatch import Building, Hollowing
 from liverange.frontends.torch.hollow import Hollow, Source, running, tensors_in
+from liverange.frontends.torch.libraries import plain_operators
 from liverange.frontends.torch.log import Log
 from liverange.frontends.torch.losses import loss_of
 from liverange.frontends.torch.recording import Call, Given, Recording
@@ -38,6 +38,10 @@ _CACHES = ("cache", "past_key_values", "cache_params", "state", "mems")
 _RECURRENT = (
     "recurrent layers are planned a step at a time, as without cuDNN. What cuDNN reserves for the "
     "backward pass is of that order, but not the same."
+)
+_FUSED = (
+    "nn.MultiheadAttention is planned without its fused path for inference, which with a mask or "
+    "on the CPU keeps every score. torch.backends.mha.set_fastpath_enabled(False) turns that off."
 )
 _one_at_a_time = threading.RLock()
 """A trace puts rules into PyTorch's dispatcher, which all threads share."""
@@ -84,7 +88,7 @@ class Run:
     def recorded(self) -> Recording:
         request = self._request
         with ExitStack() as stack:
-            for context in (_quietly(), _without_fast_path(), planned_autocast(request.backend)):
+            for context in (_quietly(), plain_operators(), planned_autocast(request.backend)):
                 stack.enter_context(context)
             if request.backend == "cuda":
                 stack.enter_context(cuda_kernels())
@@ -92,11 +96,7 @@ class Run:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(request.task == "train"))
             stack.enter_context(patch.object(running, "inside", self._log.inside))
-            stack.enter_context(patch.object(torch, "cond", cond))  # Its own would compile.
-            if boxes := sys.modules.get("torchvision.ops.boxes"):
-                # Its other way loops over the classes found, which at their bound never ends.
-                one_call = boxes._batched_nms_coordinate_trick
-                stack.enter_context(patch.object(boxes, "_batched_nms_vanilla", one_call))
+            stack.enter_context(patch.object(running, "on_cuda", request.backend == "cuda"))
             stack.enter_context(self._mode.entered())
             step = self._train if request.task == "train" else self._infer
             kept = calling_the_model(step, model, args, kwargs)
@@ -111,7 +111,8 @@ class Run:
         frozen = tuple(f"{name}." for name in modules.matching(model, request.frozen, "--freeze"))
         weights = stack.enter_context(Borrowed(partial(self._weight, frozen)))
         for name, module in self._named.items():
-            weights.module(module, name)
+            is_idle = example.is_ours and self._blocks.of(name) in self._absent
+            weights.module(module, name, with_tensors=not is_idle)
             self._watch(name, module)
         model.train(request.task == "train")
         self._checkpoint(self._named)
@@ -177,8 +178,11 @@ class Run:
             vars(module)["_compiled_call_impl"] = wrapped
 
     def _call(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._request.backend == "cuda" and isinstance(self._named[name], torch.nn.RNNBase):
+        module, request = self._named[name], self._request
+        if request.backend == "cuda" and isinstance(module, torch.nn.RNNBase):
             self._log.recording.notes.append(_RECURRENT)
+        if request.task != "train" and isinstance(module, torch.nn.MultiheadAttention):
+            self._log.recording.notes += [_FUSED] * module.batch_first
         if name in self._stand_ins:
             self._arguments.setdefault(name, _layouts(args, kwargs))
         with self._log.inside(name):
@@ -296,14 +300,3 @@ def _quietly() -> Iterator[None]:
             logging.disable(muted)
             if was_enabled:
                 gc.enable()
-
-
-@contextmanager
-def _without_fast_path() -> Iterator[None]:
-    """`nn.TransformerEncoderLayer` has one operator for inference, which hides all its tensors."""
-    was_enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(was_enabled)

@@ -20,7 +20,7 @@ from liverange.ir.tensors import Role
 _NEAR = 4
 _LONGEST_STEP = 4096
 _FARTHEST = 2**17 + 2**15
-_MOST_INPUT_VALUES = 2**22
+_MOST_INPUT_VALUES = 2**20
 """Far out, the example's inputs must stay small: the user's code may make them with numpy."""
 
 
@@ -60,6 +60,8 @@ class Formulas(NamedTuple):
     shapes: list[Shape]
     multiples: Mapping[str, int]
     """They hold where each of these dimensions is a multiple of its number."""
+    holds_below: bool
+    """Whether they are right at a quarter of those sizes too."""
 
 
 class Sampler:
@@ -91,7 +93,10 @@ class Sampler:
         self._steps = {name: 1 for name, found in ranges.items() if found.step == 1} | self._steps
         shapes = self._confirmed(ranges)
         multiples = {name: r.step for name, r in ranges.items() if r.step > self.step(name)}
-        return Formulas(self.start, self.reference, shapes, multiples) if shapes else None
+        if shapes is None:
+            return None
+        below = self._holds_below(ranges, shapes)
+        return Formulas(self.start, self.reference, shapes, multiples, below)
 
     @property
     def reference(self) -> Recording:
@@ -163,6 +168,16 @@ class Sampler:
             if (shapes := self._fit(ranges)) is None:
                 break
         return None
+
+    def _holds_below(self, ranges: Mapping[str, Range], shapes: list[Shape]) -> bool:
+        """An example may lie beyond a window or a threshold."""
+        sizes = {
+            n: min(max(r.start // r.step // 4, 2) * r.step, r.start) for n, r in ranges.items()
+        }
+        with suppress(LiverangeError):
+            seen = self._like(sizes)
+            return bool(seen and agrees(shapes, sizes, seen))
+        return False
 
     def _fit(self, ranges: Mapping[str, Range]) -> list[Shape] | None:
         known: dict[Series, Dim] = {}

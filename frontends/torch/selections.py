@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from liverange.frontends.torch import places
 from liverange.frontends.torch.answers import Answers
 from liverange.frontends.torch.hollow import CPU, Handle, Layout, Source
 from liverange.frontends.torch.kernels import (
@@ -29,7 +28,7 @@ Shapes = list[tuple[Any, tuple[int, ...]]]
 def is_selection(func: Any, template: Template) -> bool:
     if func is aten.index.Tensor:
         return any(index.dtype in _MASKS for index in layouts_in(template[0][1]))
-    return func.name() in _AT_MOST or func in _UNBOUNDED
+    return func.name() in _AT_MOST or func in _UNBOUNDED or func is aten._ctc_loss.Tensor
 
 
 def selected(
@@ -40,6 +39,8 @@ def selected(
     source = max(handle.store.source for handle in handles)
     if func in _UNBOUNDED:
         return _for_values(func, template, [answers.values(h) for h in handles]), source
+    if func is aten._ctc_loss.Tensor:
+        return _aligned(named(func, template), handles, answers), Source.UNKNOWN
     basis = max(handle.store.source for handle in deciding)
     known = _values(deciding) if basis <= Source.INTEGERS else None
     most = _outcome(_AT_MOST[func.name()](template, named(func, template), None))
@@ -51,8 +52,20 @@ def selected(
             answers.values(deciding[0])  # For its note.
             return exact, source
         answers.bounded_a_mask = True
-    answers.bounds[places.here()] = None
+    answers.take_the_most()
     return most, Source.UNKNOWN
+
+
+def _aligned(given: dict[str, Any], handles: list[Handle], answers: Answers) -> Outcome:
+    """CTC keeps a score for each frame and each place in the longest target, blanks included."""
+    scores, targets = given["log_probs"], given["targets"]
+    frames, batch, _ = scores.shape
+    if handles[3].store.source <= Source.INTEGERS:
+        longest = max(answers.values(handles[3]).tolist())
+    else:
+        answers.take_the_most()
+        longest = targets.shape[-1]
+    return _outcome([(scores.dtype, (batch,)), (scores.dtype, (batch, frames, 2 * longest + 1))])
 
 
 def _deciding(func: Any, handles: list[Handle]) -> list[Handle]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
-from itertools import accumulate
+from itertools import accumulate, count
 from math import prod
 from typing import Any
 
@@ -11,6 +11,7 @@ from liverange.frontends.torch import abridging, modules, places
 from liverange.frontends.torch.answers import Answers, listed
 from liverange.frontends.torch.graphs import element_type
 from liverange.frontends.torch.log import Diverged
+from liverange.frontends.torch.losses import NoLoss
 from liverange.frontends.torch.recording import Call, Recording
 from liverange.frontends.torch.request import Example, Request, Sizes, Subject, sizes_text
 from liverange.frontends.torch.run import CannotSkip, Run, built
@@ -117,8 +118,10 @@ class Tracer:
         pending: list[tuple[bool, ...]] = [()]
         found: list[Recording] = []
         branches: dict[str, None] = {}
-        while pending:
-            if len(found) == MOST_PATHS:
+        for tried in count():
+            if not pending:
+                break
+            if tried == MOST_PATHS:
                 raise UsageError(
                     f"the model branches on values at {listed(list(branches))}, in more than "
                     f"{MOST_PATHS} ways. For the plan, make it take the way that needs most."
@@ -126,14 +129,16 @@ class Tracer:
             path = pending.pop()
             answers = Answers(path, self._checks, self._follows_masks)
             try:
-                recording = run(answers)
+                found.append(run(answers))
+                found[-1].notes += answers.notes()
+                found[-1].is_bound = bool(answers.bounds)
+            except NoLoss:  # As where no expert gets a token. Another way may have one.
+                if not (found or pending or len(answers.taken) > len(path)):
+                    raise
             except Exception as error:
                 if self._learns_from(error, answers):
                     return None
                 raise
-            recording.notes += answers.notes()
-            recording.is_bound = bool(answers.bounds)
-            found.append(recording)
             ways = list(answers.taken.values())
             pending += [(*ways[:i], True) for i in reversed(range(len(path), len(ways)))]
             branches.update(dict.fromkeys(answers.taken))
@@ -157,9 +162,11 @@ class Tracer:
         except (Exception, SystemExit) as error:
             at = f" at {sizes_text(sizes)}" if sizes else ""
             cause = " ".join(str(error).split()).rstrip(".")
+            lacks_inputs = self.subject.is_config and verb == "run" and not self._recordings
+            remedy = " If it needs other inputs, give it as FILE.py:FUNCTION." * lacks_inputs
             raise ShapeError(
                 f"{self.subject.name} cannot {verb}{at}. {type(error).__name__}: {cause:.300}. "
-                f"That is at {places.raised_at(error)}."
+                f"That is at {places.raised_at(error)}.{remedy}"
             ) from error
 
 

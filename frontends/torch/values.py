@@ -69,8 +69,12 @@ def evaluate(handle: Handle, draw: float = 0.0) -> Any:
             for place, result in zip(write.results, _run(write, given)):
                 if place and place[1] in stores:
                     is_draw = not given and stores[place[1]].source is Source.DRAW
-                    target = real(place[1], place[0])
-                    target.fill_(draw) if is_draw else target.copy_(result)
+                    if is_draw:
+                        real(place[1], place[0]).fill_(draw)
+                    elif write.template is not None and Layout.of(result) == place[0]:
+                        storages[place[1]] = result.untyped_storage()
+                    else:
+                        real(place[1], place[0]).copy_(result)
         return real(handle.store.number, handle.layout)
 
 

@@ -22,9 +22,8 @@ SWEPT = {"activations": "activation_peak_bytes"}
 
 
 def plan_text(plan: Plan) -> str:
-    lifetimes = plan.basis.usage.lifetimes
     timeline = plan.basis.usage.activation_timeline
-    count = len(lifetimes.steps)
+    count = len(timeline or plan.basis.usage.lifetimes.steps)
     return text.sections(
         heading(plan, f"{plan.basis.name}, {count:,} step{'s' * (count != 1)}"),
         _figures(plan),

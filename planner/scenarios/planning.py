@@ -15,6 +15,7 @@ from liverange.analysis.fit import blocking_rule, largest_running, largest_safe,
 from liverange.analysis.orders import SIZED_ORDERS, Order
 from liverange.analysis.retracing import Retracing
 from liverange.frontends.loading import Inputs, Model, Overrides, load
+from liverange.frontends.torch.loading import is_pytorch
 from liverange.ir.errors import LimitError, ShapeError, UsageError
 from liverange.ir.progress import report_progress
 from liverange.ir.protection import keeping_inputs
@@ -55,6 +56,8 @@ def plan(
     names. With a `budget` or a `device`, `max` names a dimension to make as large as fits.
     `sweep` maps dimensions to values, and gives a row for each combination.
     """
+    if not isinstance(dims, Mapping | None) and is_pytorch(model):
+        raise UsageError("the second argument binds dimensions. Give the example as inputs=...")
     question = Question(dims or {}, find_budget(budget, device), max, sweep)
     graph = load(model, inputs=inputs, set=set, backend=backend)
     analyzer = Analyzer(graph, target_of(graph, target, align), order, time_limit)

@@ -1,4 +1,4 @@
-"""FILE.py:FUNCTION on the command line, and the manual's pages that need torch."""
+"""FILE.py:FUNCTION on the command line."""
 
 import json
 from pathlib import Path

@@ -55,7 +55,13 @@ def test_a_built_in_family_agrees_with_a_trace_unless_the_builder_is_wrong(monke
     keys = config("llama", hidden_size=256, intermediate_size=1024, num_key_value_heads=2)
     sizes = {"batch": 4, "seq": 256}
     check = lr.check(keys, trace=True, **sizes)
-    assert check.agrees and "saved in each of layers 0-4" in str(check)
+    assert check.agrees and "saved in layer 0 and 4 alike" in str(check)
     assert lr.check(keys, trace=True, serve=True, **sizes).agrees
     monkeypatch.setattr(Net, "norm", lambda self, name, x, *_, **__: x)
     assert not lr.check(keys, trace=True, **sizes).agrees
+
+
+@pytest.mark.parametrize("preset", ["qwen3-vl-4b", "deepseek-v2-lite", "gpt-oss-20b"])
+def test_a_preset_is_the_same_model_to_transformers(preset):
+    sizes = {"batch": 2, "seq": 128, "set": {"num_hidden_layers": 2}}
+    assert lr.check(preset, trace=True, serve=True, **sizes).rows[0].unexplained_bytes == 0

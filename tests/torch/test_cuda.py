@@ -52,3 +52,9 @@ def test_a_convolution_brings_a_note_and_the_cpu_no_allocator():
     )
     assert any("cuDNN" in note for note in cuda.warnings)
     assert (cuda.allocator, cuda.fits, cpu.allocator, cpu.fits) == ("caching", True, "none", None)
+
+
+def test_a_model_that_asks_is_told_the_backend():
+    model, x = Lambda(lambda x: x.repeat(9) if x.is_cuda else x + 1), torch.zeros(100)
+    peaks = [lr.plan(model, inputs=x, backend=name).peak_bytes for name in ("cuda", "cpu")]
+    assert peaks == [400 + 3600, 400 + 400]

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import liverange as lr
+from liverange.ir.progress import listening
 
 from support import torch_models as models
 from support.torch_models import Block, Lambda, Stack, tokens
@@ -149,3 +150,41 @@ def test_only_blocks_that_do_the_same_are_skipped(block, kept, skipped):
     assert plan.basis.usage.resident_timeline == plan.basis.usage.unabridged.resident_timeline
     assert plan.peak_bytes == whole.peak_bytes
     assert plan.peak_bytes == pytest.approx(training_peak(model, inputs), rel=0.002)
+
+
+def packed(x, lstm):
+    sequences = nn.utils.rnn.pack_padded_sequence(x, [9, 12, 3, 12], True, enforce_sorted=False)
+    return nn.utils.rnn.pad_packed_sequence(lstm(sequences)[0], True)[0].repeat(1, 1, 20).sum()
+
+
+def aligned(x, linear):
+    targets = torch.ones(12, 2, dtype=torch.long)
+    return nn.functional.ctc_loss(linear(x).log_softmax(2), targets, [4] * 12, [2] * 12)
+
+
+def compiled(x, linear):
+    return torch.compile(lambda y: y.sin().cos(), backend="eager")(linear(x)).sum()
+
+
+@pytest.mark.parametrize(
+    ("forward", "layer"),
+    [(packed, nn.LSTM(8, 16)), (aligned, nn.Linear(8, 4)), (compiled, nn.Linear(8, 64))],
+)
+def test_calls_that_would_need_storage(forward, layer):
+    model, inputs = Lambda(forward, layer), (torch.zeros(4, 12, 8),)
+    forward_plan, step = (f(model, inputs=inputs, backend="cpu") for f in (lr.plan, lr.train))
+    with torch.compiler.set_stance("force_eager"):
+        assert forward_plan.peak_bytes == pytest.approx(forward_peak(model, inputs), abs=256)
+        assert step.peak_bytes == pytest.approx(training_peak(model, inputs), rel=0.01, abs=256)
+
+
+def test_a_long_trace_reports_where_it_is():
+    messages = []
+    with listening(messages.append):
+        lr.plan(models.chunked, {"seq": 8 * 400})
+    assert any("seq=3200: 1,024 operators" in message for message in messages)
+
+
+def test_example_inputs_in_the_place_of_the_dimensions():
+    with pytest.raises(lr.UsageError, match="inputs="):
+        lr.plan(nn.Linear(4, 4), torch.zeros(2, 4))

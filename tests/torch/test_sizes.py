@@ -129,3 +129,26 @@ def test_what_has_no_bound_is_refused_with_its_line(forward, cause):
     with pytest.raises(lr.UsageError, match=rf"{cause}") as refusal:
         lr.plan(Lambda(forward, nn.Linear(4, 4)), inputs=torch.zeros(2, 4))
     assert "test_sizes.py:" in str(refusal.value)
+
+
+def test_a_branch_that_trains_nothing_gives_way_to_one_that_does():
+    def forward(x, gate, expert):
+        chosen, result = gate(x)[:, 0] > 0, torch.zeros_like(x)
+        if chosen.any():
+            result[chosen] = expert(x[chosen])
+        return result.sum()
+
+    plan = lr.train(Lambda(forward, nn.Linear(8, 1), nn.Linear(8, 8)), inputs=torch.zeros(4, 8))
+    assert (plan.accuracy, plan.gradient_bytes) == ("upper_bound", 4 * (8 * 8 + 8))
+
+
+def test_a_formula_says_so_if_it_fails_below_the_example():
+    plan = lr.plan(lambda seq=8000: windowed(seq))
+    assert eval(plan.peak_formula, {"seq": 5000}) == 4 * (5000 + 5000**2)
+    assert any("from seq=8000 up" in note for note in plan.warnings)
+    assert lr.plan(models.stack).warnings == []
+
+
+def test_a_kernels_own_complaint_is_passed_on():
+    with pytest.raises(lr.ShapeError, match=r"\[2, 5\] X \[4, 4\]"):
+        lr.plan(nn.Linear(4, 4), inputs=torch.zeros(2, 5))

@@ -1,12 +1,12 @@
 """`check --trace`: a built-in family's graph beside a trace of transformers' own code."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from itertools import groupby
 from typing import Any
 
 from liverange.frontends.loading import Model
 from liverange.frontends.transformer.architecture import Architecture
+from liverange.frontends.transformer.blocks.attention import Attention
 from liverange.ir.errors import UsageError
 from liverange.results.check import CheckRow, CrossCheck, Difference
 from liverange.results.serving import ServingPlan
@@ -21,17 +21,21 @@ Pair = tuple[str, int | None, int | None]
 
 
 def check_by_trace(model: Model, serve: bool, given: Mapping[str, Any]) -> CrossCheck:
-    """Both take transformers' default attention, unless another is named."""
-    given = {"attention": "sdpa"} | {n: v for n, v in given.items() if v is not None}
+    """Unless told otherwise, both take transformers' default attention, and plain weights."""
+    given = {name: value for name, value in given.items() if value is not None}
     kind = serving.ServeOptions if serve else training.TrainOptions
     options = kind.read(model, **given | {"trace": False})
-    if not isinstance(options.subject(), Architecture):
+    if not isinstance(family := options.subject(), Architecture):
         raise UsageError("this model is of no built-in family, so there is nothing to check.")
     if {"max", "sweep"} & given.keys() or given.get("recompute") == "auto":
         raise UsageError("a cross-check is of one plan. Leave out --max, --sweep and auto.")
     if not options.sizes().keys() >= {"batch", "seq"}:
         raise UsageError("the cross-check compares numbers of bytes. Give --batch N and --seq N.")
-    both: list[dict[str, Any]] = [given | {"trace": trace} for trace in (True, False)]
+    has_no_sdpa = any(block.caps_scores or block.sinks for block in family.blocks_of(Attention))
+    usual = {"attention": "eager" if has_no_sdpa else "sdpa"}
+    if serve:
+        usual |= dict.fromkeys(("weights", "kv_dtype"), given.get("precision", "bf16"))
+    both: list[dict[str, Any]] = [usual | given | {"trace": trace} for trace in (True, False)]
     plan: ServingPlan | TrainingPlan
     traced: ServingPlan | TrainingPlan
     if serve:
@@ -62,13 +66,11 @@ def _training(plan: TrainingPlan, traced: TrainingPlan) -> Iterator[Pair]:
     yield "gradients", plan.gradient_bytes, traced.gradient_bytes
     yield "optimizer", plan.optimizer_bytes, traced.optimizer_bytes
     ours, theirs = _saved(plan), _saved(traced)
-    layers = sorted(number for number in ours.keys() | theirs.keys() if number is not None)
-    for sizes, run in groupby(layers, lambda number: (ours[number], theirs[number])):
-        first, *rest = run
-        yield (
-            f"saved_in_each_of_layers_{first}-{rest[-1]}" if rest else f"saved_in_layer_{first}",
-            *sizes,
-        )
+    alike = defaultdict(list)
+    for number in sorted(number for number in ours.keys() | theirs.keys() if number is not None):
+        alike[ours[number], theirs[number]].append(number)
+    for sizes, (first, *rest) in alike.items():
+        yield f"saved_in_layer_{first}" + f"_and_{len(rest)}_alike" * bool(rest), *sizes
     yield "other_activations", ours[None], theirs[None]
 
 
