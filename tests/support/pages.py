@@ -121,6 +121,8 @@ RESULTS = {
     "serve": lambda: lr.serve(LLAMA, batch=2, seq=64, budget="4MiB"),
     "phases": lambda: lr.phases(phase_file(budget="2GiB", bandwidth="1GB/s")),
     "check": lambda: lr.check(LLAMA, batch=2, seq=64),
+    "fit": lambda: lr.fit(LLAMA, seq=64, budget="16MiB", devices=2, global_batch=8),
+    "diff": lambda: lr.diff(LLAMA, LLAMA | {"hidden_size": 256}, dims={"batch": 2, "seq": 64}),
 }
 
 
