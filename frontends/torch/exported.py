@@ -95,7 +95,7 @@ class GivenProgram:
             program.sources.append((spec[_WEIGHTS[kind]] if kind in _WEIGHTS else "", name))
         kinds = (next(iter(spec)) for spec in self._archive.module["signature"]["output_specs"])
         program.returned = [kind in ("user_output", "loss_output") for kind in kinds]
-        return Example(program, kwargs=given)
+        return Example(program, kwargs=given, is_exported=True)
 
     def _tensor(self, described: Json, sizes: Sizes) -> Any:
         values = self._values(sizes)

@@ -38,6 +38,8 @@ class Example:
     """For a multimodal config: the count without the towers."""
     is_ours: bool = False
     """Whether liverange built it, so that no user's tensor needs to be kept from harm."""
+    is_exported: bool = False
+    """Whether its modules only hold weights, and are never called."""
 
 
 class Subject(Protocol):

@@ -168,7 +168,8 @@ class Run:
             before = [layer for layer in layers if layer.gradient_checkpointing]
             for module in named.values():
                 if getattr(module, "supports_gradient_checkpointing", False):
-                    module.gradient_checkpointing_enable({"use_reentrant": False})
+                    enable = getattr(module, "activation_checkpointing_enable", None)
+                    (enable or module.gradient_checkpointing_enable)({"use_reentrant": False})
                     break
             own = {layer for layer in own if layer.gradient_checkpointing}
             for layer in layers:

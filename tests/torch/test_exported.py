@@ -92,3 +92,9 @@ def test_a_file_that_is_cut_short(saved, tmp_path):
     (tmp_path / "cut.pt2").write_bytes(saved.read_bytes()[:5000])
     with pytest.raises(lr.FileError, match="cut short"):
         lr.plan(tmp_path / "cut.pt2")
+
+
+@pytest.mark.parametrize("options", [{"recompute": "full"}, {"checkpoint": "blocks.1"}])
+def test_recomputation_is_refused_with_a_remedy_that_works(saved, options):
+    with pytest.raises(lr.UsageError, match=rf"--{next(iter(options))} .*FILE.py:FUNCTION"):
+        lr.train(saved, **options)

@@ -71,8 +71,8 @@ def test_recomputation_is_torchs_own_checkpoint(options, name):
 def test_transformers_layers_are_checkpointed_by_their_own_switch():
     model, inputs = models.llama(**SIZES)
     plan = lr.train(model, inputs=inputs, backend="cpu", recompute="full")
-    assert not model.is_gradient_checkpointing
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert not model.is_activation_checkpointing
+    model.activation_checkpointing_enable({"use_reentrant": False})
     assert plan.peak_bytes == near(training_peak(model, inputs))
 
 

@@ -58,7 +58,10 @@ class TracedTrainable:
             refuse(changed, {"recompute": "Name the modules with --checkpoint."}, self.subject)
         if setup.recompute != "none" and not self.candidates:
             remedy = "It has no repeated blocks. Name the modules with --checkpoint."
-            refuse(changed, {"recompute": remedy}, self.subject)
+            if self.outline.tracer.first.is_exported:
+                remedy = "An export has no modules to wrap. Give the model as FILE.py:FUNCTION."
+            changed |= {"checkpoint": self.named} if self.named else {}
+            refuse(changed, dict.fromkeys(("checkpoint", "recompute"), remedy), self.subject)
         return setup.checked()
 
     @cached_property
