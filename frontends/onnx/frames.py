@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice, starmap
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from liverange.frontends.onnx.context import ModelContext, opsets_of
@@ -33,6 +34,7 @@ from liverange.ir.tensors import Role, Tensor, TensorType
 if TYPE_CHECKING:
     import onnx
 
+_TYPE = attrgetter("type")
 _NODES_PER_REPORT = 4096
 _MAY_NOT_RUN = ("Loop", "SequenceMap")
 """With no trips or no members they have no bodies, and nothing is left out."""
@@ -104,15 +106,20 @@ class Frame:
             self.declared,
         )
         earlier: dict[tuple[object, ...], Node] = {}
+        find = tensors.get
         for index, proto in enumerate(nodes):
             if not index % _NODES_PER_REPORT:
                 _report(index, len(nodes))
-            try:
-                inputs = tuple([tensors[source] if source else None for source in proto.input[:]])
-            except KeyError:
+            inputs = tuple(map(find, sources := proto.input[:]))
+            if all(inputs) and all(sources):
+                types = map(id, map(_TYPE, inputs))
+            elif all(source in tensors for source in sources if source):
+                inputs = tuple(tensors[source] if source else None for source in sources)
+                types = map(id, (tensor and tensor.type for tensor in inputs))
+            else:
                 return index
             name, outputs, attributes = proto.name, proto.output[:], proto.attribute
-            key = (proto.op_type, proto.domain, *[t and id(t.type) for t in inputs], len(outputs))
+            key = (proto.op_type, proto.domain, *types, len(outputs))
             if attributes:
                 key += tuple([attribute.SerializeToString() for attribute in attributes])
             like, output = earlier.get(key), outputs[0] if outputs else ""

@@ -1,7 +1,6 @@
 """The `liverange` command: finds the subcommand, and turns errors into exit statuses."""
 
 import codecs
-import gc
 import io
 import os
 import sys
@@ -64,8 +63,6 @@ def main(args: Sequence[str] | None = None) -> int:
             setattr(sys, name, io.StringIO())
         elif isinstance(stream, io.TextIOWrapper):  # Not every terminal can show every name.
             stream.reconfigure(errors="liverange")
-    thresholds = gc.get_threshold()
-    gc.set_threshold(2_000_000, 5, 10)  # Graphs are many small objects, and little is garbage.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Starting its threads is all that it does.
     try:
         return int(_liverange.main(args, "liverange", standalone_mode=False) or 0)
@@ -79,7 +76,6 @@ def main(args: Sequence[str] | None = None) -> int:
     except OSError as error:  # Such as a full disk under `--help > file`.
         _complain(f"{error.filename or 'cannot write the result'}: {error.strerror or error}.")
     finally:
-        gc.set_threshold(*thresholds)
         _flush_or_drop()
     return BAD_INPUT
 

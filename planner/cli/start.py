@@ -10,8 +10,10 @@ _SHOW_CURSOR = b"\r\x1b[K\x1b[?25h"
 
 def start() -> int:
     try:
+        import gc
         import signal
 
+        gc.set_threshold(2_000_000, 5, 10)  # Graphs are many small objects, and little is garbage.
         before = signal.getsignal(signal.SIGINT)
         if before is signal.default_int_handler:  # A job in the background ignores the signal.
             signal.signal(signal.SIGINT, _interrupt)
