@@ -78,7 +78,7 @@ _scripts: WeakKeyDictionary[Lifetimes, dict[Loop, Script]] = WeakKeyDictionary()
 
 class OnCuda(Process):
     error = 0.07
-    reserved_adds = "rounding, cached blocks and cuBLAS's workspaces"
+    reserved_adds = "rounding, cached blocks and kernels' workspaces"
     least_adds = "what the allocator cannot give back"
     failure = "the allocator's memory is too fragmented"
 
@@ -91,7 +91,8 @@ class OnCuda(Process):
         lifetimes = self._usage.lifetimes
         scripts = _scripts.setdefault(lifetimes, {})
         if self._loop not in scripts:
-            scripts[self._loop] = Script(lifetimes.trace, self._loop, lifetimes.graph.blocks)
+            blocks, runtime = lifetimes.graph.blocks, lifetimes.storage.target.runtime
+            scripts[self._loop] = Script(lifetimes.trace, self._loop, blocks, runtime)
         return scripts[self._loop].at(self._usage)
 
     @property

@@ -21,11 +21,14 @@ from liverange.ir.blocks import Blocks
 from liverange.ir.dims import Dim
 from liverange.ir.graph import Node
 from liverange.ir.tensors import Role
+from liverange.targets.target import Runtime
 
 # What PyTorch gives cuBLAS on each thread that multiplies. From the H100 on it is 32 MiB.
 _CUBLAS_WORKSPACE = 8 * 2**20 + 128 * 2**10
 _PRODUCTS = re.compile(r"Linear|MatMul|Gemm|Einsum|mm\b")
 _PASSES = {"forward": "F", "recompute": "B", "backward": "B", "optimizer": "O"}
+_UNSEEN = -4
+"""The slot of a kernel's temporary that the trace does not have."""
 
 Step = tuple[int, Dim, int]
 """A `Request` with a symbolic size."""
@@ -59,8 +62,8 @@ class Loop:
 class Script:
     """A job's requests at any dimensions."""
 
-    def __init__(self, trace: Trace, loop: Loop, blocks: Blocks) -> None:
-        self._trace, self._loop, self._blocks = trace, loop, blocks
+    def __init__(self, trace: Trace, loop: Loop, blocks: Blocks, runtime: Runtime) -> None:
+        self._trace, self._loop, self._blocks, self._runtime = trace, loop, blocks, runtime
         self._slots = {buffer: slot for slot, buffer in enumerate(trace.buffers)}
         self._spare = len(trace.buffers)
         self._late = self._made_late()
@@ -118,11 +121,14 @@ class Script:
         """With cuBLAS's workspace after the first product of each pass."""
         nodes, slots, steps = self._trace.steps, self._slots, list[Step]()
         workspaces = {"forward": -2, "": -2, "backward": -3, "recompute": -3}
+        unseen = self._runtime.unseen_scratch
         for step, buffer, allocates in sorted(events, key=self._mask_first):
             node = nodes[step]
             steps.append((slots[buffer], buffer.size if allocates else 0, node.op.stream))
             if allocates and node.phase in workspaces and _PRODUCTS.search(node.op.name):
                 steps.append((workspaces.pop(node.phase), _CUBLAS_WORKSPACE, 0))
+            if allocates and node.phase == "backward" and (size := unseen(node)) != 0:
+                steps += [(_UNSEEN, size, 0), (_UNSEEN, 0, 0)]
         return steps
 
     def _mask_first(self, event: Event) -> tuple[int, bool]:

@@ -17,10 +17,16 @@ _THREADS_OF_AN_A100 = 108 * 2048
 class PyTorchOnCuda(Runtime):
     allocator = "caching"
     processor = "cuda"
+    shows_softmax: bool = False
+    """Whether the peak has the temporary of softmax's gradient, as under a framework. Otherwise
+    the peak is the same as on a CPU, and only the allocator's figures have it."""
+
+    def unseen_scratch(self, node: Node) -> Dim:
+        return 0 if self.shows_softmax else _softmax_backward(node)
 
     def scratch(self, node: Node) -> Sequence[Dim]:
-        if node.op.name == "SoftmaxGrad" and node.op.attrs["of"].name == "Softmax":
-            return [node.writes[0].type.nbytes or 0]  # It takes `grad * output` first.
+        if node.op.name == "SoftmaxGrad" and self.shows_softmax:
+            return [_softmax_backward(node)]
         if node.op.domain == "aten":
             return [node.reads[i].type.nbytes or 0 for i in node.op.attrs["copied"]] + _aten(node)
         return _flash_backward(*node.reads[3:6]) if node.op.name == "FlashAttentionGrad" else ()
@@ -31,6 +37,12 @@ class PyTorchOnCpu(Runtime):
     """Its tensors come straight from `malloc`."""
 
     processor = "cpu"
+
+
+def _softmax_backward(node: Node) -> Dim:
+    """It takes `grad * output` first."""
+    has_one = node.op.name == "SoftmaxGrad" and node.op.attrs["of"].name == "Softmax"
+    return node.writes[0].type.nbytes or 0 if has_one else 0
 
 
 def _aten(node: Node) -> list[Dim]:

@@ -35,6 +35,10 @@ class Runtime:
         """The allocations that its kernel makes and frees while the node runs."""
         return ()
 
+    def unseen_scratch(self, node: Node) -> Dim:
+        """One more such allocation, which its allocator is asked for but the peak leaves out."""
+        return 0
+
     def overhead(self) -> tuple[int, str]:
         """On the CPU: what its process takes outside the allocator, and what that is."""
         return 0, ""

@@ -93,3 +93,12 @@ def test_a_phase_requires_its_allocator_and_every_tenants_overhead():
     assert plan.peak_bytes < plan.budget_bytes < plan.required_bytes
     assert plan.fits is False
     assert lr.phases(file, budget=plan.budget_bytes).fits
+
+
+def test_softmaxs_temporary_is_required_even_where_the_peak_leaves_it_out():
+    """ATen's `softmax_backward_cuda_out` makes `grad * output`, here in fp32."""
+    job = {"batch": 4, "seq": 2048, "attention": "eager", "recompute": "full", "precision": "bf16"}
+    job |= {"set": {"num_attention_heads": 4}, "allocator": "expandable"}
+    bare, named = lr.train("tiny", **job), lr.train("tiny", framework="pytorch", **job)
+    assert named.peak_bytes - bare.peak_bytes == pytest.approx(4 * 4 * 4 * 2048**2, rel=0.01)
+    assert bare.required_bytes == named.required_bytes

@@ -21,6 +21,8 @@ from liverange.scenarios.training.models import Transformer
 from liverange.scenarios.training.run import TrainingRun
 from liverange.scenarios.training.setup import TrainingSetup
 from liverange.scenarios.transformers import ConfigOptions
+from liverange.targets.pytorch import PyTorchOnCuda
+from liverange.targets.target import Target
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +34,12 @@ class TrainOptions(FileOptions, TrainingSetup, ConfigOptions):
     freeze: str | Sequence[str] | None = option(
         None, Patterns(), "A traced model's modules that are not trained, named in the same way."
     )
+
+    def stateful_target(self) -> Target:
+        target = super().stateful_target()
+        if self.framework and target.runtime == PyTorchOnCuda():
+            return replace(target, runtime=PyTorchOnCuda(shows_softmax=True))
+        return target
 
     def run(self) -> TrainingRun:
         budget, subject = self.question().budget, self.subject(self.inputs)
