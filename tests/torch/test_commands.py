@@ -51,3 +51,22 @@ def test_what_the_model_prints_stays_out_of_the_json(run):
     body = " print('b')\n return torch.nn.ReLU(), (torch.ones(2),)"
     Path("model.py").write_text(f"import torch\nprint('a')\ndef make():\n{body}")
     assert json.loads(run("analyze", "model.py:make", "--json")[1])["peak_bytes"] == 16
+
+
+@pytest.mark.parametrize("command", ["analyze", "train"])
+def test_a_page_has_sliders_only_with_a_formula(run, command):
+    for name, has_formula in (("stack", True), ("chunked", False)):
+        run(command, f"{torch_models.__file__}:{name}", "--html", "a.html")
+        assert ("the page has no sliders" not in Path("a.html").read_text("utf-8")) == has_formula
+
+
+def test_a_page_of_serving_makes_no_claim_about_what_was_not_searched(run):
+    Path("config.json").write_text(json.dumps(torch_models.config("falcon")))
+    sizes = "--batch", 2, "--seq", 16
+    assert run("serve", "config.json", *sizes, "--budget", "1GB", "--html", "a.html")[0] == 0
+    assert "no sequence fits" not in Path("a.html").read_text("utf-8")
+
+
+def test_fit_says_first_that_it_takes_no_traced_model(run):
+    status, _, error = run("fit", MODEL, "--devices", 2, "--global-batch", 8, "--budget", "1GB")
+    assert status == 2 and "built-in families only" in error

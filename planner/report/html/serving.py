@@ -104,6 +104,8 @@ def _pool_json(plan: ServingPlan, sizes: Sizes) -> Json:
 
 
 def _budget_sections(plan: ServingPlan, sizes: Sizes) -> list[Section]:
+    if plan.basis.graph.traced:  # It has one format of weights, and no frontier.
+        return []
     if (budget := plan.basis.budget) is None:
         lead = "Add --device or --budget for a bar for each precision, and the longest sequences."
         return [Section("What fits", lead)]

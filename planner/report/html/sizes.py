@@ -20,6 +20,7 @@ from liverange.report import text
 from liverange.report.html.page import Json
 
 _NEEDS_NUMBERS = "Some of this model's shapes follow only from numbers, so the page has no sliders."
+_ONE_TRACE = "This trace holds only at its own sizes, so the page has no sliders."
 _LIVE = "Each change is planned."
 _FALLS = (
     "Some sizes fall as a count that the data decides rises. The page cannot bound those at "
@@ -189,6 +190,8 @@ class Sizes:
 
     def _obstacle(self) -> str:
         """Counts can stand at one end of their range only if every size rises with them."""
+        if not all(binding.graph.has_formulas for binding in self._bindings):
+            return _ONE_TRACE
 
         @cache
         def rises(size: Dim) -> bool:

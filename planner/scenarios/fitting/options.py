@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from liverange.frontends.torch.loading import is_pytorch
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.ir.errors import UsageError
 from liverange.ir.units import parse_count, parse_size
@@ -54,6 +55,8 @@ def built_in(question: ConfigOptions) -> Architecture:
 
 
 def given_sizes(question: ConfigOptions, *needed: str) -> Mapping[str, int]:
+    if is_pytorch(question.model):
+        built_in(question)  # No size would help.
     sizes = {name: parse_count(str(size)) for name, size in question.sizes().items()}
     for name in (*sizes, *needed):
         if name not in ("batch", "seq"):
