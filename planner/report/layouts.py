@@ -13,7 +13,6 @@ RANKING = (
     "The cost turns these into time at an H100 node's nominal rates, over that of the FLOPs alone. "
     "It is a ranking, and no promise of speed. Bytes are one device's, in a step."
 )
-NARROW = "A narrow layout fits by less than our known error, and comes after the others."
 TO_RUN = "To run the first layout"
 TRAINING_HEAD = ("cost", "repeated", "bubble", "in node", "between", "to host")
 
@@ -78,7 +77,17 @@ def fewest_text(found: Layouts) -> str:
     if found.fewest:
         count, options = devices_text(found.fewest.devices), flags(found.fewest.options)
         return f"The fewest that were found to do are {count}, with {options}."
+    if found.fits is False and found.ran_out:
+        return "Time ran out before the fewest devices that would do were found."
     return "No number of these devices was found that would do." if found.nearest else ""
+
+
+def narrow_text(found: Layouts) -> str:
+    if not any(layout.is_narrow for layout in (*found.layouts, *found.numerics)):
+        return ""
+    is_last = found.command == "train" and any(layout.is_narrow for layout in found.layouts[1:])
+    order = ", and comes after the others" * is_last
+    return f"A narrow layout fits by less than our known error{order}."
 
 
 def effort_text(found: Layouts) -> str:
@@ -116,7 +125,7 @@ def layouts_text(found: Layouts) -> str:
         text.paragraph(fewest_text(found)),
         ["With a change to the numerics:", *_listed(found.numerics, "N")] if found.numerics else [],
         text.paragraph(RANKING) if any(layout.costs for layout in shown) else [],
-        text.paragraph(NARROW) if any(layout.is_narrow for layout in shown) else [],
+        text.paragraph(narrow_text(found)),
         [TO_RUN + ":"] * bool(found.launch),
         *map(_pasted, found.launch),
         [effort_text(found)],

@@ -92,6 +92,8 @@ class Layouts(Result):
     """If none fits: one on the fewest devices that were found to do."""
     is_complete: bool = True
     """False if time ran out before the list of layouts was settled."""
+    ran_out: bool = False
+    """Whether it ran out at all, perhaps only in the search for `nearest` or `fewest`."""
     vouches: bool = True
     """False if the plans are lower bounds, or for another kind of processor."""
     plans: int = 0

@@ -28,6 +28,7 @@ class Device:
     source: str
     unified: bool = False
     """Whether host and device share this memory."""
+    has_bf16: bool = True
 
 
 @cache
@@ -38,7 +39,13 @@ def _table() -> dict[str, Any]:
 @cache
 def known_devices() -> dict[str, Device]:
     return {
-        name: Device(name, parse_size(row["memory"]), row["source"], row.get("unified", False))
+        name: Device(
+            name,
+            parse_size(row["memory"]),
+            row["source"],
+            row.get("unified", False),
+            row.get("bf16", True),
+        )
         for name, row in _table().items()
     }
 

@@ -57,6 +57,7 @@ def _sections(found: Layouts) -> Iterator[Section]:
     for title, rows in (("Layouts", numbered[:count]), ("With other numerics", numbered[count:])):
         if rows:
             lead = words.RANKING if rows[0][1].costs and rows[0] is numbered[0] else ""
+            lead = f"{lead} {words.narrow_text(found) * (rows[0] is numbered[0])}".strip()
             options = [(label, words.flags(layout.options)) for label, layout in rows]
             yield Section(title, lead, table=_table(rows), template="options.html", content=options)
     if found.launch:

@@ -10,6 +10,8 @@ from liverange.scenarios.fitting.options import NOT_FOR_A_SEARCH, FitOptions
 from liverange.scenarios.fitting.serving import fit_serving
 from liverange.scenarios.fitting.training import fit_training
 from liverange.scenarios.options.declaration import flag
+from liverange.scenarios.serving.serve import ServeOptions
+from liverange.scenarios.training.train import TrainOptions
 
 
 @keeping_inputs
@@ -40,4 +42,8 @@ def fit(
     given = {name: value for name, value in options.items() if value is not None}
     for name in (name for name in NOT_FOR_A_SEARCH if name in given):
         raise UsageError(f"fit does not take {flag(name)}. It is an option of train.")
+    training, serving = TrainOptions.declared().keys(), ServeOptions.declared().keys()
+    for name in sorted(given.keys() & (training - serving if own.serve else serving - training)):
+        what = "training. Leave out --serve" if own.serve else "serving. Add --serve"
+        raise UsageError(f"{flag(name)} is for {what}, or leave out {flag(name)}.")
     return (fit_serving if own.serve else fit_training)(model, own, given)

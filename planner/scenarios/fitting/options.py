@@ -1,6 +1,6 @@
 """What `fit` takes beside the options of `train` or `serve`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from liverange.frontends.torch.loading import is_pytorch
@@ -11,6 +11,7 @@ from liverange.scenarios.effort import MOST_DEVICES, NODE_SIZE, Effort, Limits
 from liverange.scenarios.options.declaration import Options, flag, option
 from liverange.scenarios.options.kinds import Count, Kind, Seconds, Switch
 from liverange.scenarios.transformers import ConfigOptions
+from liverange.targets.devices import Budget
 
 NOT_FOR_A_SEARCH = ("max", "sweep", "order", "trace", "checkpoint", "freeze", "backend")
 TIME_LIMIT = 60.0
@@ -64,6 +65,14 @@ def given_sizes(question: ConfigOptions, *needed: str) -> Mapping[str, int]:
         if not sizes.get(name):
             raise UsageError(f"fit needs a number for {name}. Add {flag(name)} N.")
     return {name: size for name, size in sizes.items() if size}
+
+
+def bf16_notes(budget: Budget | None, is_bf16: bool) -> Iterator[str]:
+    if is_bf16 and budget and budget.device and not budget.device.has_bf16:
+        yield (
+            f"{budget.device.name} has no bf16, so vLLM refuses it and PyTorch has no fused "
+            "attention for it. Add --precision fp16."
+        )
 
 
 def sequences_text(count: int, tokens: int) -> str:

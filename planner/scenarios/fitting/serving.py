@@ -10,7 +10,13 @@ from liverange.ir.errors import UsageError
 from liverange.results.launch import Snippet
 from liverange.results.layouts import Layout, Layouts, Nearest
 from liverange.scenarios.effort import MOST_DEVICES, MOST_SERVING, Effort
-from liverange.scenarios.fitting.options import FitOptions, built_in, given_sizes, sequences_text
+from liverange.scenarios.fitting.options import (
+    FitOptions,
+    bf16_notes,
+    built_in,
+    given_sizes,
+    sequences_text,
+)
 from liverange.scenarios.launch.serving import serving_launch
 from liverange.scenarios.serving.search import ServingSearch
 from liverange.scenarios.serving.serve import ServeOptions
@@ -33,26 +39,20 @@ def fit_serving(model: Config, own: FitOptions, given: Mapping[str, Any]) -> Lay
     nearest: Nearest | None = None
     fewest: Layout | None = None
     with effort.lasting():
-        layouts.extend(
-            islice(
-                search.fewest(
-                    1,
-                    most,
-                ),
-                LISTED,
-            )
-        )
+        layouts.extend(islice(search.fewest(1, most), LISTED))
     is_complete = not effort.ran_out
     with effort.lasting():
         if not layouts and (nearest := search.nearest(most)) is None:
-            raise search.refusal or UsageError(
-                f"the options given take more than {most:,} devices."
-            )
+            raise _why_no_layout(search, most)
         numerics.extend(search.with_other_numerics(layouts[0].devices - 1 if layouts else most))
         fewest = None if layouts else next(search.fewest(most + 1, MOST_DEVICES), None)
     found = _result(search, most, layouts, is_complete)
     launch = _launch(question, search, layouts[0]) if layouts else ()
     return replace(found, numerics=numerics, nearest=nearest, fewest=fewest, launch=launch)
+
+
+def _why_no_layout(search: ServingSearch, most: int) -> UsageError:
+    return search.refusal or UsageError(f"the options given need more than --devices {most}.")
 
 
 def _launch(question: ServeOptions, search: ServingSearch, layout: Layout) -> tuple[Snippet, ...]:
@@ -98,18 +98,20 @@ def _on_each_device(
         for name, search in searches():
             if layout := next(search.fewest(1, most), None):
                 layouts.append(replace(layout, options={"device": name, **layout.options}))
-            elif search.refusal and not effort.plans and not search.nearest(most):
-                raise search.refusal
+            elif not effort.plans and not search.nearest(most):
+                raise _why_no_layout(search, most)
             else:
                 without.append(name)
     layouts.sort(key=lambda layout: (layout.devices, layout.spare_bytes))
     found = _result(first, most, layouts, not effort.ran_out)
-    missing = [f"up to {most:,} of these do not do: {', '.join(without)}."] * bool(without)
-    return replace(found, budget=None, warnings=[*missing, *found.warnings])
+    missing = f"within --devices {most}, no layout fits on: {', '.join(without)}."
+    return replace(found, budget=None, warnings=[*[missing] * bool(without), *found.warnings])
 
 
 def _result(search: ServingSearch, most: int, layouts: list[Layout], is_complete: bool) -> Layouts:
     sizes, plans = search.sizes, search.plans[:1]
+    notes = [note for plan in plans for note in plan.warnings]
+    notes += bf16_notes(search.run.budget, any(p.settings["precision"] == "bf16" for p in plans))
     return Layouts(
         name=search.run.model.name,
         command="serve",
@@ -118,8 +120,9 @@ def _result(search: ServingSearch, most: int, layouts: list[Layout], is_complete
         devices=most,
         layouts=layouts,
         is_complete=is_complete,
+        ran_out=search.effort.ran_out,
         vouches=all(plan.fits for plan in plans),
         plans=search.effort.plans,
         considered=max(search.considered, search.effort.plans),
-        warnings=[*(note for plan in plans for note in plan.warnings), *search.effort.notes()],
+        warnings=[*notes, *search.effort.notes()],
     )

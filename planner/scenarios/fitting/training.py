@@ -5,11 +5,19 @@ from dataclasses import replace
 from typing import Any, cast
 
 from liverange.frontends.transformer.config import Config
+from liverange.ir import dtypes
 from liverange.ir.errors import UsageError
 from liverange.ir.units import format_size
 from liverange.results.launch import Snippet
 from liverange.results.layouts import Layout, Layouts, Nearest
-from liverange.scenarios.fitting.options import FitOptions, built_in, given_sizes, sequences_text
+from liverange.scenarios.fitting.options import (
+    FitOptions,
+    bf16_notes,
+    built_in,
+    given_sizes,
+    sequences_text,
+)
+from liverange.scenarios.launch.files import ONE_RANK
 from liverange.scenarios.launch.options import FILES
 from liverange.scenarios.launch.training import training_launch
 from liverange.scenarios.training.models import Transformer
@@ -44,6 +52,7 @@ def fit_training(model: Config, own: FitOptions, given: Mapping[str, Any]) -> La
         fewest = None if layouts else search.on_more_devices()
     space, room = tree.space, search.limits.room(tree.devices)
     best = layouts[0] if layouts else nearest.layout if nearest else None
+    file_notes = (note for note in question.file_notes if not note.endswith(ONE_RANK))
     return Layouts(
         name=space.model.architecture.name,
         command="train",
@@ -55,11 +64,12 @@ def fit_training(model: Config, own: FitOptions, given: Mapping[str, Any]) -> La
         nearest=nearest,
         fewest=fewest,
         is_complete=is_complete,
+        ran_out=effort.ran_out,
         vouches=room.vouches and not tree.omissions,
         plans=effort.plans,
         considered=tree.leaves,
         launch=_launch(question, search, layouts[0]) if layouts else (),
-        warnings=[*question.file_notes, *room.notes, *_notes(search, best), *effort.notes()],
+        warnings=[*file_notes, *room.notes, *_notes(search, best), *effort.notes()],
     )
 
 
@@ -70,16 +80,20 @@ def training_search(question: TrainOptions, own: FitOptions, given: Collection[s
     setup, sizes = question.part(TrainingSetup), given_sizes(question, "seq")
     devices, sequences, limits = own.devices, own.global_batch, own.limits(question)
     has_files = any(name in given for name in FILES)
-    if has_files and "batch" in sizes:
+    if has_files and ("batch" in sizes or setup.devices > 1):
         devices = devices or setup.devices
+    if has_files and "batch" in sizes:
         sequences = sequences or sizes["batch"] * setup.microbatches * setup.dp
     if devices is None or sequences is None:
-        raise UsageError(
-            "fit needs --devices N and --global-batch G, the sequences in a step on all devices."
-        )
+        needs = {"--devices N": devices, "--global-batch G, the sequences in a step": sequences}
+        raise UsageError(f"fit needs {' and '.join(n for n, v in needs.items() if v is None)}.")
     fixed = {*given} - ({"recompute"} if question.recompute == "auto" else set())
+    kept = setup if "offload" in fixed else replace(setup, offload=())
+    kept.expect_host(limits.room(1).budget)
     batch = sizes.get("batch") if "batch" in {*given, *(question.dims or ())} else None
     model = Transformer(built_in(question))
+    if not model.architecture.expert_count and setup.imbalance > 1:
+        raise UsageError("--imbalance is about experts, and this model has none. Leave it out.")
     space = Space(model, setup, fixed, sizes["seq"], sequences, batch, limits.has_host, has_files)
     tree = Tree(space, question.stateful_target(), Cluster(own.node_size), devices, own.effort())
     return Search(tree, limits)
@@ -113,9 +127,9 @@ def _why_no_layout(search: Search) -> UsageError:
     if tree.leaves and search.limits.host is not None:
         return UsageError("what --offload moves is more than --host-budget. Change one of them.")
     return tree.refusal or UsageError(
-        f"with the options that are given, no layout takes {tree.space.global_batch:,} sequences a "
-        f"step on up to {tree.devices:,} devices. batch * microbatches * dp must be the global "
-        "batch, and tp * cp * pp * dp at most the devices."
+        f"with the options that are given, no layout has --global-batch {tree.space.global_batch} "
+        f"and --devices {tree.devices}. batch * microbatches * dp must be the global batch, and "
+        "tp * cp * pp * dp at most the devices."
     )
 
 
@@ -130,6 +144,7 @@ def _notes(search: Search, best: Layout | None) -> Iterator[str]:
         return
     setup = setup_of(space, best)
     yield from space.model.notes(setup, {"seq": space.seq})
+    yield from bf16_notes(room.budget, setup.formats()[1] == dtypes.BFLOAT16)
     if space.is_by_hand(setup.values()):
         yield (
             f"--framework {setup.framework} has no setting for a loss in chunks or for offloaded "

@@ -22,6 +22,7 @@ def write(job: Job) -> Draft:
     lines.append("trained = [p for p in model.parameters() if p.requires_grad]")
     arguments = {"model": "model", "model_parameters": "trained", "config": repr(FILE)}
     lines.append(call("engine, *_ = deepspeed.initialize", arguments))
+    draft.remarks.append("keep your own learning rate, clipping and schedule. None is planned.")
     draft.snippets += [
         Snippet(FILE, config),
         Snippet(f"In train.py, on sequences of {job.seq:,} tokens", "\n".join(lines)),

@@ -10,6 +10,8 @@ from liverange.scenarios.launch.deepspeed_file import deepspeed_options, read_de
 from liverange.scenarios.launch.entries import Entries, Settings
 from liverange.scenarios.launch.words import as_flag
 
+ONE_RANK = "is taken to be one rank's. For more, add --dp N."
+
 
 def options_from_files(
     deepspeed_config: Settings | None,
@@ -85,7 +87,7 @@ def _complete_batch(file: Entries, found: dict[str, Any], given: dict[str, Any])
         found[missing[0]] = rest
     options = found | given
     if missing[1:] and "dp" in missing and not spare:
-        yield f"train_batch_size in {file.name} is taken to be one rank's. For more, add --dp N."
+        yield f"train_batch_size in {file.name} {ONE_RANK}"
     if (planned := math.prod(options.get(name, 1) for name in names)) == total:
         return
     said = f"train_batch_size in {file.name} is {total:,}"

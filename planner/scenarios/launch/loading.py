@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from liverange.scenarios.launch.job import Draft, Job
+from liverange.scenarios.training.frameworks import has_liger
 from liverange.scenarios.training.setup import LORA_TARGETS
 
 _ATTENTION = {"eager": "eager", "sdpa": "sdpa", "flash": "flash_attention_2"}
@@ -47,7 +48,8 @@ def model_lines(job: Job, draft: Draft, in_fp32: bool) -> Iterator[str]:
     if setup.weights in ("nf4", "int8") and setup.unquantised == "fp32":
         plain = {"use_gradient_checkpointing": "False"}
         yield call("model = peft.prepare_model_for_kbit_training", plain, "model")
-    if "loss" not in draft.said and draft.say("loss", setup.loss == "liger"):
+    is_patched = setup.loss == "liger" and has_liger(job.model)
+    if "loss" not in draft.said and draft.say("loss", is_patched):
         yield "liger_kernel.transformers._apply_liger_kernel_to_instance(model=model)"
     yield from _checkpointing(job, draft)
     if setup.lora:

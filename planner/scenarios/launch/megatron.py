@@ -20,7 +20,8 @@ def write(job: Job) -> Draft:
     ]
     # It insists on this before Blackwell, and its FSDP on the opposite.
     is_serial = setup.tp * setup.cp > 1 and setup.shards < 2
-    start = f"{'CUDA_DEVICE_MAX_CONNECTIONS=1 ' * is_serial}{job.launcher} pretrain_gpt.py"
+    script = "pretrain_gpt.py" if job.model.causal else "pretrain_bert.py"
+    start = f"{'CUDA_DEVICE_MAX_CONNECTIONS=1 ' * is_serial}{job.launcher} {script}"
     title = "Megatron-LM, before the flags of your model, data and learning rate"
     draft.snippets.append(Snippet(title, command(start, flags)))
     return draft

@@ -35,6 +35,7 @@ def write(job: Job) -> Draft:
         scaled = ", and scale the loss with torch.amp.GradScaler()" * (setup.precision == "fp16")
         lines.append(f"# Run the model under torch.autocast('cuda', {half(job)}){scaled}.")
     draft.say("dp microbatches")
+    draft.reasons["cp"] = "run it under torch.distributed.tensor.experimental.context_parallel"
     step = f"{setup.microbatches:,} of {job.batch:,} x {job.seq:,} tokens"
     lines.append(f"# Micro-batches in each step: {step}. Keep only the loss of the model's output.")
     draft.snippets += [

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from liverange.results.launch import Snippet
 from liverange.scenarios.launch.job import Draft, Job
 from liverange.scenarios.launch.loading import call, model_lines
+from liverange.scenarios.training.frameworks import has_liger, torch_splits_context
 
 _OPTIMIZERS = {"sgd": "sgd", "adamw8bit": "adamw_bnb_8bit", "paged_adamw8bit": "paged_adamw_8bit"}
 
@@ -22,10 +23,11 @@ def write(job: Job) -> Draft:
         setup.precision == "fp16" and not setup.lora
     )
     arguments = {name: repr(value) for name, value in _arguments(job, draft, is_sharded)}
-    if draft.say("cp", setup.cp > 1 and is_sharded and setup.attention == "sdpa"):
+    can_split = is_sharded and torch_splits_context(job.model, setup.attention)
+    if draft.say("cp", setup.cp > 1 and can_split):
         sizes = f"dp_shard_size={setup.dp}, cp_size={setup.cp}"
         arguments["parallelism_config"] = f"accelerate.ParallelismConfig({sizes})"
-    draft.reasons["cp"] = "it splits the context only with --zero 3 and --attention sdpa"
+    draft.reasons["cp"] = "that takes --zero 3, --attention sdpa and only full, causal attention"
     # The arguments come first, since they say how a sharded model is loaded.
     lines = [
         call("args = transformers.TrainingArguments", arguments),
@@ -50,7 +52,7 @@ def _arguments(job: Job, draft: Draft, is_sharded: bool) -> Iterator[tuple[str, 
     is_fused = setup.optimizer_impl == "fused"
     yield "optim", _OPTIMIZERS.get(setup.optimizer, "adamw_torch" + "_fused" * is_fused)
     draft.say("optimizer_impl", setup.optimizer_impl == "foreach")
-    if draft.say("loss", setup.loss == "liger"):
+    if draft.say("loss", setup.loss == "liger" and has_liger(job.model)):
         yield "use_liger_kernel", True
     draft.say("zero", is_sharded or not setup.shards)
     draft.reasons["zero"] = "FSDP2 shards everything. For this stage, use --framework deepspeed"

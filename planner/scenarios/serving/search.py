@@ -16,6 +16,7 @@ from liverange.scenarios.effort import MOST_SERVING, NODE_SIZE, Effort, Limits, 
 from liverange.scenarios.serving.run import ServingRun
 from liverange.scenarios.serving.setup import FLOATS
 from liverange.scenarios.transformers import tensor_parallel_sizes
+from liverange.schedule.deadline import OutOfTime
 
 Choice = Mapping[str, Any]
 _CHUNKS = (8192, 4096, 2048, 1024, 512, 256)
@@ -46,7 +47,7 @@ class ServingSearch:
             self.considered += 1
             run = self._run(mesh)
             if run and run.allowance and self._floor <= run.allowance.size * _devices(mesh):
-                for layout in islice(self._fitting(mesh), 1):
+                for layout in self._best_step(mesh):
                     most = min(most, 2 * layout.devices)
                     yield layout
 
@@ -67,7 +68,7 @@ class ServingSearch:
 
     def with_other_numerics(self, most: int) -> Iterator[Layout]:
         """For each smaller format, from the mildest on, its layout on the fewest devices."""
-        for change in self._formats():
+        for change in (c for c in self._formats() if c.keys().isdisjoint(self.fixed)):
             run = replace(self.run, asked=replace(self.run.asked, **change))
             other = ServingSearch(
                 run, self.fixed, self.sizes, self.limits, self.effort, self.node_size
@@ -145,16 +146,31 @@ class ServingSearch:
             self.refusal = self.refusal or error
             return None
 
-    def _fitting(self, mesh: Choice) -> Iterator[Layout]:
-        """The largest step with which a mesh fits. If the smallest has no room, none has."""
+    def _best_step(self, mesh: Choice) -> list[Layout]:
+        """The largest with which a mesh fits. It is narrow only if all of them are."""
+        best: tuple[Layout, ServingPlan] | None = None
+        with self.effort.lasting():
+            for layout, plan in self._fitting(mesh):
+                if best is None or not layout.is_narrow:
+                    best = layout, plan
+                if not layout.is_narrow:
+                    break
+        if best is None:
+            if self.effort.ran_out:
+                raise OutOfTime
+            return []
+        self.plans.append(best[1])
+        return [best[0]]
+
+    def _fitting(self, mesh: Choice) -> Iterator[tuple[Layout, ServingPlan]]:
+        """From the largest step down. If the smallest has no room, none has."""
         for step in self._steps:
             if (plan := self._plan({**mesh, **step})) is None:
                 return
             for room in self.limits.with_each_allocator(plan.basis.room):
                 judged = replace(plan, basis=replace(plan.basis, room=room))
                 if judged.fits is not False:
-                    self.plans.append(judged)
-                    yield self._layout({**mesh, **step}, judged)
+                    yield self._layout({**mesh, **step}, judged), judged
             if (
                 not step
                 and len(self._steps) > 1

@@ -4,11 +4,28 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from liverange.frontends.transformer.architecture import Architecture
 from liverange.ir import dtypes
 from liverange.transforms.data_parallel import Fsdp
 
 _PEFT = {"lora_dtype": "fp32", "lora_targets": ("q", "v"), "unquantised": "fp32"}
 _UNLIMITED = 2**62
+_WITH_LIGER = (
+    *("deepseek_v2", "deepseek_v3", "gemma", "gemma2", "gemma3", "gemma4", "gpt_oss", "granite"),
+    *("llama", "llama4", "ministral", "mistral", "mixtral", "olmo2", "olmo3", "phi3", "smollm3"),
+    *("qwen2", "qwen2_vl", "qwen2_5_vl", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5"),
+    *("qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"),
+)
+
+
+def has_liger(model: Architecture) -> bool:
+    """Whether Liger 0.8.7 patches this family. Any other it leaves as it is, without an error."""
+    return model.family.removesuffix("_text") in _WITH_LIGER
+
+
+def torch_splits_context(model: Architecture, attention: str) -> bool:
+    """PyTorch's context parallelism takes the place of sdpa, and drops every mask."""
+    return attention == "sdpa" and model.causal and not any(model.windows)
 
 
 @dataclass(frozen=True)

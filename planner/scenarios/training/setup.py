@@ -14,6 +14,7 @@ from liverange.scenarios.options.declaration import flag, option
 from liverange.scenarios.options.kinds import Choice, Count, Names, Number, Switch
 from liverange.scenarios.training.frameworks import FRAMEWORKS, Framework
 from liverange.scenarios.transformers import LayoutOptions
+from liverange.targets.devices import Budget
 from liverange.transforms.data_parallel import DataParallel
 from liverange.transforms.optimizer import IMPLEMENTATIONS, OPTIMIZERS, Optimizer
 from liverange.transforms.pipeline import SCHEDULES, turns
@@ -135,6 +136,13 @@ class TrainingSetup(LayoutOptions):
     @property
     def uses_host(self) -> bool:
         return bool(self.offload) or self.optimizer.startswith("paged")
+
+    def expect_host(self, budget: Budget | None) -> None:
+        if budget and budget.device and budget.device.unified and self.uses_host:
+            raise UsageError(
+                f"{budget.device.name} has one memory for host and device, so offloading or paging "
+                "frees nothing. Leave it out."
+            )
 
     def checked(self) -> "TrainingSetup":
         """The same setup in its one spelling. Raises a `UsageError` if no model can run so."""

@@ -48,11 +48,7 @@ class TrainOptions(FileOptions, TrainingSetup, ConfigOptions):
             raise UsageError(
                 "--recompute auto needs something to fit in. Add --budget or --device."
             )
-        if budget and budget.device and budget.device.unified and setup.uses_host:
-            raise UsageError(
-                f"{budget.device.name} has one memory for host and device, so offloading or paging "
-                "frees nothing. Leave it out."
-            )
+        setup.expect_host(budget)
         if not isinstance(subject, Architecture):
             from liverange.scenarios.traced.training import TracedTrainingRun, trainable
 

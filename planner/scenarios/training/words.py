@@ -7,6 +7,7 @@ from liverange.frontends.transformer.blocks.experts import Experts
 from liverange.frontends.transformer.blocks.gemma4 import SharingAttention
 from liverange.frontends.transformer.quantization import WeightFormat
 from liverange.frontends.transformer.recipe import Recipe
+from liverange.scenarios.training.frameworks import has_liger
 from liverange.scenarios.training.setup import TrainingSetup
 
 
@@ -103,5 +104,7 @@ def model_notes(setup: TrainingSetup, model: Architecture, recipe: Recipe) -> It
             "transformers also keeps two layers' keys and values through the backward pass, with "
             "what made them. That is not counted."
         )
+    if setup.loss == "liger" and not has_liger(model):
+        yield f"Liger does not patch {model.family} models, so call its loss in your own code."
     if setup.lora and model.blocks_of(Experts) and {"gate", "up", "down"} & {*setup.lora_targets}:
         yield "routed experts get no adapters."

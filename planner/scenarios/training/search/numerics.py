@@ -29,6 +29,8 @@ def with_other_numerics(search: Search) -> Iterator[Layout]:
     """For each change, the best layout that fits with it."""
     space = search.tree.space
     for change in _changes(space):
+        if any(n in space.fixed and getattr(space.setup, n) != v for n, v in change.items()):
+            continue
         changed = replace(space, setup=replace(space.setup, **change))
         for layout in search.over(changed).cheapest(1):
             yield replace(layout, options={**change, **layout.options}, numerics=change)

@@ -14,6 +14,9 @@ from liverange.scenarios.training.search.search import Search
 from liverange.scenarios.training.search.space import Space
 from liverange.scenarios.training.search.tree import Tree
 
+_IMPLY_DP = ("ep", "expert_tp", "tp", "cp", "pp")
+"""Where `dp` was not given it follows from these, so with a change to them it has to be named."""
+
 
 def remedy(run: TrainingRun, limits: Limits, dims: Mapping[str, object]) -> Remedy | None:
     setup, found = run.setup, None
@@ -26,6 +29,8 @@ def remedy(run: TrainingRun, limits: Limits, dims: Mapping[str, object]) -> Reme
         found = next(chain(search.cheapest(1), with_other_numerics(search)), None)
     if found:  # Only what changes.
         own = {**setup.values(), **sizes}
+        if any(found.options.get(name, own[name]) != own[name] for name in _IMPLY_DP):
+            del own["dp"]
         found = replace(found, options={n: v for n, v in found.options.items() if own.get(n) != v})
     return Remedy(
         found, not (search.effort.ran_out or (found and search.effort.hurried)), setup.devices

@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
+from liverange.scenarios.training.frameworks import has_liger, torch_splits_context
 from liverange.scenarios.training.models import Transformer
 from liverange.scenarios.training.setup import TrainingSetup
 from liverange.scenarios.transformers import divisors, tensor_parallel_sizes
@@ -13,6 +14,8 @@ from liverange.scenarios.transformers import divisors, tensor_parallel_sizes
 Choice = Mapping[str, Any]
 MESH = ("tp", "cp", "pp", "dp")
 
+_DERIVED = ("dp", "microbatches")
+"""What a file can work out from the other options."""
 _LOSS_CHUNKS = 16
 _INTERLEAVES = (1, 2, 3, 4)
 _CHUNKED: Choice = {"loss": "plain", "loss_chunks": _LOSS_CHUNKS}
@@ -89,6 +92,8 @@ class Space:
         eps = self._values("ep", divisors(model.expert_count or 1) if splits else [1])
         # Frameworks give each rank two pieces of a sequence, to even out causal attention.
         can_halve = self.offers.context_zeros and self.seq % 2 == 0
+        if self.setup.code.has_fsdp and not torch_splits_context(model, self.setup.attention):
+            can_halve = False
         halves = range(1, devices + 1) if can_halve else [1]
         cps = self._values("cp", (cp for cp in halves if cp == 1 or self.seq % (2 * cp) == 0))
         for tp, cp, ep in product(tps, cps, eps):
@@ -102,7 +107,8 @@ class Space:
         own = {"loss": self.setup.loss, "loss_chunks": self.setup.loss_chunks}
         if {"loss", "loss_chunks"} & {*self.fixed}:
             return [own]
-        return [own, *(x for x in self.offers.losses if x != own and (x != _LIGER or tp == 1))]
+        can_fuse = tp == 1 and has_liger(self.model.architecture)
+        return [own, *(x for x in self.offers.losses if x != own and (x != _LIGER or can_fuse))]
 
     def _free(self) -> Choice:
         """A fused step needs no temporaries, and gives the same result."""
@@ -134,11 +140,14 @@ class Space:
         state = tuple(name for name in choice["offload"] if name != "activations")
         usual = (3,) if "parameters" in state else self.offers.zeros
         found = self.offers.offloads.get(state, usual)
-        if choice["cp"] > 1 and "cp" not in self.fixed:
-            found = tuple(zero for zero in found if zero in self.offers.context_zeros)
+        if "zero" in self.fixed:  # It stands, and what is searched has to go with it.
+            is_unmet = bool(state) and "offload" not in self.fixed and self.setup.zero not in found
+            found = () if is_unmet else (self.setup.zero,)
         elif choice["dp"] * choice["cp"] == 1 and not state:
             found = (0,)
-        return self._values("zero", found)
+        if choice["cp"] > 1 and self.offers.context_zeros and not {"cp", "zero"} <= {*self.fixed}:
+            return [zero for zero in found if zero in self.offers.context_zeros]
+        return list(found)
 
     def batches(self, dp: int) -> list[int]:
         """The micro-batches with which these replicas make up the global batch, smallest first."""
@@ -172,9 +181,8 @@ class Space:
             value, own = choice[name], getattr(self.setup, name, None)
             if name == "offload":
                 value, own = (",".join(names) or "none" for names in (value, own or ()))
-            is_named = value != own or (
-                name in (*MESH, "microbatches") and value > 1 - self.names_ones
-            )
+            is_size = name in (*MESH, "microbatches") and value > 1
+            is_named = value != own or is_size or (self.names_ones and name in _DERIVED)
             if is_named and value is not False:
                 options[name] = choice["tp"] if value is None else value
         return options

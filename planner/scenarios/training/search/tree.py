@@ -83,7 +83,8 @@ class Tree:
     """The time of one sequence's FLOPs, from the first recipe that is opened."""
     leaves: int = 0
     refusal: UsageError | None = None
-    """Why the first layout that could not be was refused."""
+    """Why a layout could not be: the first of those that came furthest."""
+    _refused_at: int = 0
     _profiles: dict[tuple[Any, ...], Profile | None] = field(default_factory=dict)
     _least_state: int = 0
     """What all devices together keep of the state, with as much on the host as can be."""
@@ -178,7 +179,7 @@ class Tree:
         batches, chunks = space.batches(dp), space.most_chunks(grid["pp"])
         for zero in space.zeros(grid):
             choice = {**grid, "zero": zero}
-            if not (setup := self._checked({**choice, "interleave": 1, "microbatches": 1})):
+            if not (setup := self._checked({**choice, "interleave": 1, "microbatches": 1}, 1)):
                 continue
             own, sharing = self._as_held(profile, setup), Sharing(setup)
             least = floor_at_any_size(own.at(batches[0], space.seq), sharing)
@@ -203,7 +204,7 @@ class Tree:
             sized = profile.at(batch, space.seq)
             for interleave in space.interleaves(sharding["pp"], microbatches):
                 choice = {**sharding, "microbatches": microbatches, "interleave": interleave}
-                if not (setup := self._checked(choice)):
+                if not (setup := self._checked(choice, 2 + (sharding["pp"] > 1))):
                     continue
                 self.leaves += 1
                 sharing = Sharing(setup)
@@ -219,11 +220,12 @@ class Tree:
     def _ideal(self) -> float:
         return self.sequence_seconds * self.space.global_batch / self.devices
 
-    def _checked(self, choice: Choice) -> TrainingSetup | None:
+    def _checked(self, choice: Choice, depth: int = 0) -> TrainingSetup | None:
         try:
             setup = self.space.model.checked(replace(self.space.setup, **choice))
         except UsageError as error:
-            self.refusal = self.refusal or error
+            if depth > self._refused_at or not self.refusal:
+                self.refusal, self._refused_at = error, depth
             return None
         return setup if setup.dp == choice["dp"] else None
 
