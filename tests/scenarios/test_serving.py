@@ -121,6 +121,7 @@ def test_an_encoder_has_no_cache():
     plan = lr.serve("bert-base", batch=2, seq=128, budget="1GB")
     assert (plan.kv_cache_bytes, plan.kv_capacity_tokens) == (0, None)
     assert plan.precisions[1].max_seq == 512
+    assert any("add --logits all" in note for note in plan.warnings)
     with pytest.raises(lr.UsageError, match="encoder"):
         lr.serve("bert-base", chunk=16)
 

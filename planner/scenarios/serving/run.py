@@ -165,6 +165,11 @@ class ServingRun:
     def _notes(self, usage: Usage, sizes: Dims) -> Iterator[str]:
         yield from window_notes(self.model, self.setup.recipe(self.model), sizes.get("seq"))
         yield from vllm_notes(self.model, self.setup, sizes, self.budget)
+        if not self.model.causal and self.setup.logits == "last":
+            yield (
+                "this encoder's head is planned on one token, as for embeddings or a classifier. "
+                "A masked language model makes logits for all of them: add --logits all."
+            )
         if self.setup.pp > 1 and usage.peak is None:
             yield "which stage is fullest depends on the dimensions. This is the first."
 
