@@ -24,3 +24,12 @@ def listening(listener: Callable[[str], None]) -> Iterator[None]:
         yield
     finally:
         _listener.reset(token)
+
+
+@contextmanager
+def reported_as(text: str) -> Iterator[None]:
+    """A step of longer work. What its own parts say would only hide how far the whole is."""
+    report_progress(text)
+    outer = _listener.get()
+    with listening(lambda _: outer("") if outer else None):
+        yield

@@ -34,8 +34,8 @@ def subject(found: Layouts) -> str:
 
 
 def where(found: Layouts) -> str:
-    kind = text.budget_text(found.budget) if found.budget else "each kind"
-    return f"{'up to ' * (found.devices > 1)}{devices_text(found.devices)}: {kind}"
+    kind = f": {text.budget_text(found.budget)}" if found.budget else " of each kind"
+    return f"{'up to ' * (found.devices > 1)}{devices_text(found.devices)}{kind}"
 
 
 def verdict_text(found: Layouts) -> str:
@@ -46,6 +46,15 @@ def verdict_text(found: Layouts) -> str:
     if found.fits is None:
         return "No layout was found in the time."
     return f"No layout fits on {'up to ' * (found.devices > 1)}{devices_text(found.devices)}."
+
+
+def judged(found: Layouts) -> str:
+    """The figure of a layout that is held against the budget."""
+    return "peak" if found.judges_peak else "required"
+
+
+def judged_bytes(found: Layouts, layout: Layout) -> int:
+    return layout.peak_bytes if found.judges_peak else layout.required_bytes
 
 
 def spare_text(layout: Layout) -> str:
@@ -91,7 +100,7 @@ def narrow_text(found: Layouts) -> str:
 
 
 def effort_text(found: Layouts) -> str:
-    return f"Of {found.considered:,} layouts that were looked at, {found.plans:,} were planned."
+    return f"Layouts looked at: {found.considered:,}. Planned in full: {found.plans:,}."
 
 
 def remedy_text(remedy: Remedy | None) -> str:
@@ -117,13 +126,14 @@ def remedy_text(remedy: Remedy | None) -> str:
 
 def layouts_text(found: Layouts) -> str:
     shown = [*found.layouts, *found.numerics]
+    others = list(_listed(found, found.numerics, "N"))
     return text.sections(
         text.paragraph(f"{subject(found)}, {found.question}, on {where(found)}"),
         text.paragraph(verdict_text(found)),
-        list(_listed(found.layouts, "")),
+        list(_listed(found, found.layouts, "")),
         text.paragraph(nearest_text(found.nearest)) if found.nearest else [],
         text.paragraph(fewest_text(found)),
-        ["With a change to the numerics:", *_listed(found.numerics, "N")] if found.numerics else [],
+        ["With a change to the numerics:", *others] if others else [],
         text.paragraph(RANKING) if any(layout.costs for layout in shown) else [],
         text.paragraph(narrow_text(found)),
         [TO_RUN + ":"] * bool(found.launch),
@@ -139,12 +149,12 @@ def _pasted(snippet: Snippet) -> list[str]:
     return [f"{snippet.title}:", *lines, *text.warning_lines(snippet.notes)]
 
 
-def _listed(layouts: Sequence[Layout], mark: str) -> Iterator[str]:
+def _listed(found: Layouts, layouts: Sequence[Layout], mark: str) -> Iterator[str]:
     if not layouts:
         return
-    head = ("", "devices", "required", "to spare")
+    head = ("", "devices", judged(found), "to spare")
     rows = [
-        (f"{mark}{place}", f"{x.devices:,}", format_size(x.required_bytes), spare_text(x))
+        (f"{mark}{place}", f"{x.devices:,}", format_size(judged_bytes(found, x)), spare_text(x))
         for place, x in enumerate(layouts, 1)
     ]
     if layouts[0].costs is None:

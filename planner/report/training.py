@@ -109,7 +109,7 @@ def recomputation_text(plan: TrainingPlan) -> str:
         return "It fits with nothing recomputed."
     if not plan.recomputed:
         return "Recomputation cannot lower this peak."
-    verdict = "To fit" if plan.fits else "Nothing fits. For the lowest peak"
+    verdict = "To fit" if plan.fits else "Recomputation is not enough. For the lowest peak"
     return f"{verdict}, recompute these, for {fraction:.3%} more FLOPs:"
 
 

@@ -96,6 +96,8 @@ class Layouts(Result):
     """Whether it ran out at all, perhaps only in the search for `nearest` or `fewest`."""
     vouches: bool = True
     """False if the plans are lower bounds, or for another kind of processor."""
+    judges_peak: bool = False
+    """Whether the budget limits the live tensors, and not all that a job requires."""
     plans: int = 0
     """How many layouts were planned."""
     considered: int = 0

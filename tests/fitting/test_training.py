@@ -238,5 +238,5 @@ def test_the_command_writes_its_table_and_its_page(tmp_path, capsys):
     layouts = json.loads(capsys.readouterr().out)["layouts"]
     assert "recompute" not in layouts[0]["options"]
     assert len(table.read_text().splitlines()) == len(layouts) + 1
-    assert f'value="{layouts[0]["required_bytes"]}"' in page.read_text()
+    assert f'value="{layouts[0]["peak_bytes"]}"' in page.read_text()
     assert 'class="point"' in page.read_text()

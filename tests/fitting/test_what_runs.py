@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 import liverange as lr
+from liverange.ir.progress import listening
 
 SMALL = {
     "model_type": "llama",
@@ -123,3 +124,39 @@ def test_a_search_that_ran_out_does_not_say_that_no_number_would_do():
     found = lr.fit(SMALL, devices=1, global_batch=1, seq=8, budget=1, tp=1, cp=1, pp=1)
     assert "No number of these devices" in str(found)
     assert "Time ran out before the fewest" in str(replace(found, ran_out=True))
+
+
+def test_progress_is_of_the_search_and_not_of_one_plans_parts():
+    said = []
+    with listening(said.append):
+        lr.fit(SMALL, **ONE_SEQUENCE)
+    assert {text.split()[0] for text in said if text} == {"Weighing", "Planning"}
+
+
+def test_qlora_is_offered_16_bits_for_what_is_not_quantised():
+    question = {"framework": "trainer", "lora": 4, "weights": "nf4", "offload": "none", "seq": 8}
+    question |= {"zero": 0, "devices": 1, "global_batch": 1}
+    embeddings_in_fp32 = 2 * 4096 * 64 * 4
+    found = lr.fit(SMALL, budget=embeddings_in_fp32, cp=1, dp=1, **question)
+    assert found.fits is False
+    assert [layout.numerics for layout in found.numerics] == [{"unquantised": "bf16"}]
+
+
+def test_the_table_names_the_devices_that_there_was_no_time_for():
+    found = lr.fit(SMALL, serve=True, batch=1, seq=8, time_limit=0)
+    assert found.warnings[0].startswith("no time was left for") and "l4-24gb" in found.warnings[0]
+
+
+def test_the_table_shows_the_figure_that_the_budget_limits():
+    def head(**options):
+        found = lr.fit(SMALL, devices=1, global_batch=1, seq=8, budget="1GB", **options)
+        return next(line for line in str(found).splitlines() if "to spare" in line).split()[1]
+
+    assert (head(), head(allocator="caching")) == ("peak", "required")
+
+
+def test_auto_does_not_say_that_nothing_fits_above_a_combination_that_does():
+    question = {"batch": 8, "seq": 512, "set": {"vocab_size": 64}}
+    budget = lr.train(SMALL, recompute="full", **question).peak_bytes // 4
+    words = " ".join(str(lr.train(SMALL, recompute="auto", budget=budget, **question)).split())
+    assert "Recomputation is not enough" in words and "combination that fits" in words

@@ -32,10 +32,12 @@ class Chart(NamedTuple):
 
 def layouts_page(found: Layouts) -> Page:
     best = found.layouts[0] if found.layouts else found.nearest.layout if found.nearest else None
-    label = "The best layout requires" if found.layouts else "The nearest layout requires"
+    verb = "peaks at" if found.judges_peak else "requires"
+    label = f"The {'best' if found.layouts else 'nearest'} layout {verb}"
+    size = Bytes(words.judged_bytes(found, best) if best else None)
     remark = words.nearest_text(found.nearest) if found.nearest else ""
     answer = Answer(
-        Figure("required_bytes", label, Bytes(best.required_bytes if best else None)),
+        Figure(f"{words.judged(found)}_bytes", label, size),
         [Mark(found.fits, words.verdict_text(found))],
         f"{remark} {words.fewest_text(found)}".strip(),
     )
@@ -50,33 +52,45 @@ def _sections(found: Layouts) -> Iterator[Section]:
         *((f"N{place}", layout) for place, layout in enumerate(found.numerics, 1)),
     ]
     if numbered and found.budget:
-        lead = "Further left is cheaper, and lower has more room. An N changes the numerics."
+        lead = "Further left is cheaper, and lower has more room."
+        lead += " An N changes the numerics." * bool(found.numerics)
         chart = _chart(numbered, found.budget.size, text.budget_text(found.budget))
         yield Section("Memory against cost", lead, template="layouts.html", content=chart)
     count = len(found.layouts)
     for title, rows in (("Layouts", numbered[:count]), ("With other numerics", numbered[count:])):
         if rows:
             lead = words.RANKING if rows[0][1].costs and rows[0] is numbered[0] else ""
-            lead = f"{lead} {words.narrow_text(found) * (rows[0] is numbered[0])}".strip()
-            options = [(label, words.flags(layout.options)) for label, layout in rows]
-            yield Section(title, lead, table=_table(rows), template="options.html", content=options)
+            if any(layout.is_narrow for _, layout in rows):
+                lead = f"{lead} {words.narrow_text(found)}".strip()
+            yield _listing(found, title, lead, rows)
     if found.launch:
         yield Section(words.TO_RUN, template="snippets.html", content=found.launch)
 
 
-def _table(numbered: Sequence[tuple[str, Layout]]) -> Table:
+def _listing(
+    found: Layouts, title: str, lead: str, numbered: Sequence[tuple[str, Layout]]
+) -> Section:
+    """Without costs there is room for the options in the table."""
+    table, options = _table(found, numbered), [(n, words.flags(x.options)) for n, x in numbered]
+    if numbered[0][1].costs:
+        return Section(title, lead, table=table, template="options.html", content=options)
+    rows = [(f"{n}. {flags}", *row[1:]) for (n, flags), row in zip(options, table.rows)]
+    return Section(title, lead, table=Table(table.head, table.align, rows))
+
+
+def _table(found: Layouts, numbered: Sequence[tuple[str, Layout]]) -> Table:
     costs = [name.capitalize() for name in words.TRAINING_HEAD] if numbered[0][1].costs else []
     rows: list[Sequence[Cell]] = [
         (
             label,
             f"{layout.devices:,}",
-            Bytes(layout.required_bytes),
+            Bytes(words.judged_bytes(found, layout)),
             words.spare_text(layout),
             *words.cost_cells(layout.costs),
         )
         for label, layout in numbered
     ]
-    head = ("Layout", "Devices", "Required", "To spare", *costs)
+    head = ("Layout", "Devices", words.judged(found).capitalize(), "To spare", *costs)
     return Table(head, "<" + ">" * (len(head) - 1), rows)
 
 

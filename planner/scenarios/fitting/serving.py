@@ -23,6 +23,7 @@ from liverange.scenarios.serving.serve import ServeOptions
 from liverange.targets.devices import known_devices
 
 LISTED = 5
+_POOL = "what is required has the whole pool in it, and what is to spare is the pool's unused part."
 
 
 def fit_serving(model: Config, own: FitOptions, given: Mapping[str, Any]) -> Layouts:
@@ -104,13 +105,19 @@ def _on_each_device(
                 without.append(name)
     layouts.sort(key=lambda layout: (layout.devices, layout.spare_bytes))
     found = _result(first, most, layouts, not effort.ran_out)
-    missing = f"within --devices {most}, no layout fits on: {', '.join(without)}."
-    return replace(found, budget=None, warnings=[*[missing] * bool(without), *found.warnings])
+    untried = [device.name for device in devices[len(layouts) + len(without) :]]
+    lists = {
+        f"within --devices {most}, no layout fits on": without,
+        "no time was left for": untried,
+    }
+    missing = [f"{words}: {', '.join(names)}." for words, names in lists.items() if names]
+    return replace(found, budget=None, warnings=[*missing, *found.warnings])
 
 
 def _result(search: ServingSearch, most: int, layouts: list[Layout], is_complete: bool) -> Layouts:
     sizes, plans = search.sizes, search.plans[:1]
     notes = [note for plan in plans for note in plan.warnings]
+    notes += [_POOL] * any(plan.basis.has_pool for plan in plans)
     notes += bf16_notes(search.run.budget, any(p.settings["precision"] == "bf16" for p in plans))
     return Layouts(
         name=search.run.model.name,
@@ -122,6 +129,7 @@ def _result(search: ServingSearch, most: int, layouts: list[Layout], is_complete
         is_complete=is_complete,
         ran_out=search.effort.ran_out,
         vouches=all(plan.fits for plan in plans),
+        judges_peak=not (search.limits.room(1).judges_process or search.run.asked.utilization),
         plans=search.effort.plans,
         considered=max(search.considered, search.effort.plans),
         warnings=[*notes, *search.effort.notes()],

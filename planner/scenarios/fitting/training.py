@@ -66,6 +66,7 @@ def fit_training(model: Config, own: FitOptions, given: Mapping[str, Any]) -> La
         is_complete=is_complete,
         ran_out=effort.ran_out,
         vouches=room.vouches and not tree.omissions,
+        judges_peak=not room.judges_process,
         plans=effort.plans,
         considered=tree.leaves,
         launch=_launch(question, search, layouts[0]) if layouts else (),

@@ -23,6 +23,9 @@ def _changes(space: Space) -> Iterator[Choice]:
         yield {"lora": _RANK}
     if not (setup.weights or space.model.architecture.stored_as):
         yield {"lora": setup.lora or _RANK, "weights": "nf4"}
+    frozen = space.model.recipe(setup).weights
+    if setup.unquantised == "fp32" and frozen and frozen.is_bitsandbytes(True):
+        yield {"unquantised": "bf16"}
 
 
 def with_other_numerics(search: Search) -> Iterator[Layout]:

@@ -9,7 +9,7 @@ from liverange.analysis.process import Footprint, OnCuda
 from liverange.analysis.saved import by_category
 from liverange.analysis.usage import Usage
 from liverange.ir.errors import UsageError
-from liverange.ir.progress import report_progress
+from liverange.ir.progress import reported_as
 from liverange.results.layouts import Layout, Nearest
 from liverange.scenarios.effort import MOST_DEVICES, Effort, Limits
 from liverange.scenarios.training.run import TrainingRun
@@ -134,14 +134,15 @@ class Search:
     def _planned(self, leaf: Leaf, most: int | None) -> _Usages | None:
         """Every distinct stage, unless one of them has a higher peak than `most`."""
         self.effort.spend()
-        report_progress(f"Planning layout {self.effort.plans} of the {self.tree.leaves:,} so far")
+        progress = f"Planning layout {self.effort.plans} of the {self.tree.leaves:,} so far"
         sizes, usages = {"batch": leaf.choice["batch"], "seq": self.tree.space.seq}, _Usages()
         try:
-            for stage, usage in self._run(leaf).quickly(sizes):
-                if most is not None and (usage.peak or 0) > most:
-                    self._misses.append((usage.peak or 0) - leaf.floor)
-                    return None
-                usages.append((stage, usage))
+            with reported_as(progress):
+                for stage, usage in self._run(leaf).quickly(sizes):
+                    if most is not None and (usage.peak or 0) > most:
+                        self._misses.append((usage.peak or 0) - leaf.floor)
+                        return None
+                    usages.append((stage, usage))
         except UsageError as error:  # Such as a model that cannot be cut there.
             self.tree.refusal = self.tree.refusal or error
             return None

@@ -14,6 +14,7 @@ from operator import le
 from typing import Any, NamedTuple
 
 from liverange.ir.errors import UsageError
+from liverange.ir.progress import report_progress
 from liverange.results.layouts import Costs
 from liverange.scenarios.effort import Effort
 from liverange.scenarios.training.search import costs
@@ -169,6 +170,7 @@ class Tree:
     def _profile(self, recipe: Choice) -> Profile | None:
         if (key := tuple(recipe.values())) not in self._profiles:
             self.effort.analyses += 1
+            report_progress(f"Weighing ways to run a layer: {self.effort.analyses} so far")
             alone = {"pp": 1, "interleave": 1, "dp": recipe["ep"], "offload": ()}
             setup = self._checked({**recipe, **alone})
             self._profiles[key] = Profile(self.space.model, setup, self.target) if setup else None
