@@ -37,6 +37,10 @@ Rule = tuple[Callable[[Any], bool], str]
 _TEXT: Rule = (lambda value: isinstance(value, str), "text")
 _TABLE: Rule = (lambda value: isinstance(value, dict), "an object")
 _LIST: Rule = (lambda value: isinstance(value, list), "a list")
+_TEXTS: Rule = (
+    lambda value: isinstance(value, list) and all(isinstance(item, str) for item in value),
+    "a list of texts",
+)
 _STEP: Rule = (_is_size, "a whole number")
 _SIZE: Rule = (lambda value: value is None or _is_size(value), "a whole number or null")
 _SHAPE: Rule = (lambda value: value is None or _is_shape(value), "a list of sizes or null")
@@ -45,7 +49,7 @@ _PLAN: dict[str, Rule] = {
     "accuracy": (lambda value: value in ("exact", "upper_bound", "lower_bound"), "an accuracy"),
 }
 _OPTIONAL: dict[str, Rule] = {
-    **dict.fromkeys(("tensors", "steps", "warnings", "unbound_dims"), _LIST),
+    **{"tensors": _LIST, "steps": _LIST, "warnings": _TEXTS, "unbound_dims": _TEXTS},
     **{"settings": _TABLE, "options": _TABLE, "kv_capacity_tokens": _SIZE},
     "fits": (lambda value: value is None or isinstance(value, bool), "true, false or null"),
 }
