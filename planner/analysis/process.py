@@ -79,7 +79,7 @@ _scripts: WeakKeyDictionary[Lifetimes, dict[Loop, Script]] = WeakKeyDictionary()
 class OnCuda(Process):
     error = 0.07
     reserved_adds = "rounding, cached blocks and kernels' workspaces"
-    least_adds = "what the allocator cannot give back"
+    least_adds = "only the part of that which it cannot give back"
     failure = "the allocator's memory is too fragmented"
 
     def __init__(self, usage: Usage, loop: Loop, allocator: str) -> None:
