@@ -58,7 +58,7 @@ class Improver:
             # The larger the piece, the less likely an exact search is to finish.
             yield from islice(greedy, len(self.sections) // 500 or int(turn % 3 == 2))
 
-    def _greedy_retries(self, random: np.random.Generator) -> Iterator[Integers]:
+    def _greedy_retries(self, random: "np.random.Generator") -> Iterator[Integers]:
         """Pack again and again, each time ranking the blocks that stood too high earlier."""
         sections = self.sections
         for rounds in _restart_lengths():
@@ -72,7 +72,7 @@ class Improver:
                     weights = attempt.weights * np.where(too_high, 2.0, 1.0)
                     attempt = attempt._replace(weights=weights / weights.max())
 
-    def _exact_searches(self, random: np.random.Generator) -> Iterator[Integers | None]:
+    def _exact_searches(self, random: "np.random.Generator") -> Iterator[Integers | None]:
         """Short searches under changing rankings: a lucky one ends far sooner than a long one."""
         search = ExactSearch(self.sections)
         rankings = cycle(_rankings(self.sections))

@@ -31,7 +31,7 @@ class Sections:
     def cut(cls, lower: Integers, upper: Integers, size: Integers) -> "Sections":
         """From lifetimes in any unit of time, sorted by `lower`."""
         # The last birth before each death is where the live set stops growing.
-        moments = lower[np.unique(np.searchsorted(lower, upper)) - 1]
+        moments = lower[np.flatnonzero(np.bincount(np.searchsorted(lower, upper))) - 1]
         return cls(np.searchsorted(moments, lower), np.searchsorted(moments, upper), size)
 
     def __len__(self) -> int:
@@ -80,15 +80,21 @@ class Reduction:
 
     @classmethod
     def of(cls, blocks: Sequence[Block], align: int) -> "Reduction":
-        lower = _integers([block.lower for block in blocks])
-        upper = _integers([block.upper for block in blocks])
-        sizes = [block.size + -block.size % align for block in blocks]
+        lowers, uppers = [block.lower for block in blocks], [block.upper for block in blocks]
+        return cls.of_columns(lowers, uppers, [block.size for block in blocks], align)
+
+    @classmethod
+    def of_columns(
+        cls, lowers: list[int], uppers: list[int], sizes: list[int], align: int
+    ) -> "Reduction":
+        lower, upper = _integers(lowers), _integers(uppers)
+        sizes = [size + -size % align for size in sizes] if align > 1 else sizes
         unit = math.gcd(*sizes) or align
-        size = _integers([each // unit for each in sizes], headroom=len(blocks))
+        size = _integers([each // unit for each in sizes], headroom=len(sizes))
         origin = np.flatnonzero(size)
         origin = origin[np.argsort(lower[origin], kind="stable")]
         sections = Sections.cut(lower[origin], upper[origin], size[origin])
-        return cls(sections, unit, origin, len(blocks))
+        return cls(sections, unit, origin, len(sizes))
 
     def byte_offsets(self, offsets: Integers) -> tuple[int, ...]:
         spread = np.zeros(self.total, offsets.dtype)

@@ -28,6 +28,12 @@ def quick_pack(blocks: Sequence[Block], align: int = 1) -> Packing:
     return _checked(blocks, align, reduction, _quick_offsets(sections), sections.peak)
 
 
+def quick_height(lowers: list[int], uppers: list[int], sizes: list[int], align: int = 1) -> int:
+    """That of `quick_pack`, in half the time, for whoever wants no offsets."""
+    reduction = Reduction.of_columns(lowers, uppers, sizes, align)
+    return reduction.sections.height(_quick_offsets(reduction.sections)) * reduction.unit
+
+
 def search_packing(
     blocks: Sequence[Block], align: int = 1, capacity: int | None = None, time_limit: float = 10.0
 ) -> Packing:

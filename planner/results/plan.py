@@ -259,15 +259,14 @@ class Plan(Result):
     @cached_property
     def arena_bytes(self) -> int | None:
         """The height of a quick packing of all that is not resident. `pack` searches for less."""
-        from liverange.arena.problem import Block
-        from liverange.arena.solve import quick_pack
+        from liverange.arena.solve import quick_height
 
         usage = self.basis.usage
         if usage.peak is None:
             return None
         moving = usage.trace.transients
-        blocks = [Block(b.first, b.last + 1, size) for b, size in zip(moving, usage.sizes(moving))]
-        return quick_pack(blocks, self.basis.target.align).height
+        lowers, uppers = [b.first for b in moving], [b.last + 1 for b in moving]
+        return quick_height(lowers, uppers, usage.sizes(moving), self.basis.target.align)
 
     @property
     def allocator(self) -> str:

@@ -7,7 +7,7 @@ from liverange.arena import improve
 from liverange.arena.exact import ExactSearch
 from liverange.arena.problem import Block
 from liverange.arena.sections import Reduction
-from liverange.arena.solve import quick_pack, search_packing
+from liverange.arena.solve import quick_height, quick_pack, search_packing
 from liverange.ir.progress import listening
 
 from support.packings import fits, jigsaw, least_height, level_blocks, most_alive, overlaps
@@ -114,3 +114,14 @@ def test_ctrl_c_gives_the_best_so_far():
     assert len(reports) == 12
     assert f"{packing.height:,} bytes so far" in reports[-1]
     assert not overlaps(blocks, packing.offsets)
+
+
+@pytest.mark.parametrize("align", [1, 16])
+def test_the_quick_height_is_that_of_a_packing_that_was_checked(align):
+    rng = random.Random(align)
+    for count in (0, 1, 40, 300):
+        lowers = [rng.randrange(60) for _ in range(count)]
+        uppers = [lower + rng.randint(1, 12) for lower in lowers]
+        sizes = [rng.randrange(200) for _ in lowers]
+        checked = quick_pack(list(map(Block, lowers, uppers, sizes)), align)
+        assert quick_height(lowers, uppers, sizes, align) == checked.height
