@@ -142,3 +142,10 @@ def test_offloaded_activations_leave_the_device_whatever_the_depth():
 def test_what_cannot_run_is_refused_with_a_remedy(options, remedy):
     with pytest.raises(lr.UsageError, match=remedy):
         step(**options)
+
+
+def test_spread_experts_say_that_routing_is_taken_to_be_even():
+    job = {"batch": 1, "seq": 64, "ep": 2, "set": {"num_hidden_layers": 1}}
+    for imbalance, notes in ((1, 1), (1.5, 0)):
+        warnings = lr.train("mixtral-8x7b", imbalance=imbalance, **job).warnings
+        assert sum("routing is taken to be even" in note for note in warnings) == notes

@@ -68,6 +68,11 @@ def setup_notes(setup: TrainingSetup) -> Iterator[str]:
         )
     if setup.framework not in (None, "megatron") and setup.tp * setup.pp * setup.ep > 1:
         yield "tensor, pipeline and expert parallelism are planned as Megatron-LM does them."
+    if setup.ep > 1 and setup.imbalance == 1:
+        yield (
+            "routing is taken to be even. In a published Mixtral run it moved the peak by 3.5%, "
+            "so leave room, or add --imbalance 1.3."
+        )
     if setup.cp > 1:
         yield (
             "each attention gathers all ranks' keys and values. A ring, which passes them on part "
