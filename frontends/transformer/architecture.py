@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
+from liverange.frontends.transformer.blocks.attention import Attention
 from liverange.frontends.transformer.blocks.base import Block, Layer
 from liverange.frontends.transformer.blocks.scores import Scores
 from liverange.frontends.transformer.net import Trunk
@@ -65,6 +66,11 @@ class Architecture(Trunk):
     def windows(self) -> list[int | None]:
         """For each layer that attends, its sliding window if it has one."""
         return [layer.mixer.window for layer in self.layers if isinstance(layer.mixer, Scores)]
+
+    @property
+    def has_sdpa(self) -> bool:
+        """PyTorch's own kernel has neither a soft cap nor sinks."""
+        return not any(block.caps_scores or block.sinks for block in self.blocks_of(Attention))
 
     def frozen_format(self, name: str | None) -> WeightFormat | None:
         """The format that is asked for, or else the checkpoint's own."""

@@ -17,7 +17,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from operator import itemgetter
 
-from liverange.allocators.requests import EMPTY_CACHE, MIB, STEPS, Replay, Request, Requests
+from liverange.allocators.requests import (
+    EMPTY_CACHE,
+    MIB,
+    STEPS,
+    Replay,
+    Request,
+    Requests,
+    run_job,
+)
 
 SMALL = MIB
 ROUNDING = 512
@@ -28,16 +36,7 @@ Pool = list[int]
 
 def replay(requests: Requests, capacity: int | None = None) -> Replay | None:
     """None if the job runs out of memory."""
-    allocator = _Caching(capacity, requests)
-    if not allocator.run(requests.setup):
-        return None
-    for _ in range(STEPS):
-        before = allocator.state()
-        if not allocator.run(requests.step):
-            return None
-        if allocator.state() == before:  # Every further step is the same.
-            break
-    return Replay(allocator.most_allocated, allocator.most_reserved)
+    return run_job(_Caching(capacity, requests), requests)
 
 
 class _Caching:

@@ -13,23 +13,21 @@ from bisect import bisect_left, insort
 from collections.abc import Sequence
 
 from liverange.allocators.caching import ROUNDING, SMALL
-from liverange.allocators.requests import EMPTY_CACHE, MIB, STEPS, Replay, Request, Requests
+from liverange.allocators.requests import (
+    EMPTY_CACHE,
+    MIB,
+    Replay,
+    Request,
+    Requests,
+    run_job,
+)
 
 _ENDLESS = 1 << 8192
 
 
 def replay(requests: Requests, capacity: int | None = None) -> Replay | None:
     """None if the job runs out of memory."""
-    allocator = _Expandable(math.inf if capacity is None else capacity)
-    if not allocator.run(requests.setup):
-        return None
-    for _ in range(STEPS):
-        before = allocator.state()
-        if not allocator.run(requests.step):
-            return None
-        if allocator.state() == before:
-            break
-    return Replay(allocator.most_allocated, allocator.most_reserved)
+    return run_job(_Expandable(math.inf if capacity is None else capacity), requests)
 
 
 class _Runs:

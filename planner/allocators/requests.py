@@ -1,7 +1,7 @@
 """What a job asks of PyTorch's allocator, and the least device on which it gets all of it."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 MIB = 2**20
 STEPS = 3
@@ -31,6 +31,30 @@ class Replay(NamedTuple):
 
 Allocator = Callable[[Requests, int | None], Replay | None]
 """Replays requests within a capacity, if one is given. None stands for running out of memory."""
+
+
+class Running(Protocol):
+    """An allocator in the middle of a job."""
+
+    most_allocated: int
+    most_reserved: int
+
+    def run(self, requests: Sequence[Request]) -> bool:
+        """False if it runs out of memory."""
+
+    def state(self) -> object: ...
+
+
+def run_job(allocator: Running, requests: Requests) -> Replay | None:
+    if not allocator.run(requests.setup):
+        return None
+    for _ in range(STEPS):
+        before = allocator.state()
+        if not allocator.run(requests.step):
+            return None
+        if allocator.state() == before:  # Every further step is the same.
+            break
+    return Replay(allocator.most_allocated, allocator.most_reserved)
 
 
 def least_capacity(runs_in: Callable[[int], bool], unlimited: Replay) -> int:

@@ -8,6 +8,7 @@ from liverange.ir.units import format_size
 from liverange.report import text
 from liverange.results.launch import Snippet
 from liverange.results.layouts import Costs, Layout, Layouts, Nearest, Remedy
+from liverange.scenarios.options.declaration import flag
 
 RANKING = (
     "The cost turns these into time at an H100 node's nominal rates, over that of the FLOPs alone. "
@@ -19,7 +20,7 @@ TRAINING_HEAD = ("cost", "repeated", "bubble", "in node", "between", "to host")
 
 def flags(options: Mapping[str, Any]) -> str:
     words = (
-        f"--{name.replace('_', '-')}" + ("" if value is True else f" {shlex.quote(str(value))}")
+        flag(name) + ("" if value is True else f" {shlex.quote(str(value))}")
         for name, value in options.items()
     )
     return " ".join(words) or "no more options"

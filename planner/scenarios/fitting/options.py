@@ -15,6 +15,7 @@ from liverange.targets.devices import Budget
 
 NOT_FOR_A_SEARCH = ("max", "sweep", "order", "trace", "checkpoint", "freeze", "backend")
 TIME_LIMIT = 60.0
+LISTED = 5
 
 
 @dataclass(frozen=True, kw_only=True)

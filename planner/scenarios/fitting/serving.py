@@ -11,6 +11,7 @@ from liverange.results.launch import Snippet
 from liverange.results.layouts import Layout, Layouts, Nearest
 from liverange.scenarios.effort import MOST_DEVICES, MOST_SERVING, Effort
 from liverange.scenarios.fitting.options import (
+    LISTED,
     FitOptions,
     bf16_notes,
     built_in,
@@ -22,7 +23,6 @@ from liverange.scenarios.serving.search import ServingSearch
 from liverange.scenarios.serving.serve import ServeOptions
 from liverange.targets.devices import known_devices
 
-LISTED = 5
 _POOL = "what is required has the whole pool in it, and what is to spare is the pool's unused part."
 
 

@@ -11,6 +11,7 @@ from liverange.ir.units import format_size
 from liverange.results.launch import Snippet
 from liverange.results.layouts import Layout, Layouts, Nearest
 from liverange.scenarios.fitting.options import (
+    LISTED,
     FitOptions,
     bf16_notes,
     built_in,
@@ -29,8 +30,6 @@ from liverange.scenarios.training.search.tree import Tree
 from liverange.scenarios.training.setup import TrainingSetup
 from liverange.scenarios.training.train import TrainOptions
 from liverange.scenarios.transformers import context_of
-
-LISTED = 5
 
 
 def fit_training(model: Config, own: FitOptions, given: Mapping[str, Any]) -> Layouts:

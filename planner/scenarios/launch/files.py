@@ -8,7 +8,7 @@ from liverange.ir.errors import UsageError
 from liverange.scenarios.launch.accelerate_file import Launcher, located, read_accelerate
 from liverange.scenarios.launch.deepspeed_file import deepspeed_options, read_deepspeed
 from liverange.scenarios.launch.entries import Entries, Settings
-from liverange.scenarios.launch.words import as_flag
+from liverange.scenarios.options.declaration import as_flag
 
 ONE_RANK = "is taken to be one rank's. For more, add --dp N."
 

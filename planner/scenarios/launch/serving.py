@@ -8,8 +8,9 @@ from typing import Any
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.config import Config, read_architecture, typed
 from liverange.results.launch import Snippet
+from liverange.scenarios.effort import NODE_SIZE
 from liverange.scenarios.launch.checkpoint import checkpoint_of
-from liverange.scenarios.launch.words import PER_NODE, command, environment
+from liverange.scenarios.launch.words import command, environment
 from liverange.scenarios.serving import vllm
 from liverange.scenarios.serving.setup import FLOATS, ServingSetup
 from liverange.targets.devices import Device
@@ -27,7 +28,7 @@ def serving_launch(
     allocator: str | None = None,
     set: Mapping[str, Any] | None = None,
     model: Architecture | None = None,
-    per_node: int = PER_NODE,
+    per_node: int = NODE_SIZE,
 ) -> tuple[Snippet, ...]:
     """`device` gives the limits that the setup leaves open, and `model` saves a reading."""
     model = model or read_architecture(config, set)

@@ -7,10 +7,11 @@ from typing import Any
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.config import Config, read_architecture, typed
 from liverange.results.launch import Snippet
+from liverange.scenarios.effort import NODE_SIZE
 from liverange.scenarios.launch import deepspeed, megatron, pytorch, trainer
 from liverange.scenarios.launch.checkpoint import checkpoint_of
 from liverange.scenarios.launch.job import Draft, Job
-from liverange.scenarios.launch.words import PER_NODE, as_flag
+from liverange.scenarios.options.declaration import as_flag
 from liverange.scenarios.training.models import Transformer
 from liverange.scenarios.training.setup import TrainingSetup
 
@@ -34,7 +35,7 @@ def training_launch(
     allocator: str | None = None,
     set: Mapping[str, Any] | None = None,
     model: Architecture | None = None,
-    per_node: int = PER_NODE,
+    per_node: int = NODE_SIZE,
 ) -> tuple[Snippet, ...]:
     """The first snippet has the notes. `batch` is the micro-batch, and `model` saves a reading.
 

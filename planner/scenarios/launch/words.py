@@ -1,18 +1,7 @@
-"""Options as flags, and commands as lines that a shell takes word for word."""
+"""Commands as lines that a shell takes word for word."""
 
 import shlex
 from collections.abc import Iterable, Sequence
-from typing import Any
-
-from liverange.scenarios.options.declaration import flag
-
-PER_NODE = 8
-
-
-def as_flag(name: str, value: Any) -> str:
-    if isinstance(value, bool):
-        return flag(name) if value else f"no {flag(name)}"
-    return f"{flag(name)} {(','.join(value) or 'none') if isinstance(value, tuple) else value}"
 
 
 def command(start: str, arguments: Iterable[Sequence[object]]) -> str:

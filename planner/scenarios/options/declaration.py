@@ -40,6 +40,12 @@ def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
+def as_flag(name: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return flag(name) if value else f"no {flag(name)}"
+    return f"{flag(name)} {(','.join(value) or 'none') if isinstance(value, tuple) else value}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     @classmethod

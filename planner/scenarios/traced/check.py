@@ -6,7 +6,6 @@ from typing import Any
 
 from liverange.frontends.loading import Model
 from liverange.frontends.transformer.architecture import Architecture
-from liverange.frontends.transformer.blocks.attention import Attention
 from liverange.ir.errors import UsageError
 from liverange.results.check import CheckRow, CrossCheck, Difference
 from liverange.results.serving import ServingPlan
@@ -31,8 +30,7 @@ def check_by_trace(model: Model, serve: bool, given: Mapping[str, Any]) -> Cross
         raise UsageError("a cross-check is of one plan. Leave out --max, --sweep and auto.")
     if not options.sizes().keys() >= {"batch", "seq"}:
         raise UsageError("the cross-check compares numbers of bytes. Give --batch N and --seq N.")
-    has_no_sdpa = any(block.caps_scores or block.sinks for block in family.blocks_of(Attention))
-    usual = {"attention": "eager" if has_no_sdpa else "sdpa"}
+    usual = {"attention": "sdpa" if family.has_sdpa else "eager"}
     if serve:
         usual |= dict.fromkeys(("weights", "kv_dtype"), given.get("precision", "bf16"))
     both: list[dict[str, Any]] = [usual | given | {"trace": trace} for trace in (True, False)]

@@ -7,7 +7,7 @@ from typing import Any
 from liverange.analysis.binding import Dims
 from liverange.ir.errors import ShapeError, UsageError
 from liverange.results.training import Alternative
-from liverange.scenarios.options.declaration import flag
+from liverange.scenarios.options.declaration import as_flag
 from liverange.scenarios.training.setup import TrainingSetup
 
 _SUGGESTED_LOSS_CHUNKS = 8
@@ -59,4 +59,4 @@ def _changes(setup: TrainingSetup, batch: object) -> Iterator[Changes]:
 
 
 def as_flags(changes: Changes) -> str:
-    return " ".join(flag(k) if v is True else f"{flag(k)} {v}" for k, v in changes.items())
+    return " ".join(as_flag(name, value) for name, value in changes.items())

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from liverange.frontends.transformer.architecture import Architecture
-from liverange.frontends.transformer.blocks.attention import Attention
 from liverange.frontends.transformer.builder import build_forward
 from liverange.frontends.transformer.recipe import Recipe
 from liverange.ir import dtypes
@@ -73,8 +72,7 @@ class Transformer:
             raise UsageError(
                 f"--loss liger is for causal language models, and {model.name} is not."
             )
-        has_no_sdpa = any(block.caps_scores or block.sinks for block in model.blocks_of(Attention))
-        if setup.framework and setup.attention == "sdpa" and has_no_sdpa:
+        if setup.framework and setup.attention == "sdpa" and not model.has_sdpa:
             return replace(setup, attention="eager").checked()
         return setup
 

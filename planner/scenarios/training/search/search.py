@@ -85,7 +85,7 @@ class Search:
 
     def nearest(self) -> Nearest | None:
         """The layout of the lowest peak, among those with the lowest floors."""
-        best: tuple[int, float, Leaf] | None = None
+        best: tuple[int, float, Leaf, _Usages] | None = None
 
         def floor(node: Branch | Leaf) -> tuple[int, float] | None:
             is_out = (best and node.floor >= best[0]) or not self._has_host_room(node)
@@ -94,10 +94,11 @@ class Search:
         leaves = best_first(self.tree.roots(1, self.tree.devices), floor, self.effort.check)
         for _, leaf in zip(range(_PATIENCE), leaves):
             if (usages := self._planned(leaf, best[0] if best else None)) is not None:
-                found = (max(usage.peak or 0 for _, usage in usages), leaf.cost, leaf)
+                found = (max(usage.peak or 0 for _, usage in usages), leaf.cost, leaf, usages)
                 best = min(best or found, found, key=lambda found: found[:2])
-        if best is None or (usages := self._planned(leaf := best[2], None)) is None:
+        if best is None:
             return None
+        leaf, usages = best[2:]
         fullest = max((usage for _, usage in usages), key=lambda usage: usage.peak or 0)
         layout = self._layout(leaf, usages, self._run(leaf).footprint(usages))
         return Nearest(layout, by_category(fullest), fullest.trace.name_at(fullest.peak_step or 0))
