@@ -15,7 +15,7 @@ from pathlib import Path
 
 from cuda_runs import in_child, start, torch
 
-from liverange.allocators.requests import EMPTY_CACHE, Requests
+from liverange.runtimes.pytorch.allocator import EMPTY_CACHE, Requests
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.random_requests import random_requests
@@ -49,7 +49,7 @@ def cases(allocator: str, seed: int) -> list[list]:
 
 def agrees(allocator: str, seed: int, capacity: int | None, figures: list[int] | None) -> bool:
     """Within a capacity, reserved bytes are left out: a mapping that fails can count in them."""
-    replay = import_module(f"liverange.allocators.{allocator}").replay
+    replay = import_module(f"liverange.runtimes.pytorch.{allocator}").replay
     found = replay(Requests(random_requests(seed), []), capacity)
     compared = 1 if capacity else 2
     return (found and list(found[:compared])) == (figures and figures[:compared])

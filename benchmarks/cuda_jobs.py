@@ -20,8 +20,8 @@ from pathlib import Path
 from cuda_runs import Job, Measured, in_child, measure
 
 import liverange
-from liverange.allocators.requests import Requests, least_capacity
 from liverange.frontends.transformer.config import presets
+from liverange.runtimes.pytorch.allocator import Requests, least_capacity
 
 CLASSIC = ("gpt2", "bert-base", "pythia-1.4b")
 LLAMA_LIKE = ("llama-3.2-1b", "llama-3-8b", "mistral-7b", "qwen2.5-7b", "qwen3-8b", "gemma-2-9b")
@@ -82,7 +82,10 @@ KINDS = {"train": training_job, "offload": offloading_job, "serve": serving_job}
 
 
 def least(real: Measured, allocator: str) -> int:
-    replay, requests = import_module(f"liverange.allocators.{allocator}").replay, real.requests
+    replay, requests = (
+        import_module(f"liverange.runtimes.pytorch.{allocator}").replay,
+        real.requests,
+    )
     whole = Requests(requests, [])
     return least_capacity(lambda size: replay(whole, size) is not None, replay(whole, None))
 

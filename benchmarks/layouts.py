@@ -15,10 +15,10 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from liverange.scenarios.training.search.costs import Cluster, step_costs
-from liverange.scenarios.training.search.floors import Sharing
-from liverange.scenarios.training.search.profile import Profile
-from liverange.scenarios.training.train import TrainOptions
+from liverange.commands.train.search.costs import Cluster, step_costs
+from liverange.commands.train.search.lower_bounds import Sharing
+from liverange.commands.train.search.profile import Profile
+from liverange.commands.train.train import TrainOptions
 
 COMMAND = str(Path(sys.executable).with_name("liverange"))
 ONE_PLAN = "train llama-3.1-70b --kernels megatron --batch 1 --seq 4096"

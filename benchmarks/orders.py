@@ -18,9 +18,9 @@ import networkx
 from torch._inductor import memory
 from torch.utils._ordered_set import OrderedSet
 
-from liverange.schedule.links import Links
-from liverange.schedule.problem import Problem, Task
-from liverange.schedule.search import best_schedule
+from liverange.solvers.schedule.links import Links
+from liverange.solvers.schedule.problem import Problem, Task
+from liverange.solvers.schedule.search import best_schedule
 
 
 class Network:

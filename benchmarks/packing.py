@@ -18,10 +18,10 @@ from typing import NamedTuple
 from omnimalloc import Allocation
 from omnimalloc.allocators import OmniAllocator, SupermallocAllocator
 
-from liverange.arena.problem import Block, Packing
-from liverange.arena.solve import quick_pack, search_packing
-from liverange.arena.validate import validate
-from liverange.scenarios.packing.buffer_lists import read_buffer_file
+from liverange.commands.pack.buffer_lists import read_buffer_file
+from liverange.solvers.arena.problem import Block, Packing
+from liverange.solvers.arena.solve import quick_pack, search_packing
+from liverange.solvers.arena.validate import validate
 
 
 def jigsaw(rng: random.Random, count: int) -> list[Block]:

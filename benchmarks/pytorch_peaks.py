@@ -20,7 +20,7 @@ import transformers
 from pytorch_steps import Measured, Step, build_model, measure, text_parameters
 
 import liverange
-from liverange.targets.known import find_target, on_backend
+from liverange.runtimes.registry import find_target, on_backend
 
 Config = dict[str, Any]
 

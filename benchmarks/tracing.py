@@ -33,8 +33,8 @@ LAZY_IMPORTS = (
     "torch._dynamo",
     "liverange.frontends.torch.configs",
     "liverange.frontends.torch.model",
-    "liverange.scenarios.traced.training",
-    "liverange.scenarios.training.train",
+    "liverange.commands.traced.training",
+    "liverange.commands.train.train",
     "liverange.report.training",
 )
 

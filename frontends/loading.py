@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from liverange.frontends.torch.loading import config_subject, is_pytorch, subject_of, traced
 from liverange.frontends.torch.request import Request, Subject, read_backend
-from liverange.ir.errors import UsageError
 from liverange.ir.graph import Graph
 from liverange.ir.program import Program
-from liverange.ir.protection import keeping_inputs
+from liverange.support.errors import UsageError
+from liverange.support.protection import keeping_inputs
 
 if TYPE_CHECKING:
     from liverange.frontends.transformer.architecture import Architecture

@@ -8,15 +8,15 @@ from typing import Any
 
 from liverange.ir import dtypes
 from liverange.ir.blocks import Blocks
-from liverange.ir.dims import Dim, symbol
 from liverange.ir.dtypes import DType
-from liverange.ir.errors import GraphError, LimitError, ShapeError
-from liverange.ir.facts import Facts
 from liverange.ir.graph import Constraint, Graph, Node
 from liverange.ir.ops.base import Conflict, Context, Op, make_op
-from liverange.ir.polynomial import TooLong
 from liverange.ir.records import quick_constructor
+from liverange.ir.symbolic.dims import Dim, symbol
+from liverange.ir.symbolic.facts import Facts
+from liverange.ir.symbolic.polynomial import TooLong
 from liverange.ir.tensors import Role, Space, Tensor, TensorType, Undetermined
+from liverange.support.errors import GraphError, LimitError, ShapeError
 
 MAX_NODES = 2_000_000
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from liverange.ir.dims import Dim, ceil_divide
-from liverange.ir.errors import unknown_name
+from liverange.ir.symbolic.dims import Dim, ceil_divide
+from liverange.support.errors import unknown_name
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from liverange.ir.blocks import Blocks
-from liverange.ir.dims import Dim, symbol, symbols_of
-from liverange.ir.polynomial import Atom
-from liverange.ir.protection import FromFiles
+from liverange.ir.symbolic.dims import Dim, symbol, symbols_of
+from liverange.ir.symbolic.polynomial import Atom
 from liverange.ir.tensors import Role, Tensor, TensorType
 from liverange.ir.traced import TracedOrigin
+from liverange.support.protection import FromFiles
 
 if TYPE_CHECKING:
     from liverange.ir.ops.base import Op

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import TypeAlias
 
-from liverange.ir import dims
-from liverange.ir.dims import Dim, Expr
+from liverange.ir.symbolic import dims
+from liverange.ir.symbolic.dims import Dim, Expr
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ strides are `(3, 1)`, gives `[3, 2]` with `(1, 3)`. That cannot be flattened in 
 stride visits its elements in order. Transposed back, it can.
 """
 
-from liverange.ir.dims import Dim, Shape
+from liverange.ir.symbolic.dims import Dim, Shape
 
 Strides = tuple[Dim | None, ...]
 """None stands for a stride that is not known. Such an axis merges with no other."""

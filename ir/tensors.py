@@ -9,9 +9,9 @@ from enum import StrEnum
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
-from liverange.ir.dims import Dim, Expr, Shape, product
 from liverange.ir.dtypes import INT64, DType
 from liverange.ir.scalars import Scalar
+from liverange.ir.symbolic.dims import Dim, Expr, Shape, product
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from liverange.ir.dims import Dim
-from liverange.ir.errors import UsageError
+from liverange.ir.symbolic.dims import Dim
+from liverange.support.errors import UsageError
 
 if TYPE_CHECKING:
     from liverange.ir.graph import Graph

@@ -1,9 +1,9 @@
 """Checks that a graph is well formed, whoever built it."""
 
-from liverange.ir.errors import GraphError, ShapeError
 from liverange.ir.graph import Graph, Node
 from liverange.ir.ops.base import Context
 from liverange.ir.tensors import Tensor, Undetermined
+from liverange.support.errors import GraphError, ShapeError
 
 
 def verify(graph: Graph) -> None:

@@ -12,22 +12,25 @@ command line starts quickly.
 TYPE_CHECKING = False  # Until the command has started, an import is a window for a traceback.
 
 if TYPE_CHECKING:
+    from liverange.analysis.target import Target
+    from liverange.commands.check.check import check
+    from liverange.commands.compare.compare import compare
+    from liverange.commands.diff.diff import diff
+    from liverange.commands.diff.saved_plans import load_plan
+    from liverange.commands.fit.fit import fit
+    from liverange.commands.pack.pack import pack
+    from liverange.commands.phases.phases import phases
+    from liverange.commands.plan import plan
+    from liverange.commands.serve.serve import serve
+    from liverange.commands.train.train import train
     from liverange.frontends.einsum.axes import Operand
     from liverange.frontends.einsum.builder import EinsumBuilder
     from liverange.frontends.loading import load
     from liverange.ir.builder import GraphBuilder
-    from liverange.ir.dims import Dim, symbol
     from liverange.ir.dtypes import DType, dtype
-    from liverange.ir.errors import (
-        FileError,
-        GraphError,
-        LimitError,
-        LiverangeError,
-        ShapeError,
-        UsageError,
-    )
     from liverange.ir.graph import Graph
     from liverange.ir.ops.base import Op, make_op, register
+    from liverange.ir.symbolic.dims import Dim, symbol
     from liverange.ir.tensors import TensorType
     from liverange.results.arena import Arena
     from liverange.results.check import CrossCheck
@@ -39,26 +42,23 @@ if TYPE_CHECKING:
     from liverange.results.saved import SavedPlan
     from liverange.results.serving import ServingPlan
     from liverange.results.training import TrainingPlan
-    from liverange.scenarios.check.check import check
-    from liverange.scenarios.diffs.diff import diff
-    from liverange.scenarios.diffs.saved_plans import load_plan
-    from liverange.scenarios.fitting.fit import fit
-    from liverange.scenarios.ordering.compare import compare
-    from liverange.scenarios.packing.pack import pack
-    from liverange.scenarios.phases.phases import phases
-    from liverange.scenarios.planning import plan
-    from liverange.scenarios.serving.serve import serve
-    from liverange.scenarios.training.train import train
-    from liverange.targets.target import Target
+    from liverange.support.errors import (
+        FileError,
+        GraphError,
+        LimitError,
+        LiverangeError,
+        ShapeError,
+        UsageError,
+    )
 
 _EXPORTS = {
     "frontends.einsum.axes": ["Operand"],
     "frontends.einsum.builder": ["EinsumBuilder"],
     "frontends.loading": ["load"],
     "ir.builder": ["GraphBuilder"],
-    "ir.dims": ["Dim", "symbol"],
+    "ir.symbolic.dims": ["Dim", "symbol"],
     "ir.dtypes": ["DType", "dtype"],
-    "ir.errors": [
+    "support.errors": [
         "FileError",
         "GraphError",
         "LimitError",
@@ -79,17 +79,17 @@ _EXPORTS = {
     "results.saved": ["SavedPlan"],
     "results.serving": ["ServingPlan"],
     "results.training": ["TrainingPlan"],
-    "scenarios.check.check": ["check"],
-    "scenarios.diffs.diff": ["diff"],
-    "scenarios.diffs.saved_plans": ["load_plan"],
-    "scenarios.fitting.fit": ["fit"],
-    "scenarios.ordering.compare": ["compare"],
-    "scenarios.packing.pack": ["pack"],
-    "scenarios.phases.phases": ["phases"],
-    "scenarios.planning": ["plan"],
-    "scenarios.serving.serve": ["serve"],
-    "scenarios.training.train": ["train"],
-    "targets.target": ["Target"],
+    "commands.check.check": ["check"],
+    "commands.diff.diff": ["diff"],
+    "commands.diff.saved_plans": ["load_plan"],
+    "commands.fit.fit": ["fit"],
+    "commands.compare.compare": ["compare"],
+    "commands.pack.pack": ["pack"],
+    "commands.phases.phases": ["phases"],
+    "commands.plan": ["plan"],
+    "commands.serve.serve": ["serve"],
+    "commands.train.train": ["train"],
+    "analysis.target": ["Target"],
 }
 
 __all__ = [

@@ -3,7 +3,6 @@
 import ast
 import graphlib
 import re
-import sys
 import tomllib
 from importlib import import_module
 from pathlib import Path
@@ -15,8 +14,6 @@ import liverange
 ROOT = Path(__file__).parents[1]
 PACKAGES = {"planner": "liverange", "ir": "liverange.ir", "frontends": "liverange.frontends"}
 SETUP = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["tool"]["setuptools"]
-# Errors, progress and files know nothing of graphs.
-UTILITIES = [f"liverange.ir.{name}" for name in ("errors", "progress", "files", "protection")]
 
 
 def module_name(path):
@@ -44,15 +41,18 @@ def is_within(name, *packages):
 
 # Each may import only those on the lines above its own.
 LAYERS = [
+    ["support"],
     ["ir"],
     ["frontends"],
-    ["schedule", "arena", "allocators"],
-    ["formulas"],
-    ["targets"],
+    ["solvers"],
     ["analysis"],
     ["transforms"],
+    ["jobs"],
+    ["runtimes"],
+    ["formulas"],
+    ["frameworks"],
     ["results"],
-    ["scenarios"],
+    ["commands"],
     ["report"],
     ["cli", "ui"],
 ]
@@ -83,16 +83,18 @@ def test_the_planner_has_no_circle_of_imports():
     assert [path.name for path in (ROOT / "planner").glob("*.py")] == ["__init__.py"]
 
 
-@pytest.mark.parametrize("part", ["formulas", "schedule", "arena"])
+@pytest.mark.parametrize("part", ["formulas", "solvers"])
 def test_the_searches_and_the_closed_forms_know_no_graphs(part):
     found = {name for m in MODULES if is_within(m, f"liverange.{part}") for name in own_imports(m)}
     assert found
-    assert [name for name in found if not is_within(name, f"liverange.{part}", *UTILITIES)] == []
+    assert [
+        name for name in found if not is_within(name, f"liverange.{part}", "liverange.support")
+    ] == []
 
 
 def test_transforms_know_no_frontend_and_the_calculator_no_mirror():
     for part, other in (("transforms", "frontends"), ("formulas", "formulas._mirror")):
-        modules = [m for m in MODULES if m.rpartition(".")[0] == f"liverange.{part}"]
+        modules = [m for m in MODULES if is_within(m, f"liverange.{part}") and "._" not in m]
         found = {name for module in modules for name in own_imports(module)}
         assert [n for n in found - {"liverange.formulas._mirror"} if f".{other}." in n] == []
 
@@ -102,14 +104,6 @@ def test_reports_read_nothing_private():
         nodes = (n for n in ast.walk(ast.parse(path.read_text("utf-8"))))
         reads = [ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)]
         assert [text for text in reads if re.search(r"(?<!self)\._[a-z]", text)] == [], path
-
-
-def test_the_utilities_import_nothing_of_the_graph_side():
-    paths = [path for path in sources("ir") if module_name(path) in UTILITIES]
-    names = [name for path in paths for name in imports(path)]
-    own = [name for name in names if name.split(".")[0] not in sys.stdlib_module_names]
-    assert len(paths) == len(UTILITIES)
-    assert all(is_within(name, *UTILITIES) for name in own)
 
 
 def test_every_folder_of_source_is_a_listed_package():
@@ -130,7 +124,7 @@ def test_every_data_file_is_packaged():
 def test_every_module_imports_and_has_what_it_exports():
     """But for those that need torch, which tests/torch imports."""
     for path in sources(*PACKAGES):
-        if is_within(module_name(path), "liverange.frontends.torch", "liverange.scenarios.traced"):
+        if is_within(module_name(path), "liverange.frontends.torch", "liverange.commands.traced"):
             continue
         module = import_module(module_name(path))
         assert [n for n in getattr(module, "__all__", ()) if not hasattr(module, n)] == []

@@ -7,10 +7,10 @@ import re
 from dataclasses import dataclass, field
 
 from liverange.frontends.einsum.ops import Subscripts
-from liverange.ir.dim_text import parse_dim
-from liverange.ir.dims import Dim, Shape, less_equal, symbol
-from liverange.ir.errors import LimitError, ShapeError, UsageError, unknown_name
+from liverange.ir.symbolic.dims import Dim, Shape, less_equal, symbol
+from liverange.ir.symbolic.parsing import parse_dim
 from liverange.ir.tensors import Tensor
+from liverange.support.errors import LimitError, ShapeError, UsageError, unknown_name
 
 MAX_AXES = 100
 """Of one tensor, and of one operation."""

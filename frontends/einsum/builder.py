@@ -7,11 +7,11 @@ from liverange.frontends.einsum import functions, ops
 from liverange.frontends.einsum.axes import MAX_AXES, Axes, Operand
 from liverange.frontends.einsum.ops import axis_names
 from liverange.ir.builder import GraphBuilder
-from liverange.ir.dims import Dim, less_equal, minimum, product
 from liverange.ir.dtypes import DType
-from liverange.ir.errors import GraphError, LimitError, ShapeError, UsageError, unknown_name
 from liverange.ir.graph import Constraint, Graph, Node
+from liverange.ir.symbolic.dims import Dim, less_equal, minimum, product
 from liverange.ir.tensors import Role, Tensor, TensorType
+from liverange.support.errors import GraphError, LimitError, ShapeError, UsageError, unknown_name
 
 MAX_OPERANDS = 100
 

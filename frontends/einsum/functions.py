@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from liverange.ir import dtypes
 from liverange.ir.dtypes import DType
-from liverange.ir.errors import UsageError
+from liverange.support.errors import UsageError
 
 _REAL = ("exp", "log", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid", "gelu", "silu")
 _COMPARISONS = ("equal", "less", "less_equal", "greater", "greater_equal")

@@ -3,9 +3,9 @@
 from functools import cache
 from typing import TypeVar
 
-from liverange.ir.dims import Dim, product
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import Context, Op, variant
+from liverange.ir.symbolic.dims import Dim, product
 from liverange.ir.tensors import TensorType
 
 Subscripts = tuple[str | int, ...]

@@ -6,9 +6,9 @@ from typing import Self
 
 from liverange.frontends.einsum.lean_path import lean_path
 from liverange.frontends.einsum.ops import Contraction, Subscripts, axis_names
-from liverange.ir.dims import Dim
 from liverange.ir.graph import Node
 from liverange.ir.ops.einsum import Einsum
+from liverange.ir.symbolic.dims import Dim
 from liverange.ir.tensors import Tensor, TensorType
 
 MOST_SEARCHED = 10

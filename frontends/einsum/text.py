@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from liverange.frontends.einsum import functions
 from liverange.frontends.einsum.axes import Operand
 from liverange.frontends.einsum.builder import EinsumBuilder
-from liverange.ir.errors import FileError, LimitError, LiverangeError, UsageError, unknown_name
-from liverange.ir.files import PathLike, read_text
 from liverange.ir.graph import Graph
-from liverange.ir.progress import report_progress
+from liverange.support.errors import FileError, LimitError, LiverangeError, UsageError, unknown_name
+from liverange.support.files import PathLike, read_text
+from liverange.support.progress import report_progress
 
 VERSION = 1
 MAX_FILE_BYTES = 4 * 2**20

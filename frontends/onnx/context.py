@@ -16,12 +16,12 @@ from liverange.frontends.onnx.order import Entry
 from liverange.frontends.onnx.values import Values, text
 from liverange.ir import dtypes
 from liverange.ir.builder import GraphBuilder
-from liverange.ir.dims import Dim, Expr, Unknown, name_after, symbol
-from liverange.ir.errors import LimitError
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import LATEST_OPSET, Op, find_op
 from liverange.ir.ops.control.bodies import truth
+from liverange.ir.symbolic.dims import Dim, Expr, Unknown, name_after, symbol
 from liverange.ir.tensors import Role, Tensor, TensorType, shape_text
+from liverange.support.errors import LimitError
 
 if TYPE_CHECKING:
     import onnx

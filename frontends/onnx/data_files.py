@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from liverange.frontends.onnx.external import inside_folder
 from liverange.frontends.onnx.values import text
-from liverange.ir.errors import FileError, UsageError
-from liverange.ir.files import atomic_file
-from liverange.ir.progress import report_progress
-from liverange.ir.protection import is_same_file
+from liverange.support.errors import FileError, UsageError
+from liverange.support.files import atomic_file
+from liverange.support.progress import report_progress
+from liverange.support.protection import is_same_file
 
 if TYPE_CHECKING:
     import onnx

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 from liverange.frontends.onnx.values import check_rank, text
 from liverange.ir import dtypes
-from liverange.ir.dim_text import parse_dim
-from liverange.ir.dims import Dim, Expr, name_after, symbol
-from liverange.ir.errors import UsageError, unknown_name
+from liverange.ir.symbolic.dims import Dim, Expr, name_after, symbol
+from liverange.ir.symbolic.parsing import parse_dim
 from liverange.ir.tensors import TensorType
+from liverange.support.errors import UsageError, unknown_name
 
 if TYPE_CHECKING:
     import onnx

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 
 from liverange.frontends.onnx.fallback import UnknownOp, tensor_proto
 from liverange.ir.builder import Types
-from liverange.ir.dims import symbols_of
 from liverange.ir.graph import Graph, Node
 from liverange.ir.ops.base import Op
-from liverange.ir.polynomial import range_of
+from liverange.ir.symbolic.dims import symbols_of
+from liverange.ir.symbolic.polynomial import range_of
 from liverange.ir.tensors import MAX_VALUES, Tensor, TensorType
 
 if TYPE_CHECKING:

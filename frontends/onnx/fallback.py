@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from liverange.frontends.onnx.declared import read_type, stated_shape
 from liverange.ir.builder import NOT_KNOWN, Types
-from liverange.ir.dims import Dim, symbols_of
 from liverange.ir.dtypes import ONNX_DTYPES
-from liverange.ir.errors import ShapeError
 from liverange.ir.graph import Graph
 from liverange.ir.ops.base import Conflict, Context, Op, variant
+from liverange.ir.symbolic.dims import Dim, symbols_of
 from liverange.ir.tensors import TensorType
+from liverange.support.errors import ShapeError
 
 if TYPE_CHECKING:
     import onnx

@@ -23,13 +23,13 @@ from liverange.frontends.onnx.order import Entry, entries, in_order, subgraphs
 from liverange.frontends.onnx.scopes import scope_from_metadata, scope_from_name
 from liverange.frontends.onnx.values import text
 from liverange.ir.builder import NOT_KNOWN, GraphBuilder, Types
-from liverange.ir.errors import GraphError
 from liverange.ir.graph import Graph, Node
 from liverange.ir.ops.base import Conflict, Context, Op
 from liverange.ir.ops.control.bodies import Declared
 from liverange.ir.ops.control.flow import ignoring_captures
-from liverange.ir.progress import report_progress
 from liverange.ir.tensors import Role, Tensor, TensorType
+from liverange.support.errors import GraphError
+from liverange.support.progress import report_progress
 
 if TYPE_CHECKING:
     import onnx

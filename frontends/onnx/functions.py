@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from liverange.frontends.onnx.limits import MAX_CALL_DEPTH
 from liverange.frontends.onnx.order import subgraphs
 from liverange.ir.builder import MAX_NODES
-from liverange.ir.errors import GraphError, LimitError
 from liverange.ir.ops.base import find_op
+from liverange.support.errors import GraphError, LimitError
 
 if TYPE_CHECKING:
     import onnx

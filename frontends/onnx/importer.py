@@ -20,12 +20,12 @@ from liverange.frontends.onnx.frames import Frame
 from liverange.frontends.onnx.notices import import_warnings
 from liverange.frontends.onnx.reader import model_from_bytes, read_model
 from liverange.frontends.onnx.values import text
-from liverange.ir.dims import Dim
-from liverange.ir.errors import FileError, UsageError
-from liverange.ir.files import PathLike
 from liverange.ir.graph import Graph
-from liverange.ir.protection import note_input, note_inputs
+from liverange.ir.symbolic.dims import Dim
 from liverange.ir.tensors import Role
+from liverange.support.errors import FileError, UsageError
+from liverange.support.files import PathLike
+from liverange.support.protection import note_input, note_inputs
 
 if TYPE_CHECKING:
     import onnx

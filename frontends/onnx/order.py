@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from liverange.frontends.onnx.limits import MAX_SUBGRAPH_DEPTH
 from liverange.frontends.onnx.values import GRAPH, GRAPHS, kind_of, text
 from liverange.frontends.onnx.wire import nested_too_deeply
-from liverange.ir.errors import GraphError
+from liverange.support.errors import GraphError
 
 if TYPE_CHECKING:
     import onnx

@@ -11,10 +11,10 @@ from liverange.frontends.onnx import foreign
 from liverange.frontends.onnx.limits import MAX_TEXT_BYTES
 from liverange.frontends.onnx.messages import new_model
 from liverange.frontends.onnx.wire import WireError, nested_too_deeply, strip_weights
-from liverange.ir.errors import FileError
-from liverange.ir.files import PathLike, read_text
-from liverange.ir.progress import report_progress
-from liverange.ir.protection import note_input
+from liverange.support.errors import FileError
+from liverange.support.files import PathLike, read_text
+from liverange.support.progress import report_progress
+from liverange.support.protection import note_input
 
 if TYPE_CHECKING:
     import onnx

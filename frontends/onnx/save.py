@@ -21,9 +21,9 @@ from liverange.frontends.onnx.importer import OnnxOrigin
 from liverange.frontends.onnx.order import entries
 from liverange.frontends.onnx.reader import SUFFIXES, is_text_form, read_model
 from liverange.frontends.onnx.wire import DELIMITED, Field, Walk, encode_varint
-from liverange.ir.errors import FileError, LimitError, UsageError
-from liverange.ir.files import PathLike, atomic_file, expect_writable
 from liverange.ir.graph import Graph
+from liverange.support.errors import FileError, LimitError, UsageError
+from liverange.support.files import PathLike, atomic_file, expect_writable
 
 if TYPE_CHECKING:
     import onnx

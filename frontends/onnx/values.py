@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from liverange.frontends.onnx.external import read_external
 from liverange.frontends.onnx.limits import MAX_RANK
 from liverange.ir import dtypes
-from liverange.ir.errors import GraphError, LimitError
 from liverange.ir.tensors import TensorType
+from liverange.support.errors import GraphError, LimitError
 
 if TYPE_CHECKING:
     import onnx

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
 from liverange.frontends.onnx.limits import MAX_STRUCTURE_BYTES, MAX_SUBGRAPH_DEPTH
-from liverange.ir.errors import LimitError
 from liverange.ir.tensors import MAX_VALUES
+from liverange.support.errors import LimitError
 
 # A message up to this length is copied whole: what it holds costs less than a look inside.
 SHORT_MESSAGE_BYTES = 8192

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from liverange.ir.errors import FileError, LimitError
-from liverange.ir.protection import note_input
+from liverange.support.errors import FileError, LimitError
+from liverange.support.protection import note_input
 
 MAX_GRAPH_BYTES = 2**29
 _REMEDY = "Save the program with torch.export.save."

@@ -12,7 +12,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from liverange.frontends.torch.request import Example, Request, Sizes
-from liverange.ir.errors import UsageError, unknown_name
+from liverange.support.errors import UsageError, unknown_name
 
 # Where a config names no class, the first of these heads that its family has.
 _HEADS = """IMAGE_TEXT_TO_TEXT SEQ_TO_SEQ_CAUSAL_LM SPEECH_SEQ_2_SEQ MASKED_LM CAUSAL_LM

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from liverange.frontends.torch.hollow import Layout
+from liverange.frontends.torch.fake_tensor import Layout
 from liverange.ir.strides import is_contiguous
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from liverange.frontends.torch.hollow import running
+from liverange.frontends.torch.fake_tensor import running
 
 aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)

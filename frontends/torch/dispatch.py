@@ -11,10 +11,9 @@ import torch
 from torch._subclasses.fake_tensor import DynamicOutputShapeException, UnsupportedOperatorException
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from liverange.frontends.torch import places
-from liverange.frontends.torch.answers import Answers
+from liverange.frontends.torch.data_dependent import Answers
+from liverange.frontends.torch.fake_tensor import Handle, Hollow, Layout, Source, Store, running
 from liverange.frontends.torch.functions import Functions
-from liverange.frontends.torch.hollow import Handle, Hollow, Layout, Source, Store, running
 from liverange.frontends.torch.kernels import (
     Exactly,
     Outcome,
@@ -24,8 +23,9 @@ from liverange.frontends.torch.kernels import (
     outcome,
 )
 from liverange.frontends.torch.selections import is_selection, selected
+from liverange.frontends.torch.source_locations import here
 from liverange.frontends.torch.values import TooLarge, evaluate, for_real, remember
-from liverange.ir.errors import UsageError
+from liverange.support.errors import UsageError
 
 aten = torch.ops.aten
 _SAME_TENSOR = (aten.detach.default, aten.alias.default)
@@ -130,7 +130,7 @@ class Hollowing(TorchDispatchMode):
                     "sparse=False gives a plan with the whole gradient."
                 ) from None
             raise UsageError(
-                f"{func.name()} at {places.here()} cannot be traced: PyTorch has no rule for its "
+                f"{func.name()} at {here()} cannot be traced: PyTorch has no rule for its "
                 "result's size. For an operator of your own, give one with "
                 "torch.library.register_fake."
             ) from None

@@ -12,7 +12,7 @@ import torch
 from liverange.frontends.torch.archives import Archive, Json, archive_of, read_archive
 from liverange.frontends.torch.interpreter import dtype_of, run_graph
 from liverange.frontends.torch.request import Example, Request, Sizes
-from liverange.ir.errors import FileError, ShapeError
+from liverange.support.errors import FileError, ShapeError
 
 _ARITHMETIC: dict[str, Callable[..., int]] = {
     "Integer": int,

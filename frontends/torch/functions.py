@@ -6,7 +6,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from liverange.frontends.torch import sequences
-from liverange.frontends.torch.hollow import CPU, Hollow
+from liverange.frontends.torch.fake_tensor import CPU, Hollow
 
 _FROM_DATA = {torch.tensor: 0, torch.as_tensor: 0, torch.Tensor.new_tensor: 1}
 _IN_ITS_PLACE = {

@@ -8,12 +8,12 @@ from typing import Any
 
 from liverange.frontends.torch.recording import Effect, Recording
 from liverange.ir import dtypes
-from liverange.ir.dims import Shape
-from liverange.ir.errors import UsageError
 from liverange.ir.graph import Graph, Node
 from liverange.ir.ops.kernels.aten import aten_operator
 from liverange.ir.program import Parameter, Program
+from liverange.ir.symbolic.dims import Shape
 from liverange.ir.tensors import Role, Tensor, TensorType
+from liverange.support.errors import UsageError
 
 _OTHER_TYPES = {
     "complex32": dtypes.DType("complex32", 32, "complex"),

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch._export.serde import serialize
 
-from liverange.frontends.torch import places
-from liverange.frontends.torch.answers import cond
+from liverange.frontends.torch import source_locations
 from liverange.frontends.torch.archives import Json
-from liverange.frontends.torch.hollow import CPU, running
-from liverange.ir.errors import UsageError
+from liverange.frontends.torch.data_dependent import cond
+from liverange.frontends.torch.fake_tensor import CPU, running
+from liverange.frontends.torch.source_locations import here
+from liverange.support.errors import UsageError
 
 _ON_SIZES = """add sub mul floordiv truediv mod pow neg pos eq ne lt le gt ge and_ or_ lshift rshift
     getitem"""
@@ -54,7 +55,10 @@ def _run_node(node: Json, values: dict[str, Any]) -> None:
     is_inside = scope and scope[0] and not scope[0].startswith("_empty") and running.inside
     line = re.findall(r'([^"/\\]+)", line (\d+)', node["metadata"].get("stack_trace", ""))
     place = ":".join(line[0]) if line else f"node {node.get('name')}"
-    with running.inside(scope[0]) if is_inside else nullcontext(), places.standing_at(place):
+    with (
+        running.inside(scope[0]) if is_inside else nullcontext(),
+        source_locations.standing_at(place),
+    ):
         result = _function(node["target"])(*args, **kwargs)
     outputs = node["outputs"]
     is_one = len(outputs) == 1 and (
@@ -138,7 +142,7 @@ def _function(target: str) -> Callable[..., Any]:
         found = getattr(found, part, None)
     if not isinstance(found, torch._ops.OpOverload) or not _is_dispatched(found):
         raise UsageError(
-            f"the program calls {target:.100} at {places.here()}, which cannot be planned from an "
+            f"the program calls {target:.100} at {here()}, which cannot be planned from an "
             "export. Give the module as FILE.py:FUNCTION, with the library that defines it."
         )
     function: Callable[..., Any] = found

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from liverange.frontends.torch.hollow import CPU, Layout
-from liverange.ir.errors import LimitError
-from liverange.ir.units import format_size
+from liverange.frontends.torch.fake_tensor import CPU, Layout
+from liverange.support.errors import LimitError
+from liverange.support.units import format_size
 
 aten = torch.ops.aten
 META = torch.device("meta")

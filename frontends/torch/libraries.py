@@ -8,9 +8,9 @@ from unittest.mock import patch
 
 import torch
 
-from liverange.frontends.torch import places
-from liverange.frontends.torch.answers import cond
-from liverange.ir.errors import UsageError
+from liverange.frontends.torch import source_locations
+from liverange.frontends.torch.data_dependent import cond
+from liverange.support.errors import UsageError
 
 
 @contextmanager
@@ -38,6 +38,6 @@ def _uncompiled(function: Any = None, **_: Any) -> Any:
 
 def _refuse_flex(*_: Any) -> NoReturn:
     raise UsageError(
-        f"flex_attention at {places.here()} cannot be traced. For the plan, call "
+        f"flex_attention at {source_locations.here()} cannot be traced. For the plan, call "
         "scaled_dot_product_attention without a mask, which saves as much as the compiled kernel."
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from liverange.frontends.torch.request import Request, Subject
-from liverange.ir.errors import UsageError
+from liverange.support.errors import UsageError
 
 if TYPE_CHECKING:
     from liverange.frontends.torch.model import TracedModel

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from liverange.frontends.torch.copies import copied_inputs
-from liverange.frontends.torch.hollow import Handle, Layout, Source, Store
+from liverange.frontends.torch.fake_tensor import Handle, Layout, Source, Store
 from liverange.frontends.torch.kernels import Outcome
 from liverange.frontends.torch.recording import Call, Effect, Given, Recording
-from liverange.ir.errors import LimitError
-from liverange.ir.progress import report_progress
 from liverange.ir.tensors import Role
+from liverange.support.errors import LimitError
+from liverange.support.progress import report_progress
 
 aten = torch.ops.aten
 MAX_CALLS = 500_000

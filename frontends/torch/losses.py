@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from liverange.frontends.torch.hollow import tensors_in
-from liverange.ir.errors import UsageError
+from liverange.frontends.torch.fake_tensor import tensors_in
+from liverange.support.errors import UsageError
 
 
 class NoLoss(UsageError):

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from liverange.frontends.torch import modules
-from liverange.frontends.torch.abridging import written_out
-from liverange.frontends.torch.fitting import agrees
 from liverange.frontends.torch.graphs import Traced, as_graph
+from liverange.frontends.torch.layer_folding import written_out
 from liverange.frontends.torch.recording import Recording
 from liverange.frontends.torch.request import Request, Sizes, Subject, sizes_text
 from liverange.frontends.torch.sampling import Sampler
+from liverange.frontends.torch.size_formulas import agrees
 from liverange.frontends.torch.tracer import Tracer
-from liverange.ir.dims import Shape
+from liverange.ir.symbolic.dims import Shape
 from liverange.ir.traced import TracedOrigin
 
 

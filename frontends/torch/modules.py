@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from liverange.ir.errors import unknown_name
+from liverange.support.errors import unknown_name
 
 nn = torch.nn
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from liverange.ir.errors import unknown_name
+from liverange.support.errors import unknown_name
 
 BACKENDS = ("cuda", "cpu")
 Sizes = Mapping[str, int]

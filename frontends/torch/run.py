@@ -17,21 +17,21 @@ from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
 from liverange.frontends.torch import modules
-from liverange.frontends.torch.abridging import absent, separable
-from liverange.frontends.torch.answers import Answers
 from liverange.frontends.torch.autocast import cuda_is_there, planned_autocast
-from liverange.frontends.torch.borrowing import Borrowed
 from liverange.frontends.torch.cuda import cuda_kernels
+from liverange.frontends.torch.data_dependent import Answers
 from liverange.frontends.torch.dispatch import Building, Hollowing
-from liverange.frontends.torch.hollow import Hollow, Source, running, tensors_in
+from liverange.frontends.torch.fake_tensor import Hollow, Source, running, tensors_in
+from liverange.frontends.torch.layer_folding import absent, separable
 from liverange.frontends.torch.libraries import plain_operators
 from liverange.frontends.torch.log import Log
 from liverange.frontends.torch.losses import loss_of
+from liverange.frontends.torch.module_swap import Borrowed
 from liverange.frontends.torch.recording import Call, Given, Recording
 from liverange.frontends.torch.request import Example, Request, Sizes, Subject
 from liverange.ir.blocks import Blocks
-from liverange.ir.errors import UsageError
 from liverange.ir.tensors import Role
+from liverange.support.errors import UsageError
 
 _CACHES = ("cache", "past_key_values", "cache_params", "state", "mems")
 """What transformers' models call theirs."""

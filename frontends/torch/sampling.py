@@ -10,12 +10,12 @@ from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
-from liverange.frontends.torch.fitting import Series, agrees, fitted
 from liverange.frontends.torch.recording import Recording
 from liverange.frontends.torch.request import Sizes
-from liverange.ir.dims import Dim, Shape, symbol
-from liverange.ir.errors import LiverangeError, ShapeError
+from liverange.frontends.torch.size_formulas import Series, agrees, fitted
+from liverange.ir.symbolic.dims import Dim, Shape, symbol
 from liverange.ir.tensors import Role
+from liverange.support.errors import LiverangeError, ShapeError
 
 _NEAR = 4
 _LONGEST_STEP = 4096

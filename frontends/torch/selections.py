@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from liverange.frontends.torch.answers import Answers
-from liverange.frontends.torch.hollow import CPU, Handle, Layout, Source
+from liverange.frontends.torch.data_dependent import Answers
+from liverange.frontends.torch.fake_tensor import CPU, Handle, Layout, Source
 from liverange.frontends.torch.kernels import (
     Outcome,
     Result,

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from liverange.frontends.torch import places
+from liverange.frontends.torch import source_locations
 from liverange.frontends.torch.autocast import cuda_is_there
 from liverange.frontends.torch.request import Example, Request, Sizes
 from liverange.frontends.torch.run import calling_the_model
-from liverange.ir.errors import FileError, UsageError, unknown_name
-from liverange.ir.protection import note_input
+from liverange.support.errors import FileError, UsageError, unknown_name
+from liverange.support.protection import note_input
 
 _WRAPPERS = {"OptimizedModule": "_orig_mod", "DistributedDataParallel": "module"}
 
@@ -121,7 +121,11 @@ def function_in(path: Path, name: str) -> GivenFunction:
         with cuda_is_there():
             calling_the_model(exec, compile(path.read_bytes(), str(path), "exec"), vars(module))
     except (Exception, SystemExit) as error:
-        at = "" if isinstance(error, SyntaxError | OSError) else f", at {places.raised_at(error)}"
+        at = (
+            ""
+            if isinstance(error, SyntaxError | OSError)
+            else f", at {source_locations.raised_at(error)}"
+        )
         raise FileError(f"{path} cannot be run. {type(error).__name__}: {error}{at}.") from error
     function = getattr(module, name, None)
     if not callable(function) or isinstance(function, type | torch.nn.Module):

@@ -7,8 +7,8 @@ from itertools import accumulate, count
 from math import prod
 from typing import Any
 
-from liverange.frontends.torch import abridging, modules, places
-from liverange.frontends.torch.answers import Answers, listed
+from liverange.frontends.torch import layer_folding, modules, source_locations
+from liverange.frontends.torch.data_dependent import Answers, listed
 from liverange.frontends.torch.graphs import element_type
 from liverange.frontends.torch.log import Diverged
 from liverange.frontends.torch.losses import NoLoss
@@ -16,8 +16,8 @@ from liverange.frontends.torch.recording import Call, Recording
 from liverange.frontends.torch.request import Example, Request, Sizes, Subject, sizes_text
 from liverange.frontends.torch.run import CannotSkip, Run, built
 from liverange.ir.blocks import Blocks
-from liverange.ir.errors import LiverangeError, ShapeError, UsageError
-from liverange.ir.progress import report_progress
+from liverange.support.errors import LiverangeError, ShapeError, UsageError
+from liverange.support.progress import report_progress
 
 MOST_PATHS = 8
 
@@ -51,7 +51,7 @@ class Tracer:
         found = self._recordings.get(key)
         with suppress(Diverged, CannotSkip):
             found = found or self._explored(self._example(sizes), sizes, other.blocks, other.calls)
-        if not (found and found.is_like(other) and abridging.are_equal(found)):
+        if not (found and found.is_like(other) and layer_folding.are_equal(found)):
             return None
         return self._recordings.setdefault(key, found)
 
@@ -68,21 +68,21 @@ class Tracer:
         sizes, named = self.subject.sizes, dict(self.first.module.named_modules())
         whole = self.recording(sizes, whole=True)
         settings: Any = {name: modules.settings(named[name]) for name in whole.blocks.names}
-        blocks = whole.blocks if whole.has_branches else abridging.abridged(whole, settings)
+        blocks = whole.blocks if whole.has_branches else layer_folding.abridged(whole, settings)
         if blocks.repeats and not self._may_skip(whole, blocks):
-            parts = (abridging.keeping(whole.blocks, [repeat]) for repeat in blocks.repeats)
+            parts = (layer_folding.keeping(whole.blocks, [repeat]) for repeat in blocks.repeats)
             good = [
                 part.repeats[0]
                 for part in parts
                 if blocks.repeats[1:] and self._may_skip(whole, part)
             ]
-            blocks = abridging.keeping(whole.blocks, good)
+            blocks = layer_folding.keeping(whole.blocks, good)
             return blocks if good and self._may_skip(whole, blocks) else whole.blocks
         return blocks
 
     def _may_skip(self, whole: Recording, blocks: Blocks) -> bool:
         short = self._abridged(self.subject.sizes, blocks)
-        if not (short and abridging.stands_for(short, whole)):
+        if not (short and layer_folding.stands_for(short, whole)):
             return False
         self._recordings[False, *sorted(self.subject.sizes.items())] = short
         return True
@@ -97,7 +97,7 @@ class Tracer:
         """None if the blocks are not equal at these sizes, or their caller minds the skipping."""
         with suppress(CannotSkip, LiverangeError):
             short = self._explored(self._example(sizes), sizes, blocks)
-            if short.blocks == blocks and abridging.are_equal(short) and not short.has_branches:
+            if short.blocks == blocks and layer_folding.are_equal(short) and not short.has_branches:
                 return short
         return None
 
@@ -166,7 +166,7 @@ class Tracer:
             remedy = " If it needs other inputs, give it as FILE.py:FUNCTION." * lacks_inputs
             raise ShapeError(
                 f"{self.subject.name} cannot {verb}{at}. {type(error).__name__}: {cause:.300}. "
-                f"That is at {places.raised_at(error)}.{remedy}"
+                f"That is at {source_locations.raised_at(error)}.{remedy}"
             ) from error
 
 

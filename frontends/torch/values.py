@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from liverange.frontends.torch.hollow import CPU, Handle, Layout, Source, Store
+from liverange.frontends.torch.fake_tensor import CPU, Handle, Layout, Source, Store
 from liverange.frontends.torch.kernels import Template, call
 
 MOST_BYTES = 2**30

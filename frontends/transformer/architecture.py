@@ -10,7 +10,7 @@ from liverange.frontends.transformer.blocks.base import Block, Layer
 from liverange.frontends.transformer.blocks.scores import Scores
 from liverange.frontends.transformer.net import Trunk
 from liverange.frontends.transformer.quantization import WeightFormat, weight_format
-from liverange.ir.errors import UsageError
+from liverange.support.errors import UsageError
 
 Kind = TypeVar("Kind")
 

@@ -8,11 +8,11 @@ from liverange.frontends.transformer.paging import pad_cache
 from liverange.frontends.transformer.recipe import Recipe
 from liverange.ir import dtypes
 from liverange.ir.blocks import Blocks
-from liverange.ir.dims import minimum
 from liverange.ir.graph import Constraint
 from liverange.ir.ops.kernels.collectives import Receive, Send
 from liverange.ir.ops.kernels.fused import Embedding
 from liverange.ir.program import Parameter, Program
+from liverange.ir.symbolic.dims import minimum
 from liverange.ir.tensors import Tensor, TensorType
 
 _RECURRENT = Kept(is_recurrent=True)

@@ -16,8 +16,8 @@ from liverange.frontends.transformer.quantization import WeightFormat
 from liverange.frontends.transformer.recipe import Recipe
 from liverange.frontends.transformer.schemes import Scheme, declares_fp8_cache, read_scheme
 from liverange.frontends.transformer.sources import INDEX, Source, read_json
-from liverange.ir.errors import FileError, LimitError
-from liverange.ir.units import format_size
+from liverange.support.errors import FileError, LimitError
+from liverange.support.units import format_size
 
 MAX_HEADER_BYTES = 100_000_000
 """safetensors' own limit, which serves for the index too."""

@@ -12,7 +12,7 @@ from liverange.frontends.transformer.families.base import Family, find_family, k
 from liverange.frontends.transformer.keys import Keys
 from liverange.frontends.transformer.multimodal import text_keys, tower_notes, towers_of
 from liverange.frontends.transformer.sources import Config, Source, find, names_a_config, presets
-from liverange.ir.errors import UsageError, unknown_name
+from liverange.support.errors import UsageError, unknown_name
 
 __all__ = ["Config", "UnknownFamily", "names_a_config", "presets", "read_architecture", "typed"]
 

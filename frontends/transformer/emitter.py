@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from liverange.frontends.transformer.recipe import Recipe
 from liverange.ir.builder import GraphBuilder
-from liverange.ir.dims import Dim, symbol
 from liverange.ir.dtypes import DType
 from liverange.ir.ops.elementwise import Cast, Scale
 from liverange.ir.ops.kernels.fused import Workspace
 from liverange.ir.ops.layout import Reshape
 from liverange.ir.ops.slicing import Slice, Split
 from liverange.ir.ops.sources import Fill
+from liverange.ir.symbolic.dims import Dim, symbol
 from liverange.ir.tensors import Tensor, TensorType
 
 

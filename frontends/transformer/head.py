@@ -4,9 +4,9 @@ from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.blocks.feed_forward import activated
 from liverange.frontends.transformer.net import Net
 from liverange.ir import dtypes
-from liverange.ir.dims import ceil_divide, minimum
 from liverange.ir.ops.kernels.collectives import AllGather
 from liverange.ir.ops.kernels.fused import LinearCrossEntropy
+from liverange.ir.symbolic.dims import ceil_divide, minimum
 from liverange.ir.tensors import Tensor
 
 _EMBEDDING = "embedding.weight"

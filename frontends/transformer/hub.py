@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from urllib.parse import unquote
 
-from liverange.ir.errors import FileError, UsageError
+from liverange.support.errors import FileError, UsageError
 
 _NAME = r"(?P<name>[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*)"
 _ID = re.compile(rf"{_NAME}(@(?P<revision>[\w./-]+))?", re.ASCII)

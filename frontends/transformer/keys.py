@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from liverange.ir.errors import LimitError, UsageError
-from liverange.ir.units import parse_number
+from liverange.support.errors import LimitError, UsageError
+from liverange.support.units import parse_number
 
 MAX_SIZE = 2**40
 _REQUIRED: Any = object()

@@ -12,12 +12,12 @@ from liverange.frontends.transformer.emitter import Emitter
 from liverange.frontends.transformer.recipe import Recipe
 from liverange.frontends.transformer.stacks import STACKS
 from liverange.frontends.transformer.stacks.base import Norm
-from liverange.ir.dims import Dim, ceil_divide
 from liverange.ir.dtypes import DType
 from liverange.ir.ops.einsum import Linear
 from liverange.ir.ops.kernels.collectives import AllGather, AllReduce, ReduceScatter, Replicated
 from liverange.ir.ops.kernels.fused import Dequantize, FusedDropout
 from liverange.ir.program import Parameter
+from liverange.ir.symbolic.dims import Dim, ceil_divide
 from liverange.ir.tensors import Tensor
 
 Cut = Literal["outputs", "inputs", None]

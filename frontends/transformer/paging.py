@@ -15,8 +15,8 @@ from liverange.frontends.transformer.blocks.base import Kept
 from liverange.frontends.transformer.blocks.cache import pages_taken
 from liverange.frontends.transformer.net import Net
 from liverange.ir import dtypes
-from liverange.ir.dims import Dim, product, symbol
 from liverange.ir.program import CACHE_PADDING
+from liverange.ir.symbolic.dims import Dim, product, symbol
 from liverange.ir.tensors import Role, Tensor, TensorType
 
 

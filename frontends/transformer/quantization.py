@@ -5,7 +5,7 @@ from functools import cached_property
 
 from liverange.ir import dtypes
 from liverange.ir.dtypes import DType
-from liverange.ir.errors import unknown_name
+from liverange.support.errors import unknown_name
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from liverange.frontends.transformer import hub
-from liverange.ir.errors import FileError, UsageError, unknown_name
-from liverange.ir.files import PathLike, read_text
+from liverange.support.errors import FileError, UsageError, unknown_name
+from liverange.support.files import PathLike, read_text
 
 MAX_CONFIG_BYTES = 16 * 2**20
 INDEX = "model.safetensors.index.json"

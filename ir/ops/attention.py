@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from liverange.ir import dims
-from liverange.ir.dims import Dim, Shape, product
 from liverange.ir.dtypes import BFLOAT16, INT32, DType
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import Context, register, replaced
 from liverange.ir.ops.typed import Inputs, Operands, Typed, divided, nth, present, ranked, size_in
+from liverange.ir.symbolic import dims
+from liverange.ir.symbolic.dims import Dim, Shape, product
 from liverange.ir.tensors import TensorType
 
 MICROSOFT = "com.microsoft"

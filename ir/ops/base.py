@@ -9,15 +9,15 @@ from enum import Enum
 from functools import cache
 from typing import Any, ClassVar, Protocol, TypeVar
 
-from liverange.ir import dims
-from liverange.ir.dims import Dim, Expr, Shape, Unknown
-from liverange.ir.errors import unknown_name
-from liverange.ir.facts import Facts, unless_empty
 from liverange.ir.graph import Graph, Node
-from liverange.ir.polynomial import Cause, from_atom, range_of
 from liverange.ir.strides import Strides, reshaped
+from liverange.ir.symbolic import dims
+from liverange.ir.symbolic.dims import Dim, Expr, Shape, Unknown
+from liverange.ir.symbolic.facts import Facts, unless_empty
+from liverange.ir.symbolic.limits import is_long, is_unwieldy, shortened
+from liverange.ir.symbolic.polynomial import Cause, from_atom, range_of
 from liverange.ir.tensors import Tensor, TensorType, Undetermined
-from liverange.ir.unwieldy import is_long, is_unwieldy, shortened
+from liverange.support.errors import unknown_name
 
 LATEST_OPSET = 1_000
 KERNELS = "liverange"

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from liverange.ir.dims import Dim, Shape
 from liverange.ir.dtypes import FLOAT32, INT64, STRING, UINT8, DType
 from liverange.ir.ops.base import Conflict, Context, Op, register
 from liverange.ir.ops.typed import Inputs, Typed, present, ranked
+from liverange.ir.symbolic.dims import Dim, Shape
 from liverange.ir.tensors import TensorType
 
 ML = "ai.onnx.ml"

@@ -8,12 +8,12 @@ from string import ascii_letters
 from typing import cast
 
 from liverange.ir import scalars
-from liverange.ir.dims import Dim, Shape, product
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import KERNELS, Backward, Conflict, Context, Op, register
 from liverange.ir.ops.elementwise import Scale, stored_as
 from liverange.ir.ops.layout import Expand, Unsqueeze
 from liverange.ir.scalars import Scalar
+from liverange.ir.symbolic.dims import Dim, Shape, product
 from liverange.ir.tensors import Tensor, TensorType
 
 _MOST_PRODUCTS = 512

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from liverange.ir import dtypes, scalars
-from liverange.ir.dims import Expr
 from liverange.ir.dtypes import DType
 from liverange.ir.ops.base import KERNELS, Backward, Context, Op, register
 from liverange.ir.scalars import Scalar
+from liverange.ir.symbolic.dims import Expr
 from liverange.ir.tensors import Tensor, TensorType
 
 

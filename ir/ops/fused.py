@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from liverange.ir import dims, dtypes
-from liverange.ir.dims import Dim, Shape
+from liverange.ir import dtypes
 from liverange.ir.ops.base import Context, Op, View, normal_axis, register, replaced
 from liverange.ir.ops.sources import Range
 from liverange.ir.ops.typed import Typed, divided
+from liverange.ir.symbolic import dims
+from liverange.ir.symbolic.dims import Dim, Shape
 from liverange.ir.tensors import TensorType
 
 MICROSOFT = "com.microsoft"

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from liverange.ir import dtypes, scalars
-from liverange.ir.dims import Dim, Shape
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import Conflict, Context, normal_axis, register, replaced
 from liverange.ir.ops.typed import Typed, size_in
 from liverange.ir.scalars import Scalar
+from liverange.ir.symbolic.dims import Dim, Shape
 from liverange.ir.tensors import Array, TensorType
 
 

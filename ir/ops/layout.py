@@ -2,9 +2,6 @@
 
 from typing import ClassVar
 
-from liverange.ir import dims
-from liverange.ir.dims import Dim, Expr, Shape, product
-from liverange.ir.facts import unless_empty
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import (
     KERNELS,
@@ -17,6 +14,9 @@ from liverange.ir.ops.base import (
     register,
 )
 from liverange.ir.strides import Strides
+from liverange.ir.symbolic import dims
+from liverange.ir.symbolic.dims import Dim, Expr, Shape, product
+from liverange.ir.symbolic.facts import unless_empty
 from liverange.ir.tensors import Tensor, TensorType, Undetermined
 
 

@@ -2,9 +2,9 @@
 
 from typing import ClassVar
 
-from liverange.ir.dims import Shape
 from liverange.ir.ops.base import Conflict, Context, Op, register, replaced
 from liverange.ir.ops.typed import Typed
+from liverange.ir.symbolic.dims import Shape
 from liverange.ir.tensors import TensorType
 
 _TRAINING = "ai.onnx.preview.training"

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from liverange.ir import dims
-from liverange.ir.dims import Dim, Shape, product
 from liverange.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, DType
 from liverange.ir.ops.base import Context, register, replaced
 from liverange.ir.ops.typed import Inputs, Operands, Typed, divided, nth, present, ranked
+from liverange.ir.symbolic import dims
+from liverange.ir.symbolic.dims import Dim, Shape, product
 from liverange.ir.tensors import TensorType
 
 MICROSOFT = "com.microsoft"

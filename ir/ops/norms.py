@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from liverange.ir import dtypes
-from liverange.ir.dims import Dim, Shape
 from liverange.ir.dtypes import FLOAT32, INT32, DType
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import Context, normal_axis, register
 from liverange.ir.ops.typed import Inputs, Operands, Typed, present, ranked
+from liverange.ir.symbolic.dims import Dim, Shape
 from liverange.ir.tensors import TensorType
 
 

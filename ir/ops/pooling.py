@@ -1,11 +1,12 @@
 """Pooling over windows, whole images and regions, and its inverse."""
 
-from liverange.ir import dims, dtypes
-from liverange.ir.dims import Dim, Shape, product
+from liverange.ir import dtypes
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import Context, register
 from liverange.ir.ops.typed import Typed, ranked, sizes_in
 from liverange.ir.ops.windows import Spatial, Window
+from liverange.ir.symbolic import dims
+from liverange.ir.symbolic.dims import Dim, Shape, product
 from liverange.ir.tensors import TensorType
 
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from liverange.ir import dtypes
-from liverange.ir.dims import Dim, Shape, product
 from liverange.ir.dtypes import FLOAT32, INT32, DType
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import Conflict, Context, register
 from liverange.ir.ops.einsum import MatMul
 from liverange.ir.ops.typed import Inputs, Operands, Typed, nth, ranked, sizes_in
+from liverange.ir.symbolic.dims import Dim, Shape, product
 from liverange.ir.tensors import TensorType
 
 MICROSOFT = "com.microsoft"

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from liverange.ir import dims, dtypes
-from liverange.ir.dims import Dim, Shape
+from liverange.ir import dtypes
 from liverange.ir.dtypes import FLOAT32, INT8, INT32, INT64, UINT8, DType
 from liverange.ir.ops.base import Context, normal_axis, register, replaced
 from liverange.ir.ops.reduce import Reduce
 from liverange.ir.ops.slicing import Concat
 from liverange.ir.ops.typed import Inputs, Operands, Typed, nth, present, size_in
+from liverange.ir.symbolic import dims
+from liverange.ir.symbolic.dims import Dim, Shape
 from liverange.ir.tensors import TensorType
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from liverange.ir.dims import Dim, Shape, product
 from liverange.ir.dtypes import FLOAT32, DType
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import Context, register
 from liverange.ir.ops.typed import Inputs, Typed, divided, nth, present, ranked
+from liverange.ir.symbolic.dims import Dim, Shape, product
 from liverange.ir.tensors import TensorType
 
 

@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from liverange.ir import dtypes, scalars
-from liverange.ir.dims import Dim, product
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import (
     KERNELS,
@@ -20,6 +19,7 @@ from liverange.ir.ops.base import (
 from liverange.ir.ops.elementwise import Masked, Scale, stored_as
 from liverange.ir.ops.layout import Expand, Unsqueeze
 from liverange.ir.scalars import Scalar
+from liverange.ir.symbolic.dims import Dim, product
 from liverange.ir.tensors import Tensor, TensorType, Undetermined
 
 _FOLDS: dict[str, Callable[[Scalar, Scalar], Scalar]] = {

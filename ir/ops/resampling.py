@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from liverange.ir import dtypes, scalars
-from liverange.ir.dims import Dim, Shape
 from liverange.ir.ops.base import Conflict, Context, normal_axis, register, replaced
 from liverange.ir.ops.elementwise import stored_as
 from liverange.ir.ops.typed import Typed, divided, ranked, size_in, sizes_in
 from liverange.ir.ops.windows import Spatial
 from liverange.ir.scalars import Scalar
+from liverange.ir.symbolic.dims import Dim, Shape
 from liverange.ir.tensors import TensorType
 
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from liverange.ir import dtypes
-from liverange.ir.dims import Shape
 from liverange.ir.ops.base import Context, register
 from liverange.ir.ops.typed import Typed, ranked
+from liverange.ir.symbolic.dims import Shape
 from liverange.ir.tensors import TensorType
 
 

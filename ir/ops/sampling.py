@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from liverange.ir import dtypes
-from liverange.ir.dims import Shape, ceil_divide
 from liverange.ir.dtypes import BOOL, FLOAT32, INT32, DType
 from liverange.ir.ops.base import Context, register
 from liverange.ir.ops.typed import Inputs, Typed, present, ranked
+from liverange.ir.symbolic.dims import Shape, ceil_divide
 from liverange.ir.tensors import TensorType
 
 

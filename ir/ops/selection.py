@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from liverange.ir import dims, dtypes
-from liverange.ir.dims import Dim, Shape
+from liverange.ir import dtypes
 from liverange.ir.ops.base import Context, normal_axis, register, replaced
 from liverange.ir.ops.typed import Typed, ranked
 from liverange.ir.scalars import Scalar
+from liverange.ir.symbolic import dims
+from liverange.ir.symbolic.dims import Dim, Shape
 from liverange.ir.tensors import TensorType
 
 

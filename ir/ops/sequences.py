@@ -5,11 +5,12 @@ A sequence is runs of a type and a count. An optional is what it holds, or an em
 
 from collections.abc import Iterable
 
-from liverange.ir import dims, dtypes
-from liverange.ir.dims import Dim
+from liverange.ir import dtypes
 from liverange.ir.dtypes import DType
 from liverange.ir.ops.base import Conflict, Context, Op, View, normal_axis, register, replaced
 from liverange.ir.ops.slicing import Concat, Split
+from liverange.ir.symbolic import dims
+from liverange.ir.symbolic.dims import Dim
 from liverange.ir.tensors import MAX_VALUES, TensorType, Undetermined
 
 Run = tuple[TensorType, Dim]

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from liverange.ir import dims
-from liverange.ir.dims import Dim
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import (
     KERNELS,
@@ -19,6 +17,8 @@ from liverange.ir.ops.base import (
 from liverange.ir.ops.sources import Fill
 from liverange.ir.ops.typed import divided
 from liverange.ir.strides import Strides
+from liverange.ir.symbolic import dims
+from liverange.ir.symbolic.dims import Dim
 from liverange.ir.tensors import Tensor, TensorType, Undetermined
 
 # Exporters write "to the end" as the largest int32 or int64.

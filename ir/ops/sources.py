@@ -2,12 +2,13 @@
 
 import math
 
-from liverange.ir import dims, dtypes, scalars
-from liverange.ir.dims import Dim
+from liverange.ir import dtypes, scalars
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import KERNELS, Conflict, Context, Op, register
 from liverange.ir.ops.elementwise import stored_as
 from liverange.ir.scalars import Scalar
+from liverange.ir.symbolic import dims
+from liverange.ir.symbolic.dims import Dim
 from liverange.ir.tensors import TensorType, Undetermined
 
 _LITERALS = {"int": dtypes.INT64, "float": dtypes.FLOAT32, "string": dtypes.STRING}

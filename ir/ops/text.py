@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from liverange.ir import dtypes
-from liverange.ir.dims import Shape
 from liverange.ir.dtypes import DType
 from liverange.ir.ops.base import Context, register
 from liverange.ir.ops.typed import Inputs, Typed, ranked
+from liverange.ir.symbolic.dims import Shape
 from liverange.ir.tensors import TensorType
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
-from liverange.ir.dims import Dim, Shape
 from liverange.ir.dtypes import DType
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import Conflict, Context, Op
 from liverange.ir.scalars import Scalar
+from liverange.ir.symbolic.dims import Dim, Shape
 from liverange.ir.tensors import Array, TensorType, Undetermined
 
 Inputs = Sequence[TensorType | None]

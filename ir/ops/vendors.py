@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from liverange.ir import dims, dtypes
-from liverange.ir.dims import Shape
+from liverange.ir import dtypes
 from liverange.ir.dtypes import FLOAT4, FLOAT8, INT4, INT32, DType
 from liverange.ir.ops.base import Context, register, replaced
 from liverange.ir.ops.pooling import Pool
 from liverange.ir.ops.products import Product
 from liverange.ir.ops.quantised import DequantizeLinear, QuantizeLinear
 from liverange.ir.ops.typed import Inputs, Typed, ranked
+from liverange.ir.symbolic import dims
+from liverange.ir.symbolic.dims import Shape
 from liverange.ir.tensors import TensorType, Undetermined
 
 TENSORRT, QONNX = "trt", "qonnx.custom_op.general"

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from liverange.ir.dims import Dim, Shape
 from liverange.ir.ops.base import Conflict
 from liverange.ir.ops.typed import Typed
+from liverange.ir.symbolic.dims import Dim, Shape
 from liverange.ir.tensors import TensorType
 
 

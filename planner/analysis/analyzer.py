@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from numbers import Real
 
+from liverange.analysis.aliasing import Storage
 from liverange.analysis.binding import (
     Binding,
     Dims,
@@ -12,16 +13,15 @@ from liverange.analysis.binding import (
     resolve_dims,
     ties_in,
 )
-from liverange.analysis.lifetimes import Lifetimes
+from liverange.analysis.layer_unfolding import Irregular
+from liverange.analysis.liveness import Lifetimes
 from liverange.analysis.orders import SIZED_ORDERS, Order, read_order, reordered
-from liverange.analysis.repeats import Irregular
 from liverange.analysis.rounding import Verdict, delicate, sizes_differ
-from liverange.analysis.storage import Storage
+from liverange.analysis.target import Target
 from liverange.analysis.usage import Usage
-from liverange.ir.dims import Dim, Substitution, name_after, symbol
-from liverange.ir.errors import ShapeError, UsageError, unknown_name
 from liverange.ir.graph import Graph
-from liverange.targets.target import Target
+from liverange.ir.symbolic.dims import Dim, Substitution, name_after, symbol
+from liverange.support.errors import ShapeError, UsageError, unknown_name
 
 DEFAULT_TIME_LIMIT = 10.0
 

@@ -10,15 +10,15 @@ from functools import cached_property
 from typing import Literal
 from weakref import WeakKeyDictionary
 
-from liverange.ir.dim_text import parse_dim
-from liverange.ir.dims import Dim, Expr, Substitution, minimum, symbol, symbols_of
-from liverange.ir.errors import ShapeError, UsageError, unknown_name
 from liverange.ir.graph import Constraint, Graph, Node
-from liverange.ir.intervals import Intervals
-from liverange.ir.polynomial import Atom, from_atom, range_of
-from liverange.ir.proofs import never_negative
+from liverange.ir.symbolic.dims import Dim, Expr, Substitution, minimum, symbol, symbols_of
+from liverange.ir.symbolic.intervals import Intervals
+from liverange.ir.symbolic.parsing import parse_dim
+from liverange.ir.symbolic.polynomial import Atom, from_atom, range_of
+from liverange.ir.symbolic.proofs import never_negative
 from liverange.ir.tensors import Tensor, shape_text
-from liverange.ir.units import parse_count
+from liverange.support.errors import ShapeError, UsageError, unknown_name
+from liverange.support.units import parse_count
 
 Accuracy = Literal["exact", "upper_bound", "lower_bound"]
 Dims = Mapping[str, int | str]

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from liverange.analysis.binding import Binding
-from liverange.analysis.fit import last_true
 from liverange.analysis.peaks import Term
-from liverange.ir.dims import Dim, Substitution, symbols_of
-from liverange.ir.polynomial import range_of
+from liverange.ir.symbolic.dims import Dim, Substitution, symbols_of
+from liverange.ir.symbolic.polynomial import range_of
+from liverange.support.bisection import last_true
 
 _FARTHEST = 1024
 """A takeover is looked for up to this many times a dimension's value, or times `_TYPICAL`."""

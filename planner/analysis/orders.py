@@ -4,17 +4,17 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from liverange.analysis.aliasing import Storage
 from liverange.analysis.binding import dim_flags
-from liverange.analysis.lifetimes import Lifetimes
-from liverange.analysis.storage import Storage
+from liverange.analysis.liveness import Lifetimes
+from liverange.analysis.rewritten import Rewritten
 from liverange.analysis.usage import Usage
-from liverange.ir.errors import UsageError, unknown_name
 from liverange.ir.graph import Graph, Node
-from liverange.ir.spellings import spelt
 from liverange.ir.tensors import Role, Space, Tensor
-from liverange.schedule.problem import Problem, Task
-from liverange.targets.onnxruntime.order import needs_first, onnxruntime_order
-from liverange.targets.rewritten import Rewritten
+from liverange.runtimes.onnxruntime.order import needs_first, onnxruntime_order
+from liverange.solvers.schedule.problem import Problem, Task
+from liverange.support.errors import UsageError, unknown_name
+from liverange.support.spellings import spelt
 
 ORDERS = ("file", "dfs", "bfs", "greedy", "onnxruntime", "best")
 SIZED_ORDERS = ("greedy", "best")
@@ -101,7 +101,7 @@ def reordered(
         return Lifetimes(storage)
     if order == "onnxruntime":
         return Lifetimes(storage, [storage.nodes[i] for i in _runtime_order(storage)])
-    from liverange.schedule import heuristics, search
+    from liverange.solvers.schedule import heuristics, search
 
     rules: dict[str, Callable[[Problem], Sequence[int]]] = {
         "dfs": heuristics.depth_first,

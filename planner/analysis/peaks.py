@@ -12,9 +12,17 @@ from operator import ge, mul
 from typing import NamedTuple, cast
 
 from liverange.analysis.trace import Buffer, Trace
-from liverange.ir.dims import Dim, Substitution, choice, maximum, minimum, symbols_of, total
-from liverange.ir.polynomial import Atom, Monomial, from_terms, range_of, terms_of
-from liverange.ir.proofs import never_negative
+from liverange.ir.symbolic.dims import (
+    Dim,
+    Substitution,
+    choice,
+    maximum,
+    minimum,
+    symbols_of,
+    total,
+)
+from liverange.ir.symbolic.polynomial import Atom, Monomial, from_terms, range_of, terms_of
+from liverange.ir.symbolic.proofs import never_negative
 
 Row = tuple[int, ...]
 """A polynomial, as the coefficient of each monomial."""

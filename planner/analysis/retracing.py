@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from liverange.analysis.analyzer import Analyzer
 from liverange.analysis.binding import Dims, dim_flags
-from liverange.ir.errors import LimitError, ShapeError, UsageError
+from liverange.support.errors import LimitError, ShapeError, UsageError
 
 _LARGEST = 2**40
 _MOST_GROWTH = 8

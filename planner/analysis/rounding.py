@@ -13,11 +13,11 @@ from weakref import WeakKeyDictionary
 
 from liverange.analysis.binding import Binding
 from liverange.ir import scalars
-from liverange.ir.dims import Dim, Expr
 from liverange.ir.graph import Graph, Node
 from liverange.ir.ops.base import Conflict, Context
 from liverange.ir.ops.elementwise import Elementwise, stored_as
 from liverange.ir.scalars import Ratio, Scalar
+from liverange.ir.symbolic.dims import Dim, Expr
 from liverange.ir.tensors import Tensor, TensorType, Undetermined
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from liverange.analysis.binding import Binding, resolve_dims, ties_in
-from liverange.ir.dims import Dim, Substitution, symbols_of
+from liverange.ir.symbolic.dims import Dim, Substitution, symbols_of
 
 _OTHERWISE = 128
 _USUAL = {

@@ -11,8 +11,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from liverange.ir.blocks import Repeat
-from liverange.ir.dims import Dim
 from liverange.ir.graph import Node
+from liverange.ir.symbolic.dims import Dim
 from liverange.ir.tensors import Role, Space, Tensor
 
 ACTIVATION_ROLES = frozenset({Role.INPUT, Role.INTERMEDIATE, Role.OUTPUT, Role.SCRATCH})

@@ -6,11 +6,11 @@ from functools import cached_property
 from itertools import accumulate
 
 from liverange.analysis.binding import Binding
-from liverange.analysis.lifetimes import Lifetimes
+from liverange.analysis.liveness import Lifetimes
 from liverange.analysis.trace import Buffer, Trace
-from liverange.ir.dims import Dim
-from liverange.ir.errors import LimitError
+from liverange.ir.symbolic.dims import Dim
 from liverange.ir.tensors import Role, Tensor
+from liverange.support.errors import LimitError
 
 MAX_SIZE_BITS = 4096
 

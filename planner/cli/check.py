@@ -7,8 +7,8 @@ import click
 import liverange
 from liverange.cli import options
 from liverange.cli.output import Result, delivering
-from liverange.scenarios.serving.serve import ServeOptions
-from liverange.scenarios.training.train import TrainOptions
+from liverange.commands.serve.serve import ServeOptions
+from liverange.commands.train.train import TrainOptions
 
 
 @click.command("check")

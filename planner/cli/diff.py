@@ -7,8 +7,8 @@ import click
 import liverange
 from liverange.cli import options
 from liverange.cli.output import Result, delivering
-from liverange.scenarios.diffs.diff import NOT_TAKEN
-from liverange.scenarios.diffs.questions import OPTIONS
+from liverange.commands.diff.diff import NOT_TAKEN
+from liverange.commands.diff.questions import OPTIONS
 
 _OWN = {name: kind for name, kind in OPTIONS["analyze"].declared().items() if name not in NOT_TAKEN}
 _SETUP = options.either(OPTIONS["train"].declared(), OPTIONS["serve"].declared())

@@ -7,9 +7,9 @@ import click
 import liverange
 from liverange.cli import options
 from liverange.cli.output import Result, delivering
-from liverange.scenarios.fitting.options import NOT_FOR_A_SEARCH, FitOptions
-from liverange.scenarios.serving.serve import ServeOptions
-from liverange.scenarios.training.train import TrainOptions
+from liverange.commands.fit.options import NOT_FOR_A_SEARCH, FitOptions
+from liverange.commands.serve.serve import ServeOptions
+from liverange.commands.train.train import TrainOptions
 
 _OWN = FitOptions.declared()
 _EITHER = options.either(TrainOptions.declared(), ServeOptions.declared())

@@ -10,7 +10,7 @@ from importlib import import_module
 
 import click
 
-from liverange.ir.errors import LiverangeError, unknown_name
+from liverange.support.errors import LiverangeError, unknown_name
 
 # Each is the `command` of the module of its name, which is imported only when it is needed.
 COMMANDS = ("analyze", "compare", "pack", "train", "serve", "fit", "phases", "check", "diff", "ui")

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from liverange.scenarios.options.declaration import Option, flag
-from liverange.scenarios.options.kinds import Choice, Kind, Names, Pairs, Switch
-from liverange.scenarios.options.shared import GraphOptions
+from liverange.commands.options.declaration import Option, flag
+from liverange.commands.options.kinds import Choice, Kind, Names, Pairs, Switch
+from liverange.commands.options.shared import GraphOptions
 
 Command = Callable[..., Any]
 

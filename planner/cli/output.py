@@ -13,9 +13,9 @@ from typing import Any, Protocol
 import click
 
 from liverange.cli.options import given
-from liverange.ir.files import expect_writable
-from liverange.ir.progress import listening
-from liverange.ir.protection import protecting
+from liverange.support.files import expect_writable
+from liverange.support.progress import listening
+from liverange.support.protection import protecting
 
 FAILED = 1
 _VERDICTS = ("fits", "agrees", "within_tolerance")

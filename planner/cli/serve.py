@@ -7,7 +7,7 @@ import click
 import liverange
 from liverange.cli import options
 from liverange.cli.output import Result, delivering
-from liverange.scenarios.serving.serve import ServeOptions
+from liverange.commands.serve.serve import ServeOptions
 
 
 @click.command("serve")

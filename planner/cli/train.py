@@ -7,7 +7,7 @@ import click
 import liverange
 from liverange.cli import options
 from liverange.cli.output import Result, delivering
-from liverange.scenarios.training.train import TrainOptions
+from liverange.commands.train.train import TrainOptions
 
 
 @click.command("train")

@@ -4,11 +4,11 @@ import heapq
 from collections.abc import Sequence
 
 from liverange.analysis.binding import dim_flags
-from liverange.ir.units import format_size
 from liverange.report import text
 from liverange.report.summary import growth, heading
 from liverange.report.verdict import fit_sentence, qualified
 from liverange.results.arena import Arena
+from liverange.support.units import format_size
 
 _LARGEST_SHOWN = 8
 

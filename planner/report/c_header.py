@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from liverange.ir.errors import LimitError
 from liverange.report.summary import given_sizes
 from liverange.results.arena import Arena, PlacedBuffer
+from liverange.support.errors import LimitError
 
 _TEMPLATE = """\
 /* Written by liverange pack. Offsets and sizes are in bytes.

@@ -3,10 +3,10 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from liverange.ir.units import format_size
 from liverange.report import text
 from liverange.results.check import CheckRow, CrossCheck
 from liverange.results.training import TrainingPlan
+from liverange.support.units import format_size
 
 
 def check_text(result: CrossCheck) -> str:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from liverange.analysis.binding import dim_flags
-from liverange.ir.units import format_size
 from liverange.report import text
 from liverange.report.contractions import contraction_tables
 from liverange.report.summary import at_sizes, growth, verdict
 from liverange.report.verdict import qualified
 from liverange.results.comparison import Comparison
 from liverange.results.plan import Plan, Step
+from liverange.support.units import format_size
 
 _ONNXRUNTIME_SETTINGS = (
     "options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED",

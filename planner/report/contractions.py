@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-from liverange.ir.units import format_size
 from liverange.report import text
 from liverange.report.verdict import qualified
 from liverange.results.plan import Plan
+from liverange.support.units import format_size
 
 
 def contraction_tables(base: Plan, contractions: Sequence[Mapping[str, Any]]) -> list[list[str]]:

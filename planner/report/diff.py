@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from liverange.ir.tensors import shape_text
-from liverange.ir.units import format_size
 from liverange.report import text
 from liverange.results.diff import FIGURES, Change, Diff, ModuleChange, Side, TensorChange
 from liverange.results.plan import TensorPlan
 from liverange.results.saved import SavedPlan
+from liverange.support.units import format_size
 
 Row = TypeVar("Row")
 

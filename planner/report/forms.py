@@ -4,9 +4,9 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from liverange.ir.progress import report_progress
 from liverange.report.csv_table import csv_text
 from liverange.results.base import Result
+from liverange.support.progress import report_progress
 
 _REPORTS = {
     "Plan": ("summary.plan_text", "csv_table.tensor_table", "html.plan.plan_page"),

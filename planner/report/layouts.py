@@ -4,11 +4,11 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from liverange.ir.units import format_size
+from liverange.commands.options.declaration import flag
 from liverange.report import text
 from liverange.results.launch import Snippet
 from liverange.results.layouts import Costs, Layout, Layouts, Nearest, Remedy
-from liverange.scenarios.options.declaration import flag
+from liverange.support.units import format_size
 
 RANKING = (
     "The cost turns these into time at an H100 node's nominal rates, over that of the FLOPs alone. "

@@ -3,12 +3,12 @@
 import os
 from collections.abc import Iterator, Sequence
 
-from liverange.ir.units import format_size
+from liverange.jobs.devices import Budget
 from liverange.report import text
 from liverange.report.phase_lanes import lanes
 from liverange.report.verdict import fit_sentence
 from liverange.results.phases import Handoff, Phase, PhasePlan
-from liverange.targets.devices import Budget
+from liverange.support.units import format_size
 
 _PARTS = ("weights", "kv_cache", "gradients", "optimizer")
 _NAME_WIDTH = 20

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from liverange.ir.units import format_size
 from liverange.report import summary, text
 from liverange.report.layouts import remedy_text
 from liverange.report.verdict import ladder_rows, pool_sentence, verdict_text
 from liverange.results.serving import ServingPlan
+from liverange.support.units import format_size
 
 _FRONTIER_COLUMNS = 7
 SWEPT = {"sequences' cache": "kv_needed_bytes", "activations": "activation_peak_bytes"}

@@ -6,12 +6,12 @@ from liverange.analysis.binding import dim_flags
 from liverange.analysis.growth import leading_terms, ruling_term, takeovers, undominated
 from liverange.analysis.peaks import MANY_STEPS, Term
 from liverange.analysis.trace import Buffer
-from liverange.ir.dims import Dim
+from liverange.ir.symbolic.dims import Dim
 from liverange.ir.tensors import Role, Tensor, shape_text
-from liverange.ir.units import format_size
 from liverange.report import text
 from liverange.report.verdict import ladder_rows, qualified, verdict_text
 from liverange.results.plan import Plan
+from liverange.support.units import format_size
 
 _LARGEST_SHOWN = 5
 _TERMS_SHOWN = 4

@@ -6,8 +6,8 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 
-from liverange.ir.units import format_size
-from liverange.targets.devices import Budget
+from liverange.jobs.devices import Budget
+from liverange.support.units import format_size
 
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 _UNSAFE = ("Cc", "Cf", "Cs", "Zl", "Zp")

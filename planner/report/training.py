@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 
-from liverange.ir.units import format_size
 from liverange.report import summary, text
 from liverange.report.layouts import remedy_text
 from liverange.report.verdict import ladder_rows, verdict_text
 from liverange.results.training import Alternative, TrainingPlan
+from liverange.support.units import format_size
 
 PHASES = {
     "forward": "the forward pass",

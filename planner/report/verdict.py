@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from liverange.ir.units import format_size
 from liverange.report import text
 from liverange.results.plan import Plan
 from liverange.results.serving import POOL_ERROR, ServingPlan
 from liverange.results.training import TrainingPlan
+from liverange.support.units import format_size
 
 QUALIFIERS = {"exact": "", "upper_bound": "at most ", "lower_bound": "at least "}
 WORDS = {

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from liverange.analysis.binding import Accuracy, dim_flags
-from liverange.arena.problem import Block, Packing
-from liverange.ir.errors import UsageError
-from liverange.ir.files import PathLike
+from liverange.jobs.devices import Budget
 from liverange.results.base import FORMAT, Result, as_dict
 from liverange.results.plan import Plan
-from liverange.targets.devices import Budget
+from liverange.solvers.arena.problem import Block, Packing
+from liverange.support.errors import UsageError
+from liverange.support.files import PathLike
 
 
 @dataclass(frozen=True, slots=True)

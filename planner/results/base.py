@@ -4,8 +4,8 @@ import json
 from importlib import import_module
 from typing import Any
 
-from liverange.ir.files import PathLike, write_text
-from liverange.ir.protection import FromFiles, protecting
+from liverange.support.files import PathLike, write_text
+from liverange.support.protection import FromFiles, protecting
 
 FORMAT = 1
 _REMARKS = ("warnings", "options")

@@ -8,11 +8,11 @@ from typing import Any
 
 from liverange.analysis.binding import Accuracy
 from liverange.analysis.trace import ACTIVATION_ROLES
-from liverange.ir.files import PathLike
-from liverange.ir.protection import protecting
 from liverange.results.base import FORMAT, Result
 from liverange.results.plan import Plan, Step
-from liverange.schedule.search import Schedule
+from liverange.solvers.schedule.search import Schedule
+from liverange.support.files import PathLike
+from liverange.support.protection import protecting
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from liverange.jobs.devices import Budget
 from liverange.results.base import FORMAT, Result, as_dict
 from liverange.results.launch import Snippet
-from liverange.targets.devices import Budget
 
 
 @dataclass(frozen=True, slots=True)

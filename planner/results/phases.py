@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from liverange.jobs.devices import Budget
 from liverange.results.base import FORMAT, Result, as_dict
 from liverange.results.plan import Basis, Plan
 from liverange.results.serving import ServingPlan
 from liverange.results.training import TrainingPlan
-from liverange.targets.devices import Budget
 
 _FIGURES = (
     *("format", "unified", "peak_bytes", "peak_phase", "host_peak_bytes", "resident_bytes"),

@@ -8,25 +8,25 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar, cast
 
 from liverange.analysis.binding import Accuracy, Dims
-from liverange.analysis.caveats import caveats
-from liverange.analysis.floors import cannot_fit
+from liverange.analysis.interval_bounds import cannot_fit
+from liverange.analysis.notes import caveats
 from liverange.analysis.peaks import formula_text
-from liverange.analysis.process import Footprint, process_of
-from liverange.analysis.requests import Loop
 from liverange.analysis.start_values import dims_at, start_values
+from liverange.analysis.target import Target
 from liverange.analysis.usage import Usage
 from liverange.frontends.loading import model_name
-from liverange.ir.dims import Dim, Expr
-from liverange.ir.errors import ShapeError, UsageError
-from liverange.ir.files import PathLike
 from liverange.ir.graph import Graph
+from liverange.ir.symbolic.dims import Dim, Expr
 from liverange.ir.tensors import Role, Tensor, TensorType
-from liverange.ir.units import format_size
+from liverange.jobs.devices import Budget
+from liverange.jobs.memory_limit import Room
+from liverange.jobs.process import Footprint, process_of
 from liverange.results.base import FORMAT, Result, as_dict
 from liverange.results.layouts import Remedy
-from liverange.targets.devices import Budget
-from liverange.targets.room import Room
-from liverange.targets.target import Target
+from liverange.runtimes.pytorch.requests import Loop
+from liverange.support.errors import ShapeError, UsageError
+from liverange.support.files import PathLike
+from liverange.support.units import format_size
 
 USUAL_SEQ = 2048
 
@@ -259,7 +259,7 @@ class Plan(Result):
     @cached_property
     def arena_bytes(self) -> int | None:
         """The height of a quick packing of all that is not resident. `pack` searches for less."""
-        from liverange.arena.solve import quick_height
+        from liverange.solvers.arena.solve import quick_height
 
         usage = self.basis.usage
         if usage.peak is None:

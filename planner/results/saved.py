@@ -9,9 +9,9 @@ from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
-from liverange.ir.files import PathLike
 from liverange.results.base import Result
 from liverange.results.plan import TensorPlan
+from liverange.support.files import PathLike
 
 _RECORDS = ("max", "peak_step")
 _OPTIONAL = ("fits", "max", "sweep", "allocator", "options", "peak_step")

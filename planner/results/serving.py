@@ -8,7 +8,7 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
-from liverange.analysis.state import cache_bytes
+from liverange.analysis.kv_cache import cache_bytes
 from liverange.analysis.usage import Usage
 from liverange.results.base import as_dict
 from liverange.results.plan import Basis, Plan

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
-from liverange.analysis.lifetimes import Lifetimes
-from liverange.analysis.saved import Saved, by_category, forward_ends, saved_after
+from liverange.analysis.liveness import Lifetimes
+from liverange.analysis.saved_activations import Saved, by_category, forward_ends, saved_after
 from liverange.analysis.usage import Usage
-from liverange.ir.dims import Dim
+from liverange.ir.symbolic.dims import Dim
 from liverange.ir.tensors import Role, Space
 from liverange.results.base import as_dict
 from liverange.results.plan import Basis, Plan
-from liverange.transforms.recompute import repeated_fraction
-from liverange.transforms.step import TrainingStep
+from liverange.transforms.training.recompute import repeated_fraction
+from liverange.transforms.training.step import TrainingStep
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,16 +15,16 @@ from typing import Any
 import liverange
 from liverange.analysis.analyzer import Analyzer
 from liverange.analysis.start_values import start_values
-from liverange.ir.errors import LiverangeError
 from liverange.ir.graph import Graph
-from liverange.ir.units import format_size
 from liverange.report import forms
 from liverange.report.html.page import Json, Page, Section
 from liverange.report.html.render import environment
 from liverange.report.text import printable
 from liverange.results.plan import USUAL_SEQ, Plan
 from liverange.results.serving import FrontierPoint, ServingPlan
-from liverange.targets.known import PLAIN
+from liverange.runtimes.registry import PLAIN
+from liverange.support.errors import LiverangeError
+from liverange.support.units import format_size
 from liverange.ui import fitting
 from liverange.ui.form import value_text
 from liverange.ui.library import Library, expect_built_in, number_fields

@@ -10,13 +10,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import liverange
+from liverange.commands.fit.options import NOT_FOR_A_SEARCH, FitOptions
+from liverange.commands.options.declaration import flag
 from liverange.report import layouts as words
 from liverange.report.html.page import Json
 from liverange.report.html.render import environment
 from liverange.report.text import printable
 from liverange.results.layouts import Layout, Layouts
-from liverange.scenarios.fitting.options import NOT_FOR_A_SEARCH, FitOptions
-from liverange.scenarios.options.declaration import flag
 from liverange.ui.form import SEARCH_FIELDS, value_text
 from liverange.ui.settings import Mistakes, Settings, mistakes_at
 

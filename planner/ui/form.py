@@ -9,17 +9,17 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from liverange.analysis.orders import ORDERS
-from liverange.ir.units import format_size
+from liverange.commands.fit.options import FitOptions
+from liverange.commands.options.declaration import Option, flag
+from liverange.commands.options.kinds import Choice, Count, Names, Pairs, Switch
+from liverange.commands.options.shared import GraphOptions
+from liverange.commands.plan import plan
+from liverange.commands.serve.serve import ServeOptions
+from liverange.commands.train.train import TrainOptions
+from liverange.jobs.devices import known_devices
 from liverange.report.html.page import Json
-from liverange.scenarios.fitting.options import FitOptions
-from liverange.scenarios.options.declaration import Option, flag
-from liverange.scenarios.options.kinds import Choice, Count, Names, Pairs, Switch
-from liverange.scenarios.options.shared import GraphOptions
-from liverange.scenarios.planning import plan
-from liverange.scenarios.serving.serve import ServeOptions
-from liverange.scenarios.training.train import TrainOptions
-from liverange.targets.devices import known_devices
-from liverange.targets.known import TARGETS
+from liverange.runtimes.registry import TARGETS
+from liverange.support.units import format_size
 
 NUMBERS = "The model's numbers"
 _FEW_ENOUGH_TO_LIST = 8

@@ -16,9 +16,9 @@ from werkzeug import exceptions
 from werkzeug.serving import WSGIRequestHandler, make_server
 from werkzeug.wrappers import Request, Response
 
-from liverange.ir.errors import UsageError
-from liverange.ir.units import format_size
 from liverange.report.html import render
+from liverange.support.errors import UsageError
+from liverange.support.units import format_size
 from liverange.ui.answers import Calculator
 from liverange.ui.form import NUMBERS, SEARCH_FIELDS, form_json, modes, search_json
 from liverange.ui.library import FRESH, PASTED, Library

@@ -13,10 +13,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from liverange.ir.errors import LiverangeError, UsageError, unknown_name
-from liverange.ir.units import parse_size
-from liverange.scenarios.options.declaration import flag
-from liverange.scenarios.options.kinds import Pairs, Switch
+from liverange.commands.options.declaration import flag
+from liverange.commands.options.kinds import Pairs, Switch
+from liverange.support.errors import LiverangeError, UsageError, unknown_name
+from liverange.support.units import parse_size
 from liverange.ui.form import Mode, modes
 
 _SUBJECT = ("mode", "model", "config", "file")

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 
-from liverange.ir.progress import listening
 from liverange.report.html.page import Json
 from liverange.report.text import printable
+from liverange.support.progress import listening
 from liverange.ui.settings import Mistakes
 
 _PROGRESS_SECONDS = 0.1

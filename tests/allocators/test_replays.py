@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from liverange.allocators import caching, expandable
-from liverange.allocators.requests import MIB, Replay, Requests, least_capacity
+from liverange.runtimes.pytorch import caching, expandable
+from liverange.runtimes.pytorch.allocator import MIB, Replay, Requests, least_capacity
 
 from support.random_requests import random_requests
 

@@ -1,7 +1,7 @@
 import pytest
 
 import liverange as lr
-from liverange.targets.devices import find_device, known_devices
+from liverange.jobs.devices import find_device, known_devices
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 
 import liverange as lr
-from liverange.schedule import search
+from liverange.solvers.schedule import search
 
 from support.onnx_text import graph_of
 

@@ -8,7 +8,7 @@ import liverange as lr
 from liverange.analysis.analyzer import Analyzer
 from liverange.analysis.orders import ordering_problem, reordered
 from liverange.analysis.usage import Usage
-from liverange.targets.known import TARGETS
+from liverange.runtimes.registry import TARGETS
 
 from support.onnx_text import model_of
 from support.replay import arrays_of, random_program, replay

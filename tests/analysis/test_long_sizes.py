@@ -5,8 +5,8 @@ import random
 import pytest
 
 import liverange as lr
-from liverange.ir.dims import Substitution, maximum, minimum, symbol
-from liverange.ir.intervals import Intervals
+from liverange.ir.symbolic.dims import Substitution, maximum, minimum, symbol
+from liverange.ir.symbolic.intervals import Intervals
 
 from support.onnx_text import model_of, runtime_shapes
 

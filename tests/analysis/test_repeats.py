@@ -8,7 +8,7 @@ import pytest
 import liverange as lr
 from liverange.analysis.analyzer import Analyzer
 from liverange.ir.blocks import Blocks
-from liverange.targets.known import PLAIN
+from liverange.runtimes.registry import PLAIN
 
 from support.tiny_models import FAMILIES, config_of
 

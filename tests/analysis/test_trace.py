@@ -10,7 +10,7 @@ import liverange as lr
 from liverange.frontends.loading import load_program
 from liverange.ir.ops.base import View
 from liverange.ir.tensors import Space
-from liverange.targets.known import TARGETS
+from liverange.runtimes.registry import TARGETS
 
 
 def random_view(draw, array):

@@ -3,8 +3,8 @@
 import pytest
 
 from liverange import UsageError
-from liverange.ir.units import format_size, parse_size
-from liverange.targets.devices import find_budget, find_device, known_devices
+from liverange.jobs.devices import find_budget, find_device, known_devices
+from liverange.support.units import format_size, parse_size
 
 
 @pytest.mark.parametrize(

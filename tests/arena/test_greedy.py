@@ -6,11 +6,11 @@ import time
 import numpy as np
 import pytest
 
-from liverange.arena.first_fit import first_fit
-from liverange.arena.problem import Block, Packing
-from liverange.arena.sections import Reduction
-from liverange.arena.skyline import skyline
-from liverange.arena.solve import quick_pack
+from liverange.solvers.arena.first_fit import first_fit
+from liverange.solvers.arena.problem import Block, Packing
+from liverange.solvers.arena.sections import Reduction
+from liverange.solvers.arena.skyline import skyline
+from liverange.solvers.arena.solve import quick_pack
 
 from support.packings import meet, most_alive, overlaps, random_blocks
 

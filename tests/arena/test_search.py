@@ -3,12 +3,12 @@ import random
 
 import pytest
 
-from liverange.arena import improve
-from liverange.arena.exact import ExactSearch
-from liverange.arena.problem import Block
-from liverange.arena.sections import Reduction
-from liverange.arena.solve import quick_height, quick_pack, search_packing
-from liverange.ir.progress import listening
+from liverange.solvers.arena import improve
+from liverange.solvers.arena.exact import ExactSearch
+from liverange.solvers.arena.problem import Block
+from liverange.solvers.arena.sections import Reduction
+from liverange.solvers.arena.solve import quick_height, quick_pack, search_packing
+from liverange.support.progress import listening
 
 from support.packings import fits, jigsaw, least_height, level_blocks, most_alive, overlaps
 

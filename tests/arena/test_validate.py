@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from liverange.arena.problem import Block, Packing
-from liverange.arena.validate import InvalidPackingError, validate
+from liverange.solvers.arena.problem import Block, Packing
+from liverange.solvers.arena.validate import InvalidPackingError, validate
 
 from support.packings import overlaps, random_blocks
 

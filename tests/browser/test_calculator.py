@@ -8,7 +8,7 @@ import pytest
 
 import liverange as lr
 from liverange.cli.main import main
-from liverange.ir.progress import report_progress
+from liverange.support.progress import report_progress
 from liverange.ui.answers import Question
 
 from support import pages

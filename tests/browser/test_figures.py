@@ -5,9 +5,9 @@ import random
 import pytest
 
 import liverange as lr
-from liverange.ir.dims import maximum, minimum, symbol
-from liverange.ir.units import format_size
+from liverange.ir.symbolic.dims import maximum, minimum, symbol
 from liverange.report.summary import verdict
+from liverange.support.units import format_size
 
 from support import pages
 from support.pages import EXAMPLES, LLAMA

@@ -1,7 +1,7 @@
 """What the page says where it cannot simply follow its sliders."""
 
 import liverange as lr
-from liverange.ir.dims import symbol
+from liverange.ir.symbolic.dims import symbol
 
 from support import pages
 from support.onnx_text import model_of

@@ -6,8 +6,8 @@ import re
 import pytest
 
 import liverange as lr
-from liverange.ir.units import format_size
 from liverange.report.training import PHASES, WIDENED
+from liverange.support.units import format_size
 
 from support import pages
 from support.pages import EXAMPLES, LLAMA

@@ -5,8 +5,8 @@ import random
 import pytest
 
 import liverange as lr
-from liverange.analysis.fit import last_true
 from liverange.report.verdict import ladder, verdict_text
+from liverange.support.bisection import last_true
 
 from support import pages
 from support.pages import EXAMPLES, LLAMA

@@ -11,7 +11,7 @@ from liverange.frontends.transformer.blocks.base import Kept
 from liverange.frontends.transformer.blocks.feed_forward import Dense
 from liverange.frontends.transformer.net import Net
 from liverange.ir.ops.layout import Copy
-from liverange.transforms import optimizer
+from liverange.transforms.training import optimizer
 
 TINY = ["check", "tiny", "--batch", "2", "--seq", "16", "--set", "num_hidden_layers=4"]
 TRAINING = [

@@ -124,7 +124,9 @@ def test_streams_that_take_nothing(words, status):
     assert done.returncode == status and done.stderr.count(b"\n") <= (status == 2)
 
 
-@pytest.mark.parametrize("module", ["signal", "click", "liverange.ir.dims", "google.protobuf"])
+@pytest.mark.parametrize(
+    "module", ["signal", "click", "liverange.ir.symbolic.dims", "google.protobuf"]
+)
 def test_ctrl_c_during_an_import_is_quiet(module):
     program = f"""if True:
         import os, sys

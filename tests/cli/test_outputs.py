@@ -19,7 +19,7 @@ import liverange as lr
 from liverange.cli.main import main
 from liverange.cli.output import delivering
 from liverange.frontends.transformer.config import presets
-from liverange.ir.files import atomic_file
+from liverange.support.files import atomic_file
 
 from support.onnx_text import model_of
 

@@ -8,8 +8,8 @@ import pytest
 
 import liverange as lr
 from liverange.cli.main import main
-from liverange.ir.progress import listening
 from liverange.ir.tensors import Role
+from liverange.support.progress import listening
 
 from support.onnx_text import model_of
 

@@ -5,9 +5,9 @@ import random
 import pytest
 
 import liverange as lr
-from liverange.scenarios.training.search.floors import Sharing, floor, floor_at_any_size
-from liverange.scenarios.training.search.profile import Profile
-from liverange.scenarios.training.train import TrainOptions
+from liverange.commands.train.search.lower_bounds import Sharing, floor, floor_at_any_size
+from liverange.commands.train.search.profile import Profile
+from liverange.commands.train.train import TrainOptions
 
 from support.random_transformers import FAMILIES, WHOLE_CONTEXT, random_config, random_training
 

@@ -6,7 +6,7 @@ import random
 import pytest
 
 import liverange as lr
-from liverange.targets.devices import known_devices
+from liverange.jobs.devices import known_devices
 
 from support.random_transformers import random_config
 

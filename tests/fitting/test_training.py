@@ -9,7 +9,7 @@ import pytest
 
 import liverange as lr
 from liverange.cli.main import main
-from liverange.ir.progress import listening
+from liverange.support.progress import listening
 
 SMALL = {
     "model_type": "llama",

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 import liverange as lr
-from liverange.ir.progress import listening
+from liverange.support.progress import listening
 
 SMALL = {
     "model_type": "llama",

@@ -7,11 +7,11 @@ import random
 
 import pytest
 
-from liverange.ir import dims
-from liverange.ir.dim_text import MAX_DIM_TEXT_CHARS, parse_dim
-from liverange.ir.dims import Substitution, maximum, minimum, symbol
-from liverange.ir.errors import LimitError
-from liverange.ir.polynomial import range_of
+from liverange.ir.symbolic import dims
+from liverange.ir.symbolic.dims import Substitution, maximum, minimum, symbol
+from liverange.ir.symbolic.parsing import MAX_DIM_TEXT_CHARS, parse_dim
+from liverange.ir.symbolic.polynomial import range_of
+from liverange.support.errors import LimitError
 
 RANGES = {"a": (1, None), "b": (0, None), "c": (2, 9)}
 SYMBOLS = {name: symbol(name, *ends) for name, ends in RANGES.items()}

@@ -5,9 +5,9 @@ import pytest
 
 import liverange
 from liverange.frontends.onnx.importer import load_onnx
-from liverange.ir.dims import Substitution, symbol
-from liverange.ir.errors import GraphError, LimitError, ShapeError
 from liverange.ir.ops.base import Op, register
+from liverange.ir.symbolic.dims import Substitution, symbol
+from liverange.support.errors import GraphError, LimitError, ShapeError
 
 from support.onnx_text import (
     assert_like_runtime,

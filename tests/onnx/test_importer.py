@@ -11,8 +11,9 @@ import pytest
 from onnx import helper, numpy_helper
 
 from liverange.frontends.onnx.importer import load_onnx
-from liverange.ir.dims import symbol
-from liverange.ir.errors import (
+from liverange.ir.symbolic.dims import symbol
+from liverange.ir.tensors import Role
+from liverange.support.errors import (
     FileError,
     GraphError,
     LimitError,
@@ -20,7 +21,6 @@ from liverange.ir.errors import (
     ShapeError,
     UsageError,
 )
-from liverange.ir.tensors import Role
 
 from support.onnx_text import (
     assert_like_runtime,

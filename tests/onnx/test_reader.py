@@ -15,7 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from liverange.frontends.onnx.external import read_external
 from liverange.frontends.onnx.reader import read_model
-from liverange.ir.errors import FileError, LimitError
+from liverange.support.errors import FileError, LimitError
 
 pytestmark = pytest.mark.filterwarnings("ignore:The onnxtxt format is experimental")
 

@@ -12,7 +12,7 @@ from liverange.frontends.onnx import save
 from liverange.frontends.onnx.importer import OnnxOrigin
 from liverange.frontends.onnx.reader import read_model
 from liverange.frontends.onnx.save import node_order, save_reordered
-from liverange.ir.errors import FileError, UsageError
+from liverange.support.errors import FileError, UsageError
 
 HEADER = '<ir_version: 10, opset_import: ["": 20, "local": 1]>'
 STEPS = {"b": 0, "a": 1, "y": 2}

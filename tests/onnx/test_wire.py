@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from liverange.frontends.onnx.reader import read_model
 from liverange.frontends.onnx.wire import SHORT_MESSAGE_BYTES, strip_weights
-from liverange.ir.errors import FileError, LimitError
+from liverange.support.errors import FileError, LimitError
 
 PAYLOADS = (
     *("raw_data", "float_data", "int32_data", "string_data"),

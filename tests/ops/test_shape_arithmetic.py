@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from liverange.ir import dims
-from liverange.ir.dims import Substitution, symbol
-from liverange.ir.facts import Facts
+from liverange.ir.symbolic import dims
+from liverange.ir.symbolic.dims import Substitution, symbol
+from liverange.ir.symbolic.facts import Facts
 
 from support.operators import expect_like_runtime, text_model
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import liverange as lr
-from liverange.scenarios.packing import buffer_lists
+from liverange.commands.pack import buffer_lists
 
 EXPECTED = [("a", 0, 2, 1024), ("b", 1, 3, 16)]
 HEADER = "id,lower,upper,size\n"

@@ -4,7 +4,7 @@ import re
 import pytest
 
 import liverange as lr
-from liverange.scenarios.phases.file import parse_bandwidth
+from liverange.commands.phases.file import parse_bandwidth
 
 FILE = """budget = "1GiB"
 

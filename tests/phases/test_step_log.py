@@ -4,7 +4,7 @@ import re
 import pytest
 
 import liverange as lr
-from liverange.scenarios.phases.step_log import read_step_log
+from liverange.commands.phases.step_log import read_step_log
 
 COLUMNS = ["step", "rollout_time_s", "wake_up_time_s", "step_paused_s", "step_time_s"]
 ROWS = [

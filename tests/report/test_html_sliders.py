@@ -3,7 +3,7 @@
 import pytest
 
 import liverange as lr
-from liverange.ir.dims import Unknown, symbol
+from liverange.ir.symbolic.dims import Unknown, symbol
 
 from support import pages
 from support.pages import LLAMA, data_of, html_of

@@ -8,12 +8,12 @@ import subprocess
 
 import pytest
 
+from liverange.commands.launch.files import options_from_files
+from liverange.commands.launch.serving import serving_launch
+from liverange.commands.launch.training import training_launch
+from liverange.commands.serve.setup import ServingSetup
+from liverange.commands.train.setup import TrainingSetup
 from liverange.frontends.transformer.config import presets, read_architecture
-from liverange.scenarios.launch.files import options_from_files
-from liverange.scenarios.launch.serving import serving_launch
-from liverange.scenarios.launch.training import training_launch
-from liverange.scenarios.serving.setup import ServingSetup
-from liverange.scenarios.training.setup import TrainingSetup
 
 
 def training(config="llama-3-8b", allocator=None, **options):

@@ -4,7 +4,7 @@ import pytest
 
 import liverange as lr
 from liverange.cli.main import main
-from liverange.ir.units import format_size
+from liverange.support.units import format_size
 
 LLAMA = {
     "model_type": "llama",

@@ -1,8 +1,8 @@
 import pytest
 
-from liverange.schedule.heuristics import breadth_first, depth_first, greedy
-from liverange.schedule.links import Links
-from liverange.schedule.problem import Problem, Task
+from liverange.solvers.schedule.heuristics import breadth_first, depth_first, greedy
+from liverange.solvers.schedule.links import Links
+from liverange.solvers.schedule.problem import Problem, Task
 
 from support.ordering import random_problem, ready_tasks, steps_of
 

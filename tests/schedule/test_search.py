@@ -3,16 +3,16 @@ from itertools import count
 
 import pytest
 
-from liverange.ir.progress import listening
-from liverange.schedule import deadline, search
-from liverange.schedule.beam import BackwardBeam, ForwardBeam
-from liverange.schedule.bounds import least_cut, quick_bound
-from liverange.schedule.deadline import Deadline
-from liverange.schedule.heuristics import depth_first
-from liverange.schedule.links import Links
-from liverange.schedule.problem import Problem, Task
-from liverange.schedule.search import best_schedule
-from liverange.schedule.timeline import Timeline
+from liverange.solvers.schedule import deadline, search
+from liverange.solvers.schedule.beam import BackwardBeam, ForwardBeam
+from liverange.solvers.schedule.bounds import least_cut, quick_bound
+from liverange.solvers.schedule.deadline import Deadline
+from liverange.solvers.schedule.heuristics import depth_first
+from liverange.solvers.schedule.links import Links
+from liverange.solvers.schedule.problem import Problem, Task
+from liverange.solvers.schedule.search import best_schedule
+from liverange.solvers.schedule.timeline import Timeline
+from liverange.support.progress import listening
 
 from support.ordering import (
     held,

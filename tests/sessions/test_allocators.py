@@ -11,11 +11,11 @@ from pathlib import Path
 import onnxruntime
 import pytest
 
-from liverange.allocators import runs
-from liverange.allocators.bfc import BfcArena
-from liverange.allocators.glibc import Heap
-from liverange.allocators.pages import Pages
-from liverange.analysis.session_runs import SessionRun
+from liverange.runtimes.onnxruntime.allocators import runs
+from liverange.runtimes.onnxruntime.allocators.bfc import BfcArena
+from liverange.runtimes.onnxruntime.allocators.glibc import Heap
+from liverange.runtimes.onnxruntime.allocators.pages import Pages
+from liverange.runtimes.onnxruntime.session_run import SessionRun
 
 from support.networks import Net, tangle, transformer
 from support.sessions import planned, profiled

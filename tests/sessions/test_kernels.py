@@ -7,7 +7,7 @@ import onnxruntime
 import pytest
 
 import liverange as lr
-from liverange.targets.onnxruntime.casts import HALF_KERNELS
+from liverange.runtimes.onnxruntime.casts import HALF_KERNELS
 
 from support.onnx_text import model_of
 from support.sessions import profiled

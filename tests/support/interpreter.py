@@ -5,9 +5,9 @@ from collections import defaultdict
 
 import numpy as np
 
-from liverange.analysis.storage import Storage
-from liverange.ir.dims import Expr, Substitution
-from liverange.targets.pytorch import PYTORCH
+from liverange.analysis.aliasing import Storage
+from liverange.ir.symbolic.dims import Expr, Substitution
+from liverange.runtimes.pytorch.kernels import PYTORCH
 
 from support.numpy_kernels import owners, softmax
 from support.numpy_scans import KERNELS

@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 
 from liverange.frontends.onnx.importer import load_onnx
-from liverange.ir.dims import Substitution
+from liverange.ir.symbolic.dims import Substitution
 
 
 def model_of(text, opset=18):

@@ -10,8 +10,8 @@ from onnx import helper, numpy_helper
 from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 
 from liverange.frontends.onnx.importer import load_onnx
-from liverange.ir.dims import Substitution
-from liverange.ir.errors import ShapeError
+from liverange.ir.symbolic.dims import Substitution
+from liverange.support.errors import ShapeError
 
 # Ones, odd sizes, sizes below a stride, and sizes that everything divides.
 BINDINGS = [

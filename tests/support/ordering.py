@@ -3,7 +3,7 @@
 import random
 from functools import cache
 
-from liverange.schedule.problem import Problem, Task
+from liverange.solvers.schedule.problem import Problem, Task
 
 
 def random_problem(seed, tasks=8, reach=6):

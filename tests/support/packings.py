@@ -4,7 +4,7 @@ import random
 from functools import cache
 from itertools import combinations
 
-from liverange.arena.problem import Block
+from liverange.solvers.arena.problem import Block
 
 
 def random_blocks(rng, count, moments=8, largest=9, longest=4):

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 import liverange as lr
-from liverange.ir.dims import symbol
+from liverange.ir.symbolic.dims import symbol
 
 from support.onnx_text import model_of
 

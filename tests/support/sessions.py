@@ -10,8 +10,8 @@ import onnx
 import onnxruntime
 
 import liverange as lr
-from liverange.targets.known import ONNXRUNTIME
-from liverange.targets.onnxruntime.runtime import OnnxRuntime
+from liverange.runtimes.onnxruntime.runtime import OnnxRuntime
+from liverange.runtimes.registry import ONNXRUNTIME
 
 from support.networks import Net, feeds_for
 

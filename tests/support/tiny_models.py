@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from liverange.commands.train.models import Transformer
+from liverange.commands.train.setup import TrainingSetup
+from liverange.commands.train.stages import make_stages
 from liverange.frontends.transformer.blocks.delta import DeltaNet
 from liverange.frontends.transformer.config import read_architecture
-from liverange.scenarios.training.models import Transformer
-from liverange.scenarios.training.setup import TrainingSetup
-from liverange.scenarios.training.stages import make_stages
 
 SIZES = {"batch": 2, "seq": 4}
 _USUAL = {

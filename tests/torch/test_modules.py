@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import liverange as lr
-from liverange.ir.progress import listening
+from liverange.support.progress import listening
 
 from support import torch_models as models
 from support.torch_models import Block, Lambda, Stack, tokens

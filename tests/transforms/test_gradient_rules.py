@@ -5,10 +5,10 @@ import pytest
 
 from liverange.ir import dtypes
 from liverange.ir.builder import GraphBuilder
-from liverange.ir.errors import UsageError
 from liverange.ir.ops.base import make_op
 from liverange.ir.ops.kernels.experts import TopKScores
-from liverange.transforms.autodiff import differentiate
+from liverange.support.errors import UsageError
+from liverange.transforms.training.autodiff import differentiate
 
 from support.interpreter import Run, bound, finite_difference
 from support.numpy_kernels import REDUCTIONS, UNARY

@@ -5,15 +5,15 @@ import random
 
 import pytest
 
-from liverange.analysis.lifetimes import Lifetimes
-from liverange.analysis.storage import Storage
+from liverange.analysis.aliasing import Storage
+from liverange.analysis.liveness import Lifetimes
 from liverange.ir.blocks import Blocks
 from liverange.ir.builder import GraphBuilder
 from liverange.ir.ops.base import make_op
-from liverange.targets.pytorch import PYTORCH
-from liverange.transforms.autodiff import differentiate
-from liverange.transforms.min_cut import choices
-from liverange.transforms.recompute import recompute
+from liverange.runtimes.pytorch.kernels import PYTORCH
+from liverange.transforms.training.autodiff import differentiate
+from liverange.transforms.training.min_cut import choices
+from liverange.transforms.training.recompute import recompute
 
 ROWS = 4
 

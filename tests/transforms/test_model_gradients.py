@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from liverange.frontends.transformer.builder import build_forward
-from liverange.transforms.min_cut import choices
+from liverange.transforms.training.min_cut import choices
 
 from support.interpreter import Run, bound, finite_difference
 from support.tiny_models import FAMILIES, SIZES, random_for, stages_of, whole_feed

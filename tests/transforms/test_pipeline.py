@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import pytest
 
-from liverange.transforms.pipeline import in_flight, split_layers
+from liverange.transforms.training.pipeline import in_flight, split_layers
 
 
 def program(stage, stages, chunks, microbatches, schedule):

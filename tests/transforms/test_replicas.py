@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from liverange.ir.errors import UsageError
 from liverange.ir.tensors import Role
+from liverange.support.errors import UsageError
 
 from support.interpreter import Run, finite_difference
 from support.random_transformers import WHOLE_CONTEXT

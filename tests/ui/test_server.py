@@ -14,11 +14,11 @@ import pytest
 
 import liverange as lr
 from liverange.cli.main import main
-from liverange.ir.progress import report_progress
-from liverange.scenarios.options.declaration import option
-from liverange.scenarios.options.kinds import Choice, Kind
-from liverange.scenarios.serving.serve import ServeOptions
-from liverange.scenarios.training.train import TrainOptions
+from liverange.commands.options.declaration import option
+from liverange.commands.options.kinds import Choice, Kind
+from liverange.commands.serve.serve import ServeOptions
+from liverange.commands.train.train import TrainOptions
+from liverange.support.progress import report_progress
 from liverange.ui import form
 from liverange.ui.server import MAX_FILE_BYTES, MAX_REQUEST_BYTES
 from liverange.ui.worker import Worker

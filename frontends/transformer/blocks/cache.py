@@ -2,9 +2,9 @@
 
 from liverange.frontends.transformer.blocks.base import Kept
 from liverange.frontends.transformer.net import Net
-from liverange.ir.dims import Dim, ceil_divide, minimum, symbol
 from liverange.ir.dtypes import DType
 from liverange.ir.ops.kernels.fused import CacheView, Update
+from liverange.ir.symbolic.dims import Dim, ceil_divide, minimum, symbol
 from liverange.ir.tensors import Role, Tensor, TensorType
 
 

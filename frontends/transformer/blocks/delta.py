@@ -16,13 +16,13 @@ from liverange.frontends.transformer.blocks.norms import EPSILON, normalised
 from liverange.frontends.transformer.blocks.recurrent import column, narrowed, permuted, product
 from liverange.frontends.transformer.net import Net
 from liverange.ir import dtypes
-from liverange.ir.dims import ceil_divide
 from liverange.ir.dtypes import DType
 from liverange.ir.ops.elementwise import Scale
 from liverange.ir.ops.kernels.scans import DeltaChunks, DeltaRule, RunningSum, SolveLower
 from liverange.ir.ops.layout import Copy
 from liverange.ir.ops.reduce import ReduceSum
 from liverange.ir.ops.unary import Rsqrt
+from liverange.ir.symbolic.dims import ceil_divide
 from liverange.ir.tensors import Tensor, TensorType
 
 

@@ -9,7 +9,6 @@ from liverange.frontends.transformer.blocks.base import Block, other_linear
 from liverange.frontends.transformer.blocks.feed_forward import Dense, activated, gated
 from liverange.frontends.transformer.net import Net
 from liverange.ir import dtypes
-from liverange.ir.dims import ceil_divide
 from liverange.ir.ops.einsum import Einsum, Linear
 from liverange.ir.ops.kernels.collectives import AllGather, AllToAll, ReduceScatter
 from liverange.ir.ops.kernels.experts import (
@@ -22,6 +21,7 @@ from liverange.ir.ops.kernels.experts import (
 from liverange.ir.ops.kernels.fused import Embedding
 from liverange.ir.ops.layout import Copy, Expand, Transpose
 from liverange.ir.ops.reduce import ReduceSum
+from liverange.ir.symbolic.dims import ceil_divide
 from liverange.ir.tensors import Tensor
 
 _WORKSPACE = "experts_workspace"

@@ -9,10 +9,10 @@ from liverange.frontends.transformer.blocks.experts import Experts
 from liverange.frontends.transformer.blocks.feed_forward import activated
 from liverange.frontends.transformer.blocks.norms import weightless_norm
 from liverange.frontends.transformer.net import Net
-from liverange.ir.errors import UsageError
 from liverange.ir.ops.kernels.collectives import Shard
 from liverange.ir.ops.kernels.fused import Embedding
 from liverange.ir.tensors import Tensor
+from liverange.support.errors import UsageError
 
 _LAYER_INPUTS = "layer inputs"
 

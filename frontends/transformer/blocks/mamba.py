@@ -15,11 +15,11 @@ from liverange.frontends.transformer.blocks.norms import normalised, weightless_
 from liverange.frontends.transformer.blocks.recurrent import column, permuted, product, sliced
 from liverange.frontends.transformer.net import Net
 from liverange.ir import dtypes
-from liverange.ir.dims import ceil_divide
 from liverange.ir.dtypes import DType
 from liverange.ir.ops.kernels.scans import RunningSum, SelectiveScan, ZeroPad
 from liverange.ir.ops.layout import Copy, Expand
 from liverange.ir.ops.slicing import Concat
+from liverange.ir.symbolic.dims import ceil_divide
 from liverange.ir.tensors import Tensor
 
 

@@ -7,12 +7,12 @@ chunk-by-chunk matrix in fp32 for each head.
 
 from liverange.frontends.transformer.net import Net
 from liverange.ir import dtypes
-from liverange.ir.dims import Dim, ceil_divide
 from liverange.ir.ops.einsum import Einsum
 from liverange.ir.ops.elementwise import Masked
 from liverange.ir.ops.kernels.scans import CausalConv, ZeroPad
 from liverange.ir.ops.layout import Copy, Expand, Transpose
 from liverange.ir.ops.slicing import Slice
+from liverange.ir.symbolic.dims import Dim, ceil_divide
 from liverange.ir.tensors import Tensor
 
 _WITHOUT_KERNELS = (

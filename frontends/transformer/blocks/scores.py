@@ -6,12 +6,12 @@ from liverange.frontends.transformer.blocks.cache import visible_tokens
 from liverange.frontends.transformer.net import Net
 from liverange.frontends.transformer.stacks.base import Rotary
 from liverange.ir import dtypes
-from liverange.ir.dims import Dim, ceil_divide, is_less
 from liverange.ir.ops.einsum import Einsum
 from liverange.ir.ops.kernels.experts import TopKScores
 from liverange.ir.ops.kernels.fused import FlashAttention, ScaledSoftmax
 from liverange.ir.ops.layout import Copy, Expand
 from liverange.ir.ops.slicing import Concat, Slice
+from liverange.ir.symbolic.dims import Dim, ceil_divide, is_less
 from liverange.ir.tensors import Role, Tensor
 
 _WIDEST_GROUPED = 256

@@ -6,11 +6,11 @@ from liverange.frontends.transformer.blocks.cache import through_cache
 from liverange.frontends.transformer.blocks.latent import LatentAttention
 from liverange.frontends.transformer.net import Net
 from liverange.ir import dtypes
-from liverange.ir.dims import minimum
 from liverange.ir.dtypes import DType
 from liverange.ir.ops.einsum import Einsum
 from liverange.ir.ops.kernels.fused import FlashAttention, FusedNorm
 from liverange.ir.ops.layout import Copy
+from liverange.ir.symbolic.dims import minimum
 from liverange.ir.tensors import Tensor
 
 _SCALED_VALUES = 128

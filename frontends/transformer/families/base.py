@@ -17,7 +17,7 @@ from liverange.frontends.transformer.keys import Keys
 from liverange.frontends.transformer.stacks.base import Rotary
 from liverange.ir import dtypes
 from liverange.ir.dtypes import DType
-from liverange.ir.errors import LimitError, UsageError
+from liverange.support.errors import LimitError, UsageError
 
 MAX_LAYERS = 2_000
 ACTIVATIONS = (

@@ -15,7 +15,7 @@ from liverange.frontends.transformer.families.base import (
     partly_rotary,
 )
 from liverange.frontends.transformer.keys import Keys
-from liverange.ir.errors import UsageError
+from liverange.support.errors import UsageError
 
 
 def _classic(

@@ -23,7 +23,7 @@ from liverange.frontends.transformer.families.base import (
 )
 from liverange.frontends.transformer.keys import Keys
 from liverange.frontends.transformer.stacks.base import Rotary
-from liverange.ir.errors import UsageError
+from liverange.support.errors import UsageError
 
 
 def _gemma(keys: Keys, context: int, vocab: int, period: int, window: int = 4096) -> Architecture:

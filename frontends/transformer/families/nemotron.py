@@ -15,7 +15,7 @@ from liverange.frontends.transformer.families.base import (
     within_limit,
 )
 from liverange.frontends.transformer.keys import Keys
-from liverange.ir.errors import UsageError
+from liverange.support.errors import UsageError
 
 _LETTERS = {
     **{"mamba": "M", "linear_attention": "M", "attention": "*", "full_attention": "*"},

@@ -22,7 +22,7 @@ from liverange.frontends.transformer.families.base import (
 )
 from liverange.frontends.transformer.keys import Keys
 from liverange.frontends.transformer.stacks.base import Rotary
-from liverange.ir.errors import UsageError
+from liverange.support.errors import UsageError
 
 
 def _windows(model: Architecture, keys: Keys, first: int) -> Architecture:

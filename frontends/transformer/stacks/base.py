@@ -12,10 +12,10 @@ from typing import ClassVar, Literal
 from liverange.frontends.transformer.emitter import Emitter
 from liverange.frontends.transformer.quantization import WeightFormat
 from liverange.ir import dtypes
-from liverange.ir.dims import Dim, minimum, product, symbol
 from liverange.ir.dtypes import DType
 from liverange.ir.ops.kernels.fused import CrossEntropy, FusedNorm, Rotate
 from liverange.ir.ops.slicing import Slice
+from liverange.ir.symbolic.dims import Dim, minimum, product, symbol
 from liverange.ir.tensors import Tensor
 
 Norm = Literal["layer", "rms", "rms_fp32", "rms_offset"]

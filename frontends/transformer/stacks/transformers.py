@@ -7,7 +7,6 @@ from dataclasses import replace
 from liverange.frontends.transformer.quantization import WeightFormat
 from liverange.frontends.transformer.stacks.base import Kernels, Norm, Rotary
 from liverange.ir import dtypes
-from liverange.ir.dims import Dim, maximum
 from liverange.ir.dtypes import DType
 from liverange.ir.ops.elementwise import Power, Scale
 from liverange.ir.ops.kernels.fused import NLLLoss
@@ -15,6 +14,7 @@ from liverange.ir.ops.layout import Copy
 from liverange.ir.ops.reduce import ReduceMean
 from liverange.ir.ops.slicing import Concat
 from liverange.ir.ops.unary import Rsqrt
+from liverange.ir.symbolic.dims import Dim, maximum
 from liverange.ir.tensors import Tensor
 
 _EPSILON = 1e-6

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from liverange.frontends.transformer.stacks.base import Kernels, Rotary
 from liverange.ir import dtypes
-from liverange.ir.dims import Dim, symbol
 from liverange.ir.dtypes import DType
 from liverange.ir.ops.base import make_op
 from liverange.ir.ops.elementwise import Cast
 from liverange.ir.ops.kernels.fused import Embedding, Rotate
+from liverange.ir.symbolic.dims import Dim, symbol
 from liverange.ir.tensors import Tensor
 
 _INDEXED_SEQUENCES, _INDEX_SCORES, _EXPANDED_TOKENS = 40, 512 * 2**20, 64 * 1024

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from liverange.ir import dims, dtypes, scalars
-from liverange.ir.dims import Dim, Expr
+from liverange.ir import dtypes, scalars
 from liverange.ir.graph import Graph
 from liverange.ir.ops.base import Context
-from liverange.ir.polynomial import lone_atom
+from liverange.ir.symbolic import dims
+from liverange.ir.symbolic.dims import Dim, Expr
+from liverange.ir.symbolic.polynomial import lone_atom
 from liverange.ir.tensors import TensorType
 
 Types = tuple[TensorType, ...]

@@ -7,9 +7,7 @@ lifetimes keep them alive. `Node.bodies` holds each subgraph as it is at its mos
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from liverange.ir import dims, dtypes
-from liverange.ir.dims import Dim, Expr
-from liverange.ir.errors import ShapeError
+from liverange.ir import dtypes
 from liverange.ir.graph import Graph, Node
 from liverange.ir.ops.base import (
     Conflict,
@@ -23,7 +21,10 @@ from liverange.ir.ops.base import (
 )
 from liverange.ir.ops.control.bodies import Body, Types, adopt, either, output_types, truth
 from liverange.ir.ops.control.trips import run_loop
+from liverange.ir.symbolic import dims
+from liverange.ir.symbolic.dims import Dim, Expr
 from liverange.ir.tensors import MAX_VALUES, TensorType, Undetermined
+from liverange.support.errors import ShapeError
 
 
 class ControlFlow(Op):

@@ -11,16 +11,16 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any, ClassVar, NamedTuple
 
-from liverange.ir import dims
-from liverange.ir.dims import Dim, Shape
 from liverange.ir.dtypes import FLOAT32, INT32
-from liverange.ir.errors import ShapeError
 from liverange.ir.graph import Graph, Node
 from liverange.ir.ops.base import Conflict, Context, register, replaced
 from liverange.ir.ops.control.bodies import Body, Declared, Types, adopt, output_types
 from liverange.ir.ops.control.flow import ControlFlow
 from liverange.ir.ops.typed import Inputs, nth, present
+from liverange.ir.symbolic import dims
+from liverange.ir.symbolic.dims import Dim, Shape
 from liverange.ir.tensors import Role, Tensor, TensorType, Undetermined
+from liverange.support.errors import ShapeError
 
 _SHARED_LENGTH = "past_sequence_length"
 """A decoder with this input writes into a cache that has room for `max_length` from the start."""

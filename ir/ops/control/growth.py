@@ -7,12 +7,13 @@ becomes unknown, and the rest is tested again.
 
 from collections.abc import Callable
 
-from liverange.ir import dims, dtypes
-from liverange.ir.dims import Dim, Expr, Substitution
+from liverange.ir import dtypes
 from liverange.ir.ops.base import Context
 from liverange.ir.ops.control.bodies import Members
-from liverange.ir.polynomial import Atom
 from liverange.ir.scalars import Ratio, Scalar
+from liverange.ir.symbolic import dims
+from liverange.ir.symbolic.dims import Dim, Expr, Substitution
+from liverange.ir.symbolic.polynomial import Atom
 from liverange.ir.tensors import TensorType
 
 

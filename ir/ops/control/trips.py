@@ -7,14 +7,15 @@ none, a loop whose course is certain is followed trip by trip.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from liverange.ir import dims, dtypes
-from liverange.ir.dims import Dim, Expr
-from liverange.ir.errors import ShapeError
+from liverange.ir import dtypes
 from liverange.ir.graph import Graph
 from liverange.ir.ops.base import Conflict, Context
 from liverange.ir.ops.control.bodies import Body, Types, adopt, margin_of, output_types, truth
 from liverange.ir.ops.control.growth import Trip
+from liverange.ir.symbolic import dims
+from liverange.ir.symbolic.dims import Dim, Expr
 from liverange.ir.tensors import TensorType
+from liverange.support.errors import ShapeError
 
 MAX_FOLLOWED_TRIPS = 1024
 

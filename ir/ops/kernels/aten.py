@@ -2,11 +2,11 @@
 
 from functools import cache
 
-from liverange.ir.dims import Dim, product
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import Op, View, variant
 from liverange.ir.ops.kernels.fused import Kernel
 from liverange.ir.strides import Strides, contiguous
+from liverange.ir.symbolic.dims import Dim, product
 
 _FLAT_VIEWS = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze")
 _LEFT_FACTOR = {"mm": 0, "bmm": 0, "_grouped_mm": 0, "addmm": 1, "baddbmm": 1}

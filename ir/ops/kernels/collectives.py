@@ -1,9 +1,9 @@
 """What ranks exchange, as one rank sees it. Each one's gradient is its mirror image."""
 
-from liverange.ir.dims import Dim, ceil_divide
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import KERNELS, Backward, Context, Op, View, register, replaced
 from liverange.ir.ops.kernels.fused import Kernel, types_of
+from liverange.ir.symbolic.dims import Dim, ceil_divide
 from liverange.ir.tensors import Tensor, TensorType
 
 

@@ -1,10 +1,10 @@
 """Kernels that route tokens to experts."""
 
 from liverange.ir import dtypes
-from liverange.ir.dims import Dim
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import KERNELS, Backward, Context, Op, make_op, register
 from liverange.ir.ops.kernels.fused import Embedding, EmbeddingGrad, Kernel, types_of
+from liverange.ir.symbolic.dims import Dim
 from liverange.ir.tensors import Tensor, TensorType
 
 

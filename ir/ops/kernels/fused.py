@@ -3,11 +3,11 @@
 from typing import Any
 
 from liverange.ir import dtypes
-from liverange.ir.dims import Dim, product
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import KERNELS, Backward, Context, Op, View, make_op, register
 from liverange.ir.ops.elementwise import Cast, Masked
 from liverange.ir.ops.reduce import Softmax
+from liverange.ir.symbolic.dims import Dim, product
 from liverange.ir.tensors import Tensor, TensorType
 
 

@@ -1,11 +1,11 @@
 """Kernels of layers that carry a state along the tokens: linear attention and Mamba-2."""
 
-from liverange.ir.dims import Dim
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import KERNELS, Backward, Context, Op, register, replaced
 from liverange.ir.ops.einsum import Einsum
 from liverange.ir.ops.elementwise import Scale
 from liverange.ir.ops.kernels.fused import Kernel, types_of
+from liverange.ir.symbolic.dims import Dim
 from liverange.ir.tensors import Tensor, TensorType
 
 

@@ -5,7 +5,7 @@ from decimal import Decimal
 from typing import Any
 
 from liverange.analysis.binding import dim_flags
-from liverange.analysis.lifetimes import Lifetimes
+from liverange.analysis.liveness import Lifetimes
 from liverange.analysis.orders import SIZED_ORDERS
 from liverange.analysis.start_values import start_values
 from liverange.report import text

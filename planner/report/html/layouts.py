@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from liverange.ir.units import format_size
 from liverange.report import layouts as words
 from liverange.report import text
 from liverange.report.html.page import Answer, Bytes, Cell, Figure, Mark, Page, Section, Table
 from liverange.results.layouts import Layout, Layouts
+from liverange.support.units import format_size
 
 _NEAR = 5
 """Points within so many percent of each other, both ways, share a label."""

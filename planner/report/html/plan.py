@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from liverange.analysis.elsewhere import emptiable, floors
-from liverange.analysis.lifetimes import Lifetimes
+from liverange.analysis.liveness import Lifetimes
+from liverange.analysis.lower_bounds import emptiable, floors
 from liverange.analysis.orders import SIZED_ORDERS
 from liverange.analysis.rounding import delicate
 from liverange.ir.tensors import Role

@@ -10,9 +10,9 @@ from importlib import resources
 import jinja2
 from markupsafe import Markup
 
-from liverange.ir.units import format_size
 from liverange.report.html.page import Bytes, Code, Json, Mark, Page
 from liverange.report.text import printable
+from liverange.support.units import format_size
 
 _LARGEST_UNPACKED = 1_500_000
 STYLES = ("page.css", "controls.css", "tables.css", "views.css", "lanes.css", "layouts.css")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import groupby, pairwise
 from typing import Generic, TypeVar
 
-from liverange.analysis.lifetimes import Lifetimes
+from liverange.analysis.liveness import Lifetimes
 from liverange.analysis.trace import Buffer, Trace
 from liverange.ir.tensors import Role, Tensor, TensorType
 from liverange.report.html.page import Json

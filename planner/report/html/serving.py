@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from liverange.analysis.usage import Usage
-from liverange.ir.dims import minimum, symbol
+from liverange.ir.symbolic.dims import minimum, symbol
 from liverange.ir.tensors import Role
-from liverange.ir.units import format_size
+from liverange.jobs.devices import Budget
 from liverange.report import text
 from liverange.report.html import plan as common
 from liverange.report.html.page import Json, Live, Page, Section, Table, slow
@@ -17,7 +17,7 @@ from liverange.report.serving import SWEPT, length_text
 from liverange.report.verdict import pool_sentence
 from liverange.results.plan import with_numbers
 from liverange.results.serving import PrecisionRow, ServingPlan
-from liverange.targets.devices import Budget
+from liverange.support.units import format_size
 
 _PRECISIONS, _FRONTIER = "By precision", "Batch against sequence length"
 _POOL_MOVES = (

@@ -14,8 +14,8 @@ from functools import cache, cached_property
 
 from liverange.analysis.binding import Binding
 from liverange.analysis.start_values import bound_at, ties_of
-from liverange.ir.dims import Dim, Expr, minimum, symbol, symbols_of
-from liverange.ir.polynomial import Atom, from_atom
+from liverange.ir.symbolic.dims import Dim, Expr, minimum, symbol, symbols_of
+from liverange.ir.symbolic.polynomial import Atom, from_atom
 from liverange.report import text
 from liverange.report.html.page import Json
 

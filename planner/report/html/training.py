@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 
-from liverange.analysis.saved import Saved, category, module_of
+from liverange.analysis.saved_activations import Saved, category, module_of
 from liverange.analysis.trace import Buffer, Trace
 from liverange.report import text
 from liverange.report.html import plan as common

@@ -1,0 +1,1 @@
+"""Symbolic sizes: their arithmetic, their ranges and proofs about them."""

@@ -1,0 +1,80 @@
+"""What `fit` takes beside the options of `train` or `serve`."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from liverange.commands.options.declaration import Options, flag, option
+from liverange.commands.options.kinds import Count, Kind, Seconds, Switch
+from liverange.commands.search_budget import MOST_DEVICES, NODE_SIZE, Effort, Limits
+from liverange.commands.transformers import ConfigOptions
+from liverange.frontends.torch.loading import is_pytorch
+from liverange.frontends.transformer.architecture import Architecture
+from liverange.jobs.devices import Budget
+from liverange.support.errors import UsageError
+from liverange.support.units import parse_count, parse_size
+
+NOT_FOR_A_SEARCH = ("max", "sweep", "order", "trace", "checkpoint", "freeze", "backend")
+TIME_LIMIT = 60.0
+LISTED = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitOptions(Options):
+    devices: int | None = option(
+        None,
+        Count(most=MOST_DEVICES),
+        "The most that a layout may take. With --serve, default: 64.",
+    )
+    global_batch: int | None = option(
+        None, Count(), "Sequences in a training step, on all devices."
+    )
+    serve: bool = option(False, Switch(), "Lay out serving, not training.")
+    node_size: int = option(NODE_SIZE, Count(), "Devices that share a node's fast links.")
+    host_budget: int | str | None = option(
+        None, Kind(metavar="SIZE"), "The host's memory for each device. Default: no limit."
+    )
+    time_limit: float = option(
+        TIME_LIMIT,
+        Seconds("0 seconds or more", lambda x: x >= 0, metavar="SECONDS"),
+        "For the search. Ctrl-C also ends it with the best so far.",
+    )
+
+    def effort(self) -> Effort:
+        return Effort(self.time_limit)
+
+    def limits(self, question: ConfigOptions) -> Limits:
+        host = None if self.host_budget is None else parse_size(self.host_budget)
+        return question.limits(host)
+
+
+def built_in(question: ConfigOptions) -> Architecture:
+    if not isinstance(model := question.subject(), Architecture):
+        raise UsageError(
+            "fit searches the built-in families only. For a traced model, train has --max batch "
+            "and --recompute auto, and serve has --max."
+        )
+    return model
+
+
+def given_sizes(question: ConfigOptions, *needed: str) -> Mapping[str, int]:
+    if is_pytorch(question.model):
+        built_in(question)  # No size would help.
+    sizes = {name: parse_count(str(size)) for name, size in question.sizes().items()}
+    for name in (*sizes, *needed):
+        if name not in ("batch", "seq"):
+            raise UsageError(f"fit has the dimensions batch and seq, and no {name!r:.40}.")
+        if not sizes.get(name):
+            raise UsageError(f"fit needs a number for {name}. Add {flag(name)} N.")
+    return {name: size for name, size in sizes.items() if size}
+
+
+def bf16_notes(budget: Budget | None, is_bf16: bool) -> Iterator[str]:
+    if is_bf16 and budget and budget.device and not budget.device.has_bf16:
+        yield (
+            f"{budget.device.name} has no bf16, so vLLM refuses it and PyTorch has no fused "
+            "attention for it. Add --precision fp16."
+        )
+
+
+def sequences_text(count: int, tokens: int) -> str:
+    return f"{count:,} sequence{'s' * (count > 1)} of {tokens:,} tokens"

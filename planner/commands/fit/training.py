@@ -1,0 +1,163 @@
+"""`fit` for training."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, cast
+
+from liverange.commands.fit.options import (
+    LISTED,
+    FitOptions,
+    bf16_notes,
+    built_in,
+    given_sizes,
+    sequences_text,
+)
+from liverange.commands.launch.files import ONE_RANK
+from liverange.commands.launch.options import FILES
+from liverange.commands.launch.training import training_launch
+from liverange.commands.train.models import Transformer
+from liverange.commands.train.search.costs import Cluster
+from liverange.commands.train.search.numerics import with_other_numerics
+from liverange.commands.train.search.search import Search
+from liverange.commands.train.search.space import Space
+from liverange.commands.train.search.tree import Tree
+from liverange.commands.train.setup import TrainingSetup
+from liverange.commands.train.train import TrainOptions
+from liverange.commands.transformers import context_of
+from liverange.frontends.transformer.config import Config
+from liverange.ir import dtypes
+from liverange.results.launch import Snippet
+from liverange.results.layouts import Layout, Layouts, Nearest
+from liverange.support.errors import UsageError
+from liverange.support.units import format_size
+
+
+def fit_training(model: Config, own: FitOptions, given: Mapping[str, Any]) -> Layouts:
+    question = TrainOptions.read(model, **given)
+    search = training_search(question, own, given)
+    effort, tree, layouts, numerics = search.effort, search.tree, list[Layout](), list[Layout]()
+    nearest: Nearest | None = None
+    fewest: Layout | None = None
+    with effort.lasting():
+        layouts.extend(search.cheapest(LISTED))
+    layouts.sort(key=lambda layout: layout.is_narrow)
+    is_complete = not (effort.ran_out or (layouts and effort.hurried))
+    with effort.lasting():
+        if not layouts and (nearest := search.nearest()) is None:
+            raise _why_no_layout(search)
+        if not layouts or _pays_for_memory(layouts[0]):
+            others = with_other_numerics(search)
+            numerics.extend(o for o in others if not layouts or _cost(o) < 0.95 * _cost(layouts[0]))
+        fewest = None if layouts else search.on_more_devices()
+    space, room = tree.space, search.limits.room(tree.devices)
+    best = layouts[0] if layouts else nearest.layout if nearest else None
+    file_notes = (note for note in question.file_notes if not note.endswith(ONE_RANK))
+    return Layouts(
+        name=space.model.architecture.name,
+        command="train",
+        question=f"{sequences_text(space.global_batch, space.seq)} a step",
+        budget=room.budget,
+        devices=tree.devices,
+        layouts=layouts,
+        numerics=numerics,
+        nearest=nearest,
+        fewest=fewest,
+        is_complete=is_complete,
+        ran_out=effort.ran_out,
+        vouches=room.vouches and not tree.omissions,
+        judges_peak=not room.judges_process,
+        plans=effort.plans,
+        considered=tree.leaves,
+        launch=_launch(question, search, layouts[0]) if layouts else (),
+        warnings=[*file_notes, *room.notes, *_notes(search, best), *effort.notes()],
+    )
+
+
+def training_search(question: TrainOptions, own: FitOptions, given: Collection[str]) -> Search:
+    """What comes from a DeepSpeed or Accelerate file is where it starts, and is not fixed."""
+    if question.budget is None and question.device is None:
+        raise UsageError("fit needs something to fit in. Add --device NAME or --budget SIZE.")
+    setup, sizes = question.part(TrainingSetup), given_sizes(question, "seq")
+    devices, sequences, limits = own.devices, own.global_batch, own.limits(question)
+    has_files = any(name in given for name in FILES)
+    if has_files and ("batch" in sizes or setup.devices > 1):
+        devices = devices or setup.devices
+    if has_files and "batch" in sizes:
+        sequences = sequences or sizes["batch"] * setup.microbatches * setup.dp
+    if devices is None or sequences is None:
+        needs = {"--devices N": devices, "--global-batch G, the sequences in a step": sequences}
+        raise UsageError(f"fit needs {' and '.join(n for n, v in needs.items() if v is None)}.")
+    fixed = {*given} - ({"recompute"} if question.recompute == "auto" else set())
+    kept = setup if "offload" in fixed else replace(setup, offload=())
+    kept.expect_host(limits.room(1).budget)
+    batch = sizes.get("batch") if "batch" in {*given, *(question.dims or ())} else None
+    model = Transformer(built_in(question))
+    if not model.architecture.expert_count and setup.imbalance > 1:
+        raise UsageError("--imbalance is about experts, and this model has none. Leave it out.")
+    space = Space(model, setup, fixed, sizes["seq"], sequences, batch, limits.has_host, has_files)
+    tree = Tree(space, question.stateful_target(), Cluster(own.node_size), devices, own.effort())
+    return Search(tree, limits)
+
+
+def _launch(question: TrainOptions, search: Search, layout: Layout) -> tuple[Snippet, ...]:
+    space = search.tree.space
+    return training_launch(
+        cast(Config, question.model),
+        setup_of(space, layout),
+        space.seq,
+        layout.options["batch"],
+        allocator=layout.options.get("allocator", question.allocator),
+        set=question.set,
+        model=space.model.architecture,
+        per_node=search.tree.cluster.node_size,
+    )
+
+
+def _cost(layout: Layout) -> float:
+    return layout.costs.relative_cost if layout.costs else 0
+
+
+def _pays_for_memory(layout: Layout) -> bool:
+    return bool(layout.host_bytes) or layout.options.get("recompute") == "full"
+
+
+def _why_no_layout(search: Search) -> UsageError:
+    """The options that are fixed leave none, whatever the memory."""
+    tree = search.tree
+    if tree.leaves and search.limits.host is not None:
+        return UsageError("what --offload moves is more than --host-budget. Change one of them.")
+    return tree.refusal or UsageError(
+        f"with the options that are given, no layout has --global-batch {tree.space.global_batch} "
+        f"and --devices {tree.devices}. batch * microbatches * dp must be the global batch, and "
+        "tp * cp * pp * dp at most the devices."
+    )
+
+
+def _notes(search: Search, best: Layout | None) -> Iterator[str]:
+    space, room = search.tree.space, search.limits.room(1)
+    architecture = space.model.architecture
+    yield from search.tree.omissions
+    yield from (*architecture.notes, *context_of(architecture).notes({"seq": space.seq}))
+    if not room.judges_process:
+        yield "--budget limits the live tensors only. To ask whether the job runs, use --device."
+    if best is None:
+        return
+    setup = setup_of(space, best)
+    yield from space.model.notes(setup, {"seq": space.seq})
+    yield from bf16_notes(room.budget, setup.formats()[1] == dtypes.BFLOAT16)
+    if space.is_by_hand(setup.values()):
+        yield (
+            f"--framework {setup.framework} has no setting for a loss in chunks or for offloaded "
+            "activations, so this layout takes some code of your own."
+        )
+    if best.host_bytes and search.limits.host is None:
+        yield (
+            f"the host needs {format_size(best.host_bytes)} for each device. If it has less, give "
+            "that with --host-budget."
+        )
+
+
+def setup_of(space: Space, layout: Layout) -> TrainingSetup:
+    declared = TrainingSetup.declared()
+    options = {n: declared[n].kind.read(n, v) for n, v in layout.options.items() if n in declared}
+    return space.model.checked(replace(space.setup, **options))

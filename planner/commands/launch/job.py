@@ -1,0 +1,44 @@
+"""What every writer of a training job is given, and what it gives back."""
+
+from dataclasses import dataclass, field
+
+from liverange.commands.launch import words
+from liverange.commands.launch.checkpoint import Checkpoint
+from liverange.commands.train.setup import TrainingSetup
+from liverange.frontends.transformer.architecture import Architecture
+from liverange.results.launch import Snippet
+
+
+@dataclass(frozen=True)
+class Job:
+    checkpoint: Checkpoint
+    overrides: dict[str, object]
+    model: Architecture
+    setup: TrainingSetup
+    seq: int
+    batch: int
+    allocator: str | None
+    per_node: int
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch * self.setup.microbatches * self.setup.dp
+
+    @property
+    def launcher(self) -> str:
+        return words.environment(self.allocator) + words.torchrun(self.setup.devices, self.per_node)
+
+
+@dataclass
+class Draft:
+    snippets: list[Snippet] = field(default_factory=list)
+    said: set[str] = field(default_factory=set)
+    """The options that the snippets express. Any other is named unless it is the default."""
+    reasons: dict[str, str] = field(default_factory=dict)
+    """Why an option is not expressed, where there is more to say than that the code lacks it."""
+    remarks: list[str] = field(default_factory=list)
+
+    def say(self, names: str, where: object = True) -> bool:
+        if where:
+            self.said.update(names.split())
+        return bool(where)

@@ -1,0 +1,42 @@
+"""The two options that name files of other options."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from liverange.commands.launch.entries import Settings
+from liverange.commands.options.declaration import Options, option
+from liverange.commands.options.kinds import Kind
+
+FILES = ("deepspeed_config", "accelerate_config")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileOptions(Options):
+    deepspeed_config: Settings | None = option(
+        None, Kind(metavar="FILE"), "Take options from DeepSpeed's JSON. Those given here win."
+    )
+    accelerate_config: Settings | None = option(
+        None, Kind(metavar="FILE"), "Take options from Accelerate's YAML. Those given here win."
+    )
+    file_notes: tuple[str, ...] = field(default=(), init=False, repr=False)
+
+    @classmethod
+    def read(cls, *args: Any, **given: Any) -> Self:
+        found, notes = cls.from_files(given)
+        options = super().read(*args, **given | found)
+        object.__setattr__(options, "file_notes", tuple(notes))
+        return options
+
+    @classmethod
+    def from_files(cls, given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+        """What the files add to these keywords, which are in any spelling, and their notes."""
+        deepspeed, accelerate = map(given.get, FILES)
+        if deepspeed is None and accelerate is None:
+            return {}, []
+        from liverange.commands.launch.files import options_from_files
+
+        own = cls.spelt(given)
+        if isinstance(dims := own.get("dims"), Mapping) and "batch" in dims:
+            own = {**cls.spelt({"batch": dims["batch"]}), **own}
+        return options_from_files(deepspeed, accelerate, own)

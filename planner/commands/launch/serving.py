@@ -1,0 +1,107 @@
+"""The `vllm serve` line of a serving setup. The flags are those of vllm/engine/arg_utils.py."""
+
+import json
+import shlex
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from liverange.commands.launch.checkpoint import checkpoint_of
+from liverange.commands.launch.words import command, environment
+from liverange.commands.search_budget import NODE_SIZE
+from liverange.commands.serve import vllm
+from liverange.commands.serve.setup import FLOATS, ServingSetup
+from liverange.frontends.transformer.architecture import Architecture
+from liverange.frontends.transformer.config import Config, read_architecture, typed
+from liverange.jobs.devices import Device
+from liverange.results.launch import Snippet
+
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp8": "fp8"}
+
+
+def serving_launch(
+    config: Config,
+    setup: ServingSetup,
+    seq: int,
+    batch: int,
+    *,
+    device: Device | None = None,
+    allocator: str | None = None,
+    set: Mapping[str, Any] | None = None,
+    model: Architecture | None = None,
+    per_node: int = NODE_SIZE,
+) -> tuple[Snippet, ...]:
+    """`device` gives the limits that the setup leaves open, and `model` saves a reading."""
+    model = model or read_architecture(config, set)
+    setup = setup.part(ServingSetup).checked(model, device)
+    name, revision = checkpoint_of(config)
+    flags = [*_layout(setup), *_limits(setup, seq, batch), *_formats(setup, model)]
+    flags += [("--revision", revision)] if revision else []
+    if set:
+        flags.append(("--hf-overrides", json.dumps({k: typed(v) for k, v in set.items()})))
+    notes = [*_unexpressed(setup, model), *_remarks(setup, model, seq, batch, per_node)]
+    if name is None:
+        notes.append(f"set MODEL to the folder or hub id of {model.name}'s weights.")
+    served = shlex.quote(name) if name else '"$MODEL"'
+    text = command(f"{environment(allocator)}vllm serve {served}", flags)
+    return (Snippet("vLLM", text, tuple(notes)),)
+
+
+def _layout(setup: ServingSetup) -> Iterator[tuple[object, ...]]:
+    sizes = {"tensor": setup.tp, "pipeline": setup.pp, "data": setup.ranks // setup.tp}
+    yield from ((f"--{name}-parallel-size", size) for name, size in sizes.items() if size > 1)
+    if setup.ep > 1:
+        yield ("--enable-expert-parallel",)
+
+
+def _limits(setup: ServingSetup, seq: int, batch: int) -> Iterator[tuple[object, ...]]:
+    """A pool is planned at the server's limits, and any other cache at the batch."""
+    chunk = setup.chunk or batch * seq
+    sequences = setup.max_seqs or batch
+    yield "--max-model-len", seq
+    yield "--max-num-seqs", min(sequences, chunk, sequences if setup.utilization else batch)
+    yield "--max-num-batched-tokens", chunk
+    if setup.utilization:
+        yield "--gpu-memory-utilization", f"{setup.utilization:g}"
+    if setup.kernels == "vllm" and setup.block_size != vllm.BLOCK:
+        yield "--block-size", setup.block_size
+
+
+def _formats(setup: ServingSetup, model: Architecture) -> Iterator[tuple[object, ...]]:
+    yield "--dtype", _DTYPES[str(setup.precision)]
+    if setup.weights == "fp8" and not model.stored_as:
+        yield "--quantization", "fp8"
+    if setup.kv_dtype not in ("fp32", model.cache_dtype or setup.precision):
+        yield "--kv-cache-dtype", _DTYPES[str(setup.kv_dtype)]
+
+
+def _unexpressed(setup: ServingSetup, model: Architecture) -> Iterator[str]:
+    if setup.kernels != "vllm":
+        yield "the plan is of transformers' kernels. Add --kernels vllm for what vLLM needs."
+    stored = getattr(model.stored_as, "name", model.stored_as)
+    made = (None, stored) if stored else (None, "fp8", setup.precision)
+    if setup.weights not in made:
+        remedy = (
+            "vLLM keeps weights in its --dtype"
+            if setup.weights in FLOATS and not stored
+            else "serve a checkpoint that has this format"
+        )
+        yield f"--weights {setup.weights} is not expressed: {remedy}."
+    if setup.kv_dtype == "fp32" != setup.precision:
+        yield "--kv-dtype fp32 is not expressed: vLLM has it only with --precision fp32."
+    if setup.logits == "all":
+        yield "--logits all is not expressed: a request asks for those, with prompt_logprobs."
+    if setup.attention == "eager":
+        yield "--attention eager is not expressed: vLLM has only fused attention."
+
+
+def _remarks(
+    setup: ServingSetup, model: Architecture, seq: int, batch: int, per_node: int
+) -> Iterator[str]:
+    if not setup.utilization:
+        yield "vLLM fills the rest of its share of the device with cache. See --utilization."
+    if setup.max_seqs and batch > (most := min(setup.max_seqs, setup.chunk or batch)):
+        yield f"only {most:,} of the {batch:,} sequences run at a time. See --max-seqs."
+    if seq > model.context:
+        yield f"vLLM may refuse a length beyond the {model.context:,} tokens of the model's config."
+    if setup.ranks * setup.pp > per_node:
+        yield "this spans several nodes, which vLLM needs to be told of: see its --nnodes."

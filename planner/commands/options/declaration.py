@@ -1,0 +1,110 @@
+"""Options as the fields of a dataclass.
+
+    @dataclass(frozen=True, kw_only=True)
+    class Setup(Options):
+        tp: int = option(1, Count(), "Tensor-parallel ranks.")
+
+That one line gives the keyword `tp` with its type and default, the flag `--tp` with its help, the
+key of a phase file, and the check on all three.
+"""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, ParamSpec, Self, TypeVar, cast
+
+from liverange.commands.options.kinds import Kind
+from liverange.support.errors import unknown_name
+from liverange.support.protection import keeping_inputs
+
+Value = TypeVar("Value")
+Answer = TypeVar("Answer")
+Keywords = ParamSpec("Keywords")
+Some = TypeVar("Some", bound="Options")
+
+
+class Option(NamedTuple):
+    default: Any
+    kind: Kind
+    help: str
+
+
+def option(default: Value, kind: Kind, help: str) -> Value:
+    declared = Option(default, kind, help)
+    return dataclasses.field(default=default, metadata={"option": declared})
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def as_flag(name: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return flag(name) if value else f"no {flag(name)}"
+    return f"{flag(name)} {(','.join(value) or 'none') if isinstance(value, tuple) else value}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    @classmethod
+    def declared(cls) -> dict[str, Option]:
+        fields = dataclasses.fields(cls)
+        return {f.name: f.metadata["option"] for f in fields if "option" in f.metadata}
+
+    @classmethod
+    def read(cls, *args: Any, **given: Any) -> Self:
+        """From what a user gave, in any spelling. None stands for the default."""
+        return cls(*args, **cls.with_defaults(cls.spelt(given)))
+
+    @classmethod
+    def spelt(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Each in its one spelling, with what that implies of others."""
+        declared, values = cls.declared(), {}
+        for name, value in given.items():
+            if name in declared and value is not None:
+                values[name] = declared[name].kind.read(flag(name), value)
+                values = {**declared[name].kind.implied(value), **values}
+            elif name not in cls.__dataclass_fields__:
+                raise unknown_name("option", name, declared)
+            elif name not in declared:
+                values[name] = value
+        return values
+
+    @classmethod
+    def with_defaults(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """For defaults that depend on what is given, and for checks that need to know what is."""
+        return given
+
+    def part(self, kind: type[Some]) -> Some:
+        """The options that one of its base classes declares."""
+        return kind(**{name: getattr(self, name) for name in kind.declared()})
+
+    def values(self) -> dict[str, Any]:
+        """As JSON has them."""
+        found = {name: getattr(self, name) for name in self.declared()}
+        return {name: list(v) if isinstance(v, tuple) else v for name, v in found.items()}
+
+
+def taking(
+    options: Callable[Keywords, Some],
+) -> Callable[[Callable[[Some], Answer]], Callable[Keywords, Answer]]:
+    """Give a function of one record the record's own signature, for people and type checkers."""
+
+    def decorate(run: Callable[[Some], Answer]) -> Callable[Keywords, Answer]:
+        @keeping_inputs
+        @functools.wraps(run)
+        def call(*args: Keywords.args, **given: Keywords.kwargs) -> Answer:
+            return run(cast(type[Some], options).read(*args, **given))
+
+        returned = run.__annotations__["return"]
+        signature = inspect.signature(options).replace(return_annotation=returned)
+        types = {name: parameter.annotation for name, parameter in signature.parameters.items()}
+        call.__dict__["__signature__"], call.__annotations__ = (
+            signature,
+            types | {"return": returned},
+        )
+        return call
+
+    return decorate

@@ -1,0 +1,109 @@
+"""The options that several commands take."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from liverange.analysis.analyzer import DEFAULT_TIME_LIMIT
+from liverange.analysis.binding import Dims
+from liverange.analysis.orders import Order
+from liverange.analysis.target import Target
+from liverange.commands.options.declaration import Options, option
+from liverange.commands.options.kinds import Choice, Count, Kind, Pairs, Seconds
+from liverange.frontends.torch.request import BACKENDS
+from liverange.jobs.memory_limit import ALLOCATORS
+from liverange.support.units import parse_count
+
+Sweep = Mapping[str, Sequence[int]]
+
+
+def _counts(words: Sequence[str]) -> list[int] | None:
+    counts = [count for count in map(parse_count, words) if count is not None]
+    return counts if len(counts) == len(words) else None
+
+
+def _shape(text: str) -> list[int] | None:
+    """`2x3x224x224`, `[2, 3, 224, 224]` or `1x8,192`."""
+    words = re.split(r"[xX×*]", text := text.strip("[]()"))
+    if len(words) > 1 and all(word.count(",") <= 1 for word in words) and _counts(words):
+        return _counts(words)
+    return _values(",".join(words).removesuffix(",")) if text else []
+
+
+def _values(text: str) -> list[int] | None:
+    """`1,2,4` or `4k,8k`. Commas group thousands if spaces part the values, or as in `1,024`."""
+    words = re.split(r"\s*;\s*|,?\s+(?!k\b)", text)
+    if len(words) > 1 and _counts(words) and all(_is_round(w) for w in words if "," in w):
+        return _counts(words)
+    if re.search(r",0\d\d(,|$)", text):
+        words = re.findall(r"\d{1,3},\d{3}(?=,|$)|[^,]+", text)
+        return None if any(word.startswith("0") for word in words) else _counts(words)
+    return _counts(text.split(","))
+
+
+def _is_round(word: str) -> bool:
+    count = parse_count(word) or 1000
+    return count.bit_count() == 1 or count % 1000 < 100
+
+
+def _may_be_grouped(text: str) -> str:
+    numbers = re.findall(r"(?:^|,)(\d{1,3},\d{3})(?=,|$)", text)
+    powers = [n for n in numbers if _is_round(n)]
+    if not powers or parse_count(powers[0]) in (_values(text) or ()):
+        return ""
+    return f"{powers[0]} is read as two values. For one, write {powers[0].replace(',', '')}."
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedOptions(Options):
+    dims: Dims | None = option(
+        None,
+        Pairs("--dim", "batch=8 or total=past+seq", metavar="NAME=N"),
+        "Bind a dimension, to a number or to others (total=past+seq).",
+    )
+    set: Mapping[str, Any] | None = option(
+        None,
+        Pairs("--set", "num_hidden_layers=4", metavar="KEY=VALUE"),
+        "Override a key of a transformer's config.",
+    )
+    backend: str | None = option(
+        None, Choice(BACKENDS), "Whose kernels a traced PyTorch model runs. Default: cuda."
+    )
+    target: Target | str | None = option(
+        None, Kind(), "Runtime assumptions: plain, static, onnxruntime, pytorch."
+    )
+    align: int | None = option(None, Count(metavar="BYTES"), "Round every buffer up to this.")
+    order: Order | None = option(
+        None, Kind(), "file, dfs, bfs, greedy, onnxruntime or best. Default: what the target runs."
+    )
+    time_limit: float = option(
+        DEFAULT_TIME_LIMIT,
+        Seconds("0 seconds or more", lambda x: x >= 0, metavar="SECONDS"),
+        "For searches. Ctrl-C also ends one with the best so far.",
+    )
+    budget: int | str | None = option(
+        None, Kind(metavar="SIZE"), "Memory to fit in: bytes, or 24GB, or 22GiB."
+    )
+    device: str | None = option(None, Kind(), "A device to fit in, such as h100-80gb.")
+    allocator: str | None = option(
+        None, Choice(ALLOCATORS), "Judge by whether the job runs under it. Default: the target's."
+    )
+    overhead: int | str | None = option(
+        None, Kind(metavar="SIZE"), "Memory outside the allocator, such as the CUDA context."
+    )
+    max: str | None = option(None, Kind(), "Find the largest value of a dimension that fits.")
+    sweep: Sweep | None = option(
+        None,
+        Pairs("--sweep", "batch=1,2,4", _values, _may_be_grouped, metavar="NAME=1,2,4"),
+        "One row for each value.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphOptions(SharedOptions):
+    inputs: Mapping[str, Sequence[int]] | None = option(
+        None,
+        Pairs("--input", "image=2x3x224x224", _shape, metavar="NAME=2x3x224x224"),
+        "Give an input's whole shape, for unnamed or frozen dimensions.",
+    )

@@ -1,0 +1,159 @@
+"""`pack`: an offset in one arena for every buffer of a model, or of a list."""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from liverange.analysis.analyzer import DEFAULT_TIME_LIMIT, check_time_limit
+from liverange.analysis.binding import Dims
+from liverange.analysis.orders import Order
+from liverange.analysis.target import Target
+from liverange.commands.pack import buffer_lists
+from liverange.commands.plan import plan
+from liverange.frontends.loading import Inputs, Model, Overrides
+from liverange.ir.tensors import Role
+from liverange.jobs.devices import find_budget
+from liverange.jobs.memory_limit import find_room
+from liverange.results.arena import Arena, ArenaBasis, Contents, Room
+from liverange.results.plan import Plan, with_numbers
+from liverange.runtimes.registry import PLAIN, find_target
+from liverange.solvers.arena.problem import Block
+from liverange.solvers.arena.solve import search_packing
+from liverange.support.errors import UsageError
+from liverange.support.files import PathLike, expect_writable
+from liverange.support.protection import keeping_inputs
+from liverange.support.units import parse_size, size_notes
+
+_SAVED_KINDS = (".csv", ".json", ".h")
+_EXAMPLE_SECONDS = 1.0
+
+
+@keeping_inputs
+def pack(
+    model: Model,
+    dims: Dims | None = None,
+    *,
+    inputs: Inputs | None = None,
+    set: Overrides | None = None,
+    backend: str | None = None,
+    target: Target | str | None = None,
+    align: int | None = None,
+    order: Order | None = None,
+    time_limit: float = DEFAULT_TIME_LIMIT,
+    capacity: int | str | None = None,
+    budget: int | str | None = None,
+    device: str | None = None,
+    overhead: int | str | None = None,
+    save: PathLike | None = None,
+) -> Arena:
+    """At which offset each buffer goes, and how large the arena is.
+
+    `model` is anything that `plan` takes, a `Plan`, a CSV file of buffers, or a list of
+    `(id, lower, upper, size)` with half-open lifetimes. The search ends at the first packing
+    within `capacity`, and within what the weights leave of a `budget` or a `device`.
+    `save` is as `Arena.save`, with the path checked before the search starts.
+    """
+    check_time_limit(time_limit)
+    limit = find_room(find_budget(budget, device), PLAIN, overhead=overhead)
+    outside = limit.overhead if limit.judges_process or overhead is not None else 0
+    room = Room(None if capacity is None else parse_size(capacity), limit.budget, outside)
+    if save is not None:
+        _check_destination(save)
+    settings: dict[str, Any] = {
+        "dims": dims,
+        "inputs": inputs,
+        "set": set,
+        "backend": backend,
+        "target": target,
+        "order": order,
+    }
+    if isinstance(model, Plan):
+        _refuse("a plan, which is already made", {**settings, "align": align})
+        contents = _of_plan(model)
+    elif _is_list(model):
+        _refuse("a list of buffers", settings)
+        contents = _of_list(model, align)
+    else:
+        start = time.monotonic()
+        contents = _of_plan(plan(model, **settings, align=align, time_limit=time_limit / 2))
+        if contents.plan and contents.plan.order == "best":  # The two searches share the time.
+            time_limit -= min(time.monotonic() - start, time_limit / 2)
+    if save is not None:
+        contents.require_sizes()
+    notes = [*contents.warnings, *limit.notes, *size_notes(capacity=capacity)]
+    arena = _packed(replace(contents, warnings=notes), room, time_limit)
+    if save is not None:
+        arena.save(save)
+    return arena
+
+
+def _packed(contents: Contents, room: Room, time_limit: float) -> Arena:
+    packing = None
+    if contents.blocks is not None:
+        blocks, most = list(contents.blocks.values()), room.for_arena(contents.resident)
+        packing = search_packing(blocks, contents.align, most, time_limit)
+    example = partial(_example, contents, room)
+    return Arena(ArenaBasis(contents, packing, room, _check_destination, example))
+
+
+def _example(contents: Contents, room: Room) -> tuple[Arena, dict[str, int]]:
+    assert contents.plan
+    planned, start = with_numbers(contents.plan)
+    return _packed(_of_plan(planned), room, _EXAMPLE_SECONDS), start
+
+
+def _is_list(model: Model) -> bool:
+    if isinstance(model, str | os.PathLike):
+        return buffer_lists.is_buffer_file(model)
+    is_model = isinstance(model, bytes | bytearray | memoryview | io.BufferedIOBase | dict)
+    return hasattr(model, "__iter__") and not is_model
+
+
+def _of_list(given: Any, align: int | None) -> Contents:
+    align = find_target(PLAIN, align).align
+    if isinstance(given, str | os.PathLike):
+        name, listed = os.path.basename(given), buffer_lists.read_buffer_file(given)
+    else:
+        name, listed = "The list", buffer_lists.from_items(given)
+    return Contents(name, listed.blocks, math.lcm(align, listed.align), listed.warnings)
+
+
+def _of_plan(planned: Plan) -> Contents:
+    usage = planned.basis.usage.unabridged
+    blocks: dict[str, Block] = {}
+    tensors: dict[str, list[str]] = {}
+    for buffer in usage.trace.transients:
+        name = buffer.name
+        while name in blocks:
+            name += "+"
+        blocks[name] = Block(buffer.first, buffer.last + 1, usage.number(buffer.size) or 0)
+        tensors[name] = [t.name for t in buffer.tensors if t.role is not Role.SCRATCH]
+    return Contents(
+        planned.basis.name,
+        None if usage.peak is None else blocks,
+        planned.basis.target.align,
+        planned.warnings,
+        planned.basis.resident_bytes,
+        planned,
+        tensors,
+    )
+
+
+def _refuse(subject: str, settings: dict[str, Any]) -> None:
+    for name, value in settings.items():
+        if value is not None and value != {}:
+            flag = name.removesuffix("s")
+            raise UsageError(f"--{flag} does not apply to {subject}. Leave it out.")
+
+
+def _check_destination(path: PathLike) -> None:
+    if Path(path).suffix.lower() not in _SAVED_KINDS:
+        raise UsageError(f"cannot tell what to write to {path}. End it in .csv, .json or .h.")
+    expect_writable(path)

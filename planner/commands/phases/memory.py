@@ -1,0 +1,82 @@
+"""Where each part of each tenant is during a phase, and what moves between two phases."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from liverange.commands.phases.file import Part, Turn
+from liverange.commands.phases.tenants import Planned
+from liverange.results.phases import Handoff, Phase
+
+_LASTING = ("weights", "optimizer")
+"""The parts that wait on the host. The others are dropped, and made again."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Sums of the tenants' planned parts."""
+
+    tenants: Mapping[str, Planned]
+    unified: bool
+
+    def phase(self, turn: Turn, seconds: float | None = None) -> Phase:
+        held = self._held(turn)
+        running = self.tenants[turn.run.name].own_peak_bytes if turn.run else 0
+        device, host = self._totals(running + self._bytes(held), self._lasting - self._first(turn))
+        run = turn.run.name if turn.run else None
+        # A tenant that waits keeps its process, and so its overhead.
+        more = sum(t.overhead_bytes for t in self.tenants.values())
+        more += self.tenants[run].slack_bytes if run else 0
+        return Phase(turn.name, run, self._names(held), device, host, seconds, device + more)
+
+    def handoff(self, after: Turn, before: Turn, bandwidth: int | None) -> Handoff:
+        old, new, lasting = self._last(after), self._first(before), self._lasting
+        leaving, arriving = old - new, new - old
+        out, back = (set[Part]() if self.unified else p & lasting for p in (leaving, arriving))
+        if self.unified:
+            device, host = max(self._bytes(side | lasting) for side in (old, new)), 0
+        else:  # The host takes what leaves while it still has what is about to arrive.
+            device, host = max(map(self._bytes, (old, new))), self._bytes(lasting - (old & new))
+        return Handoff(
+            after.name,
+            before.name,
+            *(self._names(out), self._names(back)),
+            *(self._names(leaving - lasting), self._names(arriving - lasting)),
+            *(self._bytes(out), self._bytes(back), device, host),
+            self._bytes(out | back) / bandwidth if bandwidth else None,
+        )
+
+    def never_leaving(self, turn: Turn) -> Turn:
+        """The same phase if no tenant gave up its weights, cache or optimizer state."""
+        state = {part for part in self._sizes if part.name != "gradients"}
+        return replace(turn, hold=turn.hold | state)
+
+    @cached_property
+    def _sizes(self) -> dict[Part, int]:
+        return {part: n for found in self.tenants.values() for part, n in found.parts.items()}
+
+    @cached_property
+    def _lasting(self) -> set[Part]:
+        return {part for part in self._sizes if part.name in _LASTING}
+
+    def _held(self, turn: Turn) -> set[Part]:
+        """The running tenant's own parts are within its peak."""
+        return set(turn.hold).difference(turn.run.parts if turn.run else ())
+
+    def _first(self, turn: Turn) -> set[Part]:
+        """What is on the device when a phase starts. A trainer makes its gradients as it runs."""
+        own = turn.run.parts if turn.run else ()
+        return self._held(turn) | {part for part in own if part.name != "gradients"}
+
+    def _last(self, turn: Turn) -> set[Part]:
+        return self._held(turn).union(turn.run.parts if turn.run else ())
+
+    def _totals(self, on_device: int, waiting: Iterable[Part]) -> tuple[int, int]:
+        host = self._bytes(waiting)
+        return (on_device + host, 0) if self.unified else (on_device, host)
+
+    def _bytes(self, parts: Iterable[Part]) -> int:
+        return sum(self._sizes[part] for part in parts)
+
+    def _names(self, parts: set[Part]) -> list[str]:
+        return [str(part) for part, size in self._sizes.items() if part in parts and size]

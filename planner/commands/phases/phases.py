@@ -1,0 +1,76 @@
+"""`phases`: whether tenants fit when they take turns on one device."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from liverange.commands.phases.file import PhaseFile, parse_bandwidth, read_phase_file
+from liverange.commands.phases.memory import Memory
+from liverange.commands.phases.step import Step
+from liverange.commands.phases.step_log import read_step_log
+from liverange.commands.phases.tenants import Planned, plan_tenant
+from liverange.jobs.devices import Budget, find_budget
+from liverange.results.phases import PhasePlan
+from liverange.support.errors import UsageError
+from liverange.support.files import PathLike
+from liverange.support.protection import keeping_inputs
+
+
+@keeping_inputs
+def phases(
+    file: PathLike | Mapping[str, Any],
+    *,
+    log: PathLike | None = None,
+    budget: int | str | None = None,
+    device: str | None = None,
+    bandwidth: int | str | None = None,
+) -> PhasePlan:
+    """Device and host memory through one step of an engine and a trainer that share a device.
+
+    `file` is a TOML file of tenants and phases, or a dict of the same form. `log` is a log of real
+    steps, which gives the times. The other keywords take the place of the file's.
+    """
+    if not isinstance(log, str | os.PathLike | None):
+        raise UsageError(f"a {type(log).__name__} is no log. Give the path of its file.")
+    stated = _overridden(read_phase_file(file), find_budget(budget, device), bandwidth)
+    timers = {turn.name: turn.timers for turn in stated.turns}
+    steps = None if log is None else read_step_log(log, list(timers), timers)
+    owners_first = sorted(stated.tenants.values(), key=lambda tenant: bool(tenant.shares))
+    found = {tenant.name: plan_tenant(stated, tenant, stated.budget) for tenant in owners_first}
+    plans = {name: found[name] for name in stated.tenants}
+    memory = Memory(plans, bool(stated.unified))
+    fitted = {name: _within_its_room(stated, memory, own) for name, own in plans.items()}
+    return Step(stated, replace(memory, tenants=fitted), steps).result()
+
+
+def _overridden(file: PhaseFile, budget: Budget | None, bandwidth: int | str | None) -> PhaseFile:
+    if bandwidth is not None:
+        file = replace(file, bandwidth=parse_bandwidth(bandwidth))
+    if budget is not None:  # What the file says of unified memory is about its own device.
+        file = replace(file, budget=budget, unified=None if budget.device else _is_unified(file))
+    return replace(file, unified=_is_unified(file))
+
+
+def _is_unified(file: PhaseFile) -> bool:
+    if file.unified is not None:
+        return file.unified
+    return bool(file.budget and file.budget.device and file.budget.device.unified)
+
+
+def _within_its_room(file: PhaseFile, memory: Memory, found: Planned) -> Planned:
+    """A trainer that recomputes just enough to fit must fit beside what the others hold."""
+    if found.plan.settings.get("recompute") != "auto" or file.budget is None:
+        return found
+    plan, has_device = found.plan, file.budget.device is not None
+    phases = [memory.phase(turn) for turn in file.turns if turn.run is found.tenant]
+    beside = (
+        p.required_bytes - (plan.required_bytes or 0)
+        if has_device
+        else p.device_bytes - found.peak_bytes
+        for p in phases
+    )
+    if not (others := max(beside, default=0)):
+        return found
+    process = {"allocator": plan.allocator, "overhead": plan.overhead_bytes} if has_device else {}
+    return plan_tenant(file, found.tenant, Budget(max(file.budget.size - others, 0)), **process)

@@ -1,0 +1,194 @@
+"""A tenant's plan, and the parts of it that can stay on the device while it does not run."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from liverange.commands.options.declaration import Options
+from liverange.commands.phases.file import Part, PhaseFile, Tenant
+from liverange.commands.phases.forward import ForwardOptions, ForwardSetup, gathered_bytes
+from liverange.commands.serve.serve import serve
+from liverange.commands.serve.setup import ServingSetup
+from liverange.commands.train.setup import TrainingSetup
+from liverange.commands.train.train import train
+from liverange.jobs.devices import Budget
+from liverange.jobs.memory_limit import CUDA_CONTEXT
+from liverange.results.phases import ForwardPlan
+from liverange.results.serving import ServingPlan
+from liverange.results.training import TrainingPlan
+from liverange.support.errors import LiverangeError, UsageError, unknown_name
+from liverange.support.progress import report_progress
+
+_SETUPS: dict[str, type[Options]] = {
+    "serve": ServingSetup,
+    "train": TrainingSetup,
+    "forward": ForwardSetup,
+}
+_TEXT, _NUMBER, _TABLE = (str, "text"), (int | float | str, "a number"), (Mapping, "a table")
+_SHARED_KEYS: dict[str, tuple[Any, str]] = {
+    "model": (str | os.PathLike | Mapping, "a preset, a path, a hub id or a table"),
+    "batch": _NUMBER,
+    "seq": _NUMBER,
+    "set": _TABLE,
+    "target": _TEXT,
+    "align": _NUMBER,
+    "order": _TEXT,
+    "time_limit": _NUMBER,
+    "allocator": _TEXT,
+    "overhead": (int | str, "a size"),
+}
+_OWN_KEYS: dict[str, tuple[Any, str]] = {"weights": _TEXT, "lora_targets": (str | list, "a list")}
+
+
+_OF_THE_WEIGHTS = ("model", "set", "weights", "tp", "pp", "dp", "zero")
+"""The keys that a tenant takes from the one whose weights it shares."""
+
+
+@dataclass(frozen=True)
+class Planned:
+    tenant: Tenant
+    plan: ServingPlan | TrainingPlan | ForwardPlan
+    shards: int = 0
+    """Of a forward pass: the ranks that divide weights which it gathers as it goes, or 0."""
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.plan.peak_bytes or 0
+
+    @cached_property
+    def own_peak_bytes(self) -> int:
+        """Without any weights that are another tenant's."""
+        if not (self.shards or self.tenant.shares):
+            return self.peak_bytes
+        gathered = gathered_bytes(self.plan) if self.shards else 0
+        return self.peak_bytes - (self.plan.weight_bytes or 0) + self._weight_bytes + gathered
+
+    @property
+    def overhead_bytes(self) -> int:
+        """The overhead that comes off an engine's pool leaves out its CUDA context.
+
+        A tenant that shares weights is in their owner's process, which has the context.
+        """
+        has_pool = isinstance(self.plan, ServingPlan) and self.plan.basis.has_pool
+        size = self.plan.overhead_bytes + CUDA_CONTEXT * has_pool
+        if not self.tenant.shares or "overhead" in self.tenant.options:
+            return size
+        return max(size - CUDA_CONTEXT, 0) if isinstance(self.plan, ServingPlan) else 0
+
+    @property
+    def slack_bytes(self) -> int:
+        """What its allocator needs beyond the tensors."""
+        return (self.plan.required_bytes or 0) - self.plan.overhead_bytes - self.peak_bytes
+
+    @property
+    def parts(self) -> dict[Part, int]:
+        plan = self.plan
+        sizes: list[int | None] = [self._weight_bytes]
+        if isinstance(plan, ServingPlan):
+            sizes += [plan.kv_cache_bytes]
+        elif isinstance(plan, TrainingPlan):
+            sizes += [plan.gradient_bytes, plan.optimizer_bytes]
+        return {part: size or 0 for part, size in zip(self.tenant.parts, sizes, strict=True)}
+
+    @property
+    def _weight_bytes(self) -> int:
+        return 0 if self.tenant.shares else -(-(self.plan.weight_bytes or 0) // (self.shards or 1))
+
+
+def plan_tenant(file: PhaseFile, tenant: Tenant, budget: Budget | None, **changes: Any) -> Planned:
+    report_progress(f"Planning {tenant.name}")
+    options, trainer = (
+        _with_shared(file, tenant) if tenant.shares else (_options(file, tenant), None)
+    )
+    options |= changes
+    model = _located(options.pop("model"), file)
+    if budget is not None:
+        options |= {"device": budget.device.name} if budget.device else {"budget": budget.size}
+    try:
+        planned = _planned(tenant, model, options, trainer)
+    except LiverangeError as error:
+        raise file.places.placed(error, *tenant.keys, *_blamed(error, tenant, model)) from None
+    if planned.plan.peak_bytes is None:
+        missing = " and ".join(name for name in ("batch", "seq") if name not in options)
+        unsized = UsageError(f"the peak depends on {missing or 'batch and seq'}. Add a number.")
+        raise file.places.placed(unsized, *tenant.keys)
+    return planned
+
+
+def _planned(
+    tenant: Tenant, model: Any, options: dict[str, Any], trainer: TrainingSetup | None
+) -> Planned:
+    if tenant.kind != "forward":
+        return Planned(tenant, (serve if tenant.kind == "serve" else train)(model, **options))
+    asked = ForwardOptions.read(model, **options)
+    is_sharded = trainer.shards == 3 if trainer else asked.zero == 3 and asked.dp > 1
+    return Planned(tenant, asked.plan(trainer), asked.dp * is_sharded)
+
+
+def _with_shared(file: PhaseFile, tenant: Tenant) -> tuple[dict[str, Any], TrainingSetup | None]:
+    """Its keywords with those of the weights, and their owner's setup if that is a trainer."""
+    owner = file.tenants[str(tenant.shares)]
+    own, theirs, trainer = _options(file, tenant), _options(file, owner), None
+    fixed = (*_OF_THE_WEIGHTS, *["precision"] * (tenant.kind == "forward"))
+    for name in (name for name in fixed if name in own and own[name] != theirs.get(name)):
+        error = UsageError(f"the weights are {owner.name}'s, and so is {name}. Leave it out.")
+        raise file.places.placed(error, *tenant.keys, name)
+    taken = {name: theirs[name] for name in (*fixed, "precision") if name in theirs}
+    if owner.kind == "train":
+        trainer = TrainingSetup.read(
+            **{name: theirs[name] for name in theirs.keys() & TrainingSetup.declared().keys()}
+        )
+        dtype = {"float32": "fp32", "float16": "fp16"}.get(trainer.formats()[1].name, "bf16")
+        taken |= {"precision": dtype, "dp": trainer.replicas, "zero": trainer.shards}
+        taken |= {"attention": trainer.attention} if tenant.kind == "forward" else {}
+    if tenant.kind == "serve":
+        if ForwardSetup.read(zero=taken.pop("zero", None)).zero == 3:
+            error = UsageError(f"an engine cannot run on {owner.name}'s shards. Give it a model.")
+            raise file.places.placed(error, *tenant.keys, "shares")
+        taken.pop("dp", None)
+    return taken | own, trainer
+
+
+def _options(file: PhaseFile, tenant: Tenant) -> dict[str, Any]:
+    """The tenant's keys as keywords. `serve` and `train` check most of the values."""
+    valid = [*_SHARED_KEYS, *_SETUPS[tenant.kind].declared()]
+    options: dict[str, Any] = {}
+    for key, value in tenant.options.items():
+        name = str(key).lower().replace("-", "_")
+        with file.places.at(*tenant.keys, str(key)):
+            if name in ("device", "budget", "host_budget", "unified", "bandwidth"):
+                raise UsageError(f"{key} is for the whole file. Move it above the first table.")
+            if name not in valid:
+                raise unknown_name("key", str(key), [*valid, "shares"])
+            if name in options:
+                raise UsageError(f"{name} is given twice. Keep one.")
+            kind, what = (_SHARED_KEYS | _OWN_KEYS).get(name, (str | int | float, "one value"))
+            if not isinstance(value, kind):
+                raise UsageError(f"this must be {what}, not {value!r:.60}.")
+        options[name] = value
+    if "model" not in options and not tenant.shares:
+        error = UsageError('a tenant needs a model. Add model = "llama-3-8b", or a path.')
+        raise file.places.placed(error, *tenant.keys)
+    return options
+
+
+def _located(model: Any, file: PhaseFile) -> Any:
+    """A path counts from the phase file's folder, wherever the command is run."""
+    if isinstance(model, Mapping):
+        return model
+    name = os.path.expanduser(model)
+    path = os.path.join(file.folder, name)
+    is_there = os.path.isfile(path) or os.path.isfile(os.path.join(path, "config.json"))
+    is_path = name.lower().endswith(".json") or name.startswith(".") or name.count("/") > 1
+    return path if is_there or is_path else name
+
+
+def _blamed(error: LiverangeError, tenant: Tenant, model: Any) -> list[str]:
+    """The key that an error of `serve` or `train` is about, if its message shows that."""
+    keys = {str(key).replace("_", "-"): str(key) for key in tenant.options}
+    named = [keys[flag] for flag in re.findall(r"--([\w-]+)", str(error)) if flag in keys]
+    cause = str(error).partition(". ")[0]
+    return named[:1] or ["model"] * (isinstance(model, str) and model in cause)

@@ -1,0 +1,47 @@
+"""The largest share of the device that an engine can take with every phase still fitting."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from liverange.commands.phases.file import Part, PhaseFile, Tenant, Turn
+from liverange.commands.phases.memory import Memory
+from liverange.commands.phases.tenants import Planned, plan_tenant
+
+
+class UtilizationSearch:
+    """Plans one engine at whole percentages, with the other tenants as they are."""
+
+    def __init__(self, file: PhaseFile, memory: Memory, engine: Tenant, overhead: int) -> None:
+        self._file, self._memory, self._engine, self._overhead = file, memory, engine, overhead
+        self._plans: dict[int, Planned] = {}
+
+    def largest(self, turns: Sequence[Turn], room: int) -> float | None:
+        """None if no pool that fits has room for the engine's own batch."""
+        cache = Part(self._engine.name, "kv_cache")
+        pooled = [turn.run is self._engine or cache in turn.hold for turn in turns]
+        percent, uncounted = 100, 0 if self._has_device else self._overhead
+        while percent > 0 and (found := self._at(percent)).plan.fits:
+            memory = replace(self._memory, tenants={**self._memory.tenants, cache.tenant: found})
+            over = [self._needed(memory, turn) - room for turn in turns]
+            if any(size > 0 and not has_pool for size, has_pool in zip(over, pooled)):
+                return None
+            # A utilization covers the engine's memory outside tensors, so that needs room too.
+            excess = max((size + uncounted for size, p in zip(over, pooled) if p), default=0)
+            if excess <= 0:
+                return percent / 100
+            percent -= max(100 * excess // room - 1, 1)  # Short of the mark: pages round down.
+        return None
+
+    @property
+    def _has_device(self) -> bool:
+        return bool(self._file.budget and self._file.budget.device)
+
+    def _needed(self, memory: Memory, turn: Turn) -> int:
+        phase = memory.phase(turn)
+        return phase.required_bytes if self._has_device else phase.device_bytes
+
+    def _at(self, percent: int) -> Planned:
+        if percent not in self._plans:
+            file, share = self._file, percent / 100
+            self._plans[percent] = plan_tenant(file, self._engine, file.budget, utilization=share)
+        return self._plans[percent]

@@ -1,0 +1,200 @@
+"""`plan`, and the sweeps and searches over dimensions that every kind of plan offers."""
+
+import itertools
+import json
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from liverange.analysis.analyzer import DEFAULT_TIME_LIMIT, Analyzer
+from liverange.analysis.binding import Dims, expect_dims
+from liverange.analysis.largest_value import (
+    blocking_rule,
+    largest_running,
+    largest_safe,
+    search_largest,
+)
+from liverange.analysis.orders import SIZED_ORDERS, Order
+from liverange.analysis.retracing import Retracing
+from liverange.analysis.target import Target
+from liverange.commands.options.shared import SharedOptions, Sweep
+from liverange.frontends.loading import Inputs, Model, Overrides, load
+from liverange.frontends.torch.loading import is_pytorch
+from liverange.jobs.devices import Budget, find_budget
+from liverange.jobs.memory_limit import Room, find_room
+from liverange.results.plan import AnyPlan, Basis, Largest, Plan
+from liverange.runtimes.registry import target_of
+from liverange.support.errors import LimitError, ShapeError, UsageError
+from liverange.support.progress import report_progress
+from liverange.support.protection import keeping_inputs
+from liverange.support.units import parse_count
+
+MAX_SWEEP_ROWS = 10_000
+KEPT_OPTIONS = ("set", "align", "allocator", "overhead", "backend", "weights", "kv_dtype")
+
+
+@keeping_inputs
+def plan(
+    model: Model,
+    dims: Dims | None = None,
+    *,
+    inputs: Inputs | None = None,
+    set: Overrides | None = None,
+    backend: str | None = None,
+    target: Target | str | None = None,
+    align: int | None = None,
+    order: Order | None = None,
+    time_limit: float = DEFAULT_TIME_LIMIT,
+    budget: int | str | None = None,
+    device: str | None = None,
+    allocator: str | None = None,
+    overhead: int | str | None = None,
+    max: str | None = None,
+    sweep: Sweep | None = None,
+) -> Plan:
+    """How much memory one run of a model needs.
+
+    `dims` binds dimensions to numbers or to others. `order` is an order's name or a list of node
+    names. With a `budget` or a `device`, `max` names a dimension to make as large as fits.
+    `sweep` maps dimensions to values, and gives a row for each combination.
+    """
+    if not isinstance(dims, Mapping | None) and is_pytorch(model):
+        raise UsageError("the second argument binds dimensions. Give the example as inputs=...")
+    question = Question(dims or {}, find_budget(budget, device), max, sweep)
+    graph = load(model, inputs=inputs, set=set, backend=backend)
+    analyzer = Analyzer(graph, target_of(graph, target, align), order, time_limit)
+    room = room_for(question.budget, analyzer.target, allocator, overhead)
+    answer = question.answer([analyzer], partial(_plan_at, analyzer, room), room)
+    given = {"set": set, "align": align, "allocator": allocator, "overhead": overhead}
+    return with_options(answer, given | {"backend": backend})
+
+
+def with_options(answer: AnyPlan, given: Mapping[str, Any]) -> AnyPlan:
+    """The plan with a record of these, each in its one spelling, for when it is saved."""
+    read = {
+        "set": {key: _plain(value) for key, value in (given.get("set") or {}).items()},
+        "align": answer.basis.target.align,
+        "allocator": answer.basis.room.allocator,
+        "overhead": answer.overhead_bytes,
+    }
+    kept = {n: read.get(n, given[n]) for n in KEPT_OPTIONS if given.get(n) not in (None, {})}
+    return replace(answer, basis=replace(answer.basis, options=kept)) if kept else answer
+
+
+def _plain(value: object) -> object:
+    """A key's value as JSON has it."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            return parse_count(value) or json.loads(value)
+    return json.loads(json.dumps(value, default=str))
+
+
+def room_for(
+    budget: Budget | None, target: Target, allocator: str | None, overhead: int | str | None
+) -> Room:
+    """From keywords that no declaration has read."""
+    return find_room(budget, target, SharedOptions.read(allocator=allocator).allocator, overhead)
+
+
+def _plan_at(analyzer: Analyzer, room: Room, dims: Dims) -> Plan:
+    again = partial(_plan_at, analyzer, room)
+    basis = Basis(graph=analyzer.graph, usage=analyzer.usage(dims), room=room, plan_at=again)
+    return Plan(basis, order_name(analyzer))
+
+
+def _runs(plan_at: Callable[[Dims], Plan], dims: Dims) -> bool:
+    report_progress(f"Replaying the allocator at {', '.join(f'{n}={v}' for n, v in dims.items())}")
+    try:
+        return plan_at(dims).fits is not False
+    except (ShapeError, UsageError):
+        return False
+
+
+def order_name(analyzer: Analyzer) -> str:
+    return analyzer.order if isinstance(analyzer.order, str) else "given"
+
+
+def _is_sweep(given: object) -> bool:
+    return isinstance(given, Mapping) and all(
+        isinstance(values, Collection) and not isinstance(values, str | bytes)
+        for values in given.values()
+    )
+
+
+@dataclass(frozen=True)
+class Question:
+    """What a user asks about the dimensions."""
+
+    dims: Dims
+    budget: Budget | None = None
+    max: str | None = None
+    sweep: Sweep | None = None
+
+    def __post_init__(self) -> None:
+        expect_dims(self.dims)
+        if not isinstance(self.max, str | None):
+            raise UsageError(f'max cannot be {self.max!r}. Name one dimension, as in max="batch".')
+        if self.sweep is not None and not _is_sweep(self.sweep):
+            raise UsageError('a sweep needs a list for each name, as in sweep={"batch": [1, 2]}.')
+        if self.max is not None and self.budget is None:
+            raise UsageError("--max needs something to fit in. Add --budget SIZE or --device NAME.")
+        if self.max in (self.sweep or {}):
+            raise UsageError(f"{self.max!r} is both swept and searched. Sweep another dimension.")
+        if math.prod(map(len, (self.sweep or {}).values())) > MAX_SWEEP_ROWS:
+            raise LimitError(f"a sweep may have up to {MAX_SWEEP_ROWS:,} rows. Give fewer values.")
+
+    def answer(
+        self, analyzers: Sequence[Analyzer], plan_at: Callable[[Dims], AnyPlan], room: Room
+    ) -> AnyPlan:
+        """The plan, with its sweep and its largest value. All the analyzers' graphs must fit."""
+        if not self.sweep:
+            return self._row(analyzers, plan_at, room, self.dims)
+        rows: list[Plan] = []
+        for values in itertools.product(*self.sweep.values()):
+            report_progress(f"Sweeping: row {len(rows) + 1}")
+            rows.append(
+                self._row(analyzers, plan_at, room, {**self.dims, **dict(zip(self.sweep, values))})
+            )
+        if not rows:
+            raise UsageError("the sweep has no values. Write it as --sweep batch=1,2,4.")
+        # Some orders need every dimension, and so does a trace without formulas.
+        sized = analyzers[0].order in SIZED_ORDERS or not analyzers[0].graph.has_formulas
+        borrows = sized and analyzers[0].binding(self.dims).open
+        return replace(plan_at(rows[-1].dims if borrows else self.dims), sweep=rows)
+
+    def _row(
+        self,
+        analyzers: Sequence[Analyzer],
+        plan_at: Callable[[Dims], AnyPlan],
+        room: Room,
+        dims: Dims,
+    ) -> AnyPlan:
+        if self.max is None or self.budget is None:
+            return plan_at(dims)
+        report_progress(f"Looking for the largest {self.max}")
+        value, is_certain = search_largest(analyzers, dims, self.max, room.for_tensors)
+        if value and room.judges_process and room.allocator != "none":
+            search = largest_safe if room.allocator == "onnxruntime" else largest_running
+            value = search(analyzers[0], dims, self.max, value, partial(_runs, plan_at))
+        try:
+            result = plan_at({self.max: value or 1, **dims})
+        except (ShapeError, UsageError):
+            if value or self.max in dims:
+                raise
+            result = plan_at(dims)  # There is no largest value, and the shapes do not allow 1.
+        result = replace(result, max=Largest(self.max, value, is_certain))
+        beyond = {**dims, self.max: (value or 0) + 1}
+        if value and (rule := blocking_rule(analyzers, beyond, room.for_tensors)):
+            note = (
+                f"{self.max}={value + 1:,} would fit, but node {rule.node.name!r} "
+                f"({rule.node.op.name}) does not allow it: {rule.reason}."
+            )
+        elif value and analyzers[0].graph.traced:
+            note = Retracing(analyzers[0], dims, self.max).obstacle(value) or ""
+        else:
+            return result
+        notes = [*result.basis.notes, *filter(None, [note])]
+        return replace(result, basis=replace(result.basis, notes=notes))

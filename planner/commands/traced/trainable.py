@@ -1,0 +1,153 @@
+"""A traced model as `train` sees it. Its passes are what autograd really ran."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from liverange.commands.options.declaration import flag
+from liverange.commands.traced.subjects import context_of, refuse
+from liverange.commands.train import notes
+from liverange.commands.train.setup import TrainingSetup
+from liverange.commands.train.stages import Stage
+from liverange.frontends.torch.graphs import Traced
+from liverange.frontends.torch.model import TracedModel
+from liverange.frontends.torch.request import Request, Subject
+from liverange.ir.symbolic.dims import Dim
+from liverange.results.plan import Context
+from liverange.support.errors import UsageError
+from liverange.transforms.training.step import Passes, TrainingStep
+
+_SPLITS = "Only a built-in family can be split. Shard it with --dp N --zero 3."
+_ADAPTERS = "Add adapters with peft in a function, and give it as FILE.py:FUNCTION."
+_LOSS = "The loss is the model's own."
+_KERNELS = "It runs its own kernels."
+# What rewrites the inside of a layer, which only a built-in family declares.
+_REMEDIES = {
+    **dict.fromkeys(("tp", "pp", "ep", "cp", "expert_tp", "sequence_parallel"), _SPLITS),
+    **dict.fromkeys(("interleave", "schedule", "imbalance"), _SPLITS),
+    **dict.fromkeys(("lora", "weights"), _ADAPTERS),
+    **dict.fromkeys(("loss", "loss_chunks"), _LOSS),
+    "kernels": _KERNELS,
+    "offload": "Only a built-in family is offloaded. Try --recompute full or --dp N --zero 3.",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class TracedTrainable:
+    subject: Subject
+    request: Request
+    """What no setup changes."""
+    named: tuple[str, ...] = ()
+    """Patterns of the modules to checkpoint. Without any, they are the repeated blocks."""
+    chosen: frozenset[str] | None = None
+    """Those of them that `auto` took."""
+    _models: dict[Request, TracedModel] = field(default_factory=dict)
+    depth = 1
+
+    @property
+    def context(self) -> Context | None:
+        return context_of(self.subject)
+
+    def checked(self, setup: TrainingSetup) -> TrainingSetup:
+        usual = TrainingSetup()
+        changed = {n: v for n, v in vars(setup).items() if v != getattr(usual, n)}
+        if setup.framework == "megatron":
+            refuse(changed, {"framework": _KERNELS}, self.subject)
+        refuse(changed, _REMEDIES, self.subject)
+        if setup.recompute == "selective":
+            refuse(changed, {"recompute": "Name the modules with --checkpoint."}, self.subject)
+        if setup.recompute != "none" and not self.candidates:
+            remedy = "It has no repeated blocks. Name the modules with --checkpoint."
+            if self.outline.tracer.first.is_exported:
+                remedy = "An export has no modules to wrap. Give the model as FILE.py:FUNCTION."
+            changed |= {"checkpoint": self.named} if self.named else {}
+            refuse(changed, dict.fromkeys(("checkpoint", "recompute"), remedy), self.subject)
+        return setup.checked()
+
+    @cached_property
+    def outline(self) -> TracedModel:
+        return self._model(self.request)
+
+    @cached_property
+    def candidates(self) -> list[str]:
+        """The modules that may be checkpointed."""
+        return self.outline.modules(self.named, flag("checkpoint"))
+
+    def traced(self, setup: TrainingSetup) -> TracedModel:
+        stored, compute = setup.formats()
+        wrapped = () if setup.recompute == "none" else self.candidates
+        return self._model(
+            replace(
+                self.request,
+                dtype=stored.name,
+                autocast=compute.name if setup.autocasts or stored != compute else None,
+                checkpointed=frozenset(wrapped) if self.chosen is None else self.chosen,
+            )
+        )
+
+    def _model(self, request: Request) -> TracedModel:
+        if request not in self._models:
+            self._models[request] = TracedModel(self.subject, request)
+        return self._models[request]
+
+    def passes(self, setup: TrainingSetup, blocks: range, abridged: bool) -> Passes:
+        return passes_of(self.traced(setup).general)
+
+    def kind(self, blocks: range) -> Hashable:
+        return blocks
+
+    def described(self, setup: TrainingSetup) -> str:
+        text = notes.described(setup).replace(f"{setup.kernels} kernels", self._kernels)
+        attention = f"{self.request.attention} attention, " if self.request.attention else ""
+        return text.replace(f"{setup.attention} attention, ", attention)
+
+    @property
+    def _kernels(self) -> str:
+        frozen = f", {','.join(self.request.frozen)} frozen" if self.request.frozen else ""
+        return f"traced for {self.request.backend}{frozen}"
+
+    def notes(self, setup: TrainingSetup, dims: Mapping[str, object]) -> Iterator[str]:
+        yield from notes.setup_notes(setup)
+        model = self.traced(setup)
+        if wrapped := [name for name in self.candidates if name in model.request.checkpointed]:
+            span = wrapped[0] + f" to {wrapped[-1]}" * (len(wrapped) > 1)
+            yield f"torch.utils.checkpoint is around {len(wrapped):,} of the modules: {span}."
+        if setup.zero == 3 and setup.dp > 1 and not model.general.program.blocks.names:
+            yield "the model has no repeated blocks, so all its weights are gathered at once."
+
+
+def passes_of(traced: Traced) -> Passes:
+    if not traced.gradients:
+        raise UsageError("no parameter gets a gradient. Leave some unfrozen.")
+    return Passes(traced.program, traced.program.graph, traced.gradients)
+
+
+@dataclass(frozen=True, eq=False)
+class TracedStage(Stage):
+    """Each trace of the passes gives a step of its own. Recomputation is in them already."""
+
+    model: TracedTrainable
+    _steps: dict[Traced, TrainingStep] = field(default_factory=dict)
+
+    @cached_property
+    def step(self) -> TrainingStep:
+        return self.step_of(self.model.traced(self.setup).general)
+
+    def step_at(self, dims: Mapping[str, Dim]) -> TrainingStep:
+        sizes = {name: size for name, size in dims.items() if isinstance(size, int)}
+        is_bound = sizes.keys() >= self.model.subject.sizes.keys()
+        return self.step_of(self.model.traced(self.setup).at(sizes)) if is_bound else self.step
+
+    def step_of(self, traced: Traced) -> TrainingStep:
+        if traced not in self._steps:
+            step, graph = self._step([passes_of(traced)], {}), traced.program.graph
+            model, origin = self.model.traced(self.setup), graph.traced
+            assert origin is not None, "the tracer gives every graph its origin"
+            graph = replace(
+                step.graph,
+                origin=replace(origin, at=lambda sizes: self.step_at(sizes).graph),
+                unabridged=graph.unabridged
+                and (lambda: self.step_of(model.whole(origin.sizes)).graph),
+            )
+            self._steps[traced] = replace(step, graph=graph)
+        return self._steps[traced]

@@ -1,0 +1,62 @@
+"""The same step with one thing changed: other pipeline schedules, and ways to make it fit."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from liverange.analysis.binding import Dims
+from liverange.commands.options.declaration import as_flag
+from liverange.commands.train.setup import TrainingSetup
+from liverange.results.training import Alternative
+from liverange.support.errors import ShapeError, UsageError
+
+_SUGGESTED_LOSS_CHUNKS = 8
+
+Changes = Mapping[str, Any]
+Attempt = Callable[[Changes], Alternative]
+"""Plans the step with other options, among which `batch` may be."""
+
+
+def schedules(setup: TrainingSetup, attempt: Attempt) -> list[Alternative]:
+    if setup.pp == 1 or setup.recompute == "auto":
+        return []
+    found = []
+    for schedule, interleave in (("1f1b", 1), ("1f1b", max(setup.interleave, 2)), ("gpipe", 1)):
+        try:
+            found.append(attempt({"schedule": schedule, "interleave": interleave}))
+        except UsageError:  # Too few layers or micro-batches to interleave.
+            continue
+    return found
+
+
+def suggestions(setup: TrainingSetup, dims: Dims, peak: int, attempt: Attempt) -> list[Alternative]:
+    found = []
+    for changes in _changes(setup, dims.get("batch")):
+        with suppress(ShapeError, UsageError):  # A traced model does not take every option.
+            found.append(attempt(changes))
+    return sorted((a for a in found if a.peak_bytes < peak), key=lambda a: a.peak_bytes)
+
+
+def _changes(setup: TrainingSetup, batch: object) -> Iterator[Changes]:
+    if setup.recompute == "none" and setup.attention == "eager":
+        yield {"recompute": "selective"}
+    if setup.recompute in ("none", "selective"):
+        yield {"recompute": "full"}
+    if setup.attention != "flash":
+        yield {"attention": "flash"}
+    if setup.loss_chunks == 1 and setup.loss != "liger":
+        yield {"loss_chunks": _SUGGESTED_LOSS_CHUNKS}
+    if setup.optimizer_impl != "fused":
+        yield {"optimizer_impl": "fused"}
+    if setup.optimizer == "adamw":
+        yield {"optimizer": "adamw8bit"}
+    if setup.replicas > 1 and setup.zero < 3:
+        yield {"zero": 3 if setup.code.has_fsdp else setup.zero + 1}
+    if setup.tp > 1 and not setup.sequence_parallel:
+        yield {"sequence_parallel": True}
+    if isinstance(batch, int) and batch > 1:
+        yield {"batch": batch // 2}
+
+
+def as_flags(changes: Changes) -> str:
+    return " ".join(as_flag(name, value) for name, value in changes.items())

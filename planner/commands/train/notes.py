@@ -1,0 +1,115 @@
+"""A training setup in words, and the notes that it calls for."""
+
+from collections.abc import Iterator
+
+from liverange.commands.train.frameworks import has_liger
+from liverange.commands.train.setup import TrainingSetup
+from liverange.frontends.transformer.architecture import Architecture
+from liverange.frontends.transformer.blocks.experts import Experts
+from liverange.frontends.transformer.blocks.gemma4 import SharingAttention
+from liverange.frontends.transformer.quantization import WeightFormat
+from liverange.frontends.transformer.recipe import Recipe
+
+
+def described(setup: TrainingSetup, weights: WeightFormat | None = None) -> str:
+    parts = [
+        f"framework {setup.framework}" if setup.framework else "no --framework",
+        f"{setup.precision} precision",
+        f"{setup.kernels} kernels",
+        f"{setup.attention} attention",
+        f"recompute {setup.recompute}",
+        f"{setup.optimizer} ({setup.optimizer_impl})",
+        f"{setup.microbatches:,} micro-batch{'es' * (setup.microbatches > 1)}",
+    ]
+    optional = {
+        "one device": setup.devices == 1,
+        f"{setup.devices:,} devices": setup.devices > 1,
+        f"tp {setup.tp}": setup.tp > 1,
+        "sequence parallel": setup.sequence_parallel,
+        f"cp {setup.cp}": setup.cp > 1,
+        f"pp {setup.pp} ({setup.schedule}, interleave {setup.interleave})": setup.pp > 1,
+        f"dp {setup.dp:,} (ZeRO {setup.zero})": bool(setup.dp > 1 or setup.shards),
+        f"{' and '.join(setup.offload)} on the host": bool(setup.offload),
+        f"ep {setup.ep} (the fullest rank gets {setup.imbalance:g} times the mean)": setup.ep > 1,
+        f"the loss in {setup.loss_chunks} chunks": setup.loss_chunks > 1,
+        f"{setup.loss} loss": setup.loss != "plain",
+        "whole experts": setup.tp > 1 and setup.expert_tp == 1,
+        "fp32 gradients": setup.fp32_gradients,
+        f"LoRA rank {setup.lora} on {','.join(setup.lora_targets)}": setup.lora > 0,
+        f"{setup.lora_dtype} adapters": bool(setup.lora and setup.lora_dtype),
+        f"adapter dropout {setup.lora_dropout:g}": setup.lora_dropout > 0,
+    }
+    parts += [part for part, applies in optional.items() if applies]
+    if weights:
+        parts.append(
+            f"{weights.name} frozen weights{f' ({weights.scales})' if weights.scales else ''}"
+        )
+    return f"{', '.join(parts)}."
+
+
+def setup_notes(setup: TrainingSetup) -> Iterator[str]:
+    if setup.microbatches < setup.pp:
+        yield f"the pipeline is not full. For a full one, add --microbatches {setup.pp}."
+    if setup.zero and not setup.shards:
+        yield "ZeRO shards over data-parallel ranks, and there is one. Add --dp N."
+    if setup.shards >= 2 and setup.pp > 1:
+        yield (
+            "each micro-batch's gradients are taken to be sharded at once. PyTorch's pipelines "
+            "keep an FSDP stage's weights and gradients whole until the last: see --zero 1."
+        )
+    if setup.schedule == "gpipe" and setup.pp == 1:
+        yield "--schedule is for a pipeline, and there is one stage. Add --pp N."
+    if setup.recompute == "selective" and setup.attention != "eager":
+        yield "flash attention saves no scores, so selective recomputation changes nothing."
+    if setup.code.has_fsdp and setup.zero in (1, 2):
+        yield (
+            f"--framework {setup.framework} has no ZeRO {setup.zero} of its own, so this is the "
+            "textbook's. For DeepSpeed's, use --framework deepspeed."
+        )
+    if setup.framework not in (None, "megatron") and setup.tp * setup.pp * setup.ep > 1:
+        yield "tensor, pipeline and expert parallelism are planned as Megatron-LM does them."
+    if setup.ep > 1 and setup.imbalance == 1:
+        yield (
+            "routing is taken to be even. In a published Mixtral run it moved the peak by 3.5%, "
+            "so leave room, or add --imbalance 1.3."
+        )
+    if setup.cp > 1:
+        yield (
+            "each attention gathers all ranks' keys and values. A ring, which passes them on part "
+            "by part, needs less."
+        )
+    if setup.optimizer.startswith("paged"):
+        yield (
+            "paged state is counted on the host. The driver keeps it on the device while there is "
+            "room, so nvidia-smi may show more."
+        )
+
+
+def model_notes(setup: TrainingSetup, model: Architecture, recipe: Recipe) -> Iterator[str]:
+    weights, is_transformers = recipe.weights, setup.kernels == "transformers"
+    if model.stored_as and not setup.lora:
+        yield "the checkpoint is quantised, but training all of it needs it unquantised."
+    if weights and is_transformers and weights.name == "mxfp4":
+        yield "transformers cannot train through MXFP4, and dequantises the experts first."
+    if weights and is_transformers and weights.is_bitsandbytes(True) and model.blocks_of(Experts):
+        yield "bitsandbytes quantises only Linear layers, so the routed experts stay unquantised."
+    if weights and weights.is_bitsandbytes(True) and setup.unquantised == "fp32":
+        yield (
+            "what is not quantised is in fp32, as after prepare_model_for_kbit_training. If you do "
+            "not call that, add --unquantised bf16."
+        )
+    is_narrow = setup.precision in ("bf16", "mixed") and not (setup.framework or setup.lora_dtype)
+    if setup.lora and is_transformers and is_narrow:
+        yield (
+            "adapters take 16 bits here. peft makes them fp32, and each then saves a copy of its "
+            "input: add --framework pytorch or --framework trainer."
+        )
+    if is_transformers and setup.recompute == "full" and model.blocks_of(SharingAttention):
+        yield (
+            "transformers also keeps two layers' keys and values through the backward pass, with "
+            "what made them. That is not counted."
+        )
+    if setup.loss == "liger" and not has_liger(model):
+        yield f"Liger does not patch {model.family} models, so call its loss in your own code."
+    if setup.lora and model.blocks_of(Experts) and {"gate", "up", "down"} & {*setup.lora_targets}:
+        yield "routed experts get no adapters."

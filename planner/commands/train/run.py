@@ -1,0 +1,133 @@
+"""A model and a setup, to be planned at any dimensions."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+from liverange.analysis.analyzer import Analyzer
+from liverange.analysis.binding import Dims
+from liverange.analysis.orders import Order
+from liverange.analysis.target import Target
+from liverange.analysis.usage import Usage
+from liverange.commands.plan import order_name
+from liverange.commands.train import alternatives
+from liverange.commands.train.auto_recompute import AutoRecompute
+from liverange.commands.train.models import Trainable
+from liverange.commands.train.setup import TrainingSetup
+from liverange.commands.train.stages import Stage, make_stages, parameter_counts
+from liverange.ir.graph import Graph
+from liverange.jobs.memory_limit import Room
+from liverange.jobs.process import Footprint, process_of
+from liverange.results.training import Alternative, StageUsage, TrainingBasis, TrainingPlan
+from liverange.runtimes.pytorch.requests import Loop
+from liverange.support.progress import report_progress
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingRun:
+    model: Trainable
+    setup: TrainingSetup
+    target: Target
+    order: Order | None
+    time_limit: float
+    room: Room
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        return make_stages(self.model, self.setup)
+
+    @cached_property
+    def analyzers(self) -> list[Analyzer]:
+        return [self._analyzer(stage.step.graph) for stage in self.stages]
+
+    def plan_at(self, dims: Dims) -> TrainingPlan:
+        stages = [self._stage_usage(stage, dims) for stage in self.stages]
+        fullest = max(stages, key=lambda stage: stage.usage.peak or 0)
+        peak, (parameters, trained) = fullest.usage.peak, parameter_counts(self.stages)
+        sizes = {n: v for n, v in fullest.usage.binding.values.items() if isinstance(v, int)}
+        attempt = partial(self._attempt, sizes)
+        basis = TrainingBasis(
+            graph=fullest.step.graph,
+            usage=fullest.usage,
+            room=self.room,
+            ranks=self._ranks([(stage, found.usage) for stage, found in zip(self.stages, stages)]),
+            notes=list(self._notes(fullest)),
+            context=self.model.context,
+            plan_at=self.plan_at,
+            stages=stages,
+            fullest=fullest,
+            settings=self.setup.values(),
+            described=self.model.described(self.setup),
+            parameters=parameters,
+            trained_parameters=trained,
+            schedules=lambda: alternatives.schedules(self.setup, attempt) if peak else [],
+            suggestions=lambda: (
+                alternatives.suggestions(self.setup, sizes, peak, attempt) if peak else []
+            ),
+        )
+        return TrainingPlan(basis, order_name(self.analyzers[0]))
+
+    def _attempt(self, dims: Dims, changes: alternatives.Changes) -> Alternative:
+        """The fullest device under a changed setup."""
+        report_progress(f"Trying {alternatives.as_flags(changes)}")
+        options = {name: value for name, value in changes.items() if name != "batch"}
+        setup = self.model.checked(replace(self.setup, **options))
+        run = self if setup == self.setup else replace(self, setup=setup)
+        usages = list(run.quickly({name: changes.get(name, n) for name, n in dims.items()}))
+        peak = max(usage.peak or 0 for _, usage in usages)
+        fits = self._fits(usages) if self.room.budget else None
+        return Alternative(alternatives.as_flags(changes), peak, fits)
+
+    def quickly(self, sizes: Mapping[str, int]) -> Iterable[tuple[Stage, Usage]]:
+        """The stages that can be the fullest, the two ends first. No best order is searched for."""
+        distinct = {stage.kind: stage for stage in reversed(self.stages)}.values()
+        order = self.order if isinstance(self.order, str) and self.order != "best" else None
+        for stage in sorted(distinct, key=lambda stage: (stage.index + 1) % self.setup.pp):
+            yield stage, Analyzer(stage.step_at(sizes).graph, self.target, order).usage(sizes)
+
+    def footprint(self, usages: Sequence[tuple[Stage, Usage]]) -> Footprint:
+        ranks, room = self._ranks(usages), self.room
+        return Footprint([process_of(usage, room.allocator, loop) for usage, loop in ranks], room)
+
+    def _fits(self, usages: Sequence[tuple[Stage, Usage]]) -> bool:
+        if any((usage.peak or 0) > self.room.for_tensors for _, usage in usages):
+            return False
+        return not self.room.judges_process or self.footprint(usages).runs
+
+    @staticmethod
+    def _ranks(usages: Sequence[tuple[Stage, Usage]]) -> list[tuple[Usage, Loop]]:
+        fullest_first = sorted(usages, key=lambda pair: -(pair[1].peak or 0))
+        distinct = {stage.kind: (stage, usage) for stage, usage in reversed(fullest_first)}
+        kept = [pair for pair in fullest_first if distinct[pair[0].kind][0] is pair[0]]
+        return [(usage, stage.loop) for stage, usage in kept]
+
+    def _analyzer(self, graph: Graph) -> Analyzer:
+        return Analyzer(graph, self.target, self.order, self.time_limit / self.setup.pp)
+
+    def _stage_usage(self, stage: Stage, dims: Dims) -> StageUsage:
+        usage = self.analyzers[stage.index].usage(dims)
+        if (step := stage.step_at(usage.binding.values)) is not stage.step:
+            usage = self._analyzer(step.graph).usage(dims)
+        layers = [layer for part in stage.layers for layer in part]
+        found = StageUsage(stage.index, layers, max(map(sum, stage.in_flight)), step, usage)
+        if self.setup.recompute != "auto" or self.room.budget is None or usage.peak is None:
+            return found
+
+        def measure(graph: Graph) -> Usage:
+            return Analyzer(graph, self.target).usage(dims)
+
+        auto = AutoRecompute(stage.unabridged, measure, lambda u: self._fits([(stage, u)]))
+        chosen = self._analyzer(auto.step.graph).usage(dims)
+        if not self._fits([(stage, chosen)]) and (
+            (chosen.peak or 0) > usage.peak or self._fits([(stage, usage)])
+        ):
+            return found  # Whole layers do better.
+        return replace(found, step=auto.step, usage=chosen, auto=auto)
+
+    def _notes(self, fullest: StageUsage) -> Iterator[str]:
+        setup = self.setup
+        yield from self.model.notes(setup, fullest.usage.binding.values)
+        if setup.pp > 1 and fullest.usage.peak is None:
+            yield "which stage is fullest depends on the dimensions. The formula is the first's."
+        if setup.recompute == "auto" and fullest.auto is None:
+            yield "these are the figures of recomputing whole layers."

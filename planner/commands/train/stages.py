@@ -1,0 +1,121 @@
+"""The graph of each pipeline stage of a training run. Without a pipeline there is one stage."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+
+from liverange.commands.train.models import Trainable
+from liverange.commands.train.setup import TrainingSetup
+from liverange.ir.symbolic.dims import Dim, Substitution
+from liverange.runtimes.pytorch.requests import Loop
+from liverange.support.errors import UsageError
+from liverange.support.progress import report_progress
+from liverange.transforms.training.pipeline import in_flight, split_layers
+from liverange.transforms.training.recompute import Dropped
+from liverange.transforms.training.step import Passes, TrainingStep, training_step
+
+_USUAL_SIZE = {"batch": 1, "seq": 4096}
+"""At which a stage's chunks are weighed while the dimensions have no values."""
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    model: Trainable
+    setup: TrainingSetup
+    index: int
+    layers: Sequence[range]
+    """One range for each chunk."""
+    abridged: bool = True
+
+    @cached_property
+    def unabridged(self) -> "Stage":
+        return replace(self, abridged=False) if self.abridged else self
+
+    @cached_property
+    def chunks(self) -> list[Passes]:
+        """Before any recomputation."""
+        report_progress(f"Building stage {self.index + 1} of {self.setup.pp}")
+        return [self.model.passes(self.setup, part, self.abridged) for part in self.layers]
+
+    @cached_property
+    def in_flight(self) -> list[tuple[int, ...]]:
+        return self._in_flight([len(part) for part in self.layers])
+
+    def _in_flight(self, weights: Sequence[int]) -> list[tuple[int, ...]]:
+        setup = self.setup
+        schedule = setup.schedule if setup.pp > 1 else "1f1b"
+        return in_flight(weights, self.index, setup.pp, setup.microbatches, schedule)
+
+    @cached_property
+    def step(self) -> TrainingStep:
+        """Under `auto`, which chooses for given dimensions, this is the step under `full`."""
+        return self._usual_step(_USUAL_SIZE)
+
+    def step_at(self, dims: Mapping[str, Dim]) -> TrainingStep:
+        """`step`, unless another moment of an interleaved schedule is fuller at these sizes."""
+        sizes = _USUAL_SIZE | {name: size for name, size in dims.items() if isinstance(size, int)}
+        is_usual = self._held(self._passes, sizes) == self._held(self._passes, _USUAL_SIZE)
+        return self.step if is_usual else self._usual_step(sizes)
+
+    def passes_without(self, chosen: Dropped, recompute: str = "none") -> list[Passes]:
+        chunks = [chunk.recomputing(recompute, chosen) for chunk in self.chunks]
+        return [c.offloading() for c in chunks] if "activations" in self.setup.offload else chunks
+
+    def step_without(self, chosen: Dropped) -> TrainingStep:
+        return self._step(self.passes_without(chosen), _USUAL_SIZE)
+
+    @cached_property
+    def loop(self) -> Loop:
+        loop, keeps_loss = self.setup.loop(self.index), self.setup.pp == 1
+        if keeps_loss and not self.setup.code.detaches_loss:
+            return replace(loop, lingering=self.chunks[0].lingering)
+        return loop
+
+    @property
+    def kind(self) -> Hashable:
+        """Of the stages that are alike in this, the earliest has the most in flight."""
+        layers = tuple(map(self.model.kind, self.layers))
+        return self.index == 0, self.index == self.setup.pp - 1, layers
+
+    @cached_property
+    def _passes(self) -> list[Passes]:
+        recompute = self.setup.recompute
+        return self.passes_without({}, "full" if recompute == "auto" else recompute)
+
+    def _usual_step(self, sizes: Mapping[str, int]) -> TrainingStep:
+        step = self._step(self._passes, sizes)
+        if not step.graph.blocks.repeats:
+            return step
+        whole = cache(lambda: self.unabridged._usual_step(sizes).graph)
+        return replace(step, graph=replace(step.graph, unabridged=whole))
+
+    def _step(self, chunks: Sequence[Passes], sizes: Mapping[str, int]) -> TrainingStep:
+        held = self._held(chunks, sizes)
+        return training_step(chunks, held, self.setup.data_parallel(), self.setup.stepper())
+
+    def _held(self, chunks: Sequence[Passes], sizes: Mapping[str, int]) -> list[tuple[int, ...]]:
+        """Chunks of as many layers can differ, as where dense layers come before experts."""
+        if len(chunks) == 1:
+            return self.in_flight
+        return self._in_flight([_saved_bytes(chunk, sizes) for chunk in chunks])
+
+
+def make_stages(model: Trainable, setup: TrainingSetup) -> list[Stage]:
+    layers = split_layers(model.depth, setup.pp, setup.interleave)
+    return [Stage(model, setup, index, parts) for index, parts in enumerate(layers)]
+
+
+def parameter_counts(stages: Sequence[Stage]) -> tuple[int, int]:
+    """The whole model's parameters, and those that are trained. A tied head counts once."""
+    programs = [chunk.program for stage in stages for chunk in stage.chunks]
+    found = {p.tensor.name: (p, own.count(p)) for own in programs for p in own.parameters}
+    trained = sum(count for parameter, count in found.values() if parameter.trainable)
+    if not trained:
+        raise UsageError("no layer of this model is among the LoRA targets. Try q,k,v,o.")
+    return sum(count for parameter, count in found.values() if not parameter.is_adapter), trained
+
+
+def _saved_bytes(chunk: Passes, dims: Mapping[str, int]) -> int:
+    at, copies = Substitution(dims), chunk.graph.blocks.copies
+    sizes = (at(t.type.nbytes or 0) * copies(t.scope) for t in chunk.saved)
+    return sum(size for size in sizes if isinstance(size, int))

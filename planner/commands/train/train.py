@@ -1,0 +1,118 @@
+"""`train`: what one training step needs on each device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import cast
+
+from liverange.analysis.binding import Dims
+from liverange.analysis.largest_value import LARGEST_TRIED
+from liverange.analysis.target import Target
+from liverange.commands.launch.options import FileOptions
+from liverange.commands.options.declaration import option, taking
+from liverange.commands.options.kinds import Patterns
+from liverange.commands.plan import with_options
+from liverange.commands.train.models import Transformer
+from liverange.commands.train.run import TrainingRun
+from liverange.commands.train.setup import TrainingSetup
+from liverange.commands.transformers import ConfigOptions
+from liverange.frontends.loading import Inputs
+from liverange.frontends.transformer.architecture import Architecture
+from liverange.results.layouts import Remedy
+from liverange.results.plan import Largest
+from liverange.results.training import TrainingPlan
+from liverange.runtimes.pytorch.kernels import PyTorchOnCuda
+from liverange.support.bisection import last_true
+from liverange.support.errors import ShapeError, UsageError
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(FileOptions, TrainingSetup, ConfigOptions):
+    inputs: Inputs | None = None
+    checkpoint: str | Sequence[str] | None = option(
+        None, Patterns(), "A traced model's modules to recompute, by name or class. * is any text."
+    )
+    freeze: str | Sequence[str] | None = option(
+        None, Patterns(), "A traced model's modules that are not trained, named in the same way."
+    )
+
+    def stateful_target(self) -> Target:
+        target = super().stateful_target()
+        if self.framework and target.runtime == PyTorchOnCuda():
+            return replace(target, runtime=PyTorchOnCuda(shows_softmax=True))
+        return target
+
+    def run(self) -> TrainingRun:
+        budget, subject = self.question().budget, self.subject(self.inputs)
+        setup, target = self.part(TrainingSetup), self.stateful_target()
+        if setup.recompute == "auto" and budget is None:
+            raise UsageError(
+                "--recompute auto needs something to fit in. Add --budget or --device."
+            )
+        setup.expect_host(budget)
+        if not isinstance(subject, Architecture):
+            from liverange.commands.traced.training import TracedTrainingRun, trainable
+
+            traced, setup = trainable(subject, setup, self.asked)
+            room = self.room(target, setup.devices)
+            return TracedTrainingRun(traced, setup, target, self.order, self.time_limit, room)
+        for name in sorted(self.asked.keys() & {"checkpoint", "freeze"}):
+            raise UsageError(f"--{name} names the modules of a traced model. Add --trace.")
+        model = Transformer(subject)
+        setup = model.checked(setup)
+        return TrainingRun(
+            model, setup, target, self.order, self.time_limit, self.room(target, setup.devices)
+        )
+
+
+@taking(TrainOptions)
+def train(options: TrainOptions) -> TrainingPlan:
+    """One training step of a model, on its fullest device.
+
+    `model` is a preset, a config.json, a folder, a hub id or a dict, and `set` overrides its keys.
+    It may also be a PyTorch model as `plan` takes one, with `inputs` for a module's example.
+    `batch` is the micro-batch on one device. The other keywords are the command's options.
+    """
+    run = options.run()
+    plan = with_options(answer(options, run), vars(options))
+    offer = partial(_remedy, options, run, plan.dims)
+    notes = [*options.file_notes, *plan.basis.notes]
+    return replace(plan, basis=replace(plan.basis, remedy=offer, notes=notes))
+
+
+def _remedy(options: TrainOptions, run: TrainingRun, dims: Dims) -> Remedy | None:
+    from liverange.commands.train.search.remedy import remedy  # Few plans need the search.
+
+    return remedy(run, options.limits(), dims)
+
+
+def answer(options: TrainOptions, run: TrainingRun) -> TrainingPlan:
+    question = options.question()
+    plan = question.answer(run.analyzers, run.plan_at, run.room)
+    if run.setup.recompute != "auto" or question.max is None:
+        return plan
+    if not plan.sweep or not question.sweep:
+        return _past_whole_layers(run, plan, question.dims)
+    rows = (
+        _past_whole_layers(run, row, {**question.dims, **{n: row.dims[n] for n in question.sweep}})
+        for row in cast(list[TrainingPlan], plan.sweep)
+    )
+    return replace(plan, sweep=list(rows))
+
+
+def _past_whole_layers(run: TrainingRun, plan: TrainingPlan, dims: Dims) -> TrainingPlan:
+    """The search for the largest value recomputes whole layers. `auto` can need less than that."""
+    if plan.max is None or plan.max.value is None:
+        return plan
+    name = plan.max.name
+
+    def fits(value: int) -> bool:
+        try:
+            return bool(run.plan_at({**dims, name: value}).fits)
+        except (ShapeError, UsageError):
+            return False
+
+    value = last_true(fits, plan.max.value, LARGEST_TRIED)
+    if value == plan.max.value:
+        return plan
+    return replace(run.plan_at({name: value, **dims}), max=Largest(name, value))

@@ -1,0 +1,100 @@
+"""Common accelerators, with the memory that a program can use on each."""
+
+import pkgutil
+import re
+import tomllib
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from liverange.support.errors import UsageError
+from liverange.support.units import parse_size, size_notes
+
+_SIZE = re.compile(r"\b(\d+) ?gi?b\b")
+_NO_MODEL = re.compile(
+    r"\b(nvidia|geforce|tesla|amd|instinct|oam|sxm\d?|pcie|hbm\de?|generation|blackwell"
+    r"|workstation|server|edition|max q|rtx(?= ?a\d))"
+)
+_AS_LISTED = re.compile(r"^\s*GPU \d+: | \(UUID: [^)]*\)\s*$")
+"""What `nvidia-smi -L` has around a name."""
+_RELEASED = {"v100": "v100-32gb"}
+"""Programs may name it so, from when only this size was known."""
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    memory_bytes: int
+    source: str
+    unified: bool = False
+    """Whether host and device share this memory."""
+    has_bf16: bool = True
+
+
+@cache
+def _table() -> dict[str, Any]:
+    return tomllib.loads((pkgutil.get_data(__name__, "devices.toml") or b"").decode())
+
+
+@cache
+def known_devices() -> dict[str, Device]:
+    return {
+        name: Device(
+            name,
+            parse_size(row["memory"]),
+            row["source"],
+            row.get("unified", False),
+            row.get("bf16", True),
+        )
+        for name, row in _table().items()
+    }
+
+
+def _model_and_size(name: str) -> tuple[str, str | None]:
+    """`NVIDIA A100-SXM4-80GB` and `a100-80gb` both give a100 and 80."""
+    words = re.sub(r"[\W_]+", " ", name.lower())
+    size = _SIZE.search(words)
+    return _NO_MODEL.sub("", _SIZE.sub("", words)).replace(" ", ""), size[1] if size else None
+
+
+def find_device(name: str) -> Device:
+    """A device by our name or by nvidia-smi's. The size may be left out where there is one."""
+    name, known = _AS_LISTED.sub("", str(name)), known_devices()
+    bare = re.sub(r"[\s_-]+", "", name.lower())
+    if found := _RELEASED.get(bare) or next((n for n in known if n.replace("-", "") == bare), None):
+        return known[found]
+    model, size = _model_and_size(name)
+    sizes = {own: n for n in known for kind, own in [_model_and_size(n)] if kind == model}
+    if size in sizes:
+        return known[sizes[size]]
+    names = list(sizes.values())
+    if size is None and len(names) == 1 and not _table()[names[0]].get("other_sizes"):
+        return known[names[0]]
+    # A name that is spelt alike may be a card of twice the memory, so none such is offered.
+    near = [n for n in known if n in names or n.replace("-", "") in (f"{bare}gb", f"{bare}b")]
+    hint = (
+        f"Did you mean {' or '.join(map(repr, near))}?" if near else f"Known: {', '.join(known)}."
+    )
+    raise UsageError(
+        f"unknown device {name!r:.60}. For any card, give its memory with --budget. {hint}"
+    )
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The memory that a peak must fit in, and the device that it comes from, if any."""
+
+    size: int
+    device: Device | None = None
+    notes: tuple[str, ...] = ()
+
+
+def find_budget(budget: int | str | None, device: str | None) -> Budget | None:
+    if budget is not None and device is not None:
+        raise UsageError("give either a budget or a device, not both.")
+    if device is not None:
+        found = find_device(device)
+        is_unsized = str(device).strip().lower() in _RELEASED
+        note = f"{device} is taken as {found.name}. It is also sold with half that memory."
+        return Budget(found.memory_bytes, found, (note,) * is_unsized)
+    return None if budget is None else Budget(parse_size(budget), None, size_notes(budget=budget))

@@ -1,0 +1,68 @@
+"""The copies of their weights that kernels lay out for themselves when a session starts.
+
+Each node packs its own, so a weight that two nodes share is there twice. The original goes once
+every node that reads it has packed it. The sizes come from tracing each kernel's allocations.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import cast
+
+from liverange.ir.dtypes import FLOAT32, UINT8
+from liverange.ir.tensors import Tensor, TensorType
+from liverange.runtimes.onnxruntime.draft import Draft, Made, Step
+
+_COLUMNS = 16
+"""The products work on panels of this many columns."""
+_FLOAT_PRODUCTS = ("MatMul", "Gemm", "ms.FusedMatMul", "ms.FusedGemm")
+_BYTE_PRODUCTS = {
+    **dict.fromkeys(("MatMulInteger", "ms.DynamicQuantizeMatMul", "ms.MatMulIntegerToFloat"), 1),
+    **dict.fromkeys(("QLinearMatMul", "ms.QGemm"), 3),
+    "ms.QAttention": 1,
+}
+_LAID_OUT_AGAIN = {
+    **dict.fromkeys(("LSTM", "GRU", "ms.DynamicQuantizeLSTM"), (1, 2)),
+    **dict.fromkeys(("ConvTranspose", "ms.Attention"), (1,)),
+    **dict.fromkeys(("QLinearConv", "ms.QLinearConv"), (3,)),
+}
+_INTO_THE_ARENA = ("ConvTranspose",)
+
+
+def pack_weights(drafts: Sequence[Draft]) -> None:
+    """Adds to the history of a graph, which is followed by the bodies within it."""
+    steps = [(draft, step) for draft in drafts for step in draft.steps if not step.node.bodies]
+    unpacked = Counter(tensor for _, step in steps for tensor in step.reads)
+    unpacked.update(tensor for draft in drafts for tensor in draft.outputs)
+    history = drafts[0].history
+    for draft, step in steps:
+        for weight, size in _packed(draft, step):
+            if step.kind in _INTO_THE_ARENA:
+                drafts[0].in_arena.append(size)
+            else:
+                history.append(Made(Tensor("", TensorType(UINT8, (size,))), [weight], ()))
+            unpacked[weight] -= 1
+            history += [weight] * (not unpacked[weight])
+
+
+def _packed(draft: Draft, step: Step) -> Iterator[tuple[Tensor, int]]:
+    for index in _LAID_OUT_AGAIN.get(step.kind, (_BYTE_PRODUCTS.get(step.kind, 1),)):
+        weight = step.input(index)
+        size = weight.type.nbytes if weight and weight in draft.constants else None
+        if weight and isinstance(size, int) and size and (packed := _size(step, weight, size)):
+            yield weight, packed
+
+
+def _size(step: Step, weight: Tensor, size: int) -> int:
+    kind, attrs = step.kind, step.op.attrs
+    if kind == "ms.MatMulNBits":
+        blocks = attrs["N"] * -(-attrs["K"] // attrs["block_size"])
+        if attrs.get("accuracy_level") == 4:  # With a scale and a sum for each block.
+            return size + 8 * int(blocks)
+        return size if attrs.get("bits", 4) == 4 else 0
+    if kind in _LAID_OUT_AGAIN or weight.type.rank != 2:
+        return size * (kind in _LAID_OUT_AGAIN)
+    inner, outer = cast(tuple[int, int], weight.shape[:: -1 if attrs.get("transB") else 1])
+    columns = -(-outer // _COLUMNS) * _COLUMNS
+    if kind in _BYTE_PRODUCTS:  # With the sum of each column.
+        return columns * (-(-inner // 4) * 4 + 4)
+    return 4 * columns * inner * (kind in _FLOAT_PRODUCTS and weight.dtype == FLOAT32)

@@ -1,0 +1,55 @@
+"""Activations that exporters spell out, as one node each."""
+
+import math
+
+from liverange.ir.dtypes import FLOAT32
+from liverange.runtimes.onnxruntime.draft import Draft, Step
+from liverange.runtimes.onnxruntime.rewrites.rules import match, on
+
+FIRST_OPSET_OF_GELU = 20
+
+_ERF = ("Add", ("Erf", ("Div", "x", math.sqrt(2))), 1.0)
+_HALF = ("Mul", "x", 0.5)
+_GELU = ("Mul", _HALF, _ERF), ("Mul", ("Mul", "x", _ERF), 0.5)
+
+_SCALE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
+_BY_POWER = ("Mul", ("Add", "x", ("Mul", ("Pow", "x", 3.0), _CUBIC)), _SCALE)
+_BY_PRODUCTS = ("Mul", ("Mul", "x", _SCALE), ("Add", ("Mul", ("Mul", "x", _CUBIC), "x"), 1.0))
+_TANH_GELU = [("Mul", _HALF, ("Add", ("Tanh", inner), 1.0)) for inner in (_BY_POWER, _BY_PRODUCTS)]
+
+
+@on("Mul")
+def fuse_gelu(draft: Draft, step: Step) -> None:
+    if draft.kinds["Erf"] and (found := match(draft, step, *_GELU)):
+        kind = "Gelu" if draft.opset >= FIRST_OPSET_OF_GELU else "ms.Gelu"
+        draft.fuse(found.steps, draft.op(kind), [found.tensors["x"]])
+
+
+@on("Mul")
+def fuse_tanh_gelu(draft: Draft, step: Step) -> None:
+    if not draft.kinds["Tanh"] or step.y.dtype != FLOAT32 or step.y in draft.outputs:
+        return
+    if found := match(draft, step, *_TANH_GELU):
+        draft.fuse(found.steps, draft.op("ms.FastGelu"), [found.tensors["x"]])
+
+
+@on("Add")
+def fuse_bias_and_gelu(draft: Draft, step: Step) -> None:
+    gelu = draft.only_reader(step.y, "Gelu", "ms.Gelu", "ms.FastGelu")
+    first, second = map(draft.shape, step.reads)
+    if not gelu or len(gelu.reads) > 1 or not first or not second or first[-1] != second[-1]:
+        return
+    if first[-1] is not None and 1 in (len(first), len(second)):
+        is_tanh = gelu.kind == "ms.FastGelu" or gelu.op.attrs.get("approximate") == "tanh"
+        inputs = step.reads[::-1] if len(first) == 1 else step.reads
+        draft.fuse([step, gelu], draft.op("ms.FastGelu" if is_tanh else "ms.BiasGelu"), inputs)
+
+
+@on("Mul")
+def fuse_swish(draft: Draft, step: Step) -> None:
+    """`x * sigmoid(alpha * x)`, which the runtime calls QuickGelu."""
+    scaled, plain = ("Mul", "x", ("Sigmoid", ("Mul", "x", "alpha"))), ("Mul", "x", ("Sigmoid", "x"))
+    if draft.kinds["Sigmoid"] and (found := match(draft, step, scaled, plain)):
+        alpha = draft.scalar(found.tensors["alpha"]) if "alpha" in found.tensors else 1.0
+        if alpha is not None:
+            draft.fuse(found.steps, draft.op("ms.QuickGelu", alpha=alpha), [found.tensors["x"]])

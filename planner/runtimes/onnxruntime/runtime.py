@@ -1,0 +1,71 @@
+"""The target `onnxruntime`. Its rules are imported when they are first needed."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from liverange.analysis.target import Runtime, Target
+from liverange.ir.graph import Graph, Node
+from liverange.ir.ops.base import View
+from liverange.ir.symbolic.dims import Dim
+
+# Python with numpy and onnxruntime 1.32 has 45 MiB resident, and 55 to 60 MiB once a session has
+# run. benchmarks/onnxruntime_process.py measures it.
+_OWN_BYTES = 64 * 2**20
+_WIDEST_BLOCK = 16
+
+
+@dataclass(frozen=True)
+class OnnxRuntime(Runtime):
+    allocator = "onnxruntime"
+    processor = "cpu"
+    has_own_arena = True
+
+    block: int = 8
+    """The floats in a vector, to which it pads channels: 8 with AVX2, and 16 with AVX-512."""
+
+    def optimised(self, graph: Graph) -> Graph:
+        from liverange.runtimes.onnxruntime.optimiser import optimised
+
+        return optimised(graph, self.block)
+
+    def scratch(self, node: Node) -> Sequence[Dim]:
+        from liverange.runtimes.onnxruntime.scratch import scratch
+
+        return scratch(node.op, node)
+
+    def overhead(self) -> tuple[int, str]:
+        return _OWN_BYTES, "Python and the runtime"
+
+    def caveats(self, nodes: Sequence[Node]) -> Iterator[str]:
+        from liverange.runtimes.onnxruntime.casts import AddedCast
+
+        if any(isinstance(node.op, AddedCast) for node in nodes):
+            yield "most x86-64 CPU kernels take no float16, so those nodes are counted in float32."
+        if self.block < _WIDEST_BLOCK and any(map(_has_narrow_blocks, nodes)):
+            yield (
+                "convolutions are planned for AVX2, which pads channels to 8. With AVX-512 they "
+                "are padded to 16, and some of this model's then need more."
+            )
+
+
+def _has_narrow_blocks(node: Node) -> bool:
+    is_blocked = node.op.domain == "com.microsoft.nchwc" and node.op.name == "Conv"
+    return is_blocked and (node.reads[1].type.known_shape or (0,))[0] % _WIDEST_BLOCK != 0
+
+
+ONNXRUNTIME = Target(
+    "onnxruntime",
+    "ONNX Runtime on the CPU, with its fusions, views, folding and scratch",
+    "outputs that are kept from run to run, and runs at other shapes",
+    views=frozenset({View.FLAT}),
+    folds=True,
+    never_folds=frozenset({"DequantizeLinear"}),
+    holds_inputs=True,
+    order="onnxruntime",
+    copies_outputs=True,
+    skips_no_ops=True,
+    folds_shapes=True,
+    widens_float16=True,
+    runtime=OnnxRuntime(),
+    fuses=True,
+)

@@ -1,0 +1,1 @@
+"""Eager PyTorch: its kernels' workspaces and its caching allocator."""

@@ -1,0 +1,110 @@
+"""Eager PyTorch."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from liverange.analysis.target import Runtime, Target
+from liverange.ir.graph import Node
+from liverange.ir.ops.base import View
+from liverange.ir.symbolic.dims import Dim, Shape, ceil_divide, maximum, minimum, product
+from liverange.ir.tensors import Tensor, TensorType
+
+_THREADS_OF_AN_A100 = 108 * 2048
+
+
+@dataclass(frozen=True)
+class PyTorchOnCuda(Runtime):
+    allocator = "caching"
+    processor = "cuda"
+    shows_softmax: bool = False
+    """Whether the peak has the temporary of softmax's gradient, as under a framework. Otherwise
+    the peak is the same as on a CPU, and only the allocator's figures have it."""
+
+    def unseen_scratch(self, node: Node) -> Dim:
+        return 0 if self.shows_softmax else _softmax_backward(node)
+
+    def scratch(self, node: Node) -> Sequence[Dim]:
+        if node.op.name == "SoftmaxGrad" and self.shows_softmax:
+            return [_softmax_backward(node)]
+        if node.op.domain == "aten":
+            return [node.reads[i].type.nbytes or 0 for i in node.op.attrs["copied"]] + _aten(node)
+        return _flash_backward(*node.reads[3:6]) if node.op.name == "FlashAttentionGrad" else ()
+
+
+@dataclass(frozen=True)
+class PyTorchOnCpu(Runtime):
+    """Its tensors come straight from `malloc`."""
+
+    processor = "cpu"
+
+
+def _softmax_backward(node: Node) -> Dim:
+    """It takes `grad * output` first."""
+    has_one = node.op.name == "SoftmaxGrad" and node.op.attrs["of"].name == "Softmax"
+    return node.writes[0].type.nbytes or 0 if has_one else 0
+
+
+def _aten(node: Node) -> list[Dim]:
+    name, result = node.op.name, node.writes[0].type if node.writes else None
+    if name.startswith("_scaled_dot_product"):
+        return _attention(node)
+    if name == "_safe_softmax" and result:
+        return [result.size]  # Where the scores are -inf.
+    if name in ("sum", "mean") and result:
+        return _column_sums(node.reads[0].shape, result.shape)
+    return []
+
+
+def _attention(node: Node) -> list[Dim]:
+    """Both fused attentions need much the same for their gradients. ATen has the heads first."""
+    is_backward = node.op.name.endswith("backward")
+    q, k, v = (
+        t.type.like(t.shape[axis] for axis in (0, 2, 1, 3)) for t in node.reads[is_backward:][:3]
+    )
+    is_wide = isinstance(q.shape[3], int) and q.shape[3] > 128 and q.dtype.bits == 16
+    spills = is_wide and "efficient" in node.op.name  # Its fp32 sums no longer fit in registers.
+    if not is_backward:
+        return [4 * node.writes[0].type.size] * spills
+    return _flash_backward(q, k, v) + [4 * k.size, 4 * v.size] * spills
+
+
+def _column_sums(given: Shape, result: Shape) -> list[Dim]:
+    """A long sum over the first axes, as for a bias's gradient, is shared among blocks of threads.
+    Their partial sums can take 100 MB. This is `setReduceConfig` of ATen's Reduce.cuh."""
+    summed = next((axis for axis, size in enumerate(result) if size != 1), 0)
+    rows, columns = product(given[:summed]), product(result)
+    if not summed or given[summed:] != result[summed:] or not isinstance(columns, int):
+        return []
+    vector = math.gcd(columns, 4)
+    width = min(1 << (columns // vector).bit_length() - 1, 32)
+    threads, across = 512 // vector, -(-columns // (vector * width))
+    if across > (wanted := _THREADS_OF_AN_A100 // threads):
+        return []
+    each = ceil_divide(rows, threads // width)
+    blocks = maximum(minimum(-(-wanted // across), ceil_divide(each, 16)), ceil_divide(each, 256))
+    return [minimum(each // 256, 1) * blocks * 4 * columns * width * vector]
+
+
+def _flash_backward(
+    q: Tensor | TensorType, k: Tensor | TensorType, v: Tensor | TensorType
+) -> list[Dim]:
+    """It sums the query's gradient in fp32, over tiles of 128 tokens. Grouped keys and values get
+    a gradient for every head first."""
+    rows, tokens, heads, width = q.shape
+    sizes = [4 * rows * ceil_divide(tokens, 128) * 128 * heads * ceil_divide(width, 32) * 32]
+    if k.shape[2] != heads:
+        sizes += [x.dtype.nbytes(rows * x.shape[1] * heads * x.shape[3]) for x in (k, v)]
+    return sizes
+
+
+PYTORCH = Target(
+    "pytorch",
+    "eager PyTorch, with its views and what autograd and variables keep",
+    "the workspaces of cuDNN and of custom kernels",
+    views=frozenset(View),
+    overwrites=True,
+    holds_inputs=True,
+    holds_variables=True,
+    runtime=PyTorchOnCuda(),
+)

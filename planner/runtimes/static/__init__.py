@@ -1,0 +1,1 @@
+"""Runtimes that plan all their memory ahead, and have no allocator."""

@@ -1,0 +1,1 @@
+"""The searches for an order and for offsets. They see integers only."""

@@ -1,0 +1,1 @@
+"""Errors, files, units and progress. Nothing here knows of graphs."""

@@ -1,1 +1,0 @@
-"""Where a model runs: runtimes with their rules, and devices with their memory."""

@@ -1,0 +1,142 @@
+"""ZeRO's third stage as PyTorch's FSDP2 runs it, with `fully_shard` on each block.
+
+A block's shards are gathered into one flat buffer on a stream of their own, and copied out into
+whole weights. The forward pass keeps that buffer until the next block's has been copied, and the
+backward pass gathers one block ahead. A block's gradients are copied into another flat buffer,
+which stays until the next block's, and the reduced shards are views of a third, on a third stream.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from liverange.ir import dtypes
+from liverange.ir.dtypes import DType
+from liverange.ir.graph import Node
+from liverange.ir.ops.kernels.collectives import Buckets, GatherWeights, ScatterGradients, Shard
+from liverange.ir.program import Parameter
+from liverange.ir.symbolic.dims import Dim, ceil_divide, product
+from liverange.ir.tensors import Role, Tensor, TensorType
+from liverange.transforms.training.data_parallel import ROOT, Fsdp, RankStep
+
+_GATHERING, _REDUCING = 1, 2
+"""Streams."""
+
+
+class FullyShardedStep(RankStep):
+    def run(
+        self, nodes: Sequence[Node], parameters: Sequence[Parameter], grads: Mapping[Tensor, Tensor]
+    ) -> None:
+        self._units: dict[str, list[Parameter]] = defaultdict(list)
+        for parameter in parameters:
+            self._units[self.builder.blocks.of(parameter.tensor.scope)].append(parameter)
+            self._keep_shard(parameter)
+        self._forward([node for node in nodes if node.phase == "forward"])
+        self._backward([node for node in nodes if node.phase != "forward"], grads)
+
+    @property
+    def _policy(self) -> Fsdp:
+        return self.layout.fsdp or Fsdp()
+
+    def _forward(self, nodes: Sequence[Node]) -> None:
+        self.builder.phase, self.builder.scope = "forward", "root"
+        flat = self._gather_flat(ROOT)
+        self._copy_out(ROOT, flat)
+        for unit, run in groupby(nodes, lambda node: self.builder.blocks.of(node.scope)):
+            if unit:
+                self.builder.scope, earlier = unit, flat
+                self._copy_out(unit, flat := self._gather_flat(unit))
+                self.builder.hold(earlier)
+            self._compute(unit, list(run))
+        self.builder.hold(flat)
+
+    def _backward(self, nodes: Sequence[Node], grads: Mapping[Tensor, Tensor]) -> None:
+        builder = self.builder
+        runs = [
+            (unit, list(run)) for unit, run in groupby(nodes, lambda n: builder.blocks.of(n.scope))
+        ]
+        ahead = iter([unit for unit, _ in runs if unit])
+        builder.phase, builder.scope = "backward", "root"
+        flat = self._gather_flat(next(ahead, None))
+        for unit, run in runs:
+            if unit:
+                builder.scope = unit
+                self._copy_out(unit, flat)
+                flat = self._gather_flat(next(ahead, None))
+            self._compute(unit, run)
+            if unit:
+                self._reduce(unit, grads)
+        builder.scope = "root"
+        builder.hold(*self._by_unit.pop(ROOT, ()))
+        self._reduce(ROOT, grads)
+
+    def _compute(self, unit: str, nodes: Sequence[Node]) -> None:
+        whole = self._gathered
+        for node in nodes:
+            if any(tensor in whole for tensor in (*node.reads, *node.holds)):
+                inputs, holds = ([whole.get(t, t) for t in ts] for ts in (node.reads, node.holds))
+                node = replace(node, inputs=tuple(inputs), holds=tuple(holds))
+            self.builder.nodes.append(node)
+        if unit:
+            self.builder.hold(*self._by_unit.pop(unit, ()))
+
+    def _shard_size(self, parameter: Parameter) -> Dim:
+        """The first axis is cut, and padded to divide."""
+        rows, *rest = parameter.tensor.shape or (1,)
+        return ceil_divide(rows, self.layout.holders(parameter)) * product(rest)
+
+    def _keep_shard(self, parameter: Parameter) -> None:
+        whole = parameter.tensor
+        dtype = self._policy.shard_dtype if parameter.trainable else None
+        self._declare_shard(whole, whole.type.like([self._shard_size(parameter)], dtype))
+
+    def _gather_flat(self, unit: str | None) -> Tensor | None:
+        """Shards that are kept in another dtype or on the host go into one more buffer first."""
+        parameters = self._units.get(unit) if unit is not None else None
+        if not parameters:
+            return None
+        shards = [self.weights[parameter.tensor] for parameter in parameters]
+        sizes = [p.tensor.dtype.nbytes(self._shard_size(p)) for p in parameters]
+        moved = self.layout.offloads_weights
+        cast = sum(
+            n for n, p, s in zip(sizes, parameters, shards) if moved or s.dtype != p.tensor.dtype
+        )
+        whole = sum(size * self.layout.holders(p) for size, p in zip(sizes, parameters))
+        kinds = tuple(TensorType(dtypes.UINT8, (size,)) for size in (cast, whole) if size != 0)
+        name = unit and f"{unit}.gather_{self.builder.phase}"
+        op = Buckets(types=kinds, stream=_GATHERING)
+        return self.builder.add(op, shards, name=name or "").writes[-1]
+
+    def _copy_out(self, unit: str, flat: Tensor | None) -> None:
+        if flat is not None:
+            wholes = [parameter.tensor for parameter in self._units[unit]]
+            op = GatherWeights(types=tuple(whole.type for whole in wholes))
+            self._by_unit[unit] = self.builder.add(op, [flat]).writes
+            self._gathered.update(zip(wholes, self._by_unit[unit]))
+
+    def _reduce(self, unit: str, grads: Mapping[Tensor, Tensor]) -> None:
+        builder, trained = self.builder, [p for p in self._units[unit] if p.tensor in grads]
+        if not trained:
+            return
+        fresh = [grads[parameter.tensor] for parameter in trained]
+        dtype = self._policy.reduce_dtype or fresh[0].dtype
+        padded = sum(self._shard_size(p) * self.layout.holders(p) for p in trained)
+        builder.hold(self._bucket)
+        self._bucket = builder.apply(Buckets(types=(TensorType(dtype, (padded,)),)), *fresh)
+        kept = self.weights[trained[0].tensor].dtype
+        flat = self._scattered(sum(map(self._shard_size, trained)), dtype, kept)
+        for parameter in trained:
+            part = Shard(types=(TensorType(kept, (self._shard_size(parameter),)),))
+            builder.scope = parameter.tensor.scope
+            with self._keeping(self.layout.offloads_gradients):
+                self.gradients[parameter.tensor] = builder.apply(part, flat, role=Role.GRADIENT)
+
+    def _scattered(self, size: Dim, reduced: DType, kept: DType) -> Tensor:
+        builder, flat = self.builder, self._bucket
+        for dtype in dict.fromkeys((reduced, kept)):
+            role = self.layout.reduced_role if dtype == kept else Role.INTERMEDIATE
+            op = ScatterGradients(types=(TensorType(dtype, (size,)),), stream=_REDUCING)
+            flat = builder.apply(op, flat, role=role)
+        assert flat
+        return self._kept(f"{flat.name}.sum", flat, kept)

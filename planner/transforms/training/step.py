@@ -1,0 +1,133 @@
+"""One rank's training step: forward and backward passes, collectives and the optimizer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from liverange.analysis.aliasing import Storage
+from liverange.analysis.liveness import Lifetimes
+from liverange.analysis.saved_activations import WAITING, forward_ends, saved_after
+from liverange.analysis.trace import Trace
+from liverange.ir.blocks import Blocks
+from liverange.ir.builder import GraphBuilder
+from liverange.ir.graph import Graph, Node
+from liverange.ir.ops.kernels.fused import Release, Workspace
+from liverange.ir.program import Parameter, Program
+from liverange.ir.tensors import Tensor
+from liverange.runtimes.pytorch.kernels import PYTORCH
+from liverange.transforms.training.autodiff import differentiate
+from liverange.transforms.training.data_parallel import DataParallel, RankStep
+from liverange.transforms.training.fsdp import FullyShardedStep
+from liverange.transforms.training.offload import offload_activations
+from liverange.transforms.training.optimizer import Optimizer, add_optimizer_step
+from liverange.transforms.training.recompute import Dropped, inside_regions, never_saved, recompute
+
+
+@dataclass(frozen=True, eq=False)
+class Passes:
+    """One micro-batch going forward and backward through a program."""
+
+    program: Program
+    graph: Graph
+    gradients: Mapping[Tensor, Tensor]
+
+    @staticmethod
+    def of(program: Program) -> "Passes":
+        sources = [*(p.tensor for p in program.parameters if p.trainable), *program.sources]
+        graph, gradients = differentiate(program.graph, sources, program.loss)
+        if program.leaves:
+            last = replace(graph.nodes[-1], holds=(*graph.nodes[-1].holds, *program.leaves))
+            graph = replace(graph, nodes=(*graph.nodes[:-1], last))
+        return Passes(program, graph, gradients)
+
+    @property
+    def lingering(self) -> frozenset[str]:
+        """What the loss refers to even after the backward pass."""
+        leaves = self.program.leaves
+        return frozenset(t.name for t in (*leaves, *filter(None, map(self.gradients.get, leaves))))
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return self.program.parameters
+
+    def recomputing(self, what: str, chosen: Dropped) -> "Passes":
+        """`what` is `none`, `selective` or `full`. The `chosen` tensors are dropped besides."""
+        program, blocks = self.program, self.graph.blocks
+
+        def region(node: Node) -> str | None:
+            if what == "selective" and node.scope in program.cheap:
+                return node.scope
+            block = blocks.of(node.scope) if what == "full" else None
+            return program.checkpoints.get(node.scope, block)
+
+        dropped = {**never_saved(self.graph), **inside_regions(self.graph, region), **chosen}
+        return replace(self, graph=recompute(self.graph, dropped)) if dropped else self
+
+    def offloading(self) -> "Passes":
+        return replace(self, graph=offload_activations(self.graph, self.program.shared))
+
+    @cached_property
+    def saved(self) -> list[Tensor]:
+        """The owner of each buffer that waits for the backward pass, under the module it is for."""
+        lifetimes = Lifetimes(Storage(self.graph, PYTORCH))
+        trace = Trace(lifetimes.steps, lifetimes.buffers)
+        found = saved_after(trace, forward_ends(trace)[0], self.program.shared)
+        return [replace(buffer.tensors[0], scope=module) for buffer, module in found]
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingStep:
+    graph: Graph
+    gradients: Mapping[Tensor, Tensor]
+    """For each trained parameter, what this rank keeps of its gradient."""
+    shared: frozenset[str]
+    """As `Program.shared`."""
+
+
+def training_step(
+    chunks: Sequence[Passes],
+    in_flight: Sequence[Sequence[int]],
+    layout: DataParallel,
+    optimizer: Optimizer,
+) -> TrainingStep:
+    """`in_flight[i]` has the micro-batches that each chunk holds when chunk `i` is at its worst.
+
+    Only that moment of each chunk is in the graph. The other micro-batches in flight are stacks
+    of their saved tensors, so the graph does not grow with their number.
+    """
+    first = chunks[0].graph
+    builder = GraphBuilder(first.name)
+    builder.blocks = sum((chunk.graph.blocks for chunk in chunks), Blocks())
+    rank = (FullyShardedStep if layout.fsdp else RankStep)(builder, layout)
+    for index, (chunk, counts) in enumerate(zip(chunks, in_flight)):
+        builder.inputs += chunk.graph.inputs
+        own = {parameter.tensor for parameter in chunk.parameters}
+        builder.resident += [tensor for tensor in chunk.graph.resident if tensor not in own]
+        builder.tensors.update((tensor.name, tensor) for tensor in chunk.graph.tensors())
+        builder.constraints.update((rule.zeros, rule) for rule in chunk.graph.constraints)
+        others = [count - (i == index) for i, count in enumerate(counts)]
+        stacks = _add_waiting(builder, chunks, others, index)
+        rank.run(chunk.graph.nodes, chunk.parameters, chunk.gradients)
+        if stacks:
+            builder.phase, builder.scope = "backward", "pipeline"
+            builder.add(Release(), stacks)
+    parameters = [parameter for chunk in chunks for parameter in chunk.parameters]
+    add_optimizer_step(builder, optimizer, rank.updates(parameters))
+    outputs = tuple(output for chunk in chunks for output in chunk.graph.outputs)
+    graph = replace(builder.extend(first), outputs=outputs, roles=rank.roles)
+    shared = frozenset[str]().union(*(chunk.program.shared for chunk in chunks))
+    return TrainingStep(graph, rank.gradients, shared)
+
+
+def _add_waiting(
+    builder: GraphBuilder, chunks: Sequence[Passes], counts: Sequence[int], moment: int
+) -> list[Tensor]:
+    waiting = [(t, count) for chunk, count in zip(chunks, counts) if count > 0 for t in chunk.saved]
+    if not waiting:
+        return []
+    builder.phase, builder.scope = WAITING, "pipeline"
+    op = Workspace(types=tuple(t.type.like((count, *t.shape)) for t, count in waiting))
+    stacks = builder.add(op, [], [f"{t.name}.waiting{moment}" for t, _ in waiting]).writes
+    return builder.revise(
+        {s: replace(s, scope=t.scope, space=t.space) for s, (t, _) in zip(stacks, waiting)}
+    )
