@@ -14,7 +14,7 @@ from liverange.ir.symbolic.dims import Dim, symbol, symbols_of
 from liverange.ir.symbolic.polynomial import Atom
 from liverange.ir.tensors import Role, Tensor, TensorType
 from liverange.ir.traced import TracedOrigin
-from liverange.support.protection import FromFiles
+from liverange.support.protection import InputFiles
 
 if TYPE_CHECKING:
     from liverange.ir.ops.base import Op
@@ -79,7 +79,7 @@ class Origin(Protocol):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Graph(FromFiles):
+class Graph:
     """Nodes in a valid order, and the tensors at their edges."""
 
     name: str
@@ -111,6 +111,8 @@ class Graph(FromFiles):
     captures from the graph around it, or a weight of its own, which the outermost graph has."""
     is_worst_case: bool = False
     """Whether its frontend met sizes or branches that data decides, and took the largest."""
+    input_files: InputFiles = field(default_factory=InputFiles)
+    """The files that it was loaded from, which no output may replace."""
 
     def role(self, tensor: Tensor) -> Role:
         return self.own_roles.get(tensor, tensor.role)

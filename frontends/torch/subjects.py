@@ -16,7 +16,7 @@ from liverange.frontends.torch.autocast import cuda_is_there
 from liverange.frontends.torch.request import Example, Request, Sizes
 from liverange.frontends.torch.run import calling_the_model
 from liverange.support.errors import FileError, UsageError, unknown_name
-from liverange.support.protection import note_input
+from liverange.support.protection import note_input, note_inputs
 
 _WRAPPERS = {"OptimizedModule": "_orig_mod", "DistributedDataParallel": "module"}
 
@@ -107,11 +107,17 @@ class GivenFunction:
         return example_of(*made)
 
 
+def _imported_files() -> list[str]:
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in sys.modules.values())
+    return [file for file in files if isinstance(file, str)]
+
+
 def function_in(path: Path, name: str) -> GivenFunction:
     """Runs the file as Python would import it, with its folder first on the path."""
     if not path.is_file():
         raise FileError(f"there is no file {path}. Check the part before the colon.")
     note_input(path)
+    note_inputs(_imported_files)
     spec = importlib.util.spec_from_file_location(f"liverange_model_{path.stem}", path)
     assert spec is not None and spec.loader is not None, "the name ends in .py"
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -5,16 +5,17 @@ import os
 import pkgutil
 import re
 import tomllib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from liverange.frontends.transformer import hub
 from liverange.support.errors import FileError, UsageError, unknown_name
 from liverange.support.files import PathLike, read_text
+from liverange.support.protection import note_inputs
 
 MAX_CONFIG_BYTES = 16 * 2**20
 INDEX = "model.safetensors.index.json"
@@ -22,6 +23,12 @@ _QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_co
 _FILE_SUFFIXES = (".json", ".onnx", ".einsum", ".toml", ".csv", ".txt", ".safetensors", ".gguf")
 _NO_SIZE = ("instruct", "it", "chat", "base", "pt", "hf", "meta", "uncased")
 """Words in a model's name that leave its size as it is."""
+_CHECKPOINT_FILE = re.compile(
+    r".*(\.(safetensors|bin|pt|pth|pt2|ckpt|gguf|h5|msgpack|npz|onnx|model|tiktoken|jinja|py)"
+    r"|[._]data|(config|index|params|tokens_map|_tokens|template)\.json)"
+    r"|(tokenizer|vocab|merges)\.(json|txt)",
+    re.IGNORECASE | re.DOTALL,
+)
 
 Config = PathLike | Mapping[str, Any]
 
@@ -104,10 +111,19 @@ def find(config: Config | Source) -> Source:
 
 def _in_folder(name: str, config: Path) -> Source:
     values, folder = read_json(config), config.parent
+    note_inputs(partial(checkpoint_files, os.path.abspath(folder)))
     graphs = (path for pattern in ("*.onnx", "onnx/*.onnx") for path in folder.glob(pattern))
     beside = _quantization(lambda file: folder / file if (folder / file).is_file() else None)
     notes = _onnx_notes(name, (path.relative_to(folder).as_posix() for path in graphs), "Name")
     return Source(name, values, beside, folder, notes if name != str(config) else ())
+
+
+def checkpoint_files(folder: str) -> Iterator[str]:
+    """What a loader may read from a model's folder, and from those directly in it, like `onnx`."""
+    for place, inner, names in os.walk(folder):
+        if place != folder:
+            inner.clear()
+        yield from (os.path.join(place, name) for name in names if _CHECKPOINT_FILE.fullmatch(name))
 
 
 def _from_hub(source: str, repository: hub.Repository) -> Source:
@@ -115,9 +131,10 @@ def _from_hub(source: str, repository: hub.Repository) -> Source:
         files = repository.files()
         if files and "config.json" not in files:
             _expect_no_gguf(source, files)
-        values = read_json(repository.download("config.json"))
+        values = read_json(config := repository.download("config.json"))
     except hub.Unavailable as error:
         raise FileError(_remedy(source, repository, error)) from None
+    note_inputs(partial(checkpoint_files, os.path.dirname(config)))
     beside = _quantization(lambda file: repository.optional(file, files))
     return Source(source, values, beside, notes=_onnx_notes(source, files or (), "Download"))
 

@@ -1,11 +1,12 @@
 """What every result can do: print itself, and write its table and its page."""
 
 import json
+from functools import cached_property
 from importlib import import_module
 from typing import Any
 
 from liverange.support.files import PathLike, write_text
-from liverange.support.protection import FromFiles, protecting
+from liverange.support.protection import InputFiles, protecting
 
 FORMAT = 1
 _REMARKS = ("warnings", "options")
@@ -16,7 +17,12 @@ def as_dict(record: Any) -> dict[str, Any]:
     return {name: getattr(record, name) for name in record.__slots__}
 
 
-class Result(FromFiles):
+class Result:
+    @cached_property
+    def input_files(self) -> InputFiles:
+        """The files that it was made from, which no output may replace."""
+        return InputFiles()
+
     def to_dict(self) -> dict[str, Any]:
         raise NotImplementedError
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from liverange.support.errors import FileError, LimitError, UsageError
-from liverange.support.protection import expect_no_input, is_same_file, note_input, writing
+from liverange.support.protection import expect_no_input, is_same_file, note_input, note_written
 
 PathLike = str | os.PathLike[str]
 
@@ -74,8 +74,10 @@ def atomic_file(path: PathLike) -> Iterator[BinaryIO]:
     try:
         if os.path.exists(path) and not os.access(path, os.W_OK) and _descriptor(path) is None:
             raise PermissionError(errno.EACCES, "it is read-only")
-        with writing(path), _opened(path) as file:
+        expect_no_input(path)
+        with _opened(path) as file:
             yield file
+        note_written(path)
     except OSError as error:
         if not isinstance(error, BrokenPipeError) or _descriptor(path) != 1:  # As under `| head`.
             raise FileError(

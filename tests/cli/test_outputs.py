@@ -9,7 +9,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import click
 import numpy as np
 import onnx
 import pytest
@@ -17,7 +16,6 @@ from onnx import helper, numpy_helper
 
 import liverange as lr
 from liverange.cli.main import main
-from liverange.cli.output import delivering
 from liverange.frontends.transformer.config import presets
 from liverange.support.files import atomic_file
 
@@ -99,23 +97,6 @@ def test_a_compiled_context_is_an_input():
     onnx.save(model, "context.onnx")
     with pytest.raises(lr.UsageError, match="is an input"):
         lr.plan("context.onnx").write_csv("log.csv")
-
-
-@pytest.mark.parametrize("victim", ["log.csv", "own_rules.py"])
-def test_a_reader_that_notes_nothing_is_covered(victim, monkeypatch):
-    @click.command()
-    @delivering
-    def command():
-        Path("log.csv").read_bytes()
-        __import__("own_rules")
-        return lr.plan("g.einsum")
-
-    Path("own_rules.py").write_text("x = 1\n")
-    subprocess.run([sys.executable, "-m", "compileall", "-q", "own_rules.py"], check=True)
-    monkeypatch.syspath_prepend(os.getcwd())
-    monkeypatch.delitem(sys.modules, "own_rules", raising=False)
-    with pytest.raises(lr.UsageError, match="is an input"):
-        command.main(["--csv", victim], standalone_mode=False)
 
 
 @pytest.mark.parametrize("second", ["out", "./out", "link"])
