@@ -1,13 +1,17 @@
-"""Any model that liverange reads, as a graph."""
+"""The registry of frontends, and `load`, which turns any model into a graph.
+
+A new format is a folder with a function from a path to a `Graph`, and an entry in `FRONTENDS`.
+"""
 
 import os
-from collections.abc import Collection, Mapping
+import pkgutil
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from liverange.frontends.torch.loading import config_subject, is_pytorch, subject_of, traced
 from liverange.frontends.torch.request import Request, Subject, read_backend
 from liverange.ir.graph import Graph
-from liverange.ir.program import Program
 from liverange.support.errors import UsageError
 from liverange.support.protection import keeping_inputs
 
@@ -24,6 +28,40 @@ Overrides = Mapping[str, Any]
 # ONNX has a JSON form too. Its models start with one of these keys, and configs with none.
 _ONNX_JSON_KEYS = ("ir_version", "irVersion", "opset_import", "opsetImport", "graph")
 _SNIFFED_BYTES = 4096
+_NOT_TAKEN = {
+    "backend": "--backend is for a PyTorch model. Leave it out, or name a --target.",
+    "set": "--set overrides a transformer's config, and this model is a graph.",
+    "inputs": "input shapes can be given for ONNX models only. Bind dimensions instead.",
+}
+
+
+@dataclass(frozen=True)
+class Frontend:
+    loader: str
+    """`module:function` in this package, imported on first use. It takes the model and options."""
+    suffixes: tuple[str, ...] = ()
+    accepts: Callable[[Model], bool] = lambda model: False
+    """For models that no suffix identifies, such as Python objects."""
+    options: tuple[str, ...] = ()
+    """The keywords of `load` that it takes."""
+
+    def reads(self, model: Model) -> bool:
+        path = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
+        return path.lower().endswith(self.suffixes) or self.accepts(model)
+
+
+FRONTENDS = (
+    Frontend("einsum.text:load_einsum", suffixes=(".einsum",)),
+    Frontend(
+        "loading:load_forward_pass",
+        accepts=lambda model: is_pytorch(model) or _is_config(model),
+        options=("inputs", "set", "backend"),
+    ),
+    Frontend("loading:with_inputs", accepts=lambda m: isinstance(m, Graph), options=("inputs",)),
+    # ONNX's reader takes whatever is left, since it can say what a file is if it is no model.
+    Frontend("onnx.importer:load_onnx", accepts=lambda model: True, options=("inputs",)),
+)
+"""The first that reads a model loads it."""
 
 
 @keeping_inputs
@@ -39,35 +77,42 @@ def load(
     `inputs` gives whole shapes for inputs of an ONNX model, or a module's example inputs. `set`
     overrides keys of a config. `backend` says whose kernels a traced model runs: cuda or cpu.
     """
-    if is_pytorch(model) or _is_config(model):
-        return _program(read_model(model, inputs, set, backend), backend).graph
-    if backend is not None:
-        raise UsageError("--backend is for a PyTorch model. Leave it out, or name a --target.")
-    if set:
-        raise UsageError("--set overrides a transformer's config, and this model is a graph.")
-    if isinstance(model, str | os.PathLike) and str(model).lower().endswith(".einsum"):
-        from liverange.frontends.einsum.text import load_einsum
+    frontend = next(frontend for frontend in FRONTENDS if frontend.reads(model))
+    if inputs is not None and not is_pytorch(model):
+        _check_inputs(inputs)
+        inputs = inputs or None
+    options = {"backend": backend, "set": set or None, "inputs": inputs}
+    given = {name: value for name, value in options.items() if value is not None}
+    for name in given:
+        if name not in frontend.options:
+            raise UsageError(_NOT_TAKEN[name], option=name)
+    graph: Graph = pkgutil.resolve_name(f"{__package__}.{frontend.loader}")(model, **given)
+    return graph
 
-        model = load_einsum(model)
-    _check_inputs({} if inputs is None else inputs)
-    if not isinstance(model, Graph):
-        from liverange.frontends.onnx.importer import load_onnx
 
-        return load_onnx(model, inputs)
+def load_forward_pass(
+    model: Model,
+    inputs: Inputs | None = None,
+    set: Overrides | None = None,
+    backend: str | None = None,
+) -> Graph:
+    """A config's forward pass is in bf16, with no cache, and has logits for every token."""
+    from liverange.frontends.transformer.architecture import Architecture
+    from liverange.frontends.transformer.builder import build_forward
+    from liverange.frontends.transformer.recipe import Recipe
+
+    read = read_model(model, inputs, set, backend)
+    if isinstance(read, Architecture):
+        return build_forward(read, Recipe(weights=read.frozen_format(None))).graph
+    return traced(read, Request(read_backend(backend))).general.program.graph
+
+
+def with_inputs(graph: Graph, inputs: Inputs | None = None) -> Graph:
     if not inputs:
-        return model
-    if model.origin is None:
-        raise UsageError("input shapes can be given for ONNX models only. Bind dimensions instead.")
-    return model.origin.reload({}, inputs)
-
-
-def load_program(
-    model: Model, *, inputs: Inputs | None = None, set: Overrides | None = None
-) -> Program:
-    """As `load`, with what the frontend knows of the graph's parameters, state and blocks."""
-    if is_pytorch(model) or (_is_config(model) and not inputs):
-        return _program(read_model(model, inputs, set), None)
-    return Program.of(load(model, inputs=inputs, set=set))
+        return graph
+    if graph.origin is None:
+        raise UsageError(_NOT_TAKEN["inputs"], option="inputs")
+    return graph.origin.reload({}, inputs)
 
 
 def read_model(
@@ -80,16 +125,16 @@ def read_model(
     """A transformer of a built-in family, unless `trace` says otherwise. All else is traced."""
     if is_pytorch(model):
         if overrides:
-            raise UsageError("--set overrides a transformer's config. Bind dimensions with --dim.")
+            raise UsageError(
+                "--set overrides a transformer's config. Bind dimensions with --dim.", option="set"
+            )
         return subject_of(model, inputs)
     from liverange.frontends.transformer.config import UnknownFamily, read_architecture, read_keys
 
     if inputs is not None:
         _check_inputs(inputs)
         if inputs:
-            raise UsageError(
-                "input shapes can be given for ONNX models only. Bind dimensions instead."
-            )
+            raise UsageError(_NOT_TAKEN["inputs"], option="inputs")
     if trace:
         source, changes = read_keys(model, overrides)
         return config_subject(source.name, source.values, changes, "--trace")
@@ -99,7 +144,10 @@ def read_model(
         source = unknown.source
         return config_subject(source.name, source.values, unknown.changes, f"{unknown} Tracing it")
     if read_backend(backend) != "cuda":
-        raise UsageError("a built-in family is planned on CUDA. For --backend cpu, add --trace.")
+        raise UsageError(
+            "a built-in family is planned on CUDA. For --backend cpu, add --trace.",
+            option="backend",
+        )
     return architecture
 
 
@@ -113,7 +161,9 @@ def _check_inputs(inputs: object) -> None:
         isinstance(shape, Collection) and getattr(shape, "ndim", 1) == 1
         for shape in inputs.values()
     ):
-        raise UsageError('inputs takes a shape for each name, as in inputs={"x": [2, 3]}.')
+        raise UsageError(
+            'inputs takes a shape for each name, as in inputs={"x": [2, 3]}.', option="inputs"
+        )
 
 
 def _is_config(model: Model) -> bool:
@@ -133,14 +183,3 @@ def _is_config(model: Model) -> bool:
         return True  # The reader of configs says what to give in its place.
     is_json = path.lower().endswith(".json")
     return is_json and not any(f'"{key}"'.encode() in start for key in _ONNX_JSON_KEYS)
-
-
-def _program(model: "Architecture | Subject", backend: str | None) -> Program:
-    """A config's is one forward pass in bf16, with no cache, and logits for every token."""
-    from liverange.frontends.transformer.architecture import Architecture
-    from liverange.frontends.transformer.builder import build_forward
-    from liverange.frontends.transformer.recipe import Recipe
-
-    if not isinstance(model, Architecture):
-        return traced(model, Request(read_backend(backend))).general.program
-    return build_forward(model, Recipe(weights=model.frozen_format(None)))

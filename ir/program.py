@@ -53,14 +53,6 @@ class Program:
     shared: frozenset[str] = frozenset()
     """Modules whose results all blocks read, such as rotary tables. They belong to no block."""
 
-    @staticmethod
-    def of(graph: Graph) -> "Program":
-        """For a model that says no more than its graph does: its float weights are parameters."""
-        weights = (t for t in graph.resident if t.role is Role.WEIGHT and t.dtype.kind == "float")
-        shapes = ((t, t.type.known_shape or ()) for t in weights)
-        found = (Parameter(t, tuple(d for d in shape if isinstance(d, int))) for t, shape in shapes)
-        return Program(graph, tuple(found))
-
     @property
     def blocks(self) -> Blocks:
         return self.graph.blocks

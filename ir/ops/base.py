@@ -306,12 +306,6 @@ def replaced(shape: Shape, axis: int, *sizes: Dim) -> Shape:
 
 
 _registry: dict[tuple[str, str], type[Op]] = {}
-_FORMER_NAMES = {
-    **{"Rows": "Embedding", "RowsGrad": "EmbeddingGrad", "Drop": "FusedDropout"},
-    **{"Choose": "TopKScores", "ChooseGrad": "TopKScoresGrad"},
-    **{"PickLoss": "NLLLoss", "PickLossGrad": "NLLLossGrad"},
-}
-"""Released programs may ask `make_op` for our kernels under these."""
 _USUAL_FAMILIES = "elementwise indexing layout norms products reduce slicing sources unary"
 OpClass = TypeVar("OpClass", bound=type[Op])
 
@@ -344,8 +338,7 @@ def find_op(name: str, domain: str = "") -> type[Op] | None:
 
 def make_op(name: str, /, **attrs: Any) -> Op:
     """An operator of ONNX's default domain, or one of our kernels, by name."""
-    of_onnx = None if name == "Scale" else find_op(name)  # ONNX has retired its own.
-    found = of_onnx or find_op(_FORMER_NAMES.get(name, name), KERNELS)
+    found = find_op(name) or find_op(name, KERNELS)
     if found is None:
         raise unknown_name("operator", name, (n for d, n in _registry if d in ("", KERNELS)))
     return found(**attrs)

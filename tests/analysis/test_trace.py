@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import liverange as lr
-from liverange.frontends.loading import load_program
 from liverange.ir.ops.base import View
 from liverange.ir.tensors import Space
 from liverange.runtimes.registry import TARGETS
@@ -95,10 +94,9 @@ def test_a_target_keeps_its_rules_under_another_name():
         assert lr.plan(graph, target=target).peak_bytes == 4 * 64  # Two are transposed copies.
 
 
-def test_every_frontend_gives_a_program():
-    decoder = load_program("tiny")
-    assert decoder.blocks.names == ("layers.0", "layers.1")
-    assert sum(map(decoder.count, decoder.parameters)) == lr.serve("tiny").parameters
-    builder = lr.GraphBuilder()
-    y = builder.apply("MatMul", builder.input("x", [1, 3]), builder.weight("w", [3, 5]))
-    assert [parameter.count for parameter in load_program(builder.build(y)).parameters] == [15]
+def test_a_config_loads_with_its_blocks_and_weights():
+    graph = lr.load("tiny")
+    assert graph.blocks.names == ("layers.0", "layers.1")
+    weights = [tensor for tensor in graph.resident if tensor.role.value == "weight"]
+    counted = sum(tensor.type.size * graph.blocks.copies(tensor.scope) for tensor in weights)
+    assert counted == lr.serve("tiny").parameters

@@ -5,7 +5,7 @@ import pytest
 
 from liverange.ir import dtypes
 from liverange.ir.builder import GraphBuilder
-from liverange.ir.ops.base import make_op
+from liverange.ir.ops.base import KERNELS, find_op, make_op
 from liverange.ir.ops.kernels.experts import TopKScores
 from liverange.support.errors import UsageError
 from liverange.transforms.training.autodiff import differentiate
@@ -102,7 +102,8 @@ def test_a_rule_gives_the_finite_difference(name, attrs, shapes):
         builder.input(MASK, (2, 3), "bool") if shape is MASK else builder.input(f"x{i}", shape)
         for i, shape in enumerate(shapes)
     ]
-    expect_true_gradients(builder, builder.apply(make_op(name, **attrs), *inputs))
+    op = (find_op(name, KERNELS) or find_op(name))(**attrs)
+    expect_true_gradients(builder, builder.apply(op, *inputs))
 
 
 def test_only_chosen_scores_get_a_gradient():
