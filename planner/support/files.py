@@ -1,7 +1,7 @@
 """Text files as people save them, and writes that are whole or not at all."""
 
-import codecs
 import errno
+import json
 import os
 import shutil
 import sys
@@ -18,17 +18,9 @@ PathLike = str | os.PathLike[str]
 MAX_TEXT_BYTES = 256 * 2**20
 _MOST_LINKS = 40
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
 
 def read_text(path: PathLike, limit: int = MAX_TEXT_BYTES) -> str:
-    """A file's text with `\\n` line ends, whatever its byte-order mark."""
+    """A file's text with `\\n` line ends, from UTF-8, UTF-16 or UTF-32."""
     note_input(path)
     try:
         with open(path, "rb") as file:
@@ -37,9 +29,8 @@ def read_text(path: PathLike, limit: int = MAX_TEXT_BYTES) -> str:
         raise FileError(f"cannot read {path}: {error.strerror}. Check the path.") from None
     if len(data) > limit:
         raise LimitError(f"{path} is larger than {limit:,} bytes, the limit for this kind of file.")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:

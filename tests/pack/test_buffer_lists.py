@@ -50,7 +50,7 @@ def test_files_as_people_save_them(tmp_path, content, name):
         ("a,1,3,16", "'a' is used twice"),
         (",1,3,16", "id is missing"),
         ("b,1,3," + "9" * 5000, "up to 60 digits"),
-        ('"b,1,3,16\nc,1,3,16', "lower is missing"),
+        ('"b,1,3,16\nc,1,3,16', "a quote is never closed"),
     ],
 )
 def test_a_bad_row_is_named_by_its_line(tmp_path, row, message):

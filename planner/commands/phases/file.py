@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from liverange.commands.phases.source_locations import Keys, Places
 from liverange.commands.phases.step_log import MAX_SECONDS, timer_name
-from liverange.commands.phases.step_log_formats import STEP_TIME, column_name
+from liverange.commands.phases.step_log_formats import STEP_TIME
 from liverange.jobs.devices import Budget, find_budget
 from liverange.support.errors import FileError, LimitError, UsageError, unknown_name
 from liverange.support.files import PathLike, read_text
+from liverange.support.tables import column_name
 from liverange.support.units import parse_size, size_notes
 
 MAX_FILE_BYTES = 2**20
@@ -99,7 +100,7 @@ def read_phase_file(file: PathLike | Mapping[str, Any]) -> PhaseFile:
         table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise FileError(f"{file} is not TOML: {error}. Correct it there.") from None
-    return _Reader(Places(os.fspath(file), text)).file(table, Path(file).parent)
+    return _Reader(Places(os.fspath(file))).file(table, Path(file).parent)
 
 
 def parse_bandwidth(rate: object) -> int:

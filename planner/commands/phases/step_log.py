@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import lru_cache
 from statistics import median
 
-from liverange.commands.phases.step_log_formats import STEP_TIME, Record, column_name, records
+from liverange.commands.phases.step_log_formats import STEP_TIME, Record, records
 from liverange.support.errors import FileError
 from liverange.support.files import PathLike, read_text
 from liverange.support.progress import report_progress
+from liverange.support.tables import column_name, is_total
 
 MAX_LOG_BYTES = 64 * 2**20
 MAX_SECONDS = 1e9
@@ -21,11 +21,10 @@ MAX_TIMERS = 200
 PAUSED = "step_paused_s"
 
 _ABSENT = frozenset({"", "null", "none", "nan", "na", "n/a", "#n/a", "-", "–", "—"})
-_SUMMARIES = frozenset({"total", "totals", "sum", "mean", "median", "average", "avg", "min", "max"})
 _PLAIN = re.compile(r"\+?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?")
 _EITHER_WAY = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")
 
-_Row = tuple[int, dict[str, object]]
+_Row = tuple[str, dict[str, object]]
 
 
 def timer_name(phase: str) -> str:
@@ -69,19 +68,19 @@ def read_step_log(
     rows = list(_rows(source, {*wanted, PAUSED}, seen))
     if not rows:
         raise FileError(f"{source} has no steps. Give a log with a record for each step.")
-    for column in (column for column in wanted if column not in seen):
-        raise _no_column(source, column, [name for name in seen if name not in wanted])
+    if absent := [column for column in wanted if column not in seen]:
+        raise _no_column(source, absent[0], [name for name in seen if name not in wanted])
     numbers = _Numbers(source, rows, {*wanted, PAUSED})
     steps, used, incomplete, paused = [], [], 0, 0
-    for line, cells in rows:
-        pause, *times = (numbers.read(line, name, cells.get(name)) for name in (PAUSED, *wanted))
+    for place, cells in rows:
+        pause, *times = (numbers.read(place, name, cells.get(name)) for name in (PAUSED, *wanted))
         if None in times:
             incomplete += 1
         elif pause:
             paused += 1
         else:
             steps.append(tuple(time or 0.0 for time in times))
-            used.append((line, cells))
+            used.append((place, cells))
     if not steps:
         lacking = (n for n in wanted if any(numbers.read(i, n, c.get(n)) is None for i, c in rows))
         raise FileError(
@@ -124,15 +123,12 @@ def _medians(source: str, rows: Sequence[_Row], columns: Mapping[str, str]) -> d
     found, numbers = {}, _Numbers(source, rows, {STEP_TIME, *columns.values()})
     for name, column in columns.items():
         times = []
-        for line, cells in rows:
+        for place, cells in rows:
             with suppress(FileError):
-                times.append(numbers.read(line, column, cells.get(column)))
+                times.append(numbers.read(place, column, cells.get(column)))
         if known := [time for time in times if time is not None]:
             found[name] = median(known)
     return found
-
-
-_column = lru_cache(maxsize=4096)(column_name)
 
 
 def _rows(source: str, wanted: set[str], seen: dict[str, None]) -> Iterator[_Row]:
@@ -144,25 +140,25 @@ def _rows(source: str, wanted: set[str], seen: dict[str, None]) -> Iterator[_Row
             continue
         cells: dict[str, object] = {}
         for key, value in record.fields:
-            seen[name := _column(key)] = None
+            seen[name := column_name(key)] = None
             if (
                 name in wanted
                 and cells.setdefault(name, value) is not value
                 and cells[name] != value
             ):
                 raise FileError(
-                    f"{source}, line {record.line}: {name} has two different values. Keep one."
+                    f"{source}, {record.place}: {name} has two different values. Keep one."
                 )
             if name.endswith("_time_s"):
                 cells.setdefault(name, value)
-        yield record.line, cells
+        yield record.place, cells
 
 
 def _is_summary(record: Record) -> bool:
     """A spreadsheet's row of totals is no step."""
     key, label = record.fields[0]
-    is_label = isinstance(label, str) and not _column(key).endswith("_s")
-    return is_label and label.strip(" :").lower() in _SUMMARIES
+    is_label = isinstance(label, str) and not column_name(key).endswith("_s")
+    return is_label and is_total(label)
 
 
 def _no_column(source: str, column: str, others: Sequence[str], kind: str = "phase") -> FileError:
@@ -181,20 +177,20 @@ class _Numbers:
         texts = (value.strip() for value in values if isinstance(value, str))
         self._marks = set(filter(None, map(_decimal_mark, texts)))
 
-    def read(self, line: int, column: str, value: object) -> float | None:
+    def read(self, place: str, column: str, value: object) -> float | None:
         if isinstance(value, str):
-            number = self._from_text(line, column, value)
+            number = self._from_text(place, column, value)
         elif value is None or isinstance(value, float):
             number = value
         else:
-            raise self._error(line, column, value, "Give a number of seconds")
+            raise self._error(place, column, value, "Give a number of seconds")
         if number is None or math.isnan(number):
             return None
         if not 0 <= number <= MAX_SECONDS:
-            raise self._error(line, column, value, "Give a duration from 0 to 10^9 seconds")
+            raise self._error(place, column, value, "Give a duration from 0 to 10^9 seconds")
         return number
 
-    def _from_text(self, line: int, column: str, value: str) -> float | None:
+    def _from_text(self, place: str, column: str, value: str) -> float | None:
         text = value.strip().lower()
         if text in _ABSENT:
             return None
@@ -203,18 +199,18 @@ class _Numbers:
         if mark is None and _EITHER_WAY.fullmatch(text):
             if len(self._marks) != 1 and ("," in text or "," in self._marks):
                 remedy = "That could be thousands or a fraction. Write decimals with a point"
-                raise self._error(line, column, value, remedy)
+                raise self._error(place, column, value, remedy)
             mark = next(iter(self._marks), ".")
         whole, _, fraction = text.partition(mark or ".")
         if re.fullmatch(r"[0-9]{1,3}(?:[.,'\s][0-9]{3})+", whole):
             whole = re.sub(r"\D", "", whole)
         text = f"{whole}.{fraction}" if fraction else whole
         if not _PLAIN.fullmatch(text):
-            raise self._error(line, column, value, "Give a number of seconds, 0 or more")
+            raise self._error(place, column, value, "Give a number of seconds, 0 or more")
         return float(text)
 
-    def _error(self, line: int, column: str, value: object, remedy: str) -> FileError:
-        return FileError(f"{self._source}, line {line}: {column} is {value!r:.40}. {remedy}.")
+    def _error(self, place: str, column: str, value: object, remedy: str) -> FileError:
+        return FileError(f"{self._source}, {place}: {column} is {value!r:.40}. {remedy}.")
 
 
 def _decimal_mark(text: str) -> str | None:
