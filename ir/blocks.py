@@ -1,8 +1,8 @@
 """The blocks that a frontend declares in a graph, such as a transformer's layers.
 
-Models repeat themselves, so a graph may be *abridged*: of 32 equal layers it has `layers.0`,
+Models repeat themselves, so a graph may be *folded*: of 32 equal layers it has `layers.0`,
 `layers.1` and `layers.31`, and says that `layers.1` stands for the 30 in the middle. The first and
-the last are kept because their neighbours differ. Transforms treat an abridged graph as any other,
+the last are kept because their neighbours differ. Transforms treat a folded graph as any other,
 and the analysis writes the repetitions out.
 """
 
@@ -39,7 +39,7 @@ class Blocks:
     repeats: tuple[Repeat, ...] = ()
 
     @staticmethod
-    def abridged(names: Sequence[str], kinds: Sequence[Hashable]) -> "Blocks":
+    def folded(names: Sequence[str], kinds: Sequence[Hashable]) -> "Blocks":
         """As few of these blocks as stand for all. Blocks of equal kind must have equal nodes."""
         repeats, start = [], 0
         while start < len(names):

@@ -98,8 +98,8 @@ class Graph:
     blocks: Blocks = field(default_factory=Blocks)
     roles: Mapping[Tensor, Role] = field(default_factory=dict)
     """Tensors that it has for another purpose than they were made for, such as kept gradients."""
-    unabridged: Callable[[], Graph] | None = None
-    """For an abridged graph: builds the one with every block, or gives the one that it built."""
+    unfolded: Callable[[], Graph] | None = None
+    """For a folded graph: builds the one with every block, or gives the one that it built."""
     assumptions: tuple[Dim, ...] = ()
     """Its formulas hold where none of these is negative. Elsewhere it may run, by other rules."""
     omissions: tuple[str, ...] = ()

@@ -36,13 +36,13 @@ def _define(defined: dict[str, Tensor], tensor: Tensor) -> None:
 
 
 def _expect_readable(
-    defined: dict[str, Tensor], overwritten: set[Tensor | None], tensor: Tensor, reader: str
+    defined: dict[str, Tensor], overwritten: set[Tensor | None], tensor: Tensor, consumer: str
 ) -> None:
     if defined.get(tensor.name) is not tensor:
-        raise GraphError(f"{reader} reads {tensor.name!r}, which nothing before it defines.")
+        raise GraphError(f"{consumer} reads {tensor.name!r}, which nothing before it defines.")
     if tensor in overwritten:
         raise GraphError(
-            f"{reader} reads {tensor.name!r} after it was overwritten. "
+            f"{consumer} reads {tensor.name!r} after it was overwritten. "
             "Read it earlier, or do not compute in place."
         )
 

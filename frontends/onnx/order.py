@@ -93,29 +93,29 @@ def in_order(nodes: Iterable[Entry], defined: Container[str]) -> Iterator[Entry]
             else:
                 yield entry
                 for name in entry.outputs if waiting else ():
-                    for reader in waiting.pop(name, ()):
-                        heapq.heappush(ready, (reader.index, reader))
+                    for consumer in waiting.pop(name, ()):
+                        heapq.heappush(ready, (consumer.index, consumer))
     if waiting:
         raise _why_stuck(waiting)
 
 
 def _why_stuck(waiting: dict[str, list[Entry]]) -> GraphError:
-    """Follow what the first stuck node waits for, to a name without a maker or round a cycle."""
-    awaited = {entry.index: name for name, readers in waiting.items() for entry in readers}
-    stuck = [entry for readers in waiting.values() for entry in readers]
-    makers = {name: entry for entry in stuck for name in entry.outputs}
+    """Follow what the first stuck node waits for, to a name without a producer or round a cycle."""
+    awaited = {entry.index: name for name, consumers in waiting.items() for entry in consumers}
+    stuck = [entry for consumers in waiting.values() for entry in consumers]
+    producers = {name: entry for entry in stuck for name in entry.outputs}
     entry = min(stuck, key=lambda entry: entry.index)
     path: dict[int, Entry] = {}
     while entry.index not in path:
         path[entry.index] = entry
         name = awaited[entry.index]
-        if name not in makers:
-            reader = "node" if name in entry.inputs else "a subgraph of node"
+        if name not in producers:
+            consumer = "node" if name in entry.inputs else "a subgraph of node"
             return GraphError(
-                f"{reader} {entry.label!r} ({entry.op_type}) reads {name!r}, which nothing "
+                f"{consumer} {entry.label!r} ({entry.op_type}) reads {name!r}, which nothing "
                 "defines. Restore the node, input or weight of that name, or export it again."
             )
-        entry = makers[name]
+        entry = producers[name]
     cycle = list(path.values())[list(path).index(entry.index) :]
     names = [repr(member.label) for member in (cycle[0], *reversed(cycle))]
     shown = " -> ".join(names if len(names) <= 9 else [*names[:7], "...", names[-1]])

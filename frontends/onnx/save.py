@@ -64,13 +64,15 @@ def node_order(graph: onnx.GraphProto, steps: Mapping[str, int]) -> list[int]:
     """The indices of the graph's nodes, each placed by the step that makes its last output.
 
     A plan has no step for a node that was folded or dropped. The first kind goes just before
-    its first reader, and the second just after its last operand, where they hold least.
+    its first consumer, and the second just after its last operand, where they hold least.
     """
     nodes = list(entries(graph.node))
-    makers = {name: node.index for node in nodes for name in node.outputs if name}
-    needs = [[makers[n] for n in (*node.inputs, *node.captures) if n in makers] for node in nodes]
+    producers = {name: node.index for node in nodes for name in node.outputs if name}
+    needs = [
+        [producers[n] for n in (*node.inputs, *node.captures) if n in producers] for node in nodes
+    ]
     planned: dict[int, int] = {}
-    for name, index in makers.items():
+    for name, index in producers.items():
         if name in steps:
             planned[index] = max(steps[name], planned.get(index, 0))
 

@@ -44,7 +44,7 @@ _SWITCHES = (
 
 @contextmanager
 def planned_autocast(backend: str) -> Iterator[None]:
-    """Whatever the model's code says of autocast on "cuda" holds for its hollow tensors."""
+    """Whatever the model's code says of autocast on "cuda" holds for its fake tensors."""
     with ExitStack() as stack:
         pending = [backend == "cuda"]
 

@@ -1,4 +1,4 @@
-"""The mode under which every tensor is hollow, and no kernel runs."""
+"""The mode under which every tensor is fake, and no kernel runs."""
 
 import math
 import sys
@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import DynamicOutputShapeException, Unsupport
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from liverange.frontends.torch.data_dependent import Answers
-from liverange.frontends.torch.fake_tensor import Handle, Hollow, Layout, Source, Store, running
+from liverange.frontends.torch.fake_tensor import FakeTensor, Handle, Layout, Source, Store, running
 from liverange.frontends.torch.functions import Functions
 from liverange.frontends.torch.kernels import (
     Exactly,
@@ -59,7 +59,7 @@ class Building(Answers):
         return is_asking
 
 
-class Hollowing(TorchDispatchMode):
+class FakeTensorMode(TorchDispatchMode):
     def __init__(self, backend: str, answers: Answers, listener: Listener | None = None) -> None:
         super().__init__()
         self.backend, self.answers, self.listener = backend, answers, listener
@@ -84,13 +84,13 @@ class Hollowing(TorchDispatchMode):
         """A new store with the values of any tensor, which is left as it is."""
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
             raise UsageError("sparse, nested and quantised tensors cannot be traced.")
-        is_hollow = type(tensor) is Hollow
-        if tensor.handle.store.source is Source.UNKNOWN if is_hollow else tensor.is_meta:
+        is_fake = type(tensor) is FakeTensor
+        if tensor.handle.store.source is Source.UNKNOWN if is_fake else tensor.is_meta:
             source = Source.UNKNOWN
         handle = Handle(Store(source, self._clock), Layout.alone(tensor, dtype or tensor.dtype))
         if source is not Source.UNKNOWN:
             remember(
-                None if is_hollow else tensor, None, [tensor.handle] if is_hollow else [], [handle]
+                None if is_fake else tensor, None, [tensor.handle] if is_fake else [], [handle]
             )
         return handle
 
@@ -98,7 +98,7 @@ class Hollowing(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func in _SAME_TENSOR and not _is_left_on_meta(self, args[:1]):
-            return Hollow.on(self._handle(args[0]))
+            return FakeTensor.on(self._handle(args[0]))
         kwargs = kwargs or {}
         if rule := _rule_for(func):
             return rule(self, func, args, kwargs)
@@ -172,7 +172,7 @@ class Hollowing(TorchDispatchMode):
             else:
                 store = Store(source, self._clock) if shares is None else given[shares].store
                 made.append(Handle(store, layout))
-                results.append(Hollow.on(made[-1]))
+                results.append(FakeTensor.on(made[-1]))
             fresh.append(
                 made[-1] if shares is None or made[-1].store is not given[shares].store else None
             )
@@ -184,7 +184,7 @@ class Hollowing(TorchDispatchMode):
 
     def _handle(self, tensor: Any) -> Handle:
         """A real tensor that the model finds outside itself is never written to."""
-        if type(tensor) is Hollow:
+        if type(tensor) is FakeTensor:
             return tensor.handle
         if id(tensor) not in self._lifted:
             source = Source.UNKNOWN if tensor.requires_grad else Source.CONSTANT
@@ -199,7 +199,7 @@ class Hollowing(TorchDispatchMode):
         if self.listener:
             result = Result(handle.layout)
             self.listener.called(func, [], [], Outcome(result, (result,), (), ()), [handle])
-        return Hollow.on(handle)
+        return FakeTensor.on(handle)
 
     def _item(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return self.answers.scalar(self._handle(args[0]), None)
@@ -231,20 +231,20 @@ class Hollowing(TorchDispatchMode):
 @cache
 def _rule_for(func: Any) -> Any:
     if func.namespace == "profiler":
-        return Hollowing._pass
+        return FakeTensorMode._pass
     if func in _LIFTS:
-        return Hollowing._lift
+        return FakeTensorMode._lift
     if func in _COMPARISONS:
-        return Hollowing._compare
+        return FakeTensorMode._compare
     has = torch._C._dispatch_has_kernel_for_dispatch_key
     if has(func.name(), "CompositeImplicitAutograd") and not any(
         has(func.name(), key)
         for key in ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
     ):
-        return Hollowing._decompose
+        return FakeTensorMode._decompose
     rules = {
-        aten._local_scalar_dense.default: Hollowing._item,
-        aten.set_.source_Tensor: Hollowing._set,
+        aten._local_scalar_dense.default: FakeTensorMode._item,
+        aten.set_.source_Tensor: FakeTensorMode._set,
     }
     return rules.get(func)
 
@@ -262,11 +262,11 @@ def _traits(func: Any) -> str:
     return "shaped" if name.startswith("new_") or name.endswith("_like") else ""
 
 
-def _template(mode: Hollowing, value: Any, tensors: list[Any]) -> Any:
+def _template(mode: FakeTensorMode, value: Any, tensors: list[Any]) -> Any:
     kind = type(value)
     if kind is int or value is None:
         return value
-    if kind is Hollow:
+    if kind is FakeTensor:
         tensors.append(value)
         return value.handle.layout
     if kind is list or kind is tuple or kind is torch.Size:
@@ -287,9 +287,9 @@ def _rebuilt(returned: Any, tensors: Iterator[Any]) -> Any:
     return returned
 
 
-def _is_left_on_meta(mode: Hollowing, tensors: Sequence[Any], device: Any = None) -> bool:
+def _is_left_on_meta(mode: FakeTensorMode, tensors: Sequence[Any], device: Any = None) -> bool:
     """Code that builds a model on the meta device expects to find it there."""
-    if mode.listener is not None or any(type(tensor) is Hollow for tensor in tensors):
+    if mode.listener is not None or any(type(tensor) is FakeTensor for tensor in tensors):
         return False
     return device.type == "meta" if device else any(tensor.is_meta for tensor in tensors)
 

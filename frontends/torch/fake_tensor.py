@@ -1,6 +1,6 @@
 """Tensors that have a shape and strides, but no storage.
 
-To PyTorch a `Hollow` is a CPU tensor, so autograd, checkpoints and the model's own code treat it
+To PyTorch a `FakeTensor` is a CPU tensor, so autograd, checkpoints and the model's code treat it
 as any other. Each has a `Handle` on a `Store`, which stands for the storage. When Python drops the
 last handle, the real storage would be freed, and the store notes the moment.
 """
@@ -118,18 +118,18 @@ def _reader() -> Reader:
     return running.reader
 
 
-class Hollow(torch.Tensor):
+class FakeTensor(torch.Tensor):
     handle: Handle
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
-    def on(handle: Handle) -> "Hollow":
+    def on(handle: Handle) -> "FakeTensor":
         if torch.is_inference_mode_enabled():  # A view must be of its base's kind.
             with torch.inference_mode(False):
-                return Hollow.on(handle)
+                return FakeTensor.on(handle)
         dtype, shape, strides, offset, _ = handle.layout
-        made: Hollow = torch.Tensor._make_wrapper_subclass(
-            Hollow, shape, strides=strides, storage_offset=offset, dtype=dtype, device=CPU
+        made: FakeTensor = torch.Tensor._make_wrapper_subclass(
+            FakeTensor, shape, strides=strides, storage_offset=offset, dtype=dtype, device=CPU
         )
         made.handle = handle
         return made

@@ -6,7 +6,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from liverange.frontends.torch import sequences
-from liverange.frontends.torch.fake_tensor import CPU, Hollow
+from liverange.frontends.torch.fake_tensor import CPU, FakeTensor
 
 _FROM_DATA = {torch.tensor: 0, torch.as_tensor: 0, torch.Tensor.new_tensor: 1}
 _IN_ITS_PLACE = {
@@ -36,7 +36,7 @@ class Functions(TorchFunctionMode):
             kwargs = {**kwargs, "pin_memory": False}
         func = _IN_ITS_PLACE.get(func, func)
         at = _FROM_DATA.get(func)
-        if at is not None and args[at:] and _has_hollow(args[at]):
+        if at is not None and args[at:] and _has_fake(args[at]):
             args = [*args[:at], _stacked(args[at]).detach(), *args[at + 1 :]]
         self.current = func
         try:
@@ -50,8 +50,10 @@ def _planned(device: Any) -> Any:
     return CPU if is_device and str(device) != "meta" else device
 
 
-def _has_hollow(data: Any) -> bool:
-    return isinstance(data, list | tuple) and any(type(m) is Hollow or _has_hollow(m) for m in data)
+def _has_fake(data: Any) -> bool:
+    return isinstance(data, list | tuple) and any(
+        type(m) is FakeTensor or _has_fake(m) for m in data
+    )
 
 
 def _stacked(data: Any) -> Any:

@@ -134,7 +134,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def _function(target: str) -> Callable[..., Any]:
-    """Only arithmetic on sizes, and operators that meet hollow tensors, can be named."""
+    """Only arithmetic on sizes, and operators that meet fake tensors, can be named."""
     if target in _FUNCTIONS:
         return _FUNCTIONS[target]
     found: Any = torch.ops if re.fullmatch(r"torch\.ops(\.\w+){3}", target) else None

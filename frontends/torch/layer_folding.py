@@ -16,7 +16,7 @@ Place = tuple[str, object]
 """A block, or "" outside them, and something within it."""
 
 
-def abridged(whole: Recording, settings: Mapping[str, Mapping[Hashable, Hashable]]) -> Blocks:
+def folded(whole: Recording, settings: Mapping[str, Mapping[Hashable, Hashable]]) -> Blocks:
     """`settings` has each block's plain attributes, which may tell at sizes not yet seen."""
     calls, names = block_calls(whole), whole.blocks.names
     # What has another value in every block is an index, and says nothing.
@@ -32,12 +32,12 @@ def abridged(whole: Recording, settings: Mapping[str, Mapping[Hashable, Hashable
     ]
     survey = _Survey(whole)
     return keeping(
-        whole.blocks, list(filter(survey.is_regular, Blocks.abridged(names, kinds).repeats))
+        whole.blocks, list(filter(survey.is_regular, Blocks.folded(names, kinds).repeats))
     )
 
 
 def keeping(blocks: Blocks, repeats: Sequence[Repeat]) -> Blocks:
-    """All the blocks, abridged by these repeats."""
+    """All the blocks, folded by these repeats."""
     left_out = absent(Blocks((), tuple(repeats)))
     return Blocks(tuple(name for name in blocks.names if name not in left_out), tuple(repeats))
 
@@ -112,7 +112,7 @@ def are_equal(short: Recording) -> bool:
 
 class _Survey:
     def __init__(self, whole: Recording) -> None:
-        self.whole, self.makers = whole, whole.makers()
+        self.whole, self.producers = whole, whole.producers()
         self.by_block: dict[str, list[int]] = defaultdict(list)
         self.places: list[Place] = []
         for index, call in enumerate(whole.calls):
@@ -166,13 +166,13 @@ class _Survey:
         if given := self.whole.given.get(tensor):
             block = self.whole.blocks.of(given.scope)
             return block, given.name[len(block) :]
-        maker = self.makers[tensor]
-        block, number = self.places[maker]
-        return block, (number, self.whole.calls[maker].writes.index(tensor))
+        producer = self.producers[tensor]
+        block, number = self.places[producer]
+        return block, (number, self.whole.calls[producer].writes.index(tensor))
 
 
 def written_out(short: Recording, shapes: Sequence[Shape], whole: Recording) -> list[Shape]:
-    """Shapes for the whole model's tensors, from those of an abridged recording's."""
+    """Shapes for the whole model's tensors, from those of a folded recording's."""
     twins = absent(short.blocks)
     own = {block: [shapes[t] for t in tensors] for block, tensors in _by_block(short).items()}
     found = {

@@ -89,7 +89,7 @@ class TracedModel:
             warnings=tuple(dict.fromkeys(notes)),
             origin=origin,
             dims=dict(subject.defaults),
-            unabridged=whole,
+            unfolded=whole,
         )
 
     def _notes(self, recording: Recording, has_formulas: bool) -> list[str]:

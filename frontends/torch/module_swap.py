@@ -1,6 +1,6 @@
 """Runs a user's module without changing it.
 
-For the time of a run, each submodule has a copy of its `__dict__` in which every tensor is hollow.
+For the time of a run, each submodule has a copy of its `__dict__` in which every tensor is fake.
 Whatever the run sets, such as a cached table, a gradient or `training`, goes with that copy.
 """
 

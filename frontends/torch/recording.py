@@ -73,7 +73,7 @@ class Recording:
         self.owners.append(index if owner is None else owner)
         return index
 
-    def makers(self) -> dict[int, int]:
+    def producers(self) -> dict[int, int]:
         return {tensor: index for index, call in enumerate(self.calls) for tensor in call.writes}
 
     def is_like(self, other: "Recording") -> bool:

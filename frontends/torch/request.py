@@ -71,7 +71,7 @@ class Subject(Protocol):
         """The longest sequence that it is made for, if it says."""
 
     def example(self, sizes: Sizes, request: Request) -> Example:
-        """Called under the mode in which new tensors are hollow."""
+        """Called under the mode in which new tensors are fake."""
 
 
 def read_backend(given: object) -> str:

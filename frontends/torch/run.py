@@ -1,4 +1,4 @@
-"""One run of a model on hollow tensors."""
+"""One run of a model on fake tensors."""
 
 import gc
 import inspect
@@ -20,8 +20,8 @@ from liverange.frontends.torch import modules
 from liverange.frontends.torch.autocast import cuda_is_there, planned_autocast
 from liverange.frontends.torch.cuda import cuda_kernels
 from liverange.frontends.torch.data_dependent import Answers
-from liverange.frontends.torch.dispatch import Building, Hollowing
-from liverange.frontends.torch.fake_tensor import Hollow, Source, running, tensors_in
+from liverange.frontends.torch.dispatch import Building, FakeTensorMode
+from liverange.frontends.torch.fake_tensor import FakeTensor, Source, running, tensors_in
 from liverange.frontends.torch.layer_folding import absent, separable
 from liverange.frontends.torch.libraries import plain_operators
 from liverange.frontends.torch.log import Log
@@ -52,7 +52,7 @@ class CannotSkip(BaseException):
 
 
 def built(subject: Subject, sizes: Sizes, request: Request) -> Example:
-    with _quietly(), cuda_is_there(), Hollowing("cpu", Building()).entered():
+    with _quietly(), cuda_is_there(), FakeTensorMode("cpu", Building()).entered():
         example: Example = calling_the_model(subject.example, sizes, request)
     return example
 
@@ -74,7 +74,7 @@ class Run:
     ) -> None:
         self._example, self._request, self._blocks = example, request, blocks
         self._log = Log(title, request.backend, expected)
-        self._mode = Hollowing(request.backend, answers, self._log)
+        self._mode = FakeTensorMode(request.backend, answers, self._log)
         self._log.function = lambda: self._mode.functions.current
         casts = request.dtype and request.dtype != modules.main_dtype(example.module)
         self._dtype = getattr(torch, str(request.dtype)) if casts else None
@@ -148,7 +148,7 @@ class Run:
                 "before it is sharded or quantised."
             )
         dtype = self._dtype if tensor.is_floating_point() else None
-        return Hollow.on(self._mode.copy_of(tensor, source, dtype))
+        return FakeTensor.on(self._mode.copy_of(tensor, source, dtype))
 
     def _watch(self, name: str, module: Any) -> None:
         """A module that has been compiled is called through this attribute, so we use it too."""
@@ -190,7 +190,10 @@ class Run:
             result = forward(*args, **kwargs)
         if name in self._stand_ins:
             leaves, structure = pytree.tree_flatten(result)
-            self._latest = [weakref.ref(x) if type(x) is Hollow else x for x in leaves], structure
+            self._latest = (
+                [weakref.ref(x) if type(x) is FakeTensor else x for x in leaves],
+                structure,
+            )
             leaves.clear()
         return result
 
@@ -242,7 +245,7 @@ class Run:
         return loss
 
     def _indices(self, value: Any) -> list[int]:
-        found = (self._log.index(t.handle) for t in tensors_in(value) if type(t) is Hollow)
+        found = (self._log.index(t.handle) for t in tensors_in(value) if type(t) is FakeTensor)
         return list(dict.fromkeys(found))
 
 
@@ -264,7 +267,7 @@ def _watch_sums(root: Any, log: Log) -> None:
             node.register_prehook(before)
             node.register_hook(after)
             pending += [earlier for earlier, _ in node.next_functions]
-        elif type(node.variable) is not Hollow:  # It would be given a hollow gradient.
+        elif type(node.variable) is not FakeTensor:  # It would be given a fake gradient.
             raise UsageError(
                 "the model trains a tensor that is none of its parameters. Register it as one."
             )
@@ -273,7 +276,7 @@ def _watch_sums(root: Any, log: Log) -> None:
 def _layouts(args: Any, kwargs: dict[str, Any]) -> tuple[object, ...]:
     values = [*args, *kwargs.values()]
     members = (m for value in values for m in (value if type(value) in (tuple, list) else [value]))
-    return tuple([m.handle.layout if type(m) is Hollow else type(m) for m in members])
+    return tuple([m.handle.layout if type(m) is FakeTensor else type(m) for m in members])
 
 
 def _names(model: Any) -> Iterator[str]:

@@ -41,7 +41,7 @@ class Tracer:
         whole = whole or not self._blocks.repeats
         key = (whole, *sorted(sizes.items()))
         if key not in self._recordings:
-            found = self._whole(sizes) if whole else self._abridged(sizes, self._blocks)
+            found = self._whole(sizes) if whole else self._folded(sizes, self._blocks)
             self._recordings[key] = found or self.recording(sizes, whole=True)
         return self._recordings[key]
 
@@ -68,7 +68,7 @@ class Tracer:
         sizes, named = self.subject.sizes, dict(self.first.module.named_modules())
         whole = self.recording(sizes, whole=True)
         settings: Any = {name: modules.settings(named[name]) for name in whole.blocks.names}
-        blocks = whole.blocks if whole.has_branches else layer_folding.abridged(whole, settings)
+        blocks = whole.blocks if whole.has_branches else layer_folding.folded(whole, settings)
         if blocks.repeats and not self._may_skip(whole, blocks):
             parts = (layer_folding.keeping(whole.blocks, [repeat]) for repeat in blocks.repeats)
             good = [
@@ -81,7 +81,7 @@ class Tracer:
         return blocks
 
     def _may_skip(self, whole: Recording, blocks: Blocks) -> bool:
-        short = self._abridged(self.subject.sizes, blocks)
+        short = self._folded(self.subject.sizes, blocks)
         if not (short and layer_folding.stands_for(short, whole)):
             return False
         self._recordings[False, *sorted(self.subject.sizes.items())] = short
@@ -93,7 +93,7 @@ class Tracer:
             example, sizes, Blocks(tuple(modules.repeated_blocks(example.module)))
         )
 
-    def _abridged(self, sizes: Sizes, blocks: Blocks) -> Recording | None:
+    def _folded(self, sizes: Sizes, blocks: Blocks) -> Recording | None:
         """None if the blocks are not equal at these sizes, or their caller minds the skipping."""
         with suppress(CannotSkip, LiverangeError):
             short = self._explored(self._example(sizes), sizes, blocks)
@@ -185,7 +185,7 @@ def _worst(found: list[Recording], branches: list[str]) -> Recording:
 def _weight(recording: Recording) -> int:
     """The most bytes that a path has alive. It only chooses one, which is then planned."""
     change = [0] * (len(recording.calls) + 1)
-    for owner, born in recording.makers().items():
+    for owner, born in recording.producers().items():
         if recording.owners[owner] == owner:
             size = prod(recording.shapes[owner]) * element_type(recording.dtypes[owner]).bits
             change[born] += size

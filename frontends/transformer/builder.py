@@ -19,7 +19,7 @@ _RECURRENT = Kept(is_recurrent=True)
 
 
 def build_forward(
-    model: Architecture, recipe: Recipe, layers: range | None = None, abridged: bool = False
+    model: Architecture, recipe: Recipe, layers: range | None = None, folded: bool = False
 ) -> Program:
     """One rank's graph for these layers, with the embedding and the head if they adjoin them.
 
@@ -28,7 +28,7 @@ def build_forward(
     layers = range(len(model.layers)) if layers is None else layers
     named = {f"layers.{index}": model.layers[index] for index in layers}
     net, shared = Net(model, recipe), f"positions.{layers.start}"
-    net.blocks = Blocks.abridged([*named], [*named.values()]) if abridged else Blocks((*named,))
+    net.blocks = Blocks.folded([*named], [*named.values()]) if folded else Blocks((*named,))
     with net.inside(shared):
         positions = net.filled("positions", dtypes.INT64, 1, net.own_tokens)
         for block in dict.fromkeys(b for name in net.blocks.names for b in named[name].blocks):

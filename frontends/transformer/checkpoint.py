@@ -133,7 +133,7 @@ def size_notes(model: Architecture, source: Source) -> Iterator[str]:
 
 def _planned_bytes(model: Architecture) -> int:
     recipe = Recipe(weights=model.frozen_format(None))
-    graph = build_forward(model, recipe, abridged=True).graph
+    graph = build_forward(model, recipe, folded=True).graph
     sizes = ((t.type.nbytes, graph.blocks.copies(t.scope)) for t in graph.resident)
     return sum(size * copies for size, copies in sizes if isinstance(size, int))
 

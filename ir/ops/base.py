@@ -14,7 +14,7 @@ from liverange.ir.strides import Strides, reshaped
 from liverange.ir.symbolic import dims
 from liverange.ir.symbolic.dims import Dim, Expr, Shape, Unknown
 from liverange.ir.symbolic.facts import Facts, unless_empty
-from liverange.ir.symbolic.limits import is_long, is_unwieldy, shortened
+from liverange.ir.symbolic.limits import has_long_formula, is_long, shortened
 from liverange.ir.symbolic.polynomial import Cause, from_atom, range_of
 from liverange.ir.tensors import Tensor, TensorType, Undetermined
 from liverange.support.errors import unknown_name
@@ -192,7 +192,7 @@ class Context:
         result = self.op.infer(self, *given)
         types = (result,) if isinstance(result, TensorType) else tuple(result)
         types = tuple(map(self._simplified, types)) if self.facts else types
-        if not any(map(is_unwieldy, types)):
+        if not any(map(has_long_formula, types)):
             return types
         named = cache(self._named)
         return tuple(shortened(kind, named) for kind in types)

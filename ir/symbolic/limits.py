@@ -19,7 +19,7 @@ MAX_TERMS = 128
 """Of a size, and of the product of a tensor's sizes."""
 
 
-def is_unwieldy(kind: TensorType) -> bool:
+def has_long_formula(kind: TensorType) -> bool:
     shape = kind.known_shape or ()
     return any(map(is_long, (*shape, *(kind.value or ())))) or _multiplies_out(kind)
 

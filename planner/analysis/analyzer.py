@@ -50,11 +50,11 @@ class Analyzer:
         """The best order found at each binding, by the nodes' names."""
         self._given = self.graph = graph
         self._retraced: dict[Graph, Analyzer] = {}
-        if graph.unabridged and not (self.order == "file" and self._stands_for_all(graph)):
-            self.graph = graph.unabridged()
+        if graph.unfolded and not (self.order == "file" and self._stands_for_all(graph)):
+            self.graph = graph.unfolded()
 
-    def _stands_for_all(self, abridged: Graph) -> bool:
-        lifetimes = self._lifetimes[abridged] = Lifetimes(Storage(abridged, self.target))
+    def _stands_for_all(self, folded: Graph) -> bool:
+        lifetimes = self._lifetimes[folded] = Lifetimes(Storage(folded, self.target))
         try:
             return bool(lifetimes.trace)
         except Irregular:

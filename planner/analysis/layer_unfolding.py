@@ -1,4 +1,4 @@
-"""From the trace of an abridged graph to that of the whole model, without building it.
+"""From the trace of a folded graph to that of the whole model, without building it.
 
 Each run of steps in the middle period is repeated, upwards in a forward pass and downwards in a
 backward one. A buffer of that period gets a copy for each repetition, which ends in one of three
@@ -24,7 +24,7 @@ _FIRST, _MIDDLE, _LAST = range(3)
 
 
 class Irregular(Exception):
-    """The blocks of an abridged graph do not use memory alike."""
+    """The blocks of a folded graph do not use memory alike."""
 
 
 def written_out(trace: Trace, blocks: Blocks) -> Trace:

@@ -24,7 +24,7 @@ from liverange.ir.tensors import Role, Space, Tensor, TensorType, Undetermined
 class Lifetimes:
     """The buffers of a graph under a target and in one order, with symbolic sizes.
 
-    `trace` is of the whole model. All else is of the graph as it is, which may be abridged.
+    `trace` is of the whole model. All else is of the graph as it is, which may be folded.
     """
 
     def __init__(self, storage: Storage, steps: Sequence[Node] | None = None) -> None:
@@ -44,7 +44,7 @@ class Lifetimes:
 
     @cached_property
     def trace(self) -> Trace:
-        """What happens on the device. Raises `Irregular` if an abridged graph cannot tell."""
+        """What happens on the device. Raises `Irregular` if a folded graph cannot tell."""
         return self.everywhere.within(Space.DEVICE)
 
     @cached_property
@@ -57,9 +57,9 @@ class Lifetimes:
         return written_out(Trace(self.steps, self.buffers), self.graph.blocks)
 
     @cached_property
-    def unabridged(self) -> "Lifetimes":
+    def unfolded(self) -> "Lifetimes":
         """The same with every tensor of the model."""
-        whole = self.graph.unabridged
+        whole = self.graph.unfolded
         return Lifetimes(Storage(whole(), self.storage.target)) if whole else self
 
     def span(self, tensor: Tensor) -> tuple[int, int]:

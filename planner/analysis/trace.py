@@ -28,7 +28,7 @@ def moved(name: str, old: Sequence[Sequence[str]], new: Sequence[Sequence[str]])
 
 
 class Copy(NamedTuple):
-    """One of the periods that the middle one of an abridged graph stands for."""
+    """One of the periods that the middle one of a folded graph stands for."""
 
     repeat: Repeat
     number: int
@@ -83,12 +83,12 @@ class Event(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Trace:
     steps: Sequence[Node]
-    """A node of an abridged graph stands here once for each of its copies."""
+    """A node of a folded graph stands here once for each of its copies."""
     buffers: Sequence[Buffer]
     """In the order that they are allocated: what is resident, the inputs, and then each step's
     outputs followed by its scratch."""
     copies: Sequence[Copy | None] = ()
-    """For each step, if the graph is abridged."""
+    """For each step, if the graph is folded."""
 
     @property
     def end(self) -> int:

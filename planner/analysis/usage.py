@@ -27,9 +27,9 @@ class Usage:
         return self.lifetimes.trace
 
     @cached_property
-    def unabridged(self) -> "Usage":
+    def unfolded(self) -> "Usage":
         """The same sums, over a graph that has every tensor of the model."""
-        whole, binding = self.lifetimes.unabridged, self.binding
+        whole, binding = self.lifetimes.unfolded, self.binding
         if whole is self.lifetimes:
             return self
         return Usage(whole, Binding(whole.graph, binding.values, binding.ties))

@@ -125,7 +125,7 @@ def at_peak(plan: Plan) -> list[str]:
     """The node at the peak, and the largest tensors alive there with their modules."""
     if (step := plan.peak_step) is None:
         return []
-    usage = plan.basis.usage.unabridged
+    usage = plan.basis.usage.unfolded
     alive = [buffer for buffer in usage.trace.alive_at(step.index) if buffer.is_activation]
     scratch = usage.bytes_of(buffer for buffer in alive if buffer.role is Role.SCRATCH)
     alive = [buffer for buffer in alive if buffer.role is not Role.SCRATCH]
@@ -156,7 +156,7 @@ def _buffer_size(plan: Plan, buffer: Buffer) -> str:
 
 def _occupant(plan: Plan, buffer: Buffer, step: int) -> Tensor:
     """Of the tensors that share a buffer, the latest one made by this step."""
-    steps = plan.basis.usage.unabridged.trace.steps[step + 1 : buffer.last + 1]
+    steps = plan.basis.usage.unfolded.trace.steps[step + 1 : buffer.last + 1]
     later = {tensor for node in steps for tensor in node.outputs} if buffer.tensors[1:] else ()
     return [tensor for tensor in buffer.tensors if tensor not in later][-1]
 

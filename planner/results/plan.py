@@ -99,7 +99,7 @@ class Basis:
     """What a plan's figures come from."""
 
     graph: Graph
-    """As it was asked about, which may be abridged."""
+    """As it was asked about, which may be folded."""
     usage: Usage
     room: Room = Room()  # noqa: RUF009
     ranks: Sequence[tuple[Usage, Loop]] = ()
@@ -179,7 +179,7 @@ class Plan(Result):
     @property
     def graph(self) -> Graph:
         graph = self.basis.graph
-        return graph.unabridged() if graph.unabridged else graph
+        return graph.unfolded() if graph.unfolded else graph
 
     @property
     def format(self) -> int:
@@ -253,7 +253,7 @@ class Plan(Result):
     @cached_property
     def tensors(self) -> list[TensorPlan]:
         sizes: dict[TensorType, tuple[Any, ...]] = {}
-        lifetimes = self.basis.usage.lifetimes.unabridged
+        lifetimes = self.basis.usage.lifetimes.unfolded
         return [self._tensor(tensor, sizes) for tensor in lifetimes.buffer_of]
 
     @cached_property
@@ -390,7 +390,7 @@ class Plan(Result):
         }
 
     def _tensor(self, tensor: Tensor, known: dict[TensorType, tuple[Any, ...]]) -> TensorPlan:
-        lifetimes = self.basis.usage.lifetimes.unabridged
+        lifetimes = self.basis.usage.lifetimes.unfolded
         if tensor.type not in known:
             known[tensor.type] = self._sizes(tensor.type)
         dtype, shape, max_shape, symbolic, nbytes = known[tensor.type]

@@ -1,4 +1,4 @@
-"""An abridged graph gives the trace of the whole one, to the byte and to the name."""
+"""A folded graph gives the trace of the whole one, to the byte and to the name."""
 
 import random
 from dataclasses import replace
@@ -58,7 +58,7 @@ def test_the_trace_is_that_of_the_whole_graph(seed):
     plan = (lr.serve if serves else lr.train)(config, batch=2, seq=4, **options)
     usage = plan.basis.usage
     assert len(usage.lifetimes.steps) < len(plan.graph.nodes)
-    assert described(usage.trace) == described(usage.unabridged.trace)
+    assert described(usage.trace) == described(usage.unfolded.trace)
     whole = lr.plan(plan.graph, usage.binding.values)
     assert (plan.total_bytes, plan.peak_step) == (whole.total_bytes, whole.peak_step)
     at = {"batch": 3, "seq": 7, "new_tokens": 2, "step_tokens": 5, "sampled": 2}
@@ -80,7 +80,7 @@ def skipping(names):
 def test_blocks_that_reach_past_their_neighbours_are_planned_whole():
     names = [f"block.{i}" for i in range(7)]
     whole = skipping(Blocks(tuple(names)))
-    short = replace(skipping(Blocks.abridged(names, [0] * 7)), unabridged=lambda: whole)
+    short = replace(skipping(Blocks.folded(names, [0] * 7)), unfolded=lambda: whole)
     usage = Analyzer(short, PLAIN).usage({})
     assert usage.lifetimes.graph is whole
     assert usage.peak == 3 * 8 * 4
@@ -88,7 +88,7 @@ def test_blocks_that_reach_past_their_neighbours_are_planned_whole():
 
 def test_the_period_that_spares_most_is_taken():
     kinds = ["dense", *["local", "local", "global"] * 6]
-    blocks = Blocks.abridged([str(i) for i in range(len(kinds))], kinds)
+    blocks = Blocks.folded([str(i) for i in range(len(kinds))], kinds)
     assert blocks.names == ("0", "1", "2", "3", "4", "5", "6", "16", "17", "18")
     assert sum(map(blocks.copies, blocks.names)) == len(kinds)
 

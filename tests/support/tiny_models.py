@@ -74,7 +74,7 @@ def stages_of(family, keys=None, norm=None, **options):
         model = model.with_layers(is_linear.__getitem__, mixer=replace(block, chunk=3))
     model = Transformer(replace(model, norm=norm or model.norm))
     stages = make_stages(model, model.checked(TrainingSetup.read(**options)))
-    return [stage.unabridged for stage in stages]
+    return [stage.unfolded for stage in stages]
 
 
 def random_for(name, shape):

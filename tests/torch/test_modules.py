@@ -145,9 +145,9 @@ def test_only_blocks_that_do_the_same_are_skipped(block, kept, skipped):
     its gradient comes as a view."""
     model, inputs = Stack((block(32, i) for i in range(9)), kept=kept), (tokens(4, 32),)
     plan = lr.train(model, inputs=inputs, backend="cpu")
-    whole = lr.plan(plan.basis.graph.unabridged(), order="file")
+    whole = lr.plan(plan.basis.graph.unfolded(), order="file")
     assert {name[-1] for name in plan.basis.graph.blocks.names} == {*"012345678"} - {*skipped}
-    assert plan.basis.usage.resident_timeline == plan.basis.usage.unabridged.resident_timeline
+    assert plan.basis.usage.resident_timeline == plan.basis.usage.unfolded.resident_timeline
     assert plan.peak_bytes == whole.peak_bytes
     assert plan.peak_bytes == pytest.approx(training_peak(model, inputs), rel=0.002)
 

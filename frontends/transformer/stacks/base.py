@@ -42,7 +42,7 @@ class Rotary:
 
 class Kernels:
     keeps_variables: ClassVar[bool] = False
-    """Whether Python variables keep tensors past their last reader."""
+    """Whether Python variables keep tensors past their last consumer."""
     needs_contiguous_heads: ClassVar[bool] = False
     """Whether attention's products copy an operand that does not lie head by head."""
     fuses_softmax: ClassVar[bool] = True

@@ -126,7 +126,7 @@ def _of_list(given: Any, align: int | None) -> Contents:
 
 
 def _of_plan(planned: Plan) -> Contents:
-    usage = planned.basis.usage.unabridged
+    usage = planned.basis.usage.unfolded
     blocks: dict[str, Block] = {}
     tensors: dict[str, list[str]] = {}
     for buffer in usage.trace.transients:

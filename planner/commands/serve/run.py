@@ -184,13 +184,13 @@ class ServingRun:
             self.setup.step_sizes(self.setup.chunk),
         )
 
-        def build(layers: range, abridged: bool) -> Program:
-            program = build_forward(self.model, recipe, layers, abridged)
+        def build(layers: range, folded: bool) -> Program:
+            program = build_forward(self.model, recipe, layers, folded)
             dims = {name: size for name, size in sizes.items() if name in program.graph.symbols}
             if not {"batch", "seq"} & program.graph.symbols.keys():  # A pool takes them as numbers.
                 dims = {name: size for name, size in dims.items() if isinstance(size, int)}
             whole = cache(lambda: build(layers, False).graph) if program.blocks.repeats else None
-            return replace(program, graph=replace(program.graph, dims=dims, unabridged=whole))
+            return replace(program, graph=replace(program.graph, dims=dims, unfolded=whole))
 
         for layers in self.setup.stage_layers(self.model):
             yield build(layers, True)

@@ -90,7 +90,7 @@ class TracedTrainable:
             self._models[request] = TracedModel(self.subject, request)
         return self._models[request]
 
-    def passes(self, setup: TrainingSetup, blocks: range, abridged: bool) -> Passes:
+    def passes(self, setup: TrainingSetup, blocks: range, folded: bool) -> Passes:
         return passes_of(self.traced(setup).general)
 
     def kind(self, blocks: range) -> Hashable:
@@ -146,8 +146,7 @@ class TracedStage(Stage):
             graph = replace(
                 step.graph,
                 origin=replace(origin, at=lambda sizes: self.step_at(sizes).graph),
-                unabridged=graph.unabridged
-                and (lambda: self.step_of(model.whole(origin.sizes)).graph),
+                unfolded=graph.unfolded and (lambda: self.step_of(model.whole(origin.sizes)).graph),
             )
             self._steps[traced] = replace(step, graph=graph)
         return self._steps[traced]

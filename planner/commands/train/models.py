@@ -34,7 +34,7 @@ class Trainable(Protocol):
     def checked(self, setup: TrainingSetup) -> TrainingSetup:
         """The setup as this model runs it. An option that cannot apply is a `UsageError`."""
 
-    def passes(self, setup: TrainingSetup, blocks: range, abridged: bool) -> Passes:
+    def passes(self, setup: TrainingSetup, blocks: range, folded: bool) -> Passes:
         """One micro-batch through these blocks, before any recomputation."""
 
     def kind(self, blocks: range) -> Hashable:
@@ -49,7 +49,7 @@ class Trainable(Protocol):
 class Transformer:
     architecture: Architecture
     _built: dict[Hashable, Passes] = field(default_factory=dict)
-    """The abridged passes so far. Most changes to a setup leave them as they are."""
+    """The folded passes so far. Most changes to a setup leave them as they are."""
 
     @property
     def depth(self) -> int:
@@ -112,9 +112,9 @@ class Transformer:
             and is_transformers,
         )
 
-    def passes(self, setup: TrainingSetup, blocks: range, abridged: bool) -> Passes:
+    def passes(self, setup: TrainingSetup, blocks: range, folded: bool) -> Passes:
         key = (recipe := self.recipe(setup), blocks)
-        if not abridged:
+        if not folded:
             return Passes.of(build_forward(self.architecture, recipe, blocks))
         if key not in self._built:
             self._built[key] = Passes.of(build_forward(self.architecture, recipe, blocks, True))

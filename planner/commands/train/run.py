@@ -116,7 +116,7 @@ class TrainingRun:
         def measure(graph: Graph) -> Usage:
             return Analyzer(graph, self.target).usage(dims)
 
-        auto = AutoRecompute(stage.unabridged, measure, lambda u: self._fits([(stage, u)]))
+        auto = AutoRecompute(stage.unfolded, measure, lambda u: self._fits([(stage, u)]))
         chosen = self._analyzer(auto.step.graph).usage(dims)
         if not self._fits([(stage, chosen)]) and (
             (chosen.peak or 0) > usage.peak or self._fits([(stage, usage)])

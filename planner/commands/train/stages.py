@@ -25,17 +25,17 @@ class Stage:
     index: int
     layers: Sequence[range]
     """One range for each chunk."""
-    abridged: bool = True
+    folded: bool = True
 
     @cached_property
-    def unabridged(self) -> "Stage":
-        return replace(self, abridged=False) if self.abridged else self
+    def unfolded(self) -> "Stage":
+        return replace(self, folded=False) if self.folded else self
 
     @cached_property
     def chunks(self) -> list[Passes]:
         """Before any recomputation."""
         report_progress(f"Building stage {self.index + 1} of {self.setup.pp}")
-        return [self.model.passes(self.setup, part, self.abridged) for part in self.layers]
+        return [self.model.passes(self.setup, part, self.folded) for part in self.layers]
 
     @cached_property
     def in_flight(self) -> list[tuple[int, ...]]:
@@ -86,8 +86,8 @@ class Stage:
         step = self._step(self._passes, sizes)
         if not step.graph.blocks.repeats:
             return step
-        whole = cache(lambda: self.unabridged._usual_step(sizes).graph)
-        return replace(step, graph=replace(step.graph, unabridged=whole))
+        whole = cache(lambda: self.unfolded._usual_step(sizes).graph)
+        return replace(step, graph=replace(step.graph, unfolded=whole))
 
     def _step(self, chunks: Sequence[Passes], sizes: Mapping[str, int]) -> TrainingStep:
         held = self._held(chunks, sizes)

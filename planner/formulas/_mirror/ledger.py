@@ -64,10 +64,10 @@ class Ledger:
             self.keep(WEIGHT_COPIES, setup.lora * widths * setup.cast_bytes("small"))
         return flows or self.is_trained(matrix)
 
-    def block_input(self, readers: Sequence[bool]) -> None:
-        """`readers` says of each product whether it keeps the input. They share it unless cast."""
-        copies = sum(readers) * self.tokens * self.model.hidden * self.narrow
-        self.keep(INPUT_COPIES, copies if self.autocast else self.slot, any(readers), self.slot)
+    def block_input(self, consumers: Sequence[bool]) -> None:
+        """`consumers` says which products keep the input. They share it unless it is cast."""
+        copies = sum(consumers) * self.tokens * self.model.hidden * self.narrow
+        self.keep(INPUT_COPIES, copies if self.autocast else self.slot, any(consumers), self.slot)
 
     def norm_input(self, size: int) -> int:
         """Bytes a value of the input that a norm keeps, if it is given `size` bytes a value."""

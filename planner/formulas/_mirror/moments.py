@@ -27,14 +27,14 @@ def beside(held: Moment, moments: Iterable[Moment]) -> Moments:
         yield both
 
 
-class Step:
+class Prefill:
     """The sizes of the worst prefill step, which is the last chunk of the prompts."""
 
     def __init__(self, model: Design, setup: Serving) -> None:
         self.model, self.setup = model, setup
         self.size = setup.stored.bits // 8
         self.holds = not setup.fused
-        """Whether Python variables keep tensors past their last reader, as in transformers."""
+        """Whether Python variables keep tensors past their last consumer, as in transformers."""
         chunk, is_pooled = setup.chunk or setup.batch * setup.seq, setup.pool_room is not None
         if setup.kernels == "vllm":  # Its steps are one flat row of tokens.
             self.rows, self.length = 1, chunk if is_pooled else min(setup.batch * setup.seq, chunk)

@@ -12,7 +12,7 @@ from liverange.formulas._mirror.moments import (
     WIDE,
     Moment,
     Moments,
-    Step,
+    Prefill,
     beside,
 )
 from liverange.formulas._mirror.prefill_attention import (
@@ -34,7 +34,7 @@ _LOGITS = "logits"
 _Placed = Iterator[tuple[str, Moment]]
 
 
-def prefill_peak(step: Step, layers: range) -> Estimate:
+def prefill_peak(step: Prefill, layers: range) -> Estimate:
     place, moment = max(_moments(step, layers), key=lambda placed: sum(placed[1].values()))
     model, tp = step.model, step.setup.tp
     formula = textbook.prefill_activations(
@@ -54,7 +54,7 @@ def _at(place: str, held: Moment, moments: Iterable[Moment]) -> _Placed:
     return ((place, moment) for moment in beside(held, moments))
 
 
-def _moments(step: Step, layers: range) -> _Placed:
+def _moments(step: Prefill, layers: range) -> _Placed:
     model, embeds = step.model, layers.start == 0
     lasting = {_POSITIONS: 8 * step.tokens * embeds, PAST_WINDOW: 0, feed_forward.WORKSPACE: 0}
     shared = _shared(step, layers)
@@ -78,7 +78,7 @@ def _moments(step: Step, layers: range) -> _Placed:
         yield from _at("the head", lasting, _head(step))
 
 
-def _shared(step: Step, layers: range) -> dict[str, int]:
+def _shared(step: Prefill, layers: range) -> dict[str, int]:
     """What transformers makes before the first layer, and keeps until after the last."""
     if not step.holds:
         return {}
@@ -95,7 +95,7 @@ def _shared(step: Step, layers: range) -> dict[str, int]:
     }
 
 
-def _embedding(step: Step) -> Moments:
+def _embedding(step: Prefill) -> Moments:
     model, table = step.model, step.setup.format_of("table")
     row = step.length * model.hidden
     uncast = row * table.bits // 8 * (table != step.setup.stored)
@@ -108,7 +108,7 @@ def _embedding(step: Step) -> Moments:
         yield {_EMBEDDINGS: 2 * step.stream + row * step.size}
 
 
-def _layer(step: Step, layer: int, stream: int, lasting: dict[str, int]) -> _Placed:
+def _layer(step: Prefill, layer: int, stream: int, lasting: dict[str, int]) -> _Placed:
     """`stream` is the input's size. What outlasts the layer is added to `lasting`."""
     model, window, size = step.model, step.model.window(layer), step.stream
     matrices, experts = layer_matrices(model, layer, step.setup.tp), experts_of(model, layer)
@@ -151,7 +151,7 @@ def _layer(step: Step, layer: int, stream: int, lasting: dict[str, int]) -> _Pla
     yield from at("residual sum", waiting, [summed])
 
 
-def _head(step: Step) -> Moments:
+def _head(step: Prefill) -> Moments:
     model, setup = step.model, step.setup
     rows = step.tokens if setup.logits == "all" else step.sequences
     source, what = rows * model.hidden * step.size, "the head's input"

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from liverange.formulas._mirror.moments import Moment, Moments, Step, beside
+from liverange.formulas._mirror.moments import Moment, Moments, Prefill, beside
 from liverange.formulas.arguments import part
 from liverange.formulas.model import Latent, value_dim
 from liverange.formulas.tensors import Matrix
@@ -20,7 +20,7 @@ def cache_value_bytes(kv_dtype: str) -> int:
     return _CACHE_BYTES[kv_dtype]
 
 
-def past_window(step: Step, window: int | None) -> int:
+def past_window(step: Prefill, window: int | None) -> int:
     """transformers trims its cache by slicing, which frees nothing."""
     if not (window and step.holds):
         return 0
@@ -29,7 +29,7 @@ def past_window(step: Step, window: int | None) -> int:
     return step.rows * max(step.visible(window) - window, 0) * token
 
 
-def probabilities(step: Step, window: int | None) -> int:
+def probabilities(step: Prefill, window: int | None) -> int:
     """Eager attention hands them back, so that they stay to the end of the layer."""
     columns = step.visible(window) + step.model.sinks
     is_eager = step.setup.attention == "eager"
@@ -37,7 +37,7 @@ def probabilities(step: Step, window: int | None) -> int:
 
 
 def attention(
-    step: Step, matrices: Mapping[str, Matrix], window: int | None, source: Moment
+    step: Prefill, matrices: Mapping[str, Matrix], window: int | None, source: Moment
 ) -> Moments:
     """`source` is the block's input, which transformers keeps to its end."""
     model, held = step.model, source if step.holds else {}
@@ -60,14 +60,14 @@ def attention(
     yield from beside(waiting, step.closing(matrices["o"], mixed))
 
 
-def _widths(step: Step) -> tuple[int, int]:
+def _widths(step: Prefill) -> tuple[int, int]:
     """Bytes of the step's queries, and of its keys."""
     model, tp = step.model, step.setup.tp
     head = step.of_width(model.head_dim)
     return head * model.heads // tp, head * part(model.kv_heads, tp)
 
 
-def _operands(step: Step) -> Moment:
+def _operands(step: Prefill) -> Moment:
     """What attention reads apart from the cache, and what variables keep of its making."""
     model, (q, k) = step.model, _widths(step)
     if latent := model.latent:  # Keys, and the product that they and the values come from.
@@ -78,19 +78,19 @@ def _operands(step: Step) -> Moment:
     return {QKV: q if model.causal else q + 2 * k}
 
 
-def _named_latents(step: Step, latent: Latent) -> Moment:
+def _named_latents(step: Prefill, latent: Latent) -> Moment:
     """The query before rotation, its turned part, and the product that the cache is filled from."""
     heads = step.model.heads // step.setup.tp
     width = heads * (step.model.head_dim + latent.rotary_dim) + latent.kv_rank + latent.rotary_dim
     return {_LATENT: step.of_width(width) * step.holds}
 
 
-def _for_all_heads(step: Step, window: int | None, width: int) -> int:
+def _for_all_heads(step: Prefill, window: int | None, width: int) -> int:
     heads = step.model.heads // step.setup.tp
     return step.rows * step.visible(window) * heads * width * step.size
 
 
-def _projections(step: Step, matrices: Mapping[str, Matrix]) -> Moments:
+def _projections(step: Prefill, matrices: Mapping[str, Matrix]) -> Moments:
     model, made = step.model, 0
     for name in ["qkv"] if model.fused_qkv else ["q", "k", "v"]:
         matrix = matrices[name]
@@ -101,7 +101,7 @@ def _projections(step: Step, matrices: Mapping[str, Matrix]) -> Moments:
             yield from beside({QKV: made}, step.norm(rows, model.head_dim))
 
 
-def _rotated(step: Step, heads: int, width: int) -> int:
+def _rotated(step: Prefill, heads: int, width: int) -> int:
     """transformers has two products and their sum, and then joins what does not turn to that."""
     turning = step.of_width(heads * step.model.rotary_dim)
     if step.model.rotation == "paired":  # Two halves, and their concatenation.
@@ -109,7 +109,7 @@ def _rotated(step: Step, heads: int, width: int) -> int:
     return max(3 * turning, turning + step.of_width(heads * width))
 
 
-def _rotation_and_caching(step: Step, window: int | None) -> Moments:
+def _rotation_and_caching(step: Prefill, window: int | None) -> Moments:
     model, tp, (q, k) = step.model, step.setup.tp, _widths(step)
     if not (model.rotary_dim and step.holds):  # vLLM rotates in place.
         return
@@ -120,7 +120,9 @@ def _rotation_and_caching(step: Step, window: int | None) -> Moments:
     yield {QKV: q + values, PAST_WINDOW: past}
 
 
-def _latent(step: Step, matrices: Mapping[str, Matrix], latent: Latent, source: Moment) -> Moments:
+def _latent(
+    step: Prefill, matrices: Mapping[str, Matrix], latent: Latent, source: Moment
+) -> Moments:
     model, q = step.model, _widths(step)[0]
     short, packed = step.of_width(latent.query_rank), step.of_width(matrices["kv_down"].outputs)
     if latent.query_rank:
@@ -138,7 +140,7 @@ def _latent(step: Step, matrices: Mapping[str, Matrix], latent: Latent, source: 
     yield {**held, **_named_latents(step, latent), QKV: q + values, **step.copy(matrices["kv"].own)}
 
 
-def _eager(step: Step, window: int | None) -> Moments:
+def _eager(step: Prefill, window: int | None) -> Moments:
     model, tp, q = step.model, step.setup.tp, _widths(step)[0]
     keys, values = (_for_all_heads(step, window, w) for w in (model.head_dim, value_dim(model)))
     kv_heads = part(model.kv_heads, tp)

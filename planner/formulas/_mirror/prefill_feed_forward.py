@@ -2,7 +2,15 @@
 
 from collections.abc import Mapping
 
-from liverange.formulas._mirror.moments import NORMED, RESULT, WIDE, Moment, Moments, Step, beside
+from liverange.formulas._mirror.moments import (
+    NORMED,
+    RESULT,
+    WIDE,
+    Moment,
+    Moments,
+    Prefill,
+    beside,
+)
 from liverange.formulas.model import Experts
 from liverange.formulas.tensors import Matrix
 
@@ -12,19 +20,19 @@ _BIASES = "each row's expert's bias"
 _ROWS = "a row for each token and each of its experts"
 
 
-def activation(step: Step) -> int:
+def activation(step: Prefill) -> int:
     """How many tensors an activation has at once, besides its input."""
     return {"gelu_new": 3, "gelu_fast": 4}.get(step.model.activation, 1) if step.holds else 1
 
 
-def workspace(step: Step, experts: Experts) -> int:
+def workspace(step: Prefill, experts: Experts) -> int:
     """Two buffers that all layers share, and that vLLM keeps."""
     hidden, width = step.model.hidden, experts.ffn // step.setup.tp
     columns = max(2 * width, hidden) + max(width, hidden)
     return 0 if step.holds else step.of_width(experts.per_token * columns)
 
 
-def dense(step: Step, matrices: Mapping[str, Matrix], source: Moment) -> Moments:
+def dense(step: Prefill, matrices: Mapping[str, Matrix], source: Moment) -> Moments:
     """`source` is the block's input, which transformers keeps to its end."""
     model, down = step.model, matrices["down"]
     wide, held = step.of_width(down.own_inputs), source if step.holds else {}
@@ -42,14 +50,14 @@ def dense(step: Step, matrices: Mapping[str, Matrix], source: Moment) -> Moments
     yield from beside(named, step.closing(down, {WIDE: wide}))
 
 
-def _gated(step: Step) -> int:
+def _gated(step: Prefill) -> int:
     """Tensors of the block's width at once, where one product gives both gate and factor."""
     if not step.holds:
         return 3
     return 2 + (5 if step.model.activation == "clamped_swiglu" else max(activation(step), 2))
 
 
-def router(step: Step, experts: Experts) -> Moments:
+def router(step: Prefill, experts: Experts) -> Moments:
     model, scores = step.model, step.tokens * experts.count
     choices = step.tokens * experts.per_token
     if model.router == "top_then_softmax":
@@ -62,7 +70,7 @@ def router(step: Step, experts: Experts) -> Moments:
     yield {_ROUTER: max(8 * scores, 4 * scores + 12 * choices, 16 * choices + 4 * step.tokens)}
 
 
-def with_experts(step: Step, matrices: Mapping[str, Matrix], experts: Experts) -> Moments:
+def with_experts(step: Prefill, matrices: Mapping[str, Matrix], experts: Experts) -> Moments:
     """After the router."""
     source, choices = {NORMED: step.stream}, step.tokens * experts.per_token
     share = 4 if step.model.router in ("softmax", "sigmoid") else step.size
@@ -77,7 +85,7 @@ def with_experts(step: Step, matrices: Mapping[str, Matrix], experts: Experts) -
         yield {NORMED: step.stream * step.holds, RESULT: 3 * step.stream}
 
 
-def _sorted_rows(step: Step, experts: Experts, share: int) -> Moments:
+def _sorted_rows(step: Prefill, experts: Experts, share: int) -> Moments:
     hidden, width = step.model.hidden, experts.ffn // step.setup.tp
     rows, wide = experts.per_token * step.stream, step.of_width(experts.per_token * width)
     matrices = experts.count * hidden * width

@@ -18,8 +18,8 @@ def embedding(book: Ledger, first_layer: Terms) -> bool:
         model.embedding_dropout or model.block == "post",
     )
     if is_asked and (has_gradient_step or model.positions):  # Or they are the layer's own input.
-        last_reader = book.terms if has_gradient_step else first_layer
-        last_reader.add("the embeddings, kept for their gradient", book.between * book.stream)
+        last_consumer = book.terms if has_gradient_step else first_layer
+        last_consumer.add("the embeddings, kept for their gradient", book.between * book.stream)
     book.dropout(model.embedding_dropout, book.between, flows)
     indices = 8 * book.own_seq * (bool(model.positions) + bool(model.token_types))
     book.keep("indices of positions and token types", indices, book.trains_all)

@@ -26,11 +26,11 @@ def feed_forward(
     book: Ledger, matrices: Mapping[str, Matrix], experts: Experts | None, flows: bool
 ) -> bool:
     ups = [matrices[name] for name in ("gate", "up", "gate_up") if name in matrices]
-    readers = [book.is_trained(matrix) for matrix in ups]
+    consumers = [book.is_trained(matrix) for matrix in ups]
     if experts is None:
-        book.block_input(readers)
+        book.block_input(consumers)
     else:
-        _router(book, experts, readers, flows)
+        _router(book, experts, consumers, flows)
         _routed(book, experts, flows)
     return _dense(book, ups, matrices["down"], flows) if ups else flows
 
@@ -84,18 +84,18 @@ def _gated(
         book.keep(_GELU_STEPS, size, to_gate and is_one_tensor)
 
 
-def _router(book: Ledger, experts: Experts, readers: list[bool], flows: bool) -> None:
+def _router(book: Ledger, experts: Experts, consumers: list[bool], flows: bool) -> None:
     hidden, kind = book.model.hidden, book.model.router
     choices, matrix = book.tokens * experts.per_token, experts.count * hidden
     is_narrowed = kind == "sigmoid" and book.autocast and not book.setup.fused
     if kind != "sigmoid" or is_narrowed or book.narrow == 4:
-        book.block_input([book.trains_all, *readers])
+        book.block_input([book.trains_all, *consumers])
         book.keep(WEIGHT_COPIES, matrix * book.setup.cast_bytes("small"), flows)
     elif book.autocast:
-        _shared_input(book, readers)
+        _shared_input(book, consumers)
         book.keep(_WIDE_ROUTER, 4 * book.between, book.trains_all)
     else:
-        _shared_input(book, readers)
+        _shared_input(book, consumers)
         book.keep(_WIDE_ROUTER, 4 * book.tokens * hidden, book.trains_all)
         book.keep(_WIDE_ROUTER, 4 * matrix, flows)
     if kind == "top_then_softmax":
@@ -107,10 +107,10 @@ def _router(book: Ledger, experts: Experts, readers: list[bool], flows: bool) ->
         book.keep(_ROUTER, scores + choices * (score + 8 + share), flows)
 
 
-def _shared_input(book: Ledger, readers: list[bool]) -> None:
+def _shared_input(book: Ledger, consumers: list[bool]) -> None:
     """Beside a router that works in fp32, only a shared expert keeps the block's narrow input."""
-    if readers:
-        book.block_input(readers)
+    if consumers:
+        book.block_input(consumers)
     else:
         book.omit(_WIDE_ROUTER, book.slot)
 

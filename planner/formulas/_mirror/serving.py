@@ -4,7 +4,7 @@ from fractions import Fraction
 
 from liverange.formulas import textbook
 from liverange.formulas._mirror.design import Design
-from liverange.formulas._mirror.moments import Step
+from liverange.formulas._mirror.moments import Prefill
 from liverange.formulas._mirror.prefill import prefill_peak
 from liverange.formulas._mirror.prefill_attention import cache_value_bytes
 from liverange.formulas._mirror.setups import Serving
@@ -18,7 +18,7 @@ from liverange.formulas.tensors import REPEATED_HEADS
 def serving_stages(model: Design, setup: Serving) -> list[dict[str, Estimate]]:
     layers = [stage_layers(model.layers, setup.pp, 1, stage)[0] for stage in range(setup.pp)]
     weights = [serving_state(model, setup, stage) for stage in range(setup.pp)]
-    peaks = [prefill_peak(Step(model, setup), own) for own in layers]
+    peaks = [prefill_peak(Prefill(model, setup), own) for own in layers]
     pool = None
     if setup.pool_room is not None:  # Every stage has as many pages as the tightest has room for.
         rooms = (setup.pool_room - w.total - peak.total for w, peak in zip(weights, peaks))

@@ -59,8 +59,8 @@ def buffers_json(trace: Trace, sizes: Sizes, kinds: Iterable[str]) -> Json:
 
 def run_json(lifetimes: Lifetimes, sizes: Sizes, describe: Describe = by_role) -> Json:
     """The calculator has no table of a transformer's tensors, so it needs no whole graph."""
-    is_brief = sizes.is_live and lifetimes.graph.unabridged is not None
-    lifetimes = lifetimes if is_brief else lifetimes.unabridged
+    is_brief = sizes.is_live and lifetimes.graph.unfolded is not None
+    lifetimes = lifetimes if is_brief else lifetimes.unfolded
     trace, modules, module_of = lifetimes.trace, Pool[str](), _module_finder(lifetimes)
     described = [describe(trace, buffer) for buffer in trace.buffers]
     places = (

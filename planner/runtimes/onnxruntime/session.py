@@ -63,7 +63,7 @@ class Session(Process):
     least_adds = "the loaded weights"
 
     def __init__(self, usage: Usage, settings: Settings = Settings()) -> None:
-        self._usage, self._settings = usage.unabridged, settings
+        self._usage, self._settings = usage.unfolded, settings
         self._graph = self._usage.lifetimes.graph
 
     @property

@@ -7,7 +7,7 @@ dropped, the search was exhaustive, and its failure proves that no such order ex
 A ready task that fits the budget and does not grow the live bytes is *safe*: it runs at once
 and no alternative is tried. Take any order that fits from here and move that task to the front.
 At every step that it passes, it has freed at least what it frees now, and each task in between
-is the last reader of at least as much as before. So no step grows, in-place ones included.
+is the last consumer of at least as much as before. So no step grows, in-place ones included.
 
 The same holds for a *detour*: a task that grows the live bytes, followed by safe descendants
 that give all of it back, as a residual block does. No part of it leaves less than the whole.
@@ -53,11 +53,11 @@ class Beam(ABC):
     ) -> None:
         self._links, self._deadline = links, deadline
         problem = links.problem
-        readers = [_mask(indices) for indices in links.readers]
+        consumers = [_mask(indices) for indices in links.consumers]
         awaited = [_mask(indices) for indices in awaits]
         self._start: _State = (live, 0, _mask(i for i, m in enumerate(awaited) if not m), None)
         self._unlocks = [[(1 << i, awaited[i]) for i in indices] for indices in unlocks]
-        # For each buffer that a task may free: its other readers, its size, and the bytes saved.
+        # For each buffer that a task may free: its other consumers, its size, and the bytes saved.
         self._frees: list[list[tuple[int, int, int]]] = []
         # The tasks that may turn safe when a task is placed.
         self._affects: list[int] = []
@@ -65,7 +65,7 @@ class Beam(ABC):
             frees, affects = [], _mask(unlocks[index])
             for buffer in task.reads:
                 if buffer not in problem.kept:
-                    size, others = problem.sizes[buffer], readers[buffer] ^ 1 << index
+                    size, others = problem.sizes[buffer], consumers[buffer] ^ 1 << index
                     frees.append((others, size, size if buffer in task.reuses else 0))
                     affects |= others
             self._frees.append(frees)

@@ -58,7 +58,7 @@ def least_cut(links: Links, task: int, deadline: Deadline) -> Cut:
     """Choose which of the tasks that are free to do so run before this one.
 
     Its ancestors must and its descendants cannot. Any other costs its results, and a buffer
-    is gained back once all of its readers are chosen: a closure problem, solved exactly.
+    is gained back once all of its consumers are chosen: a closure problem, solved exactly.
     Buffers that only the first step holds are not counted.
     """
     problem = links.problem
@@ -66,11 +66,11 @@ def least_cut(links: Links, task: int, deadline: Deadline) -> Cut:
     later = _reach([task], links.successors.__getitem__)
     size = links.initial + links.taken[task] + sum(links.left[index] for index in earlier)
 
-    # A gain is a buffer's size, and the readers that have yet to be chosen for it to die.
+    # A gain is a buffer's size, and the consumers that have yet to be chosen for it to die.
     gains = []
-    for buffer, readers in enumerate(links.readers):
-        if readers and buffer not in problem.kept and later.isdisjoint(readers):
-            if pending := [reader for reader in readers if reader not in earlier]:
+    for buffer, consumers in enumerate(links.consumers):
+        if consumers and buffer not in problem.kept and later.isdisjoint(consumers):
+            if pending := [consumer for consumer in consumers if consumer not in earlier]:
                 gains.append((problem.sizes[buffer], pending))
             else:
                 size -= problem.sizes[buffer]
@@ -78,7 +78,7 @@ def least_cut(links: Links, task: int, deadline: Deadline) -> Cut:
     # Only one operand can be overwritten, so each that might be is a case of its own.
     cases = []
     for buffer in problem.tasks[task].reuses:
-        pending = [r for r in links.readers[buffer] if r != task and r not in earlier]
+        pending = [r for r in links.consumers[buffer] if r != task and r not in earlier]
         if buffer not in problem.kept and later.isdisjoint(pending):
             cases.append([*gains, (problem.sizes[buffer], pending)])
             if not pending:  # It costs nothing, so no other case is better.
@@ -110,13 +110,13 @@ def _choose(
         needs[index] = [i for i in links.problem.tasks[index].after if i not in earlier]
         return needs[index]
 
-    wanted = _reach((reader for _, readers in gains for reader in readers), find_needs)
+    wanted = _reach((consumer for _, consumers in gains for consumer in consumers), find_needs)
     costs = {index: links.left[index] for index in wanted}
-    for number, (size, readers) in enumerate(gains):
-        if len(readers) == 1:
-            costs[readers[0]] -= size
+    for number, (size, consumers) in enumerate(gains):
+        if len(consumers) == 1:
+            costs[consumers[0]] -= size
         else:  # Tasks are never negative, so this item is none of them.
-            costs[~number], needs[~number] = -size, readers
+            costs[~number], needs[~number] = -size, consumers
     deadline.check()
     chosen = cheapest_closure(costs, needs, deadline)
     return sum(costs[item] for item in chosen), chosen & wanted

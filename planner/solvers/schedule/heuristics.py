@@ -39,12 +39,12 @@ def greedy(problem: Problem) -> tuple[int, ...]:
     """Always run the ready task that leaves the fewest bytes alive."""
     links = Links(problem)
     waiting = [len(task.after) for task in problem.tasks]
-    unread = [len(readers) for readers in links.readers]
+    unread = [len(consumers) for consumers in links.consumers]
     done = [False] * len(problem.tasks)
     growth = list(links.left)
-    for buffer, readers in enumerate(links.readers):
-        if len(readers) == 1 and buffer not in problem.kept:
-            growth[readers[0]] -= problem.sizes[buffer]
+    for buffer, consumers in enumerate(links.consumers):
+        if len(consumers) == 1 and buffer not in problem.kept:
+            growth[consumers[0]] -= problem.sizes[buffer]
 
     # A task's growth only falls, so its newest entry in the heap comes out before the stale ones.
     ready = [(growth[index], index) for index, count in enumerate(waiting) if not count]
@@ -59,7 +59,7 @@ def greedy(problem: Problem) -> tuple[int, ...]:
         for buffer in problem.tasks[index].reads:
             unread[buffer] -= 1
             if unread[buffer] == 1 and buffer not in problem.kept:
-                last = next(reader for reader in links.readers[buffer] if not done[reader])
+                last = next(consumer for consumer in links.consumers[buffer] if not done[consumer])
                 growth[last] -= problem.sizes[buffer]
                 if not waiting[last]:
                     heappush(ready, (growth[last], last))

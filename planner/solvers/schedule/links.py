@@ -10,12 +10,12 @@ class Links:
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self.readers: list[list[int]] = [[] for _ in problem.sizes]
+        self.consumers: list[list[int]] = [[] for _ in problem.sizes]
         self.writer: list[int | None] = [None] * len(problem.sizes)
         self.successors: list[list[int]] = [[] for _ in problem.tasks]
         for index, task in enumerate(problem.tasks):
             for buffer in task.reads:
-                self.readers[buffer].append(index)
+                self.consumers[buffer].append(index)
             for buffer in task.writes:
                 self.writer[buffer] = index
             for earlier in task.after:
@@ -30,7 +30,7 @@ class Links:
         self.unused = 0
         """Bytes without a writer that only the first step holds."""
         for buffer, (size, writer) in enumerate(zip(problem.sizes, self.writer)):
-            lasts = bool(self.readers[buffer]) or buffer in problem.kept
+            lasts = bool(self.consumers[buffer]) or buffer in problem.kept
             if writer is not None:
                 self.taken[writer] += size
                 self.left[writer] += size if lasts else 0
@@ -42,7 +42,7 @@ class Links:
     def profile(self, order: Sequence[int]) -> list[int]:
         """The bytes held at each step of a valid order."""
         sizes, tasks, kept = self.problem.sizes, self.problem.tasks, self.problem.kept
-        unread = [len(readers) for readers in self.readers]
+        unread = [len(consumers) for consumers in self.consumers]
         live, steps = self.initial, []
         for index in order:
             task = tasks[index]

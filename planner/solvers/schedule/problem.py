@@ -23,7 +23,7 @@ class Task:
 class Problem:
     """Tasks in a valid order, which is the one to beat, and the sizes of their buffers.
 
-    A buffer lives from its writer, or from the first step if it has none, to its last reader.
+    A buffer lives from its writer, or from the first step if it has none, to its last consumer.
     One that nobody reads lives for that one step, and one in `kept` lives to the end.
     """
 

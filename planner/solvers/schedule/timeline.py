@@ -56,7 +56,7 @@ class Timeline:
             number
             for buffer, number in numbers.items()
             if buffer in problem.kept
-            or any(position[i] >= span.stop for i in reversed(self.links.readers[buffer]))
+            or any(position[i] >= span.stop for i in reversed(self.links.consumers[buffer]))
         )
         sizes = [problem.sizes[buffer] for buffer in numbers]
         if span.start == 0:

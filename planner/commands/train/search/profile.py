@@ -67,7 +67,7 @@ class Profile:
         blocks = self.passes.graph.blocks
         self.layers = list(_standing_for(blocks))
         """For each of the model's layers, the one like it that the passes have."""
-        graph = replace(self.passes.graph, blocks=Blocks(blocks.names), unabridged=None)
+        graph = replace(self.passes.graph, blocks=Blocks(blocks.names), unfolded=None)
         self._analyzer = Analyzer(graph, target, "file")
         self._sized: dict[tuple[int, int], Sized] = {}
 
