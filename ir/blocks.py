@@ -16,13 +16,13 @@ _FEWEST_PERIODS = 4
 
 @dataclass(frozen=True)
 class Repeat:
-    """Equal periods of blocks in a row. The graph has the first, the second and the last."""
+    """Identical groups of consecutive blocks. The graph keeps the first, second and last group."""
 
     periods: tuple[tuple[str, ...], ...]
 
     @property
     def copies(self) -> int:
-        """How many periods the second stands for."""
+        """How many groups the second one represents."""
         return len(self.periods) - 2
 
     @property
@@ -40,7 +40,7 @@ class Blocks:
 
     @staticmethod
     def folded(names: Sequence[str], kinds: Sequence[Hashable]) -> "Blocks":
-        """As few of these blocks as stand for all. Blocks of equal kind must have equal nodes."""
+        """Fold runs of repeated blocks. Blocks of equal kind must have equal nodes."""
         repeats, start = [], 0
         while start < len(names):
             period, count = _longest_run(kinds, start)
@@ -59,7 +59,7 @@ class Blocks:
         return found
 
     def copies(self, scope: str) -> int:
-        """How many of the whole model's modules this one stands for."""
+        """How many modules of the unfolded model this one represents."""
         return self._copies.get(self.of(scope), 1)
 
     @cached_property
@@ -76,7 +76,7 @@ class Blocks:
 
 
 def _longest_run(kinds: Sequence[Hashable], start: int) -> tuple[int, int]:
-    """The period that spares most blocks from here on, and how often it stands in a row."""
+    """The repeating pattern from here that folds most blocks away, and its count."""
     runs = []
     for period in range(1, _LONGEST_PERIOD + 1):
         end = start + period

@@ -56,7 +56,7 @@ class GraphBuilder:
         self._counts: Counter[str] = Counter()
         self._inferred: dict[tuple[Any, ...], Types] = {}
         self._by_identity: dict[tuple[Any, ...], Types] = {}
-        """The same by the ids of the inputs' types, which are far quicker to hash."""
+        """The same cache, keyed by the ids of the input types, which are far quicker to hash."""
         self._asked: list[TensorType | None] = []
         self._types: dict[TensorType, TensorType] = {}
 
@@ -162,13 +162,13 @@ class GraphBuilder:
         if made is None or output in self.tensors or len(self.nodes) >= MAX_NODES:
             return self.add(like.op, inputs, [output], name=name).writes[
                 0
-            ]  # It says what is wrong.
+            ]  # The slow path reports the error.
         tensor = self.tensors[output] = _tensor(output, made.type, made.role, scope)
         self.nodes.append(_node(name, like.op, inputs, (tensor,), scope))
         return tensor
 
     def revise(self, revised: Mapping[Tensor, Tensor]) -> list[Tensor]:
-        """Put others in the place of outputs of the last node, which nothing has read yet."""
+        """Replace outputs of the last node, before any node has consumed them."""
         last = self.nodes[-1]
         outputs = tuple(output and revised.get(output, output) for output in last.outputs)
         self.nodes[-1] = replace(last, outputs=outputs)
@@ -195,7 +195,7 @@ class GraphBuilder:
     def build(self, *outputs: Tensor, **fields: Any) -> Graph:
         """The finished graph. `fields` sets others of `Graph`'s."""
         roles = {t: Role.INTERMEDIATE for t in self._returned if t not in outputs}
-        if not self._is_shared:  # No graph has these tensors yet, so they are ours to mark.
+        if not self._is_shared:  # No graph shares these tensors yet, so they may be changed.
             self._returned = [tensor for tensor in outputs if tensor.role is Role.INTERMEDIATE]
             for tensor in self._returned:
                 object.__setattr__(tensor, "role", Role.OUTPUT)
@@ -243,7 +243,7 @@ class GraphBuilder:
             types = tuple(self._types.setdefault(t, t) for t in _run_rule(context, node, given))
         if not (context.unknown_count or context.bodies):  # Those belong to this node alone.
             self._inferred[key] = self._by_identity[identity] = types
-            self._asked += given  # An id is an object's only while it lives.
+            self._asked += given  # An id is unique only while its object is alive.
         if refine is not None:
             types = refine(context, types)
         self.warnings += context.warnings

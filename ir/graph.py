@@ -54,7 +54,7 @@ class Node:
 
 @dataclass(frozen=True, slots=True)
 class Constraint:
-    """What a node asks of the dimensions: one of `zeros` must be 0."""
+    """A node's constraint on the dimensions: one of `zeros` must be 0."""
 
     zeros: tuple[Dim, ...]
     reason: str
@@ -69,7 +69,7 @@ class Origin(Protocol):
 
     @property
     def dims(self) -> Mapping[str, Dim]:
-        """What earlier calls of `reload` have put in the place of the model's own sizes."""
+        """The sizes that earlier calls of `reload` substituted for the model's dimensions."""
 
     @property
     def inputs(self) -> Mapping[str, Sequence[int]]: ...
@@ -80,7 +80,7 @@ class Origin(Protocol):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
-    """Nodes in a valid order, and the tensors at their edges."""
+    """Nodes in topological order, with the graph's inputs, outputs and resident tensors."""
 
     name: str
     inputs: tuple[Tensor, ...]
@@ -97,11 +97,11 @@ class Graph:
     """Values that its dimensions take unless others are given."""
     blocks: Blocks = field(default_factory=Blocks)
     roles: Mapping[Tensor, Role] = field(default_factory=dict)
-    """Tensors that it has for another purpose than they were made for, such as kept gradients."""
+    """Overrides of tensors' own roles, such as for gradients that are kept."""
     unfolded: Callable[[], Graph] | None = None
-    """For a folded graph: builds the one with every block, or gives the one that it built."""
+    """For a graph with folded layers: gives the graph with every layer, built on demand."""
     assumptions: tuple[Dim, ...] = ()
-    """Its formulas hold where none of these is negative. Elsewhere it may run, by other rules."""
+    """Its size formulas hold only where all of these are at least 0."""
     omissions: tuple[str, ...] = ()
     """Memory that it is known to leave out, each as a sentence. Its plans are lower bounds."""
     embedded: tuple[Tensor, ...] = ()

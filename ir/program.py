@@ -15,7 +15,7 @@ from liverange.ir.graph import Graph
 from liverange.ir.tensors import Role, Tensor
 
 CACHE_PADDING = "cache_padding"
-"""The module of state that takes room but holds no token."""
+"""The scope of KV cache padding, which takes memory but holds no token."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Parameter:
     is_expert: bool = False
     is_adapter: bool = False
     is_counted: bool = True
-    """A multimodal model's towers are resident, but no part of its count of parameters."""
+    """False for vision and audio encoders, which are resident but not in the parameter count."""
 
     @property
     def count(self) -> int:
@@ -41,7 +41,7 @@ class Program:
     parameters: tuple[Parameter, ...] = ()
     """In the order of a PyTorch module's, which is the order that an optimizer takes."""
     loss: Tensor | None = None
-    """Where the backward pass starts. On an early pipeline stage it is the mark of a `Send`."""
+    """Where the backward pass starts. On an early pipeline stage it is a `Send`'s output."""
     sources: tuple[Tensor, ...] = ()
     """Tensors that want a gradient besides the parameters, such as what a stage receives."""
     leaves: tuple[Tensor, ...] = ()
@@ -63,5 +63,5 @@ class Program:
         return tuple(tensor for tensor in self.graph.resident if tensor.role is Role.KV_CACHE)
 
     def count(self, parameter: Parameter) -> int:
-        """Its values in the whole model, with those of the blocks that its own stands for."""
+        """Its element count in the whole model, including the layers that were folded away."""
         return parameter.is_counted * parameter.count * self.blocks.copies(parameter.tensor.scope)

@@ -12,7 +12,7 @@ from liverange.ir.symbolic.dims import Dim, Expr
 
 @dataclass(frozen=True, slots=True)
 class Ratio:
-    """A symbolic real number, as when a size is cast to float and scaled. `bottom` is positive."""
+    """A symbolic fraction, as when a size is cast to float and scaled. `bottom` is positive."""
 
     top: Dim
     bottom: Dim = 1

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 Array: TypeAlias = "NDArray[Any]"
 
 MAX_VALUES = 1024
-"""Values are followed through tensors of up to this many elements."""
+"""Values are propagated through tensors of up to this many elements."""
 MAX_FLOAT_VALUES = 64
-"""Longer float tensors are weights, not scales, and following them would only cost time."""
+"""Longer float tensors are weights, not scales, so their values are not propagated."""
 
 
 class Undetermined(Exception):
@@ -173,7 +173,7 @@ class Tensor:
     name: str
     type: TensorType
     role: Role = Role.INTERMEDIATE
-    """What it was made as. `Graph.role` says what it is to one graph."""
+    """Its role when it was created. `Graph.role` gives its role in a particular graph."""
     scope: str = ""
     """The module that it belongs to, such as `layers.3.attention`."""
     space: Space = Space.DEVICE

@@ -1,6 +1,6 @@
-"""The origin of a graph that was seen in a run, and not inferred.
+"""The origin of a graph that was traced from a run of PyTorch code.
 
-A model's code may do something else at any size. So its graph's formulas only guide a search, and
+The code may take other branches at other sizes. So the graph's formulas only guide a search, and
 the figures at given sizes come from the graph that `reload` gives for them.
 """
 
@@ -36,8 +36,14 @@ class TracedOrigin:
     def reload(self, dims: Mapping[str, Dim], inputs: Mapping[str, Sequence[int]]) -> "Graph":
         """Raises a `ShapeError` if the model does not run at these sizes."""
         if inputs:
-            raise UsageError("a PyTorch model's inputs are its example's. Bind dimensions instead.")
+            raise UsageError(
+                "a PyTorch model's inputs are its example's. Bind dimensions instead.",
+                option="inputs",
+            )
         sizes = {name: dims.get(name, value) for name, value in self.example.items()}
-        for name in (name for name, size in sizes.items() if not isinstance(size, int) or size < 1):
-            raise UsageError(f"dimension {name!r} must be a number from 1.")
+        for name, size in sizes.items():
+            if not isinstance(size, int) or size < 1:
+                raise UsageError(
+                    f"dimension {name!r} must be a whole number, 1 or more.", option="dims"
+                )
         return self.at({name: size for name, size in sizes.items() if isinstance(size, int)})

@@ -12,6 +12,7 @@ from liverange.ir.graph import Constraint, Graph, Node
 from liverange.ir.symbolic.dims import Dim, less_equal, minimum, product
 from liverange.ir.tensors import Role, Tensor, TensorType
 from liverange.support.errors import GraphError, LimitError, ShapeError, UsageError, unknown_name
+from liverange.support.notes import Note
 
 MAX_OPERANDS = 100
 
@@ -94,13 +95,15 @@ class EinsumBuilder:
         if lost := [a for a in axis_names(*(x.subscripts for x in operands)) if a not in axes]:
             raise ShapeError(f"{function} cannot drop axis {lost[0]!r}. Reduce over it first.")
         if place is not None:
-            _expect_in_step(operands[place].tensor, operands, axes)
+            _expect_same_order(operands[place].tensor, operands, axes)
             dtype = dtype or operands[place].tensor.dtype
         given = [a.tensor.dtype if isinstance(a, Operand) else a for a in arguments]
         dtype = dtype or functions.result_dtype(function, given)
-        reuses = function != "softmax" and _in_step(operands, axes, product(self._axes.shape(axes)))
+        reuses = function != "softmax" and _reads_in_order(
+            operands, axes, product(self._axes.shape(axes))
+        )
         result = self._result(function, operands, axes, name, dtype)
-        op = ops.named(ops.InStep if reuses else ops.Function, function)
+        op = ops.named(ops.InPlaceFunction if reuses else ops.Function, function)
         return self._add(op, operands, result, place, numbers=tuple(numbers.items()))[0]
 
     def kernel(
@@ -235,12 +238,12 @@ def _broadcast(operands: Sequence[Operand], place: int | None) -> tuple[str, ...
     return axis_names(lead, *terms)
 
 
-def _in_step(operands: Sequence[Operand], axes: tuple[str, ...], size: Dim) -> bool:
+def _reads_in_order(operands: Sequence[Operand], axes: tuple[str, ...], size: Dim) -> bool:
     """Whether every operand as large as the result can be overwritten while it is being read."""
     return all(x.subscripts == axes or x.tensor.type.size != size for x in operands)
 
 
-def _expect_in_step(target: Tensor, operands: Sequence[Operand], axes: tuple[str, ...]) -> None:
+def _expect_same_order(target: Tensor, operands: Sequence[Operand], axes: tuple[str, ...]) -> None:
     for operand in operands:
         if operand.tensor is target and operand.subscripts != axes:
             raise ShapeError(
@@ -256,6 +259,9 @@ def _whole_einsums(graph: Graph) -> list[str]:
         return []
     more = f", like {len(wide) - 1:,} more," if len(wide) > 1 else ""
     return [
-        f"einsum {wide[0]!r}{more} is planned as one kernel with no intermediates. Libraries "
-        "contract two operands at a time: `liverange compare` shows what that needs."
+        Note(
+            "whole-einsum",
+            f"einsum {wide[0]!r}{more} is planned as one kernel with no intermediates. Libraries "
+            "contract two operands at a time: `liverange compare` shows what that needs.",
+        )
     ]

@@ -50,7 +50,7 @@ class Function(Indexed):
     """An elementwise function or a reduction. `numbers` has its other arguments, by position."""
 
 
-class InStep(Function):
+class InPlaceFunction(Function):
     """An elementwise function that reads every operand in the order that it writes its result."""
 
     in_place = True

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from liverange.frontends.einsum.lean_path import lean_path
+from liverange.frontends.einsum.min_memory_path import min_memory_path
 from liverange.frontends.einsum.ops import Contraction, Subscripts, axis_names
 from liverange.ir.graph import Node
 from liverange.ir.ops.einsum import Einsum
@@ -60,7 +60,7 @@ class Product:
         if count <= MOST_SEARCHED:
             search = paths.DynamicProgramming("flops", cost_cap=False, search_outer=True)
             yield "fewest FLOPs", search(*problem)
-            yield "least memory", lean_path(*problem, freed, self.node.writes[0].dtype)
+            yield "least memory", min_memory_path(*problem, freed, self.node.writes[0].dtype)
 
     def chain(self, path: Path) -> list[Node]:
         """Nodes that write the node's output. The intermediates have its dtype."""

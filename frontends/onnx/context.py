@@ -41,7 +41,7 @@ def _domain(name: str) -> str:
 
 
 def rule_for(name: str, domain: str) -> type[Op] | None:
-    """TensorRT goes by a plugin's name alone, and QONNX's operators have had three homes."""
+    """TensorRT identifies a plugin by name alone, and QONNX has used three domains."""
     usual = (
         "trt" if name.startswith("TRT_") or name.endswith("_TRT") else _FORMER_DOMAINS.get(domain)
     )
@@ -124,7 +124,7 @@ class ModelContext:
         while name in self.builder.tensors:
             name += "'"
         tensor = self.builder.declare(name, kind, Role.WEIGHT)
-        # Two of one path cannot be told apart, so a body gets one that is nobody's.
+        # Two weights with one path cannot be told apart, so the second is not shared.
         self.hoisted[path] = replace(tensor) if path in self.hoisted else tensor
         return tensor
 
@@ -146,7 +146,7 @@ class ModelContext:
         if inferred.members is not None or not _lacks_rank_or_dtype(inferred):
             return inferred
         if node.op.name == "If" and isinstance(truth(node.reads[0].type), Expr):
-            # Its rank depends on a dimension, and what the file declares from here on is for one.
+            # Its rank depends on a dimension, so later declared shapes hold for one rank only.
             self._is_past_fork = True
         if kind is not None and self.trusts_declared and not self._is_past_fork:
             inferred = self._completed(node, tensor, kind)
@@ -192,7 +192,7 @@ class ModelContext:
 
     @property
     def can_repeat(self) -> bool:
-        """Optional work stops well before the limit, and leaves the rest for what is needed."""
+        """Optional inference stops well before the limit, to leave room for what is required."""
         return self._repeated_nodes < MAX_REPEATED_NODES // 2
 
     def count_repeat(self, nodes: int, depth: int) -> None:

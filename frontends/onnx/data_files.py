@@ -17,6 +17,7 @@ from liverange.frontends.onnx.external import inside_folder
 from liverange.frontends.onnx.values import text
 from liverange.support.errors import FileError, UsageError
 from liverange.support.files import atomic_file
+from liverange.support.notes import Note
 from liverange.support.progress import report_progress
 from liverange.support.protection import is_same_file
 
@@ -40,7 +41,8 @@ class DataFiles:
                 original and is_same_file(original, destination)
             ):
                 raise UsageError(
-                    f"{destination} is the name of the model's external data. Choose another path."
+                    f"{destination} is the name of the model's external data. Choose another path.",
+                    option="save",
                 )
             if original is None:
                 if _find(destination, location) is None:
@@ -124,9 +126,10 @@ def _remove(path: Path) -> None:
 
 def _absence(locations: list[str], destination: Path) -> str:
     more = f" and {len(locations) - 1:,} more files" if len(locations) > 1 else ""
-    return (
+    return Note(
+        "missing-external-data",
         f"the model's external data ({locations[0]!r}{more}) was not found in its folder. "
-        f"Put it beside {destination} before running that."
+        f"Put it beside {destination} before running that.",
     )
 
 

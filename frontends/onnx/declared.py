@@ -13,6 +13,7 @@ from liverange.ir.symbolic.dims import Dim, Expr, name_after, symbol
 from liverange.ir.symbolic.parsing import parse_dim
 from liverange.ir.tensors import TensorType
 from liverange.support.errors import UsageError, unknown_name
+from liverange.support.notes import Note
 
 if TYPE_CHECKING:
     import onnx
@@ -117,12 +118,19 @@ class Dimensions:
             sizes = [self._input_size(name, axis, dim) for axis, dim in enumerate(stated)]
         elif _is_map(value.type):
             self.warnings.append(
-                f"input {name!r} declares no shape, as a map cannot, so it is not counted."
+                Note(
+                    "input-without-shape",
+                    f"input {name!r} declares no shape, as a map cannot, so it is not counted.",
+                )
             )
         elif _innermost(value.type).elem_type:
             self.warnings.append(
-                f"input {name!r} declares no shape, so it is not counted. "
-                f"Give it with --input {name}=2x3x224x224."
+                Note(
+                    "input-without-shape",
+                    f"input {name!r} declares no shape, so it is not counted. "
+                    f"Give it with --input {name}=2x3x224x224.",
+                    "inputs",
+                )
             )
         return read_type(value.type, sizes, lambda: self._unnamed(name, "length"))
 
@@ -162,19 +170,24 @@ class Dimensions:
                 self._symbol(root)
                 size = parse_dim(name, self.named)
         if isinstance(size, int) and size < 0:
-            raise UsageError(f"the input dimension {name!r} would be {size}. Give larger sizes.")
+            raise UsageError(
+                f"the input dimension {name!r} would be {size}. Give larger sizes.", option="dims"
+            )
         return self._symbol(name) if size is None else size
 
     def _take_given(self, name: str, shape: Sequence[int]) -> None:
         if name not in self.stated:
-            raise unknown_name("input", name, self.stated)
+            raise unknown_name("input", name, self.stated, option="inputs")
         if not all(isinstance(size, Integral) and int(size) >= 0 for size in shape):
-            raise UsageError(f"the shape of input {name!r} must be whole numbers, not {shape}.")
+            raise UsageError(
+                f"the shape of input {name!r} must be whole numbers, not {shape}.", option="inputs"
+            )
         stated = self.stated[name]
         if stated is not None and len(stated) != len(shape):
             raise UsageError(
                 f"input {name!r} is {stated_text(stated)}, so it takes {len(stated)} "
-                f"size{'s' * (len(stated) != 1)} and not {len(shape)}."
+                f"size{'s' * (len(stated) != 1)} and not {len(shape)}.",
+                option="inputs",
             )
         for dim, size in zip(stated or (), map(int, shape)):
             expected: Dim | None = None if isinstance(dim, str) else dim
@@ -194,9 +207,13 @@ class Dimensions:
                 self._zeroed.add(name)
             if name not in self.given:
                 self.warnings.append(
-                    f"input {name!r} declares a size of 0, which is taken as "
-                    f"{'dynamic' if is_dynamic else 'empty'}. If that is wrong, give its shape "
-                    f"with --input {name}=2x3x224x224."
+                    Note(
+                        "zero-size-input",
+                        f"input {name!r} declares a size of 0, which is taken as "
+                        f"{'dynamic' if is_dynamic else 'empty'}. If that is wrong, give its shape "
+                        f"with --input {name}=2x3x224x224.",
+                        "inputs",
+                    )
                 )
 
 

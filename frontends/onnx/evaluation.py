@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def would_help(graph: Graph) -> bool:
-    """Whether a node that could be run stands before one that could not tell a size."""
+    """Whether a node that could be evaluated comes before one with an unknown size."""
     is_vague = any(kind.nbytes is None for kind in graph.types) or graph.counts_worst_case
     return (is_vague or any(s.unknown for s in graph.symbols.values())) and _is_lost(graph, False)
 

@@ -29,6 +29,7 @@ from liverange.ir.ops.control.bodies import Declared
 from liverange.ir.ops.control.flow import ignoring_captures
 from liverange.ir.tensors import Role, Tensor, TensorType
 from liverange.support.errors import GraphError
+from liverange.support.notes import Note
 from liverange.support.progress import report_progress
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ def _report(done: int, count: int) -> None:
 
 @dataclass
 class Frame:
-    """One set of names. A subgraph has a builder of its own; a function shares its caller's."""
+    """A name scope. A subgraph has a builder of its own, and a function shares its caller's."""
 
     model: ModelContext
     builder: GraphBuilder
@@ -64,7 +65,7 @@ class Frame:
     is_repeated: bool = False
     """Whether its nodes have been inferred before, with other shapes."""
     path: str = ""
-    """Within a subgraph: starts the names of its weights, whichever build of it this is."""
+    """Within a subgraph: the prefix of its weights' names, the same each time it is built."""
     outer: dict[Tensor, Tensor] = field(default_factory=dict)
     tensors: dict[str, Tensor | None] = field(default_factory=dict)
     declared: dict[str, onnx.TypeProto] = field(default_factory=dict)
@@ -95,9 +96,9 @@ class Frame:
                 self._add_node(entry)
 
     def _add_in_order(self, nodes: Sequence[onnx.NodeProto]) -> int:
-        """The quick way through a large model: a node like an earlier one takes that one's types.
+        """The fast path for large models: a node like an earlier one reuses that one's types.
 
-        Returns how many were added. It stops at the first that must wait for a later node.
+        Returns how many were added. It stops at the first node that is out of topological order.
         """
         builder, tensors, names, declared = (
             self.builder,
@@ -184,7 +185,7 @@ class Frame:
     def _note_contents(
         self, node: Node, attributes: Sequence[onnx.AttributeProto], has_subgraphs: bool
     ) -> None:
-        """What a node has within it besides its settings: weights, and models of its own."""
+        """Record the weights and the compiled models that a node's attributes contain."""
         model, op = self.model, node.op
         if self.builder is model.builder:  # Within a subgraph they have been declared with it.
             self._embed(type(op), attributes, f"{node.name}/")
@@ -192,10 +193,11 @@ class Frame:
         if op.name in COMPILED or (has_subgraphs and not node.bodies and not is_idle):
             what = "a compiled model" if op.name in COMPILED else "a subgraph"
             is_absent = compiled_file_bytes(attributes, model.values) is None
-            absent = " Its file is not in the model's folder, so its weights are left out too."
             sentence = f"node {node.name!r} ({op.name}) runs {what} whose memory is not planned"
-            sentence += f", so the figures are lower bounds.{absent * is_absent}"
-            model.omissions.setdefault(op.name, sentence)
+            sentence += ", so the figures are lower bounds."
+            if is_absent:
+                sentence += " Its file is not in the model's folder, so its weights are left out."
+            model.omissions.setdefault(op.name, Note("unplanned-subgraph", sentence))
 
     def _embed(
         self, rule: type[Op], attributes: Sequence[onnx.AttributeProto], prefix: str

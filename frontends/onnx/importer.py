@@ -17,7 +17,7 @@ from liverange.frontends.onnx.data_files import referred_files
 from liverange.frontends.onnx.declared import Dimensions
 from liverange.frontends.onnx.evaluation import would_help
 from liverange.frontends.onnx.frames import Frame
-from liverange.frontends.onnx.notices import import_warnings
+from liverange.frontends.onnx.notes import import_warnings
 from liverange.frontends.onnx.reader import model_from_bytes, read_model
 from liverange.frontends.onnx.values import text
 from liverange.ir.graph import Graph
@@ -47,7 +47,8 @@ def load_onnx(
         origin = OnnxOrigin(source, None)
     else:
         raise UsageError(
-            f"cannot load a {type(source).__name__}. Give a path, bytes or a ModelProto."
+            f"cannot load a {type(source).__name__}. Give a path, bytes or a ModelProto.",
+            option="model",
         )
     _expect_complete(origin.model, str(source) if origin.path else "the model")
     note_inputs(partial(referred_files, origin.model, origin.path or Path.cwd() / "in memory"))
@@ -88,7 +89,7 @@ def _expect_complete(model: onnx.ModelProto, name: str) -> None:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """An import makes many objects and no garbage, and looking for some takes a third as long."""
+    """Pause the garbage collector, which adds a third to an import and finds nothing."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -113,7 +114,8 @@ def _import(origin: OnnxOrigin, trusts_declared: bool = True, evaluates: bool = 
     frame.add_nodes(graph.node)
     outputs = list(frame.outputs((value.name for value in graph.output), "the model"))
     if model.used_declared and (model.stale or dimensions.overridden):
-        return _import(origin, False, evaluates)  # Those that were used may be as wrong.
+        # The declared shapes that were used may be wrong too.
+        return _import(origin, False, evaluates)
     model.builder.warnings[:0] = import_warnings(model)
     extras = {"omissions": tuple(model.omissions.values()), "embedded": tuple(model.embedded)}
     built = model.builder.build(*outputs, origin=origin, **extras)

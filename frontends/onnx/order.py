@@ -1,4 +1,4 @@
-"""Puts a graph's nodes in an order that can run, or says why there is none."""
+"""Sorts a graph's nodes topologically, or names the cycle or the undefined tensor."""
 
 from __future__ import annotations
 

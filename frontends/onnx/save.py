@@ -37,9 +37,13 @@ def check_destination(origin: OnnxOrigin, path: PathLike) -> DataFiles:
     path = Path(path)
     expect_writable(path)
     if path.suffix.lower() in _TEXT_SUFFIXES:
-        raise UsageError(f"{path} names a text form, and models are saved as binary. Use .onnx.")
+        raise UsageError(
+            f"{path} names a text form, and models are saved as binary. Use .onnx.", option="save"
+        )
     if path.suffix.lower() in (".csv", ".h", ".html"):
-        raise UsageError(f"{path} would hold an ONNX model. Use .onnx, or --csv for the table.")
+        raise UsageError(
+            f"{path} would hold an ONNX model. Use .onnx, or --csv for the table.", option="save"
+        )
     return DataFiles(origin.model, origin.path, path)
 
 

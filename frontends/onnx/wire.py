@@ -14,7 +14,7 @@ from liverange.frontends.onnx.limits import MAX_STRUCTURE_BYTES, MAX_SUBGRAPH_DE
 from liverange.ir.tensors import MAX_VALUES
 from liverange.support.errors import LimitError
 
-# A message up to this length is copied whole: what it holds costs less than a look inside.
+# A message up to this length is copied whole, which is quicker than parsing it.
 SHORT_MESSAGE_BYTES = 8192
 
 # Sixteen bytes hold the widest element; the rest is room for tags and for short strings.

@@ -13,6 +13,7 @@ from transformers.models.auto import modeling_auto
 
 from liverange.frontends.torch.request import Example, Request, Sizes
 from liverange.support.errors import UsageError, unknown_name
+from liverange.support.notes import Note
 
 # Where a config names no class, the first of these heads that its family has.
 _HEADS = """IMAGE_TEXT_TO_TEXT SEQ_TO_SEQ_CAUSAL_LM SPEECH_SEQ_2_SEQ MASKED_LM CAUSAL_LM
@@ -167,18 +168,30 @@ class GivenConfig:
         return {}
 
     def _notes(self) -> Iterator[str]:
-        yield f"traced from {self._class.__name__} in transformers {transformers.__version__}."
+        yield Note(
+            "traced",
+            f"traced from {self._class.__name__} in transformers {transformers.__version__}.",
+        )
         if self._is_multimodal:
             yield (
-                "the input is text alone. The towers' weights count, but not their activations, "
-                "gradients or optimizer state. For an image, give FILE.py:FUNCTION."
+                Note(
+                    "tower-not-run",
+                    "the input is text alone. The towers' weights count, but not their "
+                    "activations, gradients or optimizer state. For an image, give "
+                    "FILE.py:FUNCTION.",
+                )
             )
         if getattr(self.config, "quantization_config", None):
-            yield "the checkpoint is quantised, but its weights are planned as plain floats."
+            yield Note(
+                "quantised-as-floats",
+                "the checkpoint is quantised, but its weights are planned as plain floats.",
+            )
         if self._main == "input_values":
-            yield "seq counts samples of audio."
+            yield Note("meaning-of-seq", "seq counts samples of audio.", "seq")
         elif self.config.is_encoder_decoder and self._main == "input_ids":
-            yield "seq is the length of both the source and the target."
+            yield Note(
+                "meaning-of-seq", "seq is the length of both the source and the target.", "seq"
+            )
 
 
 def _config(name: str, values: Mapping[str, Any], changes: Mapping[str, Any]) -> Any:
@@ -231,7 +244,9 @@ def _change(keys: dict[str, Any], known: Any, key: str, value: Any) -> None:
     is_inner = inner is not None and hasattr(inner, key)
     config, table = (inner, keys.setdefault("text_config", {})) if is_inner else (known, keys)
     if not hasattr(config, key) or "_implementation" in key:
-        raise unknown_name(f"key of a {known.model_type} config:", key, sorted(config.to_dict()))
+        raise unknown_name(
+            f"key of a {known.model_type} config:", key, sorted(config.to_dict()), option="set"
+        )
     table[config.attribute_map.get(key, key)] = value
     if key == "num_hidden_layers" and isinstance(table.get("layer_types"), list):
         table["layer_types"] = table["layer_types"][:value]

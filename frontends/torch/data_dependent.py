@@ -1,4 +1,4 @@
-"""What the tracer says when a model asks for values: never a guess.
+"""Data-dependent code: what the tracer answers when a model reads a tensor's values.
 
 | The value comes from         | A branch on it                   | Its number            |
 |------------------------------|----------------------------------|-----------------------|
@@ -20,15 +20,23 @@ from liverange.frontends.torch.fake_tensor import Handle, Source
 from liverange.frontends.torch.source_locations import here
 from liverange.frontends.torch.values import MOST_BYTES, TooLarge, evaluate, for_real
 from liverange.support.errors import LimitError, UsageError
+from liverange.support.notes import Note
 from liverange.support.units import format_size
 
 _HIGHEST_DRAW = 1 - 2**-24
 _MOST_VISITS = 1000
 _REMEDY = "Make it depend on shapes alone for the plan, at its worst case."
+_NOTES = {
+    "data-dependent-size": "data decides a size at {}. It is taken at its most.",
+    "follows-example": "the model reads its inputs' values at {}. The plan follows the example's, "
+    "and other values may need more.",
+    "random-branch": "a random number decides at {}. The plan takes the highest draw, with which "
+    "LayerDrop skips no layer.",
+}
 
 
 class Answers:
-    """For one run. `path` answers the first lines that branch, and at the others it says no."""
+    """Answers one run's reads of values. `path` decides the first branches, the rest are False."""
 
     def __init__(
         self,
@@ -81,7 +89,7 @@ class Answers:
     def skips_initialiser(self, handle: Handle) -> bool:
         return False
 
-    def take_the_most(self) -> None:
+    def take_upper_bound(self) -> None:
         self.bounds[here()] = None
 
     def branch(self) -> bool:
@@ -100,20 +108,12 @@ class Answers:
         return place if function and source_locations.function(error) is function else None
 
     def notes(self) -> list[str]:
-        texts = (
-            (self.bounds, "data decides a size at {}. It is taken at its most."),
-            (
-                self._followed,
-                "the model reads its inputs' values at {}. The plan follows the example's, and "
-                "other values may need more.",
-            ),
-            (
-                self._drawn,
-                "a random number decides at {}. The plan takes the highest draw, with which "
-                "LayerDrop skips no layer.",
-            ),
-        )
-        return [text.format(listed(list(found))) for found, text in texts if found]
+        places = {
+            "data-dependent-size": self.bounds,
+            "follows-example": self._followed,
+            "random-branch": self._drawn,
+        }
+        return [Note(code, _NOTES[code].format(listed([*at]))) for code, at in places.items() if at]
 
 
 def cond(

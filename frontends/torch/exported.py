@@ -13,6 +13,7 @@ from liverange.frontends.torch.archives import Archive, Json, archive_of, read_a
 from liverange.frontends.torch.interpreter import dtype_of, run_graph
 from liverange.frontends.torch.request import Example, Request, Sizes
 from liverange.support.errors import FileError, ShapeError
+from liverange.support.notes import Note
 
 _ARITHMETIC: dict[str, Callable[..., int]] = {
     "Integer": int,
@@ -43,7 +44,12 @@ class GivenProgram:
     """An export forgets its dimensions' names, so each is named after an axis that has it."""
 
     is_config, context = False, None
-    notes = ("an exported program has no Python variables, so each tensor goes at its last use.",)
+    notes = (
+        Note(
+            "exported",
+            "an exported program has no Python variables, so each tensor goes at its last use.",
+        ),
+    )
 
     def __init__(self, archive: Archive, path: Path | None) -> None:
         self.path, self.name = path, path.name if path else "the exported program"

@@ -74,7 +74,7 @@ class Store:
 
 
 class Handle:
-    """A tensor's share in a store. `detach` gives another tensor the same one."""
+    """A tensor's reference to a store. `detach` gives another tensor the same one."""
 
     __slots__ = ("index", "layout", "log", "store")
 
@@ -93,7 +93,7 @@ class Handle:
 
 
 class Reader(Protocol):
-    """Whoever runs a model answers when its code asks for values."""
+    """Answers when the model's code asks for a tensor's values."""
 
     def values(self, handle: Handle) -> Any: ...
 

@@ -35,12 +35,14 @@ def subject_of(model: Any, inputs: Any = None) -> Subject:
     if path.lower().endswith(_PICKLES):
         raise UsageError(
             f"{path} is a pickle, which could run any code, and mostly holds weights alone. Give "
-            "FILE.py:FUNCTION, or a .pt2 file from torch.export.save."
+            "FILE.py:FUNCTION, or a .pt2 file from torch.export.save.",
+            option="model",
         )
     if named and not named[2]:
         raise UsageError(
             f"{named[1]} is a Python program. To run it, name its function that returns "
-            f"(module, inputs): {named[1]}:FUNCTION."
+            f"(module, inputs): {named[1]}:FUNCTION.",
+            option="model",
         )
     require("torch.nn", "a PyTorch model")
     from liverange.frontends.torch import subjects
@@ -48,7 +50,9 @@ def subject_of(model: Any, inputs: Any = None) -> Subject:
     if _is_a(model, "torch.nn", "Module"):
         return subjects.GivenModule(model, inputs)
     if inputs is not None and not (isinstance(inputs, dict) and not inputs):
-        raise UsageError("this model has its own example inputs. Bind its dimensions instead.")
+        raise UsageError(
+            "this model has its own example inputs. Bind its dimensions instead.", option="inputs"
+        )
     if isinstance(model, tuple | list):
         return subjects.GivenModule(*model)
     if named:

@@ -5,6 +5,7 @@ from typing import Any
 
 from liverange.frontends.torch.fake_tensor import tensors_in
 from liverange.support.errors import UsageError
+from liverange.support.notes import Note
 
 
 class NoLoss(UsageError):
@@ -26,6 +27,9 @@ def loss_of(result: Any) -> tuple[Any, str | None]:
     if first.numel() == 1:
         return loss, None
     return loss, (
-        "the model returns no loss, so the sum of its first output stands for one. A real loss "
-        "takes more: a cross-entropy, about three more copies of the logits."
+        Note(
+            "no-loss",
+            "the model returns no loss, so the sum of its first output stands for one. A real loss "
+            "takes more: a cross-entropy, about three more copies of the logits.",
+        )
     )

@@ -13,6 +13,7 @@ from liverange.frontends.torch.size_formulas import agrees
 from liverange.frontends.torch.tracer import Tracer
 from liverange.ir.symbolic.dims import Shape
 from liverange.ir.traced import TracedOrigin
+from liverange.support.notes import Note
 
 
 class TracedModel:
@@ -93,15 +94,30 @@ class TracedModel:
         )
 
     def _notes(self, recording: Recording, has_formulas: bool) -> list[str]:
-        notes = []
+        notes: list[str] = []
         if self.request.backend == "cuda" and any(c.op == "convolution" for c in recording.calls):
-            notes.append("cuDNN's workspaces are not counted, and a convolution's can be large.")
+            notes.append(
+                Note(
+                    "cudnn-workspace",
+                    "cuDNN's workspaces are not counted, and a convolution's can be large.",
+                )
+            )
         found = self._sampler.formulas if has_formulas else None
         if found and found.multiples:
             rules = " and ".join(
                 f"{name} is a multiple of {n}" for name, n in found.multiples.items()
             )
-            notes.append(f"the formula holds where {rules}. At other sizes the operators differ.")
+            notes.append(
+                Note(
+                    "formula-range",
+                    f"the formula holds where {rules}. At other sizes the operators differ.",
+                )
+            )
         if found and not found.holds_below:
-            notes.append(f"the formula is confirmed from {sizes_text(found.sizes)} up, not below.")
+            notes.append(
+                Note(
+                    "formula-range",
+                    f"the formula is confirmed from {sizes_text(found.sizes)} up, not below.",
+                )
+            )
         return notes

@@ -18,7 +18,7 @@ _PLAIN = (bool, int, float, str, type(None))
 _DEEPEST = 6
 
 
-class Borrowed:
+class ModuleSwap:
     """`replace` gives the tensor that stands for one, from it and its name."""
 
     def __init__(self, replace: Callable[[Any, str], Any]) -> None:
@@ -26,7 +26,7 @@ class Borrowed:
         self._tensors: dict[int, Any] = {}
         self._originals: dict[int, tuple[Any, dict[str, Any]]] = {}
 
-    def __enter__(self) -> "Borrowed":
+    def __enter__(self) -> "ModuleSwap":
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -30,7 +30,8 @@ def repeated_blocks(module: Any, prefix: str = "") -> list[str]:
         if is_repeated and type(child) in alike and not is_plain:
             found.append(prefix + name)
         else:
-            found += repeated_blocks(child, f"{prefix}{name}.") or [prefix + name] * is_repeated
+            inner = repeated_blocks(child, f"{prefix}{name}.")
+            found += [prefix + name] if is_repeated and not inner else inner
     return found
 
 
@@ -70,7 +71,8 @@ def matching(model: Any, patterns: Sequence[str], flag: str) -> list[str]:
         ]
         if not named:
             classes = dict.fromkeys(type(module).__name__ for module in modules.values())
-            raise unknown_name(f"module in {flag}:", pattern, [*modules, *classes])
+            option = flag.removeprefix("--")
+            raise unknown_name(f"module in {flag}:", pattern, [*modules, *classes], option)
         found += named
     return [name for name in modules if name in found and not set(_parents(name)) & set(found)]
 

@@ -77,7 +77,7 @@ class Subject(Protocol):
 def read_backend(given: object) -> str:
     backend = BACKENDS[0] if given is None else str(given).strip().lower()
     if backend not in BACKENDS:
-        raise unknown_name("--backend", backend, BACKENDS)
+        raise unknown_name("--backend", backend, BACKENDS, option="backend")
     return backend
 
 

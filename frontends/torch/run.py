@@ -26,29 +26,32 @@ from liverange.frontends.torch.layer_folding import absent, separable
 from liverange.frontends.torch.libraries import plain_operators
 from liverange.frontends.torch.log import Log
 from liverange.frontends.torch.losses import loss_of
-from liverange.frontends.torch.module_swap import Borrowed
+from liverange.frontends.torch.module_swap import ModuleSwap
 from liverange.frontends.torch.recording import Call, Given, Recording
 from liverange.frontends.torch.request import Example, Request, Sizes, Subject
 from liverange.ir.blocks import Blocks
 from liverange.ir.tensors import Role
 from liverange.support.errors import UsageError
+from liverange.support.notes import Note
 
 _CACHES = ("cache", "past_key_values", "cache_params", "state", "mems")
 """What transformers' models call theirs."""
-_RECURRENT = (
+_RECURRENT = Note(
+    "recurrent-without-cudnn",
     "recurrent layers are planned a step at a time, as without cuDNN. What cuDNN reserves for the "
-    "backward pass is of that order, but not the same."
+    "backward pass is of that order, but not the same.",
 )
-_FUSED = (
+_FUSED = Note(
+    "attention-fast-path",
     "nn.MultiheadAttention is planned without its fused path for inference, which with a mask or "
-    "on the CPU keeps every score. torch.backends.mha.set_fastpath_enabled(False) turns that off."
+    "on the CPU keeps every score. torch.backends.mha.set_fastpath_enabled(False) turns that off.",
 )
 _one_at_a_time = threading.RLock()
 """A trace puts rules into PyTorch's dispatcher, which all threads share."""
 
 
 class CannotSkip(BaseException):
-    """A block that was to be skipped is not called as the one that stands for it."""
+    """A folded block is called with other arguments than the block that represents it."""
 
 
 def built(subject: Subject, sizes: Sizes, request: Request) -> Example:
@@ -58,7 +61,7 @@ def built(subject: Subject, sizes: Sizes, request: Request) -> Example:
 
 
 def calling_the_model(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Messages name no line of those that called this."""
+    """Marks where user code starts on the stack. Messages name only lines below it."""
     return function(*args, **kwargs)
 
 
@@ -92,7 +95,7 @@ class Run:
                 stack.enter_context(context)
             if request.backend == "cuda":
                 stack.enter_context(cuda_kernels())
-            model, args, kwargs = self._borrow(stack)
+            model, args, kwargs = self._swap_in(stack)
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(request.task == "train"))
             stack.enter_context(patch.object(running, "inside", self._log.inside))
@@ -105,18 +108,18 @@ class Run:
         recording.blocks = separable(recording, self._blocks)
         return recording
 
-    def _borrow(self, stack: ExitStack) -> tuple[Any, Any, Any]:
+    def _swap_in(self, stack: ExitStack) -> tuple[Any, Any, Any]:
         example, request = self._example, self._request
         model = example.module
         frozen = tuple(f"{name}." for name in modules.matching(model, request.frozen, "--freeze"))
-        weights = stack.enter_context(Borrowed(partial(self._weight, frozen)))
+        weights = stack.enter_context(ModuleSwap(partial(self._weight, frozen)))
         for name, module in self._named.items():
             is_idle = example.is_ours and self._blocks.of(name) in self._absent
             weights.module(module, name, with_tensors=not is_idle)
             self._watch(name, module)
         model.train(request.task == "train")
         self._checkpoint(self._named)
-        inputs = stack.enter_context(Borrowed(self._input))
+        inputs = stack.enter_context(ModuleSwap(self._input))
         args = [inputs.value(arg, name) for name, arg in zip(_names(model), example.args)]
         return model, args, inputs.value(dict(example.kwargs), "")
 
@@ -183,7 +186,7 @@ class Run:
         if request.backend == "cuda" and isinstance(module, torch.nn.RNNBase):
             self._log.recording.notes.append(_RECURRENT)
         if request.task != "train" and isinstance(module, torch.nn.MultiheadAttention):
-            self._log.recording.notes += [_FUSED] * module.batch_first
+            self._log.recording.notes += [_FUSED] if module.batch_first else []
         if name in self._stand_ins:
             self._arguments.setdefault(name, _layouts(args, kwargs))
         with self._log.inside(name):
@@ -198,7 +201,7 @@ class Run:
         return result
 
     def _skip(self, name: str, _: object, /, *args: Any, **kwargs: Any) -> Any:
-        """Hands on what the last block that ran returned."""
+        """In place of a folded block: return what the last block that ran returned."""
         if self._latest is None or self._arguments.get(self._absent[name]) != _layouts(
             args, kwargs
         ):
@@ -219,7 +222,9 @@ class Run:
         if self._request.task == "serve":
             caches = (value for name, value in result.items() if name in _CACHES)
             recording.state = self._indices(list(caches))
-            recording.notes += [] if recording.state else ["the model returns no cache."]
+            recording.notes += (
+                [] if recording.state else [Note("no-cache", "the model returns no cache.")]
+            )
         return result
 
     def _train(self, model: Any, args: Any, kwargs: Any) -> Any:
@@ -292,7 +297,7 @@ def _names(model: Any) -> Iterator[str]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """With no collector, what a cycle holds is freed at no chance moment, but never."""
+    """The garbage collector is off, so that no tensor in a cycle is freed at a random moment."""
     was_enabled, muted = gc.isenabled(), logging.root.manager.disable
     with _one_at_a_time, warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -52,7 +52,7 @@ def selected(
             answers.values(deciding[0])  # For its note.
             return exact, source
         answers.bounded_a_mask = True
-    answers.take_the_most()
+    answers.take_upper_bound()
     return most, Source.UNKNOWN
 
 
@@ -63,7 +63,7 @@ def _aligned(given: dict[str, Any], handles: list[Handle], answers: Answers) -> 
     if handles[3].store.source <= Source.INTEGERS:
         longest = max(answers.values(handles[3]).tolist())
     else:
-        answers.take_the_most()
+        answers.take_upper_bound()
         longest = targets.shape[-1]
     return _outcome([(scores.dtype, (batch,)), (scores.dtype, (batch, frames, 2 * longest + 1))])
 

@@ -16,6 +16,7 @@ from liverange.frontends.torch.autocast import cuda_is_there
 from liverange.frontends.torch.request import Example, Request, Sizes
 from liverange.frontends.torch.run import calling_the_model
 from liverange.support.errors import FileError, UsageError, unknown_name
+from liverange.support.notes import Note
 from liverange.support.protection import note_input, note_inputs
 
 _WRAPPERS = {"OptimizedModule": "_orig_mod", "DistributedDataParallel": "module"}
@@ -46,13 +47,15 @@ class GivenModule:
         if not tensors:
             raise UsageError(
                 f"{self.name} needs example inputs with a tensor among them, as in "
-                "inputs=(torch.zeros(8, 3, 224, 224),)."
+                "inputs=(torch.zeros(8, 3, 224, 224),).",
+                option="inputs",
             )
         firsts = {len(tensor) for tensor in tensors if tensor.dim()}
         self.sizes = {"batch": firsts.pop()} if len(firsts) == 1 and 0 not in firsts else {}
         self.defaults = self.sizes
         is_compiled = type(module).__name__ == "OptimizedModule"
-        self.notes = ("the model is planned as it runs without torch.compile.",) * is_compiled
+        note = Note("not-compiled", "the model is planned as it runs without torch.compile.")
+        self.notes = (note,) if is_compiled else ()
 
     def example(self, sizes: Sizes, request: Request) -> Example:
         if sizes == self.sizes:
@@ -86,7 +89,7 @@ class GivenFunction:
         """Its integer parameters."""
         parameters = inspect.signature(self.function).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        for parameter in (p for p in named if p.default is p.empty):
+        if parameter := next((p for p in named if p.default is p.empty), None):
             raise UsageError(
                 f"{self.name} has no default for {parameter.name!r}. Give each parameter a value "
                 f"at which the model works, as in {parameter.name}=2."

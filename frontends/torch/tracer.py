@@ -17,6 +17,7 @@ from liverange.frontends.torch.request import Example, Request, Sizes, Subject, 
 from liverange.frontends.torch.run import CannotSkip, Run, built
 from liverange.ir.blocks import Blocks
 from liverange.support.errors import LiverangeError, ShapeError, UsageError
+from liverange.support.notes import Note
 from liverange.support.progress import report_progress
 
 MOST_PATHS = 8
@@ -94,7 +95,7 @@ class Tracer:
         )
 
     def _folded(self, sizes: Sizes, blocks: Blocks) -> Recording | None:
-        """None if the blocks are not equal at these sizes, or their caller minds the skipping."""
+        """None if the blocks are not equal at these sizes, or cannot be skipped."""
         with suppress(CannotSkip, LiverangeError):
             short = self._explored(self._example(sizes), sizes, blocks)
             if short.blocks == blocks and layer_folding.are_equal(short) and not short.has_branches:
@@ -114,7 +115,7 @@ class Tracer:
         return found
 
     def _paths(self, run: Callable[[Answers], Recording]) -> Recording | None:
-        """The worst way through the open branches, or None after learning how to do better."""
+        """The costliest path through data-dependent branches, or None if it must be retried."""
         pending: list[tuple[bool, ...]] = [()]
         found: list[Recording] = []
         branches: dict[str, None] = {}
@@ -163,7 +164,9 @@ class Tracer:
             at = f" at {sizes_text(sizes)}" if sizes else ""
             cause = " ".join(str(error).split()).rstrip(".")
             lacks_inputs = self.subject.is_config and verb == "run" and not self._recordings
-            remedy = " If it needs other inputs, give it as FILE.py:FUNCTION." * lacks_inputs
+            remedy = (
+                " If it needs other inputs, give it as FILE.py:FUNCTION." if lacks_inputs else ""
+            )
             raise ShapeError(
                 f"{self.subject.name} cannot {verb}{at}. {type(error).__name__}: {cause:.300}. "
                 f"That is at {source_locations.raised_at(error)}.{remedy}"
@@ -176,8 +179,11 @@ def _worst(found: list[Recording], branches: list[str]) -> Recording:
     worst = max(found, key=_weight)
     worst.is_bound = worst.has_branches = True
     worst.notes.append(
-        f"the model branches on values at {listed(branches)}. Of {len(found)} ways, with each line "
-        "deciding alike every time, the plan takes the one that needs most."
+        Note(
+            "data-dependent-branch",
+            f"the model branches on values at {listed(branches)}. Of {len(found)} ways, with each "
+            "line deciding alike every time, the plan takes the one that needs most.",
+        )
     )
     return worst
 

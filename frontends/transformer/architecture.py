@@ -17,11 +17,11 @@ Kind = TypeVar("Kind")
 
 @dataclass(frozen=True)
 class Tower:
-    """An encoder of images or sound, with its projector. Text passes it by, but it is resident."""
+    """A vision or audio encoder with its projector. Text does not run it, but it is resident."""
 
     kind: str
     in_layers: int = 0
-    """The parameters that tensor parallelism can divide. With none at all, its size is unknown."""
+    """The parameters that tensor parallelism can shard. 0 in all means an unknown size."""
     besides: int = 0
 
     @property
@@ -79,7 +79,8 @@ class Architecture(Trunk):
         if isinstance(self.stored_as, str):
             raise UsageError(
                 f"{self.name} is quantised with {self.stored_as!r} in a way that is not "
-                "understood. Name the nearest format with --weights."
+                "understood. Name the nearest format with --weights.",
+                option="weights",
             )
         return self.stored_as
 
@@ -99,7 +100,7 @@ class Architecture(Trunk):
     def _mapped(
         self, change: Callable[[Layer], Layer], where: Callable[[int], bool] | None
     ) -> Self:
-        """Layers that were one object stay so, which keeps a deep model quick to compare."""
+        """Layers that were one object stay one, which keeps a deep model quick to compare."""
         distinct = {id(layer): layer for layer in self.layers}
         new = {key: change(layer) for key, layer in distinct.items()}
         pairs = enumerate(self.layers)

@@ -14,6 +14,7 @@ from liverange.ir.ops.kernels.fused import Embedding
 from liverange.ir.program import Parameter, Program
 from liverange.ir.symbolic.dims import minimum
 from liverange.ir.tensors import Tensor, TensorType
+from liverange.support.notes import Note
 
 _RECURRENT = Kept(is_recurrent=True)
 
@@ -77,8 +78,12 @@ def _keep_tower(net: Net, tower: Tower) -> None:
 
 def _omissions(model: Architecture) -> tuple[str, ...]:
     return tuple(
-        f"the {tower.kind} tower's size is not known, so the figures are lower bounds. "
-        f"Give it with --set {tower.kind}_parameters=N."
+        Note(
+            "unknown-tower",
+            f"the {tower.kind} tower's size is not known, so the figures are lower bounds. "
+            f"Give it with --set {tower.kind}_parameters=N.",
+            "set",
+        )
         for tower in model.towers
         if not tower.parameters
     )

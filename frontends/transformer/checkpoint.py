@@ -17,6 +17,7 @@ from liverange.frontends.transformer.recipe import Recipe
 from liverange.frontends.transformer.schemes import Scheme, declares_fp8_cache, read_scheme
 from liverange.frontends.transformer.sources import INDEX, Source, read_json
 from liverange.support.errors import FileError, LimitError
+from liverange.support.notes import Note
 from liverange.support.units import format_size
 
 MAX_HEADER_BYTES = 100_000_000
@@ -120,14 +121,21 @@ def size_notes(model: Architecture, source: Source) -> Iterator[str]:
     try:
         found = _stored_bytes(model, source, source.folder)
     except (FileError, LimitError, OSError, ValueError, LookupError, TypeError, AttributeError):
-        yield "the folder's safetensors files cannot be read, so the weights are not held to them."
+        yield Note(
+            "unreadable-checkpoint",
+            "the folder's safetensors files cannot be read, so their size is not checked.",
+        )
         return
     if found and abs((planned := _planned_bytes(model)) - found) > _TOLERANCE * found:
         side = "low" if planned < found else "high"
         yield (
-            f"the checkpoint holds {format_size(found)} of weights, and its config gives "
-            f"{format_size(planned)}, both with floats in 16 bits. The plan may be that much too "
-            f"{side}. Check the config, or name the nearest format with --weights."
+            Note(
+                "checkpoint-size",
+                f"the checkpoint holds {format_size(found)} of weights, and its config gives "
+                f"{format_size(planned)}, both with floats in 16 bits. The plan may be that much "
+                f"too {side}. Check the config, or name the nearest format with --weights.",
+                "weights",
+            )
         )
 
 

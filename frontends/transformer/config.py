@@ -13,6 +13,7 @@ from liverange.frontends.transformer.keys import Keys
 from liverange.frontends.transformer.multimodal import text_keys, tower_notes, towers_of
 from liverange.frontends.transformer.sources import Config, Source, find, names_a_config, presets
 from liverange.support.errors import UsageError, unknown_name
+from liverange.support.notes import Note
 
 __all__ = ["Config", "UnknownFamily", "names_a_config", "presets", "read_architecture", "typed"]
 
@@ -43,7 +44,9 @@ def read_keys(
     """A config of any family, and the changes to it."""
     source = find(config)
     if not isinstance(overrides or {}, Mapping):
-        raise UsageError(f'set must be a dict such as {{"vocab_size": 8}}, not {overrides!r:.60}.')
+        raise UsageError(
+            f'set must be a dict such as {{"vocab_size": 8}}, not {overrides!r:.60}.', option="set"
+        )
     return source, {key: typed(value) for key, value in (overrides or {}).items()}
 
 
@@ -57,8 +60,10 @@ def read_architecture(
     model = replace(model, name=source.name, towers=towers_of(source, keys, model.hidden))
     stored = keys.raw("quantization_config", "compression_config", "quantization")
     model = as_stored(model, stored, source)
-    for key in changes.keys() - keys.asked:
-        raise unknown_name(f"key that sizes a {model.family} model:", key, sorted(keys.asked))
+    if unused := sorted(changes.keys() - keys.asked):
+        raise unknown_name(
+            f"key that sizes a {model.family} model:", unused[0], sorted(keys.asked), option="set"
+        )
     notes = [
         *source.notes,
         *tower_notes(model.towers),
@@ -73,11 +78,14 @@ def read_architecture(
 def _family(source: Source, keys: Keys) -> Family:
     model_type = keys.raw("model_type")
     if model_type is None and "peak_bytes" in source.values:
-        raise UsageError(f"{source.name} is a saved plan, not a model. Use `liverange diff`.")
+        raise UsageError(
+            f"{source.name} is a saved plan, not a model. Use `liverange diff`.", option="model"
+        )
     if model_type is None:
         raise UsageError(
             f"{source.name} has no 'model_type', so it is no transformer's config. If it is one, "
-            f"add --set model_type=NAME, with one of: {', '.join(sorted(known_families()))}."
+            f"add --set model_type=NAME, with one of: {', '.join(sorted(known_families()))}.",
+            option="model",
         )
     if (reader := find_family(str(model_type).strip().lower())) is None:
         raise UnknownFamily(source, keys.overrides, model_type)
@@ -87,14 +95,18 @@ def _family(source: Source, keys: Keys) -> Family:
 def _default_notes(keys: Keys, model: Architecture) -> Iterator[str]:
     if keys.defaulted:
         taken = ", ".join(f"{key}={value}" for key, value in keys.defaulted.items())
-        yield f"the config leaves out keys, which take {model.family}'s defaults: {taken}."
+        yield Note(
+            "default-keys",
+            f"the config leaves out keys, which take {model.family}'s defaults: {taken}.",
+            "set",
+        )
 
 
 def _unread_notes(keys: Keys, model: Architecture) -> Iterator[str]:
     """Keys that are set, that size other families' models, and that this family never asked for."""
     given = [str(key) for key, value in keys.values.items() if value]
     if any(map(_PREDICTS.search, given)):
-        yield "the multi-token-prediction module is left out."
+        yield Note("multi-token-prediction", "the multi-token-prediction module is left out.")
     unread = [
         key
         for key in given
@@ -107,12 +119,16 @@ def _unread_notes(keys: Keys, model: Architecture) -> Iterator[str]:
     if drops_experts and "model_type" in keys.overrides:
         raise UsageError(
             f"{model.name} has experts, and a {model.family} model has none, so most weights "
-            f"would be left out ({shown}). Leave out --set model_type, or name another family."
+            f"would be left out ({shown}). Leave out --set model_type, or name another family.",
+            option="set",
         )
     if unread:
         yield (
-            f"a {model.family} model has no use for these keys, which size other models: {shown}. "
-            "If this one's own code reads them, the plan is wrong."
+            Note(
+                "unread-keys",
+                f"a {model.family} model has no use for these keys, which size other models: "
+                f"{shown}. If this one's own code reads them, the plan is wrong.",
+            )
         )
 
 
@@ -123,8 +139,11 @@ def _other_heads(classes: object, model: Architecture) -> list[str]:
         return []
     head = "causal" if model.causal else "masked"
     return [
-        f"the config is for {name:.60}, but a {head} language model is planned. "
-        "Its head and its logits can take much more."
+        Note(
+            "other-head",
+            f"the config is for {name:.60}, but a {head} language model is planned. "
+            "Its head and its logits can take much more.",
+        )
     ]
 
 

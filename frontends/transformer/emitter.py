@@ -20,7 +20,7 @@ class Emitter(GraphBuilder):
         self.recipe, self.phase = recipe, "forward"
         self.batch, self.seq = symbol("batch"), symbol("seq")
         self.outliving: list[Tensor] = []
-        """What stays until the run ends."""
+        """Tensors that stay alive until the run ends."""
 
     def cast(self, x: Tensor, dtype: DType) -> Tensor:
         return x if x.dtype == dtype else self.apply(Cast(to=dtype), x)
@@ -38,7 +38,7 @@ class Emitter(GraphBuilder):
         return self.apply(Scale(factor=factor), x)
 
     def capped(self, x: Tensor) -> Tensor:
-        """Gemma's soft cap. Its height changes no size."""
+        """Gemma's soft cap. The cap's value does not affect memory."""
         return self.scale(self.apply("Tanh", self.scale(x, 1 / 30)), 30.0)
 
     def filled(self, pattern: str, dtype: DType, *shape: Dim, **details: object) -> Tensor:

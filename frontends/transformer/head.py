@@ -103,7 +103,7 @@ class Head:
             return loss
 
     def _chunked_loss(self, x: Tensor, weights: list[Tensor], labels: Tensor) -> Tensor:
-        """Each part is checkpointed, so the backward pass makes its logits again."""
+        """Each chunk is checkpointed, so the backward pass recomputes its logits."""
         net = self.net
         count, tokens = net.recipe.loss_chunks, net.rows * net.tokens
         sizes = [tokens * (i + 1) // count - tokens * i // count for i in range(count)]

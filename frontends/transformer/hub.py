@@ -107,6 +107,7 @@ def _library(name: str) -> ModuleType:
     except ImportError:
         raise UsageError(
             f"there is no file or folder {name}. If that is a hub id, install the extra that "
-            "downloads configs: pip install 'liverange[hub]'."
+            "downloads configs: pip install 'liverange[hub]'.",
+            option="model",
         ) from None
     return huggingface_hub

@@ -90,7 +90,7 @@ class Keys:
         return None if found is None else list(map(str, found[:count]))
 
     def passes_over(self, *names: str) -> None:
-        """These look like sizes, but change none in this family."""
+        """Ignore keys that look like sizes but have no effect in this family."""
         self.harmless.update(names)
 
     def wrong(self, name: str, value: object, expected: str) -> UsageError:

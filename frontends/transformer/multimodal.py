@@ -8,6 +8,7 @@ from liverange.frontends.transformer.architecture import Tower
 from liverange.frontends.transformer.keys import Keys
 from liverange.frontends.transformer.sources import Source
 from liverange.frontends.transformer.towers import TOWERS, UnknownTower
+from liverange.support.notes import Note
 
 _TEXT = ("text_config", "llm_config", "language_config")
 _INHERITED = ("model_type", "quantization_config", "quantization", "tie_word_embeddings")
@@ -107,6 +108,9 @@ def _is_tower(key: object, value: object) -> bool:
 def tower_notes(towers: Sequence[Tower]) -> Iterator[str]:
     for tower in (tower for tower in towers if tower.parameters):
         yield (
-            f"the {tower.kind} tower's {tower.parameters:,} parameters are resident, frozen and "
-            "not quantised. The step is of text alone: running the tower takes more."
+            Note(
+                "tower-not-run",
+                f"the {tower.kind} tower's {tower.parameters:,} parameters are resident, frozen "
+                "and not quantised. The step is of text alone: running the tower takes more.",
+            )
         )

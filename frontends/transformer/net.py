@@ -54,7 +54,7 @@ class Net(Emitter):
         """These two are as in a `Program`."""
         self.autocast_cache: list[Tensor] = []
         self.until_layer_ends: list[Tensor] = []
-        """What the layer's own variables keep."""
+        """Tensors that the layer's Python variables keep alive."""
 
     def share(self, key: Hashable, make: Callable[[], tuple[Tensor, ...]]) -> None:
         if key not in self.shared:
@@ -115,7 +115,7 @@ class Net(Emitter):
         return self.apply(FusedDropout(rate=rate, seed=self.scope), x)
 
     def replicated(self, x: Tensor, ranks_differ: bool = True) -> Tensor:
-        """Mark what all ranks hold alike and are about to use differently."""
+        """Mark a replicated tensor whose gradient must be summed over the ranks."""
         return self.apply(Replicated(), x) if ranks_differ and self.recipe.tp > 1 else x
 
     def between_blocks(self, weight: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ class WeightFormat:
         return dict(self.exceptions)
 
     def is_bitsandbytes(self, training: bool) -> bool:
-        """8-bit integers that are trained through are its too. Served ones need not be."""
+        """int8 is bitsandbytes' in training. In serving it may be another library's."""
         return self.name == "nf4" or (
             training and self.name == "int8" and bool(self.row_scale_bits)
         )
@@ -62,5 +62,5 @@ WEIGHT_FORMATS = tuple(_FORMATS)
 
 def weight_format(name: str) -> WeightFormat:
     if name not in _FORMATS:
-        raise unknown_name("weight format", str(name), _FORMATS)
+        raise unknown_name("weight format", str(name), _FORMATS, option="weights")
     return _FORMATS[name]

@@ -17,7 +17,7 @@ class Cache:
     steps_in_flight: int = 1
     """In a paged cache: the steps whose tokens a sliding layer holds besides its window."""
     states_kept: int = 1
-    """And how many recurrent states a sequence has."""
+    """In a paged cache: how many recurrent states a sequence has."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Recipe:
     compute: DType = dtypes.BFLOAT16
     """The dtype of matrix products. It differs from `stored` under autocast."""
     amp: bool = False
-    """Whether autocast is on although they are equal. It then widens some operators."""
+    """Whether autocast is on although the two dtypes are equal. It then upcasts some operators."""
     weights: WeightFormat | None = None
     """The format of frozen matrices, if it is not `stored`."""
     training: bool = False
@@ -50,7 +50,7 @@ class Recipe:
     """If it is not `stored`."""
     lora_dropout: float = 0.0
     keeps_input_dtype: bool = False
-    """Whether a quantised layer answers in its input's dtype, as bitsandbytes' layers do."""
+    """Whether a quantised layer returns its input's dtype, as bitsandbytes' layers do."""
     tp: int = 1
     sequence_parallel: bool = False
     cp: int = 1
@@ -61,7 +61,7 @@ class Recipe:
     imbalance: float = 1.0
     """Rows that reach the fullest expert-parallel rank, over the mean."""
     embeddings_want_gradient: bool = False
-    """Although their table is frozen."""
+    """Whether the embeddings' output requires a gradient although their table is frozen."""
 
     @property
     def autocasts(self) -> bool:

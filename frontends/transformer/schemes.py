@@ -23,7 +23,7 @@ _LEFT_OUT = (
 )
 _CLASSES = {"MLP": ["mlp"], "Attention": ["self_attn"], "Experts": ["experts"]}
 _EXPRESSION = re.compile(r"^\.\*|\.\*\w|[\\($]")
-"""What no glob has."""
+"""Characters that occur in regular expressions and not in globs."""
 
 
 class Modules:
@@ -70,7 +70,7 @@ class Scheme:
 
 
 def read_scheme(config: Settings) -> Scheme | str | None:
-    """Or the name of a method that is not understood, or None if no weight is quantised."""
+    """The scheme, or the name of an unknown method, or None if no weight is quantised."""
     config = _settings(config)
     method = str(config.get("quant_method") or _implied_method(config))
     try:

@@ -15,6 +15,7 @@ from typing import Any
 from liverange.frontends.transformer import hub
 from liverange.support.errors import FileError, UsageError, unknown_name
 from liverange.support.files import PathLike, read_text
+from liverange.support.notes import Note
 from liverange.support.protection import note_inputs
 
 MAX_CONFIG_BYTES = 16 * 2**20
@@ -89,7 +90,8 @@ def find(config: Config | Source) -> Source:
         return Source("the config", config.to_dict())
     if not isinstance(config, str | os.PathLike):
         raise UsageError(
-            f"a {type(config).__name__} is no config. Give a preset, a path or a dict."
+            f"a {type(config).__name__} is no config. Give a preset, a path or a dict.",
+            option="model",
         )
     source = os.fspath(config)
     if os.path.isfile(inside := os.path.join(source, "config.json")):
@@ -106,7 +108,7 @@ def find(config: Config | Source) -> Source:
         return _in_folder(source, Path(source))
     if os.path.exists(source) or is_path:
         return Source(source, read_json(source))
-    raise unknown_name("file or preset", source, presets())
+    raise unknown_name("file or preset", source, presets(), option="model")
 
 
 def _in_folder(name: str, config: Path) -> Source:
@@ -143,7 +145,7 @@ def _remedy(source: str, repository: hub.Repository, error: hub.Unavailable) -> 
     """A path with a slip in its first folder looks like a hub id."""
     first, _, rest = source.partition("/")
     folders = get_close_matches(first, os.listdir(), n=3, cutoff=0.7)
-    for meant in (path for f in folders if os.path.exists(path := os.path.join(f, rest))):
+    if meant := next(filter(os.path.exists, (os.path.join(f, rest) for f in folders)), None):
         return f"there is no file or folder {source}. Did you mean {meant}?"
     preset = preset_named(repository.name.partition("/")[2])
     return f"{error}{f' The preset {preset} needs no download.' if preset else ''}"
@@ -155,9 +157,10 @@ def _quantization(path_of: Callable[[str], PathLike | None]) -> dict[str, Any] |
 
 def _onnx_notes(name: str, files: Iterable[str], verb: str) -> tuple[str, ...]:
     graphs = sorted((file for file in files if file.lower().endswith(".onnx")), key=len)
-    note = (
+    note = Note(
+        "config-beside-onnx",
         f"{name} holds ONNX files, but this plans its config.json as PyTorch runs it. "
-        f"{verb} one such as {graphs[0] if graphs else '':.80} to analyze that."
+        f"{verb} one such as {graphs[0] if graphs else '':.80} to analyze that.",
     )
     return (note,) if graphs else ()
 

@@ -1,1 +1,1 @@
-"""One class an operator, in files by family."""
+"""Operators: a class for each, in a file for each family."""

@@ -36,7 +36,7 @@ def heads_of(ctx: Context, x: TensorType, count: int | None) -> Heads:
 
 
 def _after(ctx: Context, past: TensorType | None, new: Heads) -> Heads:
-    """A cache with new keys or values at its end."""
+    """The shape of a KV cache after new keys or values are appended."""
     if past is None:
         return new
     old = Heads(*ranked(past, 4))
@@ -46,7 +46,7 @@ def _after(ctx: Context, past: TensorType | None, new: Heads) -> Heads:
 
 
 class Attending(Typed):
-    """Queries, keys and values in, and the result, both caches and the scores out."""
+    """Base of attention operators. The outputs are the result, both caches and the scores."""
 
     def parts(self, ctx: Context, /, *inputs: Any, **_: Any) -> tuple[Heads, Heads, Heads]:
         """The queries, and all the keys and values that they attend to."""
@@ -262,7 +262,7 @@ class PagedAttention(Typed):
 
 @register("Attention", "DecoderMaskedSelfAttention", domain=MICROSOFT)
 class ProjectedAttention(Typed):
-    """The three projections too. Its one cache holds the keys and then the values."""
+    """Attention with its Q, K and V projections. One cache holds the keys, then the values."""
 
     operands = (0, 1, 4)
 

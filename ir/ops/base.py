@@ -58,9 +58,9 @@ class Op:
     """Whether equal inputs may give different outputs, so that it is never folded."""
     has_rule: ClassVar[bool] = True
     rounds: ClassVar[bool] = False
-    """Whether it works sizes out in floating point, so that a formula can be one element out."""
+    """Whether it computes sizes in floating point, so that a formula can be off by one."""
     never_saved: ClassVar[bool] = False
-    """Whether a backward pass that needs its output makes it again."""
+    """Whether the backward pass always recomputes its output, in place of saving it."""
     returns_body_outputs: ClassVar[bool] = False
     """Whether a body's outputs are the node's own, so that its peak leaves them out."""
 
@@ -198,7 +198,7 @@ class Context:
         return tuple(shortened(kind, named) for kind in types)
 
     def _named(self, size: Dim) -> Dim:
-        """A symbol for a size whose formula is too long. Numbers will settle it."""
+        """A symbol for a size whose formula is too long. Inference with numbers replaces it."""
         return self.unknown(low=int(max(range_of(size)[0], 0)), cause="length")
 
     def _simplified(self, kind: TensorType) -> TensorType:
@@ -237,13 +237,13 @@ class Context:
             self.facts.state(size - least)
 
     def assume_at_least(self, size: Dim, least: Dim) -> None:
-        """The rule's formula holds only from here. Below it, the rule is asked with numbers."""
+        """The rule's formula assumes `size >= least`. Otherwise it is inferred with numbers."""
         if not dims.less_equal(least, size):
             self.assumptions.append(size - least)
             self.facts.are_assumed = True
 
     def same(self, a: Dim, b: Dim, reason: str) -> Dim:
-        """Require two sizes to be equal, and return the better known."""
+        """Require two sizes to be equal, and return the simpler expression."""
         if a != b:
             a, b = self.facts.simplify(a), self.facts.simplify(b)
             self.require_zero([a - b], reason)
@@ -272,13 +272,13 @@ class Context:
         if dims.equal(plain, unless_empty(other, plain)):
             return plain  # An empty axis wins over one of size 1.
         (x, x_filled), (y, y_filled) = _unless_zero(a), _unless_zero(b)
-        if _vagueness(other)[0]:  # Data decides it, so this is a bound in any case.
+        if _vagueness(other)[0]:  # The size depends on data, so it is an upper bound in any case.
             return dims.maximum(x, y)
         return dims.maximum(x, y) * dims.maximum(dims.minimum(x_filled, y_filled), 0)
 
 
 def _unless_zero(size: Dim) -> tuple[Dim, Dim]:
-    """A size as a product of itself and a switch, so that a row of broadcasts does not nest."""
+    """Factor a size into a value and a 0/1 flag, so that chained broadcasts do not nest."""
     if isinstance(size, Expr) and len(size.terms) == 1:
         for factor in map(from_atom, size.terms[0][0]):
             rest = size // factor
@@ -327,7 +327,7 @@ def register(*names: str, domain: str = "") -> Callable[[OpClass], OpClass]:
 
 
 def find_op(name: str, domain: str = "") -> type[Op] | None:
-    """Families are imported until one has it, which spares most runs half of them."""
+    """Imports files of operators until one has it, so most runs load only half of them."""
     key = ("" if domain == "ai.onnx" else domain, name)
     for family in () if key in _registry else _families():
         importlib.import_module(family)

@@ -22,7 +22,8 @@ class Conv(Spatial):
     def shape(self, ctx: Context, x: TensorType, weight: TensorType) -> Shape:
         batch, channels, sizes = self.split(x)
         filters, depth, kernel = self.filters(weight)
-        if self.domain != "com.microsoft.nchwc":  # There both are padded to blocks, each its way.
+        # In the blocked layout, both channel counts are padded, and differently.
+        if self.domain != "com.microsoft.nchwc":
             wanted = depth * self.attrs.get("group", 1)
             ctx.same(channels, wanted, f"its weights take {wanted} channels")
         windows = self.windows(kernel, len(sizes))

@@ -49,7 +49,8 @@ class Elementwise(Op):
         dtype = self.result_dtype(*inputs)
         if any(x.known_shape is None for x in inputs):
             return TensorType(dtype, None)
-        if self.attrs.get("broadcast"):  # Before opset 7 the second input fits into the first.
+        # Before opset 7, the second input broadcasts to the shape of the first.
+        if self.attrs.get("broadcast"):
             return inputs[0].like(dtype=dtype)
         result = TensorType(dtype, ctx.broadcast(*(x.shape for x in inputs)))
         if result.small_shape is None or all(x.value is None for x in inputs):
@@ -68,7 +69,7 @@ class Elementwise(Op):
         return max((x.dtype for x in inputs), key=lambda d: (d.kind == "float", d.bits))
 
     def fold(self, dtype: DType, *elements: Scalar) -> Scalar:
-        """One output element from the inputs', or None if that is not followed."""
+        """Constant-fold one element, or return None if this operator does not propagate values."""
         return None
 
 
@@ -120,7 +121,8 @@ class Mod(Elementwise):
             return scalars.subtract(a, scalars.multiply(b, scalars.divide_toward_zero(a, b)))
         if not isinstance(a, int | Expr) or not isinstance(b, int | Expr) or not b:
             return None
-        return a - b * (a // b)  # In this form a size plus its padding is plainly a multiple.
+        # In this form the simplifier sees that a size plus its padding is a multiple.
+        return a - b * (a // b)
 
 
 @register()

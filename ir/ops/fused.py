@@ -16,7 +16,7 @@ MICROSOFT = "com.microsoft"
 @register("Affine", "GeGLU", "ImageScaler", "ParametricSoftplus", "ScaledTanh", "SwiGLU")
 @register("BiasAdd", "BiasGelu", "FastGelu", "Gelu", "QuickGelu", "ScaledSiLU", domain=MICROSOFT)
 class Activation(Typed):
-    """Elementwise, with further inputs that fit into the first."""
+    """Elementwise. Further inputs broadcast to the shape of the first."""
 
     in_place = True
 

@@ -70,11 +70,11 @@ class Reshape(Reshaping):
         if x.known_shape is None:
             return list(ctx.shape(None if size == -1 else size for size in asked))
         asked = [size and self._plainer(ctx, size, x) for size in asked]
-        # The count of elements settles one open size: the -1 if there is one.
+        # The element count determines one unknown size: the -1 if there is one.
         settled = asked.index(-1) if -1 in asked else open_axes[-1] if open_axes else None
         shape = [1 if size is None or size == -1 else size for size in asked]
         for axis in open_axes:
-            if axis != settled:  # Each may take what is left, so that no element is lost.
+            if axis != settled:  # Each is bounded by the remaining element count.
                 shape[axis] = ctx.unknown(_quotient(x.size, product(shape) or 1))
         reason = f"it cannot take the shape {asked}, which may have a size frozen at export"
         given = product(shape)
@@ -89,7 +89,7 @@ class Reshape(Reshaping):
         return shape
 
     def _assume_sizes(self, ctx: Context, asked: list[Dim | None], own: Shape) -> None:
-        """A computed entry is taken for a size. As 0 or -1 it means something else."""
+        """Assume that a computed entry is positive, since 0 and -1 have special meanings."""
         for axis, size in enumerate(asked):
             if isinstance(size, Expr) and (size,) != own[axis : axis + 1]:
                 ctx.assume_at_least(
@@ -97,8 +97,7 @@ class Reshape(Reshaping):
                 )
 
     def _plainer(self, ctx: Context, size: Dim, x: TensorType) -> Dim:
-        """Exporters spell sizes with divisions that round towards zero, which only an empty
-        input tells from the input's own sizes."""
+        """Match an exporter's truncating division to an input size. They differ only if empty."""
         size = ctx.facts.simplify(size)
         plain = unless_empty(size, *x.shape)
         return ctx.same(plain, size, "its input is empty, and its new shape is for one that is not")

@@ -31,7 +31,7 @@ class Pool(Spatial):
         room = size + window.before + window.after - window.reach
         if isinstance(room, int) and -2 * window.stride < room < 0:
             # ONNX Runtime divides towards zero, and so accepts an input that is a little too small.
-            # A symbolic size leaves that to numbers, which keeps a `max` out of every later size.
+            # For a symbolic size that case is assumed away, which keeps a `max` out of later sizes.
             return 1 - (-room // window.stride)
         if not isinstance(room, int):
             ctx.assume_at_least(room, 0)

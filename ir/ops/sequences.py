@@ -1,6 +1,7 @@
 """Sequences and optionals.
 
-A sequence is runs of a type and a count. An optional is what it holds, or an empty sequence.
+A sequence is run-length encoded, as pairs of a type and a count. An optional has the type of its
+content, or is an empty sequence.
 """
 
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""The base of rules that give dtypes and shapes apart, so that dtypes outlive an unknown rank."""
+"""A base for rules that infer dtypes apart from shapes, so an unknown rank keeps its dtype."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar

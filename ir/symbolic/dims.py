@@ -65,7 +65,7 @@ Shape = tuple[Dim, ...]
 _LONGEST_STEM, _KEPT_END = 48, 23
 _MOST_COMPARED = 32
 _LONGEST_COMPARED = 500
-"""After a substitution, a larger choice stays as it is: simplifying it again takes too long."""
+"""After a substitution, a longer `min` or `max` is not simplified again: it takes too long."""
 
 
 def symbol(name: str, low: int = 1, high: int | None = None, unknown: Unknown | None = None) -> Dim:
@@ -155,13 +155,13 @@ def _as_ramp(condition: Dim, change: Dim) -> Dim | None:
 
 
 def cancelled(size: Dim) -> Dim:
-    """The size without choices that undo each other, as in `min(n, 4) + max(n - 4, 0)`."""
+    """The size without `min` and `max` terms that cancel, as in `min(n, 4) + max(n - 4, 0)`."""
     return min(size, _in_ramps(size), key=lambda found: len(str(found)))
 
 
 @memoised
 def _in_ramps(size: Dim) -> Dim:
-    """The size with each choice between two written through `max(gap, 0)`, in one way only."""
+    """A canonical form, with each `min` or `max` of two written through `max(gap, 0)`."""
     ramps: dict[Atom, Dim] = {}
     for factor in (factor for monomial, _ in terms_of(size) for factor in monomial):
         if factor.kind in ("min", "max") and len(factor.args) == 2:
@@ -190,7 +190,7 @@ def _extreme(kind: str, dims: tuple[Dim, ...]) -> Dim:
 
     kept: list[Dim] = []
     for dim in dims:
-        # The options of one choice have been held against each other already.
+        # The operands of one `min` or `max` have been compared already.
         new = [arg for arg in _options(kind, dim) if not any(covers(old, arg) for old in kept)]
         kept = [old for old in kept if not any(covers(arg, old) for arg in new)] + new
     return _limited(choice(kind, kept))
@@ -215,7 +215,7 @@ def choice(kind: str, options: Iterable[Dim]) -> Dim:
 
 
 def _options(kind: str, dim: Dim) -> Iterable[Dim]:
-    """What a choice of this kind is between: `n - 2` and `-1` for `max(n - 1, 0) - 1`."""
+    """The operands of a `min` or `max`: `n - 2` and `-1` for `max(n - 1, 0) - 1`."""
     if isinstance(dim, int):
         return (dim,)
     shift = 0 if dim.terms[-1][0] else dim.terms[-1][1]
@@ -226,7 +226,7 @@ def _options(kind: str, dim: Dim) -> Iterable[Dim]:
 
 
 def _limited(size: Dim) -> Dim:
-    """A factor may hold another twice, so its text can double with each step."""
+    """Enforce the length limit. A factor may contain another twice, and so double each time."""
     if (factor := lone_atom(size)) and len(factor.text) > MAX_FACTOR_CHARS:
         raise TooLong
     return size
@@ -317,7 +317,8 @@ def _divide_by_number(a: Dim, divisor: int) -> Dim:
     for monomial, coefficient in rest.terms:
         if coefficient == 1 and len(monomial) == 1 and monomial[0].kind == "//":
             top, inner = monomial[0].args
-            if isinstance(inner, int):  # Strided layers in a row stay one division.
+            # Nested divisions, as from consecutive strided layers, merge into one.
+            if isinstance(inner, int):
                 return whole + (top + (rest - from_atom(monomial[0])) * inner) // (inner * divisor)
     low, high = (_floor_bound(end, divisor) for end in range_of(rest))
     return whole + (int(low) if low == high else from_atom(atom("//", (rest, divisor), low, high)))
@@ -341,7 +342,7 @@ def modulo(a: Dim, b: Dim) -> Dim:
 
 
 class Substitution:
-    """Puts numbers, or other sizes, in the place of named symbols, and remembers its answers."""
+    """Substitutes numbers or other sizes for named symbols, and caches the results."""
 
     def __init__(self, values: Mapping[str, Dim], atoms: Mapping[Atom, Dim] | None = None) -> None:
         self.values = values

@@ -8,15 +8,16 @@ a least value, and from there on the guards are needless.
 from liverange.ir.symbolic import dims
 from liverange.ir.symbolic.dims import Dim, Expr, Substitution
 from liverange.ir.symbolic.polynomial import Atom, atom, from_atom, lone_atom, memoised
+from liverange.support.bisection import last_true
 
-_HIGHEST_FLOOR = 1 << 20
+_HIGHEST_LEAST_VALUE = 1 << 20
 
 
 class Facts:
     """Sizes that are not negative, and the least values of symbols that follow from them."""
 
     def __init__(self) -> None:
-        self._floors: dict[Atom, int] = {}
+        self._least_values: dict[Atom, int] = {}
         self._guards: dict[Atom, Dim] = {}
         self._stated: set[Expr] = set()
         self._pending: list[Expr] = []
@@ -24,7 +25,7 @@ class Facts:
         """Whether some rule's formula leaves out sizes at which its node runs."""
 
     def state(self, size: Dim) -> None:
-        """Take it that `size >= 0`."""
+        """Assume that `size >= 0`."""
         if isinstance(size, Expr) and size.low < 0 and size not in self._stated:
             self._stated.add(size)
             self._pending.append(size)
@@ -38,16 +39,18 @@ class Facts:
             return size
         while self._pending:  # Most facts are never needed, so they are worked out late.
             self._learn(self._pending.pop())
-        floors = frozenset((s, self._floors[s]) for s in size.symbols if s in self._floors)
-        return _from_floors(Substitution({}, self._guards)(size), floors)
+        bounds = frozenset(
+            (s, self._least_values[s]) for s in size.symbols if s in self._least_values
+        )
+        return _with_least_values(Substitution({}, self._guards)(size), bounds)
 
     def _learn(self, size: Expr) -> None:
         guard = lone_atom(dims.maximum(size, 0))
         if guard is not None and guard.kind == "max" and guard.args == (size, 0):
             self._guards[guard] = size
         for symbol in size.symbols:
-            if (floor := _floor(size, symbol)) > self._floors.get(symbol, symbol.low):
-                self._floors[symbol] = floor
+            if (least := _least_value(size, symbol)) > self._least_values.get(symbol, symbol.low):
+                self._least_values[symbol] = least
 
 
 def unless_empty(size: Dim, *axes: Dim) -> Dim:
@@ -69,25 +72,20 @@ def _within(symbol: Atom, low: int, high: float) -> Dim:
 
 
 @memoised
-def _floor(size: Expr, symbol: Atom) -> int:
+def _least_value(size: Expr, symbol: Atom) -> int:
     """A value of the symbol below which the size is proven to be negative."""
     low = int(symbol.low)
 
-    def is_short_below(end: int) -> bool:
+    def is_negative_below(end: int) -> bool:
         narrowed = Substitution({symbol.name: _within(symbol, low, end - 1)})(size)
-        return end <= min(symbol.high, _HIGHEST_FLOOR) and bool(dims.less_equal(narrowed, -1))
+        return bool(dims.less_equal(narrowed, -1))
 
-    floor, step = low, 1
-    while is_short_below(floor + step):
-        floor, step = floor + step, step * 2
-    while step := step // 2:
-        floor += step * is_short_below(floor + step)
-    return floor
+    return last_true(is_negative_below, low, int(min(symbol.high, _HIGHEST_LEAST_VALUE)))
 
 
 @memoised
-def _from_floors(size: Dim, floors: frozenset[tuple[Atom, int]]) -> Dim:
-    """Narrowed symbols let the algebra decide more. The result has the symbols as they were."""
-    narrow = Substitution({s.name: _within(s, floor, s.high) for s, floor in floors})
-    widen = Substitution({s.name: from_atom(s) for s, _ in floors})
+def _with_least_values(size: Dim, bounds: frozenset[tuple[Atom, int]]) -> Dim:
+    """Simplify with the symbols' ranges narrowed, and then restore the original symbols."""
+    narrow = Substitution({s.name: _within(s, least, s.high) for s, least in bounds})
+    widen = Substitution({s.name: from_atom(s) for s, _ in bounds})
     return min(size, widen(narrow(size)), key=lambda found: len(str(found)))

@@ -13,7 +13,7 @@ from liverange.ir.symbolic.polynomial import Dim, Expr, factors_of, memoised
 from liverange.ir.tensors import TensorType
 
 MAX_CHARS = 4_000
-"""Of one division or choice."""
+"""The longest text of one division, `min` or `max`."""
 MAX_DEPTH = 16
 MAX_TERMS = 128
 """Of a size, and of the product of a tensor's sizes."""

@@ -199,7 +199,7 @@ def from_atom(factor: Atom) -> Dim:
 
 
 def lone_atom(dim: Dim) -> Atom | None:
-    """The atom that this size is, if it is nothing more."""
+    """The atom, if this size is a single atom with coefficient 1."""
     if isinstance(dim, Expr) and len(dim.terms) == 1:
         monomial, coefficient = dim.terms[0]
         if coefficient == 1 and len(monomial) == 1:

@@ -14,18 +14,18 @@ from liverange.ir.symbolic.polynomial import (
 _MAX_DEPTH = 8
 _MAX_TERMS = 48
 _MAX_STEPS = 200
-"""A choice between thirty sizes branches thirty ways at each depth, so a proof also ends here."""
+"""A `max` of thirty sizes branches thirty ways at each depth, so steps are limited too."""
 
 
 @memoised
 def never_negative(dim: Dim) -> bool:
-    plain = _at_a_glance(dim)
+    plain = _by_range(dim)
     return _Proof().holds(dim, _MAX_DEPTH) if plain is None else plain
 
 
 @memoised
-def _at_a_glance(dim: Dim) -> bool | None:
-    """None if it takes a closer look."""
+def _by_range(dim: Dim) -> bool | None:
+    """The answer from the range alone, or None if that does not decide it."""
     low, high = range_of(dim)
     if low >= 0 or high < 0 or not isinstance(dim, Expr):
         return low >= 0
@@ -84,7 +84,7 @@ class _Proof:
         return self.known[dim, depth]
 
     def _look(self, dim: Dim, depth: int) -> bool:
-        plain = _at_a_glance(dim)
+        plain = _by_range(dim)
         if plain is not None or not isinstance(dim, Expr):
             return bool(plain)
         loose = [factor for factor in factors_of(dim) if factor.args or factor.unknown]

@@ -1,4 +1,4 @@
-"""Which layers a pipeline's stage has, and how many micro-batches wait on it."""
+"""Which layers a pipeline stage has, and how many micro-batches are in flight on it."""
 
 from collections.abc import Sequence
 from fractions import Fraction

@@ -5,6 +5,7 @@ import re
 from fractions import Fraction
 
 from liverange.support.errors import UsageError
+from liverange.support.notes import Note
 
 _PREFIXES = "KMGTPE"
 _GROUPED = r"[1-9]\d{0,2}(?:,\d{3}){1,20}"
@@ -61,9 +62,10 @@ def size_notes(**sizes: int | float | str | None) -> tuple[str, ...]:
         read = f"the {name.replace('_', ' ')} {size} is read as {parse_size(size):,} bytes"
         if prefix and not (binary or ending):
             meant = f"{number}{f'e{exponent}' if exponent else ''}{prefix.upper()}iB"
-            notes.append(f"{read}, in powers of 1000. For powers of 1024, write {meant}.")
+            text = f"{read}, in powers of 1000. For powers of 1024, write {meant}."
+            notes.append(Note("decimal-unit", text, name))
         elif prefix and number.count(",") == 1 and "." not in number:
-            notes.append(f"{read}: its comma groups thousands.")
+            notes.append(Note("grouped-digits", f"{read}: its comma groups thousands.", name))
     return tuple(notes)
 
 

@@ -1,4 +1,4 @@
-"""Self-attention with grouped queries, of which multi-head and multi-query are the two ends."""
+"""Grouped-query self-attention, with multi-head and multi-query as special cases."""
 
 from dataclasses import dataclass
 
@@ -51,28 +51,29 @@ class Attention(Scores, Block):
         y = net.linear(
             "o", self.finished(net, flat, *named), whole, cut="inputs", bias=self.output_bias
         )
-        net.variables(*named, *((q, k, v) if net.model.causal else ()))  # BERT's `o` stands apart.
+        # BERT's output projection is in a module of its own.
+        net.variables(*named, *((q, k, v) if net.model.causal else ()))
         return y
 
     def attended(self, net: Net, x: Tensor) -> list[Tensor]:
-        """The mixture of the values, and then all of `heads_of`."""
+        """The attention output, followed by all that `heads_of` returned."""
         q, k, v, *named = self.heads_of(net, x)
         sinks = [net.parameter("sinks", [self.heads], [net.part(self.heads)])] if self.sinks else []
         return [self.mix(net, q, k, v, *sinks), q, k, v, *named]
 
     def finished(self, net: Net, mixed: Tensor, *named: Tensor) -> Tensor:
-        """What the output's projection reads."""
+        """The input of the output projection."""
         return mixed
 
     def heads_of(self, net: Net, x: Tensor) -> list[Tensor]:
-        """The query, key and value, and then whatever else variables keep to the block's end."""
+        """The query, key and value, then any tensors that Python variables keep alive."""
         if not self.fused_qkv:
             return self.placed(net, *(self.projected(net, x, kind) for kind in "qkv"))
         own = map(net.part, (self.heads, self.kv_heads, self.kv_heads))
         return self.placed(net, *net.split(self.projected(net, x, "qkv"), 2, *own))
 
     def placed(self, net: Net, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-        """The same from the projections: rotated, and through the cache."""
+        """Apply rotary embeddings to the projections, and pass them through the KV cache."""
         named = [v] if self.fused_qkv else []
         if self.rotary:
             with net.inside("rotary"):

@@ -21,13 +21,13 @@ def other_linear(net: Net) -> Sequence[str]:
 
 @dataclass(frozen=True)
 class Kept:
-    """What a block's cache holds of a sequence. By default, every token."""
+    """Which tokens of a sequence a block's cache holds. By default, all of them."""
 
     window: int | None = None
     is_chunked: bool = False
     """Whether the window starts anew at each multiple of its length, and does not slide."""
     is_recurrent: bool = False
-    """Whether it is a state of one size."""
+    """Whether the cache is a recurrent state, whose size does not depend on the length."""
 
 
 class Block(ABC):
@@ -44,7 +44,7 @@ class Block(ABC):
 
     @abstractmethod
     def splits_over(self, ranks: int) -> bool:
-        """Whether tensor parallelism can divide it so."""
+        """Whether tensor parallelism can shard it over this many ranks."""
 
     @abstractmethod
     def what_splits(self) -> str:
@@ -55,7 +55,7 @@ class Block(ABC):
         return None
 
     def prepare(self, net: Net) -> None:  # noqa: B027
-        """Before the first layer, `net.share` what all its like read."""
+        """Before the first layer, `net.share` the tensors that all blocks of this kind read."""
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,8 @@ class Layer:
     mixer: Block
     feed_forward: Block | None
     norms: Literal["pre", "post", "after", "sandwich", "parallel"] = "pre"
-    """Where they stand: before a block, behind the residual sum, behind the block, or on both of
-    its sides. In a `parallel` layer both blocks read the layer's input."""
+    """The norms' position: before a block, after the residual sum, after the block, or on both
+    sides. In a `parallel` layer both blocks read the layer's input."""
     dropout: float = 0.0
     variant: Hashable = None
     """What else sets it apart from layers of the same blocks, such as its weights' formats."""

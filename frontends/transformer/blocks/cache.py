@@ -1,4 +1,4 @@
-"""What a step leaves for the next: keys and values for each token, or a state for each sequence."""
+"""The KV cache, and the recurrent state that some layers keep for each sequence."""
 
 from liverange.frontends.transformer.blocks.base import Kept
 from liverange.frontends.transformer.net import Net
@@ -16,10 +16,10 @@ def visible_tokens(net: Net, window: int | None) -> Dim:
 
 
 def pages_taken(net: Net, kept: Kept, block: int) -> Dim:
-    """By the whole batch in one layer of a paged cache.
+    """The pages that the batch takes in one layer of a paged KV cache.
 
-    Pages that have left a window are freed between steps, so the steps' own tokens count too. A
-    sliding window can begin within a page, and a chunk cannot.
+    Pages outside a window are freed only between steps, so a step's own tokens count too. A sliding
+    window can begin within a page, and a chunk cannot.
     """
     assert net.recipe.cache
     whole = net.batch * ceil_divide(net.seq, block)

@@ -37,7 +37,7 @@ class DeltaNet(Block):
     conv_width: int
     fused_projections: bool = False
     state_dtype: DType | None = None
-    """What the checkpoint asks of an engine."""
+    """The dtype of the recurrent state, if the config names one."""
     chunk: int = 64
 
     @property
@@ -89,7 +89,8 @@ class DeltaNet(Block):
         wholes = [project(*pair) for pair in pairs]
         sizes = ([net.part(widths[part]) for part in pair] for pair in pairs)
         parts = [part for whole, own in zip(wholes, sizes) for part in net.split(whole, 2, *own)]
-        return [*(net.apply(Copy(), part) for part in parts), *wholes]  # They lie head by head.
+        # The projections are interleaved by head.
+        return [*(net.apply(Copy(), part) for part in parts), *wholes]
 
     def _heads(self, net: Net, packed: Tensor) -> list[Tensor]:
         mixed = recurrent.convolved(net, packed, self.channels, self.conv_width, has_bias=False)
@@ -117,7 +118,7 @@ def _gated_norm(net: Net, x: Tensor, gate: Tensor) -> Tensor:
 
 
 def _fused(net: Net, block: DeltaNet, *operands: Tensor) -> Tensor:
-    """flash-linear-attention's kernels, which make each chunk's state again for the gradient."""
+    """flash-linear-attention's kernels, which recompute each chunk's state for the gradient."""
     q, k, v = (x.type.like() for x in operands[:3])
     rows, tokens, heads, width = v.shape
     key_dim, chunk = block.key_dim, block.chunk
@@ -183,7 +184,7 @@ def _chunk_by_chunk(net: Net, *operands: Tensor) -> Tensor:
     rows, heads, chunks, chunk, width = values.shape
     states = values.type.like((rows, heads, chunks, k.shape[4], width))
     saved: tuple[TensorType, ...] = (states, values.type.like())
-    if net.recipe.autocasts:  # Each product has its own narrow copy.
+    if net.recipe.autocasts:  # Each product casts its own 16-bit copy.
         saved = (states, *(kind.like(dtype=net.recipe.compute) for kind in saved * 2))
     passing = (states.like((rows, heads, k.shape[4], width)),) * 3
     op = DeltaChunks(

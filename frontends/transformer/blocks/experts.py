@@ -75,7 +75,7 @@ class Experts(Block):
             return net.apply("Add", y, common)
 
     def routed(self, net: Net, tokens: Tensor) -> Tensor:
-        """This rank's part of what the chosen experts make of each token."""
+        """This rank's part of the routed experts' output."""
         with net.inside("router"):
             shares, chosen = self.route(net, tokens)
         if not self.latent:
@@ -87,7 +87,7 @@ class Experts(Block):
         return linear("from_latent", mixed, (shape[1], shape[0]))
 
     def route(self, net: Net, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's share for each of its experts, and which experts those are."""
+        """Each token's routing weights, and the indices of its experts."""
         weights, choose = self.router_weights(net), TopKScores(count=self.per_token)
         if self.router == "top_then_softmax":
             top, chosen = net.add(choose, [net.product(tokens, *weights)]).writes
@@ -127,7 +127,7 @@ class Experts(Block):
 
 @dataclass(frozen=True)
 class InputWeightedExperts(Experts):
-    """Llama 4's, whose shares scale their inputs. transformers runs every one on every token."""
+    """Llama 4's: routing weights scale the inputs, and transformers runs every expert."""
 
     def route(self, net: Net, tokens: Tensor) -> tuple[Tensor, Tensor]:
         logits = net.product(tokens, *self.router_weights(net))
@@ -156,7 +156,7 @@ class InputWeightedExperts(Experts):
 
 
 def _wide_product(net: Net, tokens: Tensor, weights: list[Tensor]) -> Tensor:
-    """In fp32, unless autocast narrows it again."""
+    """A product in fp32, unless autocast casts it down again."""
     if net.recipe.autocasts and net.kernels.follows_autocast:
         return net.product(tokens, *weights)
     return net.apply(Linear(), *(net.cast(x, dtypes.FLOAT32) for x in (tokens, *weights)))
@@ -190,7 +190,7 @@ def _sorted_rows(
     sorting = net.add(SortByExpert(experts=experts.count), [chosen]).writes
     sources, places, owners, ends = sorting
 
-    # PyTorch's autocast passes over grouped products, so transformers runs them as stored.
+    # Autocast does not cover grouped products, so transformers runs them as stored.
     dtype = net.recipe.stored if net.kernels.follows_autocast else net.recipe.compute
     offsets: list[Tensor] = []
 

@@ -21,7 +21,8 @@ def _from_earlier(net: Net, key: object, what: str) -> tuple[Tensor, ...]:
     if key not in net.shared:
         raise UsageError(
             f"{net.model.name}'s later layers read {what}, so it cannot be cut into these "
-            "stages. Leave out --pp."
+            "stages. Leave out --pp.",
+            option="pp",
         )
     return net.shared[key]
 

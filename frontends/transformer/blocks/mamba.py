@@ -36,7 +36,7 @@ class Mamba2(Block):
     bias: bool = False
     conv_bias: bool = True
     state_dtype: DType | None = None
-    """What the checkpoint asks of an engine."""
+    """The dtype of the recurrent state, if the config names one."""
 
     @property
     def width(self) -> int:
@@ -99,7 +99,7 @@ class Mamba2(Block):
 
 
 def _fused(net: Net, chunk: int, *operands: Tensor) -> Tensor:
-    """mamba-ssm's kernels, which make each chunk's state again for the gradient."""
+    """mamba-ssm's kernels, which recompute each chunk's state for the gradient."""
     x, step, _, b, *_ = (operand.type.like() for operand in operands)
     rows, tokens, heads, width = x.shape
     chunks, wide = ceil_divide(tokens, chunk), step.like(dtype=dtypes.FLOAT32)

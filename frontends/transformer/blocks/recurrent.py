@@ -14,10 +14,12 @@ from liverange.ir.ops.layout import Copy, Expand, Transpose
 from liverange.ir.ops.slicing import Slice
 from liverange.ir.symbolic.dims import Dim, ceil_divide
 from liverange.ir.tensors import Tensor
+from liverange.support.notes import Note
 
-_WITHOUT_KERNELS = (
+_WITHOUT_KERNELS = Note(
+    "reference-scan",
     "the recurrent layers are planned as transformers' own PyTorch code. With "
-    "flash-linear-attention or mamba-ssm installed their activations take much less."
+    "flash-linear-attention or mamba-ssm installed their activations take much less.",
 )
 
 
@@ -49,7 +51,7 @@ def decay_rate(net: Net, heads: int) -> Tensor:
 
 
 def repeated_heads(net: Net, x: Tensor, heads: Dim) -> Tensor:
-    """A copy with each of its heads as often as makes `heads`."""
+    """A copy with each head repeated, so that there are `heads` in all."""
     rows, tokens, groups, width = x.shape
     apart = net.reshape(x, rows, tokens, groups, 1, width)
     spread = net.apply(Expand(shape=(rows, tokens, groups, heads // groups, width)), apart)
@@ -83,7 +85,7 @@ def lower(net: Net, x: Tensor, fill: float, strictly: bool = False) -> Tensor:
 
 
 def narrowed(net: Net, x: Tensor) -> Tensor:
-    """An fp32 operand of a product, which autocast narrows."""
+    """An fp32 operand of a product, cast down if autocast is on."""
     return net.cast(x, net.recipe.compute) if net.recipe.autocasts else x
 
 

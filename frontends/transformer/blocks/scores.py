@@ -1,4 +1,4 @@
-"""The middle of every attention: from queries, keys and values to their mixture."""
+"""Scaled dot-product attention: eager, sdpa or flash."""
 
 from dataclasses import dataclass
 
@@ -99,7 +99,8 @@ class Scores:
         if net.kernels.needs_contiguous_heads:
             mixed = net.apply(Copy(), mixed)
         net.variables(keys, values)
-        net.until_layer_ends.append(weights)  # Eager code hands them back with the result.
+        # Eager attention returns the probabilities, which keeps them alive.
+        net.until_layer_ends.append(weights)
         return mixed
 
     def _probabilities(self, net: Net, scores: Tensor, *sinks: Tensor) -> Tensor:
@@ -145,7 +146,7 @@ def _for_each_head(net: Net, x: Tensor, q: Tensor, is_contiguous: bool) -> tuple
 
 
 def _with_sinks(net: Net, scores: Tensor, sinks: Tensor) -> Tensor:
-    """One more column takes a share of each row's probability, and is dropped."""
+    """Attention sinks: one more column takes part in the softmax, and is then dropped."""
     per_head = net.reshape(net.cast(sinks, scores.dtype), 1, scores.shape[1], 1, 1)
     column = net.apply(Expand(shape=(*scores.shape[:3], 1)), per_head)
     joined = net.apply(Concat(axis=3), scores, column)

@@ -27,7 +27,7 @@ class SparseAttention(LatentAttention):
     index_dim: int
     picks: int
     owns_index: bool = True
-    """If not, it reads the picks of an earlier layer."""
+    """If not, it reuses the tokens that an earlier layer selected."""
 
     def attended(self, net: Net, x: Tensor) -> list[Tensor]:
         narrow = self.narrow_query(net, x)
@@ -69,7 +69,7 @@ class SparseAttention(LatentAttention):
             )
 
     def _scores(self, net: Net, x: Tensor, narrow: Tensor) -> Tensor:
-        """How much each new token wants each token before it."""
+        """The indexer's score for each pair of a new token and an earlier one."""
         heads, width, hidden = self.index_heads, self.index_dim, net.model.hidden
         whole = (heads * width, self.query_rank or hidden)
         q = net.linear("q", narrow, whole, cut=None, kinds=["none"])

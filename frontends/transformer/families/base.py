@@ -151,13 +151,13 @@ def attention_as(model: Architecture, kind: type[Attention], **changes: Any) -> 
 
 
 def own_local_tables(model: Architecture) -> Architecture:
-    """The sliding layers turn by other angles."""
+    """The sliding-window layers have a rotary table of their own."""
     windows, local = model.windows, Rotary(model.blocks_of(Attention)[0].head_dim, table="local")
     return model.with_mixers(lambda i: bool(windows[i]), rotary=local)
 
 
 def without_rotary(keys: Keys, count: int) -> set[int]:
-    """The layers that know no positions. Despite its name, the list has 1 for the others."""
+    """The layers without rotary embeddings. Despite its name, the list has 1 for the others."""
     turns, period = keys.items("no_rope_layers"), keys.size("no_rope_layer_interval", default=4)
     if turns and len(turns) < count:
         raise keys.wrong("no_rope_layers", turns, f"0 or 1 for each of {count:,} layers")

@@ -23,7 +23,7 @@ def _llama(keys: Keys) -> Architecture:
 
 @family("granite")
 def _granite(keys: Keys) -> Architecture:
-    """Its other multipliers make only passing copies."""
+    """Granite's other multipliers make only short-lived copies."""
     return replace(_llama(keys), scales_embeddings=True)
 
 

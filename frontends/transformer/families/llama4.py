@@ -31,7 +31,7 @@ def _llama4(keys: Keys) -> Architecture:
 
 
 def _chunked(model: Architecture, keys: Keys) -> Architecture:
-    """The layers with positions see one chunk, and those without see all."""
+    """Layers with rotary embeddings have chunked attention, and the others full attention."""
     count, is_normed = len(model.layers), keys.flag("use_qk_norm", True)
     plain, chunk = (
         without_rotary(keys, count),

@@ -19,7 +19,7 @@ from liverange.ir.symbolic.dims import Dim, minimum, product, symbol
 from liverange.ir.tensors import Tensor
 
 Norm = Literal["layer", "rms", "rms_fp32", "rms_offset"]
-"""`rms_fp32` scales before it narrows; `rms_offset` too, and by one plus its weight."""
+"""`rms_fp32` applies its weight before casting down. `rms_offset` too, as one plus weight."""
 
 _ONE_KERNEL = {"silu": "Swish", "swish": "Swish", "relu": "Relu"}
 
@@ -30,8 +30,8 @@ class Rotary:
 
     width: int
     layout: Literal["whole", "joined", "paired"] = "whole"
-    """`joined` concatenates the part that turns and the rest, and `paired` the two turned halves.
-    Either leaves each head's tokens contiguous, where a projection leaves each token's heads."""
+    """`joined` concatenates the rotated part and the rest, and `paired` two rotated halves. Both
+    leave each head's tokens contiguous, where a projection leaves each token's heads."""
     repeats_angles: bool = True
     """Whether transformers' tables have each angle twice."""
     stretch: int = 1
@@ -44,7 +44,7 @@ class Kernels:
     keeps_variables: ClassVar[bool] = False
     """Whether Python variables keep tensors past their last consumer."""
     needs_contiguous_heads: ClassVar[bool] = False
-    """Whether attention's products copy an operand that does not lie head by head."""
+    """Whether attention's products copy an operand whose heads are not contiguous."""
     fuses_softmax: ClassVar[bool] = True
     """Whether one kernel scales, masks and normalises the scores, with no mask in memory."""
     merges_gate: ClassVar[bool] = False
@@ -59,7 +59,7 @@ class Kernels:
     saves_sorted_rows: ClassVar[bool] = False
     """Whether experts' results go back by `index_copy_`, which saves its source."""
     grows_cache: ClassVar[bool] = False
-    """Whether its cache is made as it is written, and made again for each new token."""
+    """Whether its KV cache is reallocated for each new token."""
     runs_reference_code: ClassVar[bool] = False
     """Whether a family's scans, sparse index and the like are plain PyTorch, and no kernel."""
     pages_cache: ClassVar[bool] = False
@@ -90,7 +90,7 @@ class Kernels:
         return self.net.seq if window is None else minimum(self.net.seq, window - 1 + new)
 
     def after_caching(self, name: str, new: Tensor, visible: Dim, window: int) -> None:
-        """What it does besides when a sliding layer stores keys or values."""
+        """Emit any further work that follows a sliding-window layer's cache write."""
 
     def state_layout(self, conv_width: int, asked: DType | None) -> tuple[int, DType]:
         """The tokens that it keeps for a convolution, and the dtype of a recurrent state."""
@@ -105,7 +105,7 @@ class Kernels:
         return 4 * product(scores)
 
     def expanded_context(self, context: int) -> int:
-        """The earlier tokens whose keys and values latent attention makes again at one time."""
+        """How many cached tokens' keys and values latent attention decompresses at once."""
         return 0
 
     def expert_sizes(self, dtype: DType, hidden: int, width: int) -> tuple[int, int]:
@@ -117,7 +117,7 @@ class Kernels:
         return 1
 
     def expands(self, dtype: DType) -> bool:
-        """Whether a product expands a whole quantised matrix, and does not read it packed."""
+        """Whether a product dequantises the whole matrix first."""
         return self.recipe.training
 
     def norm(self, kind: Norm, x: Tensor, weights: Sequence[Tensor]) -> Tensor:

@@ -37,7 +37,7 @@ class Transformers(Kernels):
         self.net.outliving.append(self.net.workspace(self.recipe.cache.dtype, beyond, new))
 
     def expands(self, dtype: DType) -> bool:
-        """bitsandbytes expands a whole matrix for each product."""
+        """bitsandbytes dequantises a whole matrix for each product."""
         return self.recipe.training or dtype.name == "nf4"
 
     def stored_as(self, weights: WeightFormat, is_expert: bool) -> WeightFormat | None:

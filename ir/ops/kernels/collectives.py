@@ -1,4 +1,4 @@
-"""What ranks exchange, as one rank sees it. Each one's gradient is its mirror image."""
+"""Collective communication, as one rank sees it. Each one's gradient is its dual collective."""
 
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import KERNELS, Backward, Context, Op, View, register, replaced
@@ -31,7 +31,7 @@ class AllReduce(Collective):
 
 @register(domain=KERNELS)
 class Replicated(AllReduce):
-    """Nothing, but from here on each rank does other work, so the gradient is a sum over ranks."""
+    """Megatron's `f`: the identity in the forward pass, and an all-reduce in the backward pass."""
 
     def gradient(self, back: Backward, index: int) -> Tensor:
         return back.emit(AllReduce(), back.grad)
@@ -81,7 +81,7 @@ class AllToAll(Collective):
 
 @register(domain=KERNELS)
 class Send(Collective):
-    """To the next stage of a pipeline. Its empty output lets a gradient find its way back."""
+    """Send to the next pipeline stage. Its empty output connects the backward pass."""
 
     def infer(self, ctx: Context, x: TensorType) -> TensorType:
         return x.like([0])
@@ -110,7 +110,7 @@ class GatherWeights(Collective, Kernel):
 
 @register(domain=KERNELS)
 class Buckets(GatherWeights):
-    """Room that collectives work in. Like gathered weights, it is no activation."""
+    """Communication buffers. Like gathered weights, they do not count as activations."""
 
 
 @register(domain=KERNELS)

@@ -181,7 +181,7 @@ class CrossEntropy(Op):
 
 @register(domain=KERNELS)
 class CrossEntropyGrad(Op):
-    """From `probabilities, labels, grad`, in the probabilities' place."""
+    """From `probabilities, labels, grad`. It overwrites the probabilities."""
 
     def infer(self, ctx: Context, *inputs: TensorType) -> TensorType:
         return inputs[0].like()
@@ -241,7 +241,7 @@ class CacheView(Kernel):
 
 @register(domain=KERNELS)
 class Workspace(Kernel):
-    """Memory that a runtime takes for work whose values do not matter here."""
+    """A runtime's scratch buffer, of which only the size matters."""
 
     random = True
 

@@ -1,4 +1,4 @@
-"""A model with the habits of its code."""
+"""A model with the details of its implementation."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from liverange.formulas.model import Model
 
 @dataclass(frozen=True, kw_only=True)
 class Design(Model):
-    """A model with the habits of its code, which decide what its kernels keep."""
+    """A model with the details of its implementation that decide which tensors are saved."""
 
     activation: str = "silu"
     rms: str = "narrow"

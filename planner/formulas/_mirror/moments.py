@@ -1,6 +1,6 @@
-"""The moments at which a prefill step can be fullest. Its peak is the largest of their sums.
+"""The candidate peaks ("moments") of a prefill step. The largest is the step's peak.
 
-A module's moments have what it has made so far. Its caller adds the input and all else that waits.
+A module's moments count what it has allocated so far. Its caller adds all else that is alive.
 """
 
 from collections import Counter

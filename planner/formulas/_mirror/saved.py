@@ -1,4 +1,4 @@
-"""The activations that wait on a pipeline's stage: its layers, its ends, its micro-batches."""
+"""The saved activations on a pipeline stage: its layers, embedding, head and micro-batches."""
 
 import math
 from dataclasses import dataclass, field, replace

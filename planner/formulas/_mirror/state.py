@@ -119,7 +119,7 @@ def training_state(model: Design, setup: Training, index: int) -> dict[str, Esti
 
 
 def _step(stage: _Stage, setup: Training, gradient: int, ranks: int) -> Estimate:
-    """The rule of thumb is that a step takes nothing. Only a fused one keeps to it."""
+    """The rule of thumb gives the optimizer step no memory, which holds only if it is fused."""
     moment, terms = 4 if setup.precision == "mixed" else setup.stored.bits // 8, Terms()
     trained = [(w, n) for w, n in stage.weights().items() if w.is_adapter or not stage.lora]
     spreads = ((w, n, stage.ep if w.in_experts else 1) for w, n in trained if w.is_used)

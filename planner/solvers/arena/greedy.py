@@ -1,4 +1,4 @@
-"""The packers that never look back, and the orders in which they take the blocks."""
+"""Greedy packers, and the orders in which they take the blocks."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -26,7 +26,8 @@ class Attempt(NamedTuple):
     """In units of about half a microsecond."""
 
     def run(self, sections: Sections, deadline: float = math.inf) -> Integers:
-        """Once `time.monotonic()` passes the deadline, it hurries or raises TimeoutError."""
+        """Once `time.monotonic()` passes the deadline, it finishes crudely or raises
+        TimeoutError."""
         return self.packer(sections, np.argsort(-self.weights, kind="stable"), deadline)
 
 

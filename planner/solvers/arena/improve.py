@@ -1,4 +1,4 @@
-"""Lowering one piece of a packing, a short try at a time."""
+"""Local search that lowers one independent piece of a packing, in short attempts."""
 
 import time
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _STRIDES = (64, 32, 64, 4, 64, 16, 64, 0, 64, 8, 64)
 _STRIDES_TO_FIT = (64, 64, 64, 32, 64, 64, 64, 64, 64, 8, 64, 64, 64)
 """When only the goal counts. The shorter ones make a miss end lower."""
 _MEMORY = 0.6
-"""The share of its count of failures that a section keeps from one search to the next."""
+"""The decay of each section's failure count from one search to the next."""
 
 
 class Improver:

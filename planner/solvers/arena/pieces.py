@@ -14,7 +14,7 @@ _MOST_LAYERS = 8
 
 @dataclass(frozen=True)
 class Piece:
-    """Blocks that meet no others, save those that lie under `base` all the time."""
+    """Blocks that overlap in time with no others, except those that lie below `base`."""
 
     sections: Sections
     blocks: Integers

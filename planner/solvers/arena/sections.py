@@ -1,4 +1,4 @@
-"""A problem cut down to what decides it: few moments in time, and small sizes."""
+"""A packing problem with its times and sizes compressed to small integers."""
 
 import math
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ class Sections:
     @classmethod
     def cut(cls, lower: Integers, upper: Integers, size: Integers) -> "Sections":
         """From lifetimes in any unit of time, sorted by `lower`."""
-        # The last birth before each death is where the live set stops growing.
+        # The live set is maximal at the last allocation before each free.
         moments = lower[np.flatnonzero(np.bincount(np.searchsorted(lower, upper))) - 1]
         return cls(np.searchsorted(moments, lower), np.searchsorted(moments, upper), size)
 

@@ -29,7 +29,7 @@ def quick_pack(blocks: Sequence[Block], align: int = 1) -> Packing:
 
 
 def quick_height(lowers: list[int], uppers: list[int], sizes: list[int], align: int = 1) -> int:
-    """That of `quick_pack`, in half the time, for whoever wants no offsets."""
+    """The height of `quick_pack`, in half the time, without the offsets."""
     reduction = Reduction.of_columns(lowers, uppers, sizes, align)
     return reduction.sections.height(_quick_offsets(reduction.sections)) * reduction.unit
 

@@ -1,6 +1,6 @@
-"""A packing in the making, built from the bottom up.
+"""The partial packing of the exact search, built from the bottom up.
 
-Sets of blocks and sets of sections are integers with one bit for each member.
+Sets of blocks and sets of sections are bit masks.
 """
 
 from itertools import accumulate
@@ -28,7 +28,7 @@ def stretch(start: int, stop: int) -> int:
 
 
 class Terrain:
-    """The floor of each section, and the blocks that still wait to go above the floors."""
+    """The filled height (floor) of each section, and the blocks that are not placed yet."""
 
     def __init__(self, sections: Sections) -> None:
         self.sections = sections

@@ -1,1 +1,1 @@
-"""Orders of operators. Sees integers only."""
+"""Scheduling: the topological order with the lowest peak. It works on integers only."""

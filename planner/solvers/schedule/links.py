@@ -6,7 +6,7 @@ from liverange.solvers.schedule.problem import Problem
 
 
 class Links:
-    """Who reads each buffer and who waits for each task, worked out once for a problem."""
+    """Each buffer's consumers and each task's successors, computed once for a problem."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
@@ -26,9 +26,9 @@ class Links:
         self.left = [0] * len(problem.tasks)
         """Bytes of each task's results that outlive its step."""
         self.initial = 0
-        """Bytes without a writer that are read or kept."""
+        """Bytes of input buffers that are read or kept."""
         self.unused = 0
-        """Bytes without a writer that only the first step holds."""
+        """Bytes of input buffers that nothing reads, which only the first step holds."""
         for buffer, (size, writer) in enumerate(zip(problem.sizes, self.writer)):
             lasts = bool(self.consumers[buffer]) or buffer in problem.kept
             if writer is not None:

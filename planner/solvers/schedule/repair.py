@@ -60,7 +60,7 @@ def repair(problem: Problem, wanted: int, width: int, deadline: Deadline) -> Rep
 
 
 def _descend(beam: Beam, links: Links, order: list[int], aim: int, width: int) -> list[int]:
-    """Try for the aim at once and then by halves, rather than gain a few bytes at a time."""
+    """Try the target peak first and then bisect, so as not to gain a few bytes at a time."""
     budget = aim
     for _ in range(_PROBES):
         if links.peak(order) <= aim:

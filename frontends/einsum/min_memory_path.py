@@ -12,15 +12,15 @@ from typing import NamedTuple
 from liverange.ir.dtypes import DType
 
 
-class _Way(NamedTuple):
-    """The best way to a subset's product. Subsets are bit masks, and `first` is made first."""
+class _Contraction(NamedTuple):
+    """The best contraction of a subset. Subsets are bit masks, and `first` is contracted first."""
 
     peak: int
     flops: int
     first: int = 0
 
 
-def lean_path(
+def min_memory_path(
     operands: Sequence[Collection[str]],
     result: Collection[str],
     sizes: Mapping[str, int],
@@ -32,9 +32,9 @@ def lean_path(
     members = [[i for i in range(len(operands)) if s >> i & 1] for s in range(whole + 1)]
     touched = [frozenset().union(*(operands[i] for i in subset)) for subset in members]
     unread = [sum(freed[i] for i in subset) for subset in members]
-    axes, made, best = list(touched), list(unread), [_Way(size, 0) for size in unread]
+    axes, made, best = list(touched), list(unread), [_Contraction(size, 0) for size in unread]
 
-    def ways(subset: int) -> Iterator[_Way]:
+    def ways(subset: int) -> Iterator[_Contraction]:
         first = subset
         while first := (first - 1) & subset:
             second = subset ^ first
@@ -44,7 +44,7 @@ def lean_path(
                 made[first] + made[second] + made[subset],
             )
             work = math.prod(map(sizes.__getitem__, axes[first] | axes[second]))
-            yield _Way(peak, best[first].flops + best[second].flops + work, first)
+            yield _Contraction(peak, best[first].flops + best[second].flops + work, first)
 
     for subset in range(whole + 1):
         if len(members[subset]) > 1:
@@ -55,7 +55,9 @@ def lean_path(
     return list(_steps(best, whole, [1 << i for i in range(len(operands))]))
 
 
-def _steps(best: Sequence[_Way], subset: int, pending: list[int]) -> Iterator[tuple[int, int]]:
+def _steps(
+    best: Sequence[_Contraction], subset: int, pending: list[int]
+) -> Iterator[tuple[int, int]]:
     if first := best[subset].first:
         second = subset ^ first
         yield from _steps(best, first, pending)

@@ -9,6 +9,7 @@ from liverange.ir.builder import GraphBuilder
 from liverange.ir.graph import Node
 from liverange.ir.ops.control.bodies import truth
 from liverange.ir.tensors import Role, Tensor
+from liverange.support.notes import Note
 
 
 def import_warnings(model: ModelContext) -> Iterator[str]:
@@ -16,31 +17,48 @@ def import_warnings(model: ModelContext) -> Iterator[str]:
     for op, (node, is_sized) in model.unknown_ops.items():
         start = f"unknown operator {op} at node {node!r}:"
         if is_sized:
-            yield f"{start} its outputs have the shapes that the file declares."
+            yield Note(
+                "unknown-operator", f"{start} its outputs have the shapes that the file declares."
+            )
         elif model.trusts_declared:
             yield (
-                f"{start} it has no rule, and the file does not declare its size, so the figures "
-                "are lower bounds. Declare it in value_info, or register a rule."
+                Note(
+                    "unknown-operator-size",
+                    f"{start} it has no rule, and the file does not declare its size, so the "
+                    "figures are lower bounds. Declare it in value_info, or register a rule.",
+                )
             )
         else:
             yield (
-                f"{start} the declared shapes are stale, so the figures are lower bounds. "
-                "Correct them, or register a rule."
+                Note(
+                    "unknown-operator-size",
+                    f"{start} the declared shapes are stale, so the figures are lower bounds. "
+                    "Correct them, or register a rule.",
+                )
             )
     if model.stale and not model.dimensions.overridden:
         name, shapes = next(iter(model.stale.items()))
         more = f", and {len(model.stale) - 1:,} more" if len(model.stale) > 1 else ""
         yield (
-            f"declared shapes disagree with the inferred ones, which are used: "
-            f"{name!r} is {shapes}{more}."
+            Note(
+                "stale-shapes",
+                f"declared shapes disagree with the inferred ones, which are used: "
+                f"{name!r} is {shapes}{more}.",
+            )
         )
     if undecided := [node for node in model.builder.nodes if _is_undecided(node)]:
         more = f" and {len(undecided) - 1:,} more" if len(undecided) > 1 else ""
-        yield f"data chooses the branch of If {undecided[0].name!r}{more}: the larger is counted."
+        yield Note(
+            "data-dependent-branch",
+            f"data chooses the branch of If {undecided[0].name!r}{more}: the larger is counted.",
+        )
     if model.values.has_absent and (found := _missed_values(model.builder)):
         yield (
-            f"the values of {found[0].name!r} are not in the file, and node {found[1].name!r} "
-            "needs them for a shape. Put the model's external data into its folder."
+            Note(
+                "missing-values",
+                f"the values of {found[0].name!r} are not in the file, and node {found[1].name!r} "
+                "needs them for a shape. Put the model's external data into its folder.",
+            )
         )
 
 
