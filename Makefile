@@ -4,13 +4,17 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 TORCH_VENV ?= .venv-torch
 
-.PHONY: demo test test-browser test-torch lint types format benchmarks
+.PHONY: demo test test-slow test-browser test-torch lint types format benchmarks
 
 demo: $(READY)
 	$(BIN)/liverange analyze examples/encoder.onnx --dim batch=8 --dim seq=512 --device t4-16gb
 
 test: $(READY)
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m 'not slow'
+
+# Searches held to brute force, and the rest of the random cases.
+test-slow: $(READY)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m slow
 
 # The report in a real browser: Chromium or Chrome on PATH, or the one that CHROMIUM names.
 test-browser: $(VENV)/.installed-browser

@@ -33,7 +33,9 @@ def commands(torch=False):
         pattern = r"^(\$ )?liverange ([^\n]*)\n((?:(?!\$ |liverange )[^\n]*\n)*)"
         saves = []  # What the block's earlier commands have sent to files.
         for prompt, line, shown in re.findall(pattern, text.replace("\\\n", ""), re.MULTILINE):
-            yield pytest.param(line, shown * bool(prompt), saves, id=f"{page.stem}: {line[:50]}")
+            marks = [pytest.mark.slow] if line.startswith("fit ") else []
+            name = f"{page.stem}: {line[:50]}"
+            yield pytest.param(line, shown if prompt else "", saves, id=name, marks=marks)
             saves = [*saves, line.split(" > ")] if " > " in line else saves
 
 

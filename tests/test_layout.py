@@ -4,6 +4,7 @@ import ast
 import graphlib
 import re
 import tomllib
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 
@@ -60,6 +61,7 @@ LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 MODULES = {module_name(path): path for path in sources(*PACKAGES)}
 
 
+@cache
 def own_imports(module):
     """The modules of ours that it names. The package itself imports nothing until it is used."""
     names = [name for name in imports(MODULES[module]) if is_within(name, "liverange")]

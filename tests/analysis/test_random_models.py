@@ -7,6 +7,7 @@ import pytest
 import liverange as lr
 
 from support.random_models import Runner, random_model
+from support.slow import mostly_slow
 
 SCANNED = 400
 
@@ -34,7 +35,7 @@ def test_shapes_and_peaks(seed):
         expect_the_runs_tensors(graph, runner, n, rng.choice([1, 7, 30, 200]))
 
 
-@pytest.mark.parametrize("seed", range(100, 125))
+@pytest.mark.parametrize("seed", mostly_slow(range(100, 125)))
 def test_the_largest_value_and_the_verdict_without_one(seed):
     rng = random.Random(seed)
     model, m = random_model(rng), rng.choice([1, 7, 30])

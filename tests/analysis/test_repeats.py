@@ -10,6 +10,7 @@ from liverange.analysis.analyzer import Analyzer
 from liverange.ir.blocks import Blocks
 from liverange.runtimes.registry import PLAIN
 
+from support.slow import mostly_slow
 from support.tiny_models import FAMILIES, config_of
 
 TRAINING = {
@@ -38,7 +39,7 @@ def described(trace):
     return steps, sorted(buffers, key=lambda buffer: buffer[:3]), made
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", mostly_slow(range(60)))
 def test_the_trace_is_that_of_the_whole_graph(seed):
     draw = random.Random(seed)
     family = list(FAMILIES)[seed % len(FAMILIES)]

@@ -14,6 +14,7 @@ from support.random_transformers import (
     random_serving,
     random_training,
 )
+from support.slow import mostly_slow
 
 
 def unexplained(result):
@@ -27,7 +28,7 @@ def test_the_random_configs_have_every_family():
     )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", mostly_slow(FAMILIES))
 def test_random_training_steps_agree(family):
     rng = random.Random(family)
     for _ in range(12):
@@ -38,7 +39,7 @@ def test_random_training_steps_agree(family):
         assert "lora" in options or "frozen weights" not in str(result)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", mostly_slow(FAMILIES))
 def test_split_contexts_and_offloading_agree(family):
     rng = random.Random(f"{family} offloaded")
     for _ in range(6):
@@ -63,7 +64,7 @@ def test_what_has_no_closed_form_is_refused_or_left_out():
     assert "Not checked: layer_activations, other_activations" in long.warnings[0]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", mostly_slow(FAMILIES))
 def test_random_prefill_steps_agree(family):
     rng = random.Random(family)
     for _ in range(16):

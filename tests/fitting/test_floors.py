@@ -10,6 +10,7 @@ from liverange.commands.train.search.profile import Profile
 from liverange.commands.train.train import TrainOptions
 
 from support.random_transformers import FAMILIES, WHOLE_CONTEXT, random_config, random_training
+from support.slow import mostly_slow
 
 
 def random_job(rng, family):
@@ -24,7 +25,7 @@ def random_job(rng, family):
     return config, options | {"framework": rng.choice([None, *frameworks])}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", mostly_slow(FAMILIES))
 def test_no_floor_is_above_its_peak(family):
     rng, shares = random.Random(f"{family} floors"), []
     for _ in range(4):

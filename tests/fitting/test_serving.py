@@ -9,11 +9,12 @@ import liverange as lr
 from liverange.jobs.devices import known_devices
 
 from support.random_transformers import random_config
+from support.slow import mostly_slow
 
 POOLED = {"kernels": "vllm", "utilization": 0.9}
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "deepseek_v3", "qwen3_next"])
+@pytest.mark.parametrize("family", mostly_slow(["llama", "gemma2", "deepseek_v3", "qwen3_next"]))
 def test_the_fewest_devices_are_those_of_brute_force(family):
     rng = random.Random(family)
     config = random_config(rng, family, most_layers=4)
@@ -59,6 +60,7 @@ def test_too_few_devices_get_the_nearest_and_the_fewest():
     assert found.fewest.devices == 2
 
 
+@pytest.mark.slow
 def test_serve_ends_with_a_smaller_step_or_with_more_devices():
     sizes = {"batch": 8, "seq": 8192, "device": "rtx4090-24gb"}
     plan = lr.serve("llama-3.2-3b", **sizes | {"batch": 16})

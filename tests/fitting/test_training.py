@@ -50,6 +50,7 @@ AXES = {
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_the_least_peak_of_brute_force_is_found_and_nothing_below_it(seed):
     rng = random.Random(seed)
     config = SMALL | {"vocab_size": rng.choice([64, 2048]), "num_hidden_layers": rng.randint(2, 5)}
@@ -136,6 +137,7 @@ def test_the_bubble_of_equal_stages_is_megatrons():
     assert costs_of(**even, interleave=2).bubble_fraction == pytest.approx(1.5 / 9.5, abs=0.01)
 
 
+@pytest.mark.slow
 def test_what_does_not_fit_gets_the_fewest_devices_and_other_numerics():
     question = {"framework": "pytorch", "offload": "none", "seq": 256, "global_batch": 8}
     question |= {"set": {"num_hidden_layers": 8, "vocab_size": 1024}, "budget": "2GiB"}
@@ -147,6 +149,7 @@ def test_what_does_not_fit_gets_the_fewest_devices_and_other_numerics():
     assert f"are {found.fewest.devices} devices" in " ".join(str(found).split())
 
 
+@pytest.mark.slow
 def test_the_hosts_memory_is_a_limit_too():
     count = lr.train(SMALL).parameters
     question = {"devices": 1, "global_batch": 1, "seq": 8, "budget": 8 * count, "tp": 1, "cp": 1}

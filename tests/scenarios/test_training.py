@@ -271,6 +271,7 @@ def test_suggestions_are_planned_in_the_order_that_was_asked_for():
     assert found["--batch 4"] == lr.train("tiny", batch=4, **options).peak_bytes
 
 
+@pytest.mark.slow
 def test_the_largest_size_is_the_last_that_auto_makes_fit():
     options = {"batch": 1, "attention": "eager", "set": {"num_hidden_layers": 1}}
     options |= {"optimizer": "sgd", "recompute": "auto", "budget": "3MB"}

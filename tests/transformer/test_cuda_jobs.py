@@ -7,11 +7,13 @@ import pytest
 
 import liverange as lr
 
+from support.slow import mostly_slow
+
 # From `benchmarks/cuda_jobs.py --seed 1 --record`, with torch 2.14.1 and transformers 5.27.1.
 JOBS = json.loads(Path(__file__).with_name("cuda_jobs.json").read_text())
 
 
-@pytest.mark.parametrize("job", JOBS, ids=lambda job: job["name"])
+@pytest.mark.parametrize("job", mostly_slow(JOBS), ids=lambda job: job["name"])
 def test_a_job_takes_what_it_is_planned_to(job):
     plan = getattr(lr, job["command"])(job["config"], **job["options"], overhead=0)
     # A few stray blocks of 20 MiB are a large share of a small model's memory.
