@@ -21,30 +21,24 @@ def import_warnings(model: ModelContext) -> Iterator[str]:
                 "unknown-operator", f"{start} its outputs have the shapes that the file declares."
             )
         elif model.trusts_declared:
-            yield (
-                Note(
-                    "unknown-operator-size",
-                    f"{start} it has no rule, and the file does not declare its size, so the "
-                    "figures are lower bounds. Declare it in value_info, or register a rule.",
-                )
+            yield Note(
+                "unknown-operator-size",
+                f"{start} it has no rule, and the file does not declare its size, so the "
+                "figures are lower bounds. Declare it in value_info, or register a rule.",
             )
         else:
-            yield (
-                Note(
-                    "unknown-operator-size",
-                    f"{start} the declared shapes are stale, so the figures are lower bounds. "
-                    "Correct them, or register a rule.",
-                )
+            yield Note(
+                "unknown-operator-size",
+                f"{start} the declared shapes are stale, so the figures are lower bounds. "
+                "Correct them, or register a rule.",
             )
     if model.stale and not model.dimensions.overridden:
         name, shapes = next(iter(model.stale.items()))
         more = f", and {len(model.stale) - 1:,} more" if len(model.stale) > 1 else ""
-        yield (
-            Note(
-                "stale-shapes",
-                f"declared shapes disagree with the inferred ones, which are used: "
-                f"{name!r} is {shapes}{more}.",
-            )
+        yield Note(
+            "stale-shapes",
+            f"declared shapes disagree with the inferred ones, which are used: "
+            f"{name!r} is {shapes}{more}.",
         )
     if undecided := [node for node in model.builder.nodes if _is_undecided(node)]:
         more = f" and {len(undecided) - 1:,} more" if len(undecided) > 1 else ""
@@ -53,12 +47,10 @@ def import_warnings(model: ModelContext) -> Iterator[str]:
             f"data chooses the branch of If {undecided[0].name!r}{more}: the larger is counted.",
         )
     if model.values.has_absent and (found := _missed_values(model.builder)):
-        yield (
-            Note(
-                "missing-values",
-                f"the values of {found[0].name!r} are not in the file, and node {found[1].name!r} "
-                "needs them for a shape. Put the model's external data into its folder.",
-            )
+        yield Note(
+            "missing-values",
+            f"the values of {found[0].name!r} are not in the file, and node {found[1].name!r} "
+            "needs them for a shape. Put the model's external data into its folder.",
         )
 
 

@@ -173,13 +173,11 @@ class GivenConfig:
             f"traced from {self._class.__name__} in transformers {transformers.__version__}.",
         )
         if self._is_multimodal:
-            yield (
-                Note(
-                    "tower-not-run",
-                    "the input is text alone. The towers' weights count, but not their "
-                    "activations, gradients or optimizer state. For an image, give "
-                    "FILE.py:FUNCTION.",
-                )
+            yield Note(
+                "tower-not-run",
+                "the input is text alone. The towers' weights count, but not their "
+                "activations, gradients or optimizer state. For an image, give "
+                "FILE.py:FUNCTION.",
             )
         if getattr(self.config, "quantization_config", None):
             yield Note(

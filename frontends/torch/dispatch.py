@@ -40,12 +40,7 @@ class Listener(Protocol):
     def clock(self) -> Sequence[Any]: ...
 
     def called(
-        self,
-        func: Any,
-        tensors: list[Any],
-        given: list[Handle],
-        found: Outcome,
-        made: list[Handle],
+        self, func: Any, tensors: list[Any], given: list[Handle], found: Outcome, made: list[Handle]
     ) -> None: ...
 
 

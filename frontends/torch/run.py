@@ -222,9 +222,8 @@ class Run:
         if self._request.task == "serve":
             caches = (value for name, value in result.items() if name in _CACHES)
             recording.state = self._indices(list(caches))
-            recording.notes += (
-                [] if recording.state else [Note("no-cache", "the model returns no cache.")]
-            )
+            if not recording.state:
+                recording.notes.append(Note("no-cache", "the model returns no cache."))
         return result
 
     def _train(self, model: Any, args: Any, kwargs: Any) -> Any:

@@ -128,14 +128,12 @@ def size_notes(model: Architecture, source: Source) -> Iterator[str]:
         return
     if found and abs((planned := _planned_bytes(model)) - found) > _TOLERANCE * found:
         side = "low" if planned < found else "high"
-        yield (
-            Note(
-                "checkpoint-size",
-                f"the checkpoint holds {format_size(found)} of weights, and its config gives "
-                f"{format_size(planned)}, both with floats in 16 bits. The plan may be that much "
-                f"too {side}. Check the config, or name the nearest format with --weights.",
-                "weights",
-            )
+        yield Note(
+            "checkpoint-size",
+            f"the checkpoint holds {format_size(found)} of weights, and its config gives "
+            f"{format_size(planned)}, both with floats in 16 bits. The plan may be that much "
+            f"too {side}. Check the config, or name the nearest format with --weights.",
+            "weights",
         )
 
 

@@ -123,12 +123,10 @@ def _unread_notes(keys: Keys, model: Architecture) -> Iterator[str]:
             option="set",
         )
     if unread:
-        yield (
-            Note(
-                "unread-keys",
-                f"a {model.family} model has no use for these keys, which size other models: "
-                f"{shown}. If this one's own code reads them, the plan is wrong.",
-            )
+        yield Note(
+            "unread-keys",
+            f"a {model.family} model has no use for these keys, which size other models: "
+            f"{shown}. If this one's own code reads them, the plan is wrong.",
         )
 
 

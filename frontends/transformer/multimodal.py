@@ -107,10 +107,8 @@ def _is_tower(key: object, value: object) -> bool:
 
 def tower_notes(towers: Sequence[Tower]) -> Iterator[str]:
     for tower in (tower for tower in towers if tower.parameters):
-        yield (
-            Note(
-                "tower-not-run",
-                f"the {tower.kind} tower's {tower.parameters:,} parameters are resident, frozen "
-                "and not quantised. The step is of text alone: running the tower takes more.",
-            )
+        yield Note(
+            "tower-not-run",
+            f"the {tower.kind} tower's {tower.parameters:,} parameters are resident, frozen "
+            "and not quantised. The step is of text alone: running the tower takes more.",
         )
