@@ -5,7 +5,7 @@ from functools import cached_property
 from itertools import chain
 
 from liverange.analysis.rewritten import Rewritten
-from liverange.analysis.target import Runtime, Target
+from liverange.analysis.target import KernelRules, Target
 from liverange.ir.graph import Graph, Node
 from liverange.ir.ops.base import Op, View
 from liverange.ir.strides import Strides, contiguous, is_contiguous
@@ -60,7 +60,7 @@ class Storage:
     @cached_property
     def with_scratch(self) -> set[Node]:
         """The nodes that may hold something while they run."""
-        if type(self.target.runtime).scratch is not Runtime.scratch:
+        if type(self.target.runtime).scratch is not KernelRules.scratch:
             return set(self.nodes)
         usual = Op.scratch
         return {node for node in self.nodes if node.bodies or type(node.op).scratch is not usual}

@@ -17,15 +17,8 @@ from liverange.support.errors import UsageError
 
 
 @dataclass(frozen=True)
-class Runtime:
-    """The rules of a target that take code. These defaults add nothing."""
-
-    allocator = "none"
-    """The one that its programs get their memory from, unless another is named."""
-    processor = ""
-    """`cpu` or `cuda`, if its rules are those of one kind."""
-    has_own_arena = False
-    """Whether it places buffers by a rule of its own, so that a packed arena would mislead."""
+class KernelRules:
+    """What the analysis asks of a runtime. `jobs.runtime.Runtime` adds its process to this."""
 
     def optimised(self, graph: Graph) -> Graph:
         """The graph that it runs under a target that `fuses`."""
@@ -34,14 +27,6 @@ class Runtime:
     def scratch(self, node: Node) -> Sequence[Dim]:
         """The allocations that its kernel makes and frees while the node runs."""
         return ()
-
-    def unseen_scratch(self, node: Node) -> Dim:
-        """One more such allocation, which its allocator is asked for but the peak leaves out."""
-        return 0
-
-    def overhead(self) -> tuple[int, str]:
-        """On the CPU: what its process takes outside the allocator, and what that is."""
-        return 0, ""
 
     def caveats(self, nodes: Sequence[Node]) -> Iterator[str]:
         """Where it runs something other than these nodes."""
@@ -79,7 +64,7 @@ class Target:
     """The shape of a tensor is a weight too, where the model itself fixes it."""
     widens_float16: bool = False
     """Nodes for which ONNX Runtime has no float16 kernel run in float32, between casts."""
-    runtime: Runtime = field(default_factory=Runtime)
+    runtime: KernelRules = field(default_factory=KernelRules)
     fuses: bool = False
     """The runtime's optimiser goes over the graph first."""
     groups_quantised: bool = field(default=False, kw_only=True)

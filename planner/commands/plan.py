@@ -24,9 +24,10 @@ from liverange.commands.options.shared import SharedOptions, Sweep
 from liverange.frontends.loading import Inputs, Model, Overrides, load
 from liverange.frontends.torch.loading import is_pytorch
 from liverange.jobs.devices import Budget, find_budget
-from liverange.jobs.memory_limit import Room, find_room
+from liverange.jobs.footprint import Footprint
+from liverange.jobs.memory_limit import MemoryLimit, memory_limit
 from liverange.results.plan import AnyPlan, Basis, Largest, Plan
-from liverange.runtimes.registry import target_of
+from liverange.runtimes.registry import ALLOCATORS, target_of
 from liverange.support.errors import LimitError, ShapeError, UsageError
 from liverange.support.progress import report_progress
 from liverange.support.protection import keeping_inputs
@@ -66,8 +67,8 @@ def plan(
     question = Question(dims or {}, find_budget(budget, device), max, sweep)
     graph = load(model, inputs=inputs, set=set, backend=backend)
     analyzer = Analyzer(graph, target_of(graph, target, align), order, time_limit)
-    room = room_for(question.budget, analyzer.target, allocator, overhead)
-    answer = question.answer([analyzer], partial(_plan_at, analyzer, room), room)
+    limit = room_for(question.budget, analyzer.target, allocator, overhead)
+    answer = question.answer([analyzer], partial(_plan_at, analyzer, limit), limit)
     given = {"set": set, "align": align, "allocator": allocator, "overhead": overhead}
     return with_options(answer, given | {"backend": backend})
 
@@ -77,7 +78,7 @@ def with_options(answer: AnyPlan, given: Mapping[str, Any]) -> AnyPlan:
     read = {
         "set": {key: _plain(value) for key, value in (given.get("set") or {}).items()},
         "align": answer.basis.target.align,
-        "allocator": answer.basis.room.allocator,
+        "allocator": answer.basis.limit.allocator.name,
         "overhead": answer.overhead_bytes,
     }
     kept = {n: read.get(n, given[n]) for n in KEPT_OPTIONS if given.get(n) not in (None, {})}
@@ -94,14 +95,16 @@ def _plain(value: object) -> object:
 
 def room_for(
     budget: Budget | None, target: Target, allocator: str | None, overhead: int | str | None
-) -> Room:
+) -> MemoryLimit:
     """From keywords that no declaration has read."""
-    return find_room(budget, target, SharedOptions.read(allocator=allocator).allocator, overhead)
+    name = SharedOptions.read(allocator=allocator).allocator
+    return memory_limit(budget, target, ALLOCATORS.get(name or ""), overhead)
 
 
-def _plan_at(analyzer: Analyzer, room: Room, dims: Dims) -> Plan:
-    again = partial(_plan_at, analyzer, room)
-    basis = Basis(graph=analyzer.graph, usage=analyzer.usage(dims), room=room, plan_at=again)
+def _plan_at(analyzer: Analyzer, limit: MemoryLimit, dims: Dims) -> Plan:
+    again, usage = partial(_plan_at, analyzer, limit), analyzer.usage(dims)
+    footprint = Footprint.of(usage, limit)
+    basis = Basis(graph=analyzer.graph, usage=usage, footprint=footprint, plan_at=again)
     return Plan(basis, order_name(analyzer))
 
 
@@ -147,16 +150,16 @@ class Question:
             raise LimitError(f"a sweep may have up to {MAX_SWEEP_ROWS:,} rows. Give fewer values.")
 
     def answer(
-        self, analyzers: Sequence[Analyzer], plan_at: Callable[[Dims], AnyPlan], room: Room
+        self, analyzers: Sequence[Analyzer], plan_at: Callable[[Dims], AnyPlan], limit: MemoryLimit
     ) -> AnyPlan:
         """The plan, with its sweep and its largest value. All the analyzers' graphs must fit."""
         if not self.sweep:
-            return self._row(analyzers, plan_at, room, self.dims)
+            return self._row(analyzers, plan_at, limit, self.dims)
         rows: list[Plan] = []
         for values in itertools.product(*self.sweep.values()):
             report_progress(f"Sweeping: row {len(rows) + 1}")
             rows.append(
-                self._row(analyzers, plan_at, room, {**self.dims, **dict(zip(self.sweep, values))})
+                self._row(analyzers, plan_at, limit, {**self.dims, **dict(zip(self.sweep, values))})
             )
         if not rows:
             raise UsageError("the sweep has no values. Write it as --sweep batch=1,2,4.")
@@ -169,15 +172,15 @@ class Question:
         self,
         analyzers: Sequence[Analyzer],
         plan_at: Callable[[Dims], AnyPlan],
-        room: Room,
+        limit: MemoryLimit,
         dims: Dims,
     ) -> AnyPlan:
         if self.max is None or self.budget is None:
             return plan_at(dims)
         report_progress(f"Looking for the largest {self.max}")
-        value, is_certain = search_largest(analyzers, dims, self.max, room.for_tensors)
-        if value and room.judges_process and room.allocator != "none":
-            search = largest_safe if room.allocator == "onnxruntime" else largest_running
+        value, is_certain = search_largest(analyzers, dims, self.max, limit.for_tensors)
+        if value and limit.allocator.is_replayed:
+            search = largest_safe if limit.allocator.is_erratic else largest_running
             value = search(analyzers[0], dims, self.max, value, partial(_runs, plan_at))
         try:
             result = plan_at({self.max: value or 1, **dims})
@@ -187,7 +190,7 @@ class Question:
             result = plan_at(dims)  # There is no largest value, and the shapes do not allow 1.
         result = replace(result, max=Largest(self.max, value, is_certain))
         beyond = {**dims, self.max: (value or 0) + 1}
-        if value and (rule := blocking_rule(analyzers, beyond, room.for_tensors)):
+        if value and (rule := blocking_rule(analyzers, beyond, limit.for_tensors)):
             note = (
                 f"{self.max}={value + 1:,} would fit, but node {rule.node.name!r} "
                 f"({rule.node.op.name}) does not allow it: {rule.reason}."

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from time import monotonic
 
-from liverange.jobs.memory_limit import Room
+from liverange.jobs.memory_limit import MemoryLimit
 from liverange.solvers.schedule.deadline import OutOfTime
 
 MOST_DEVICES = 2**17
@@ -70,31 +70,33 @@ class Effort:
 
 @dataclass(frozen=True, eq=False)
 class Limits:
-    find_room: Callable[[int], Room]
+    find_limit: Callable[[int], MemoryLimit]
     """For a job of so many devices."""
     may_change_allocator: bool = True
     host: int | None = None
     """The host's memory for each device."""
-    _rooms: dict[bool, Room] = field(default_factory=dict)
+    _limits: dict[bool, MemoryLimit] = field(default_factory=dict)
 
-    def room(self, devices: int) -> Room:
+    def on(self, devices: int) -> MemoryLimit:
         """The overhead depends only on whether there are several."""
-        if (devices > 1) not in self._rooms:
-            self._rooms[devices > 1] = self.find_room(devices)
-        return self._rooms[devices > 1]
+        if (devices > 1) not in self._limits:
+            self._limits[devices > 1] = self.find_limit(devices)
+        return self._limits[devices > 1]
 
-    def with_each_allocator(self, room: Room) -> Iterator[Room]:
+    def with_each_allocator(self, limit: MemoryLimit) -> Iterator[MemoryLimit]:
         """Expandable segments cure fragmentation, and change no result."""
-        yield room
-        if self.may_change_allocator and room.judges_process and room.allocator == "caching":
-            yield replace(room, allocator="expandable")
+        yield limit
+        for allocator in limit.allocator.alternatives() if self.may_change_allocator else ():
+            yield replace(limit, allocator=allocator)
 
-    def options_for(self, room: Room) -> dict[str, str]:
-        return {} if room.allocator == self.room(1).allocator else {"allocator": room.allocator}
+    def options_for(self, limit: MemoryLimit) -> dict[str, str]:
+        return (
+            {} if limit.allocator == self.on(1).allocator else {"allocator": limit.allocator.name}
+        )
 
     @property
     def has_host(self) -> bool:
-        budget = self.room(1).budget
+        budget = self.on(1).budget
         return self.host != 0 and not (budget and budget.device and budget.device.unified)
 
     def host_holds(self, size: int) -> bool:

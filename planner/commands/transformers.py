@@ -20,9 +20,8 @@ from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.blocks.attention import Attention
 from liverange.frontends.transformer.recipe import Recipe
 from liverange.jobs.devices import find_budget
-from liverange.jobs.memory_limit import Room, find_room
 from liverange.results.plan import Context
-from liverange.runtimes.registry import find_target, on_backend
+from liverange.runtimes.registry import find_target, placed
 from liverange.support.errors import UsageError
 from liverange.support.units import parse_count
 
@@ -72,13 +71,9 @@ class ConfigOptions(SharedOptions):
     def question(self) -> Question:
         return Question(self.sizes(), find_budget(self.budget, self.device), self.max, self.sweep)
 
-    def room(self, target: Target, ranks: int) -> Room:
-        budget = find_budget(self.budget, self.device)
-        return find_room(budget, target, self.allocator, self.overhead, ranks)
-
     def limits(self, host: int | None = None) -> Limits:
         """For a search of other layouts."""
-        return Limits(partial(self.room, self.stateful_target()), self.allocator is None, host)
+        return Limits(partial(self.limit, self.stateful_target()), self.allocator is None, host)
 
     def subject(self, inputs: Inputs | None = None) -> Architecture | Subject:
         model = read_model(self.model, inputs, self.set, self.backend, self.trace)
@@ -88,7 +83,9 @@ class ConfigOptions(SharedOptions):
 
     def stateful_target(self) -> Target:
         """Under any target, an update of the weights or the cache makes no second copy of them."""
-        found = on_backend(find_target(self.target or "pytorch", self.align), self.backend)
+        budget = find_budget(self.budget, self.device)
+        device = budget.device if budget else None
+        found = placed(find_target(self.target or "pytorch", self.align), device, self.backend)
         if found.overwrites:
             return found
         assumes = "; ".join(filter(None, (found.assumes, "updates are in place")))

@@ -62,11 +62,11 @@ def _without_sizes(arena: Arena) -> list[str]:
 
 
 def verdict_text(arena: Arena) -> str:
-    capacity, budget = arena.capacity_bytes, arena.basis.room.budget
+    capacity, budget = arena.capacity_bytes, arena.basis.limit.budget
     if capacity is None:
         return ""
     where = f"the capacity of {format_size(capacity)}"
-    if budget and capacity != arena.basis.room.capacity:
+    if budget and capacity != arena.basis.limit.capacity:
         where = text.budget_text(budget) + " beside what is resident" * bool(arena.resident_bytes)
         if capacity < 0:
             return f"Does not fit in {text.budget_text(budget)}: the weights alone are larger."

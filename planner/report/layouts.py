@@ -49,19 +49,6 @@ def verdict_text(found: Layouts) -> str:
     return f"No layout fits on {'up to ' * (found.devices > 1)}{devices_text(found.devices)}."
 
 
-def judged(found: Layouts) -> str:
-    """The figure of a layout that is held against the budget."""
-    return "peak" if found.judges_peak else "required"
-
-
-def judged_bytes(found: Layouts, layout: Layout) -> int:
-    return layout.peak_bytes if found.judges_peak else layout.required_bytes
-
-
-def spare_text(layout: Layout) -> str:
-    return format_size(layout.spare_bytes) + ", narrow" * layout.is_narrow
-
-
 def cost_cells(costs: Costs | None) -> list[str]:
     if costs is None:
         return []
@@ -92,14 +79,6 @@ def fewest_text(found: Layouts) -> str:
     return "No number of these devices was found that would do." if found.nearest else ""
 
 
-def narrow_text(found: Layouts) -> str:
-    if not any(layout.is_narrow for layout in (*found.layouts, *found.numerics)):
-        return ""
-    is_last = found.command == "train" and any(layout.is_narrow for layout in found.layouts[1:])
-    order = ", and comes after the others" * is_last
-    return f"A narrow layout fits by less than our known error{order}."
-
-
 def effort_text(found: Layouts) -> str:
     return f"Layouts looked at: {found.considered:,}. Planned in full: {found.plans:,}."
 
@@ -114,7 +93,7 @@ def remedy_text(remedy: Remedy | None) -> str:
         )
     if layout is None:
         return f"A short search found nothing that fits on {own}. liverange fit searches further."
-    how = f"{flags(layout.options)}, which leaves {spare_text(layout)}"
+    how = f"{flags(layout.options)}, which leaves {format_size(layout.spare_bytes)}"
     if layout.host_bytes:
         how += f", and takes {format_size(layout.host_bytes)} of the host for each device"
     if layout.devices > remedy.devices:
@@ -136,7 +115,6 @@ def layouts_text(found: Layouts) -> str:
         text.paragraph(fewest_text(found)),
         ["With a change to the numerics:", *others] if others else [],
         text.paragraph(RANKING) if any(layout.costs for layout in shown) else [],
-        text.paragraph(narrow_text(found)),
         [TO_RUN + ":"] * bool(found.launch),
         *map(_pasted, found.launch),
         [effort_text(found)],
@@ -153,9 +131,14 @@ def _pasted(snippet: Snippet) -> list[str]:
 def _listed(found: Layouts, layouts: Sequence[Layout], mark: str) -> Iterator[str]:
     if not layouts:
         return
-    head = ("", "devices", judged(found), "to spare")
+    head = ("", "devices", "required", "to spare")
     rows = [
-        (f"{mark}{place}", f"{x.devices:,}", format_size(judged_bytes(found, x)), spare_text(x))
+        (
+            f"{mark}{place}",
+            f"{x.devices:,}",
+            format_size(x.required_bytes),
+            format_size(x.spare_bytes),
+        )
         for place, x in enumerate(layouts, 1)
     ]
     if layouts[0].costs is None:
@@ -170,7 +153,7 @@ def _listed(found: Layouts, layouts: Sequence[Layout], mark: str) -> Iterator[st
 
 
 def layout_table(found: Layouts) -> list[Sequence[object]]:
-    figures = ("devices", "peak_bytes", "required_bytes", "spare_bytes", "host_bytes", "is_narrow")
+    figures = ("devices", "peak_bytes", "required_bytes", "spare_bytes", "host_bytes")
     costs = Costs.__slots__
     rows: list[Sequence[object]] = [("options", "changes_numerics", *figures, *costs)]
     for x in (*found.layouts, *found.numerics):

@@ -121,12 +121,12 @@ def _verdicts(plan: PhasePlan) -> Iterator[str]:
 
 
 def device_verdict(plan: PhasePlan, budget: Budget) -> tuple[bool, str]:
-    needed = plan.basis.judged(plan.peak_bytes, plan.required_bytes)
+    needed = plan.required_bytes
     return needed <= budget.size, fit_sentence(needed, budget.size, text.budget_text(budget))
 
 
 def resident_need(plan: PhasePlan) -> int:
-    return plan.basis.judged(plan.resident_bytes, plan.resident_required_bytes)
+    return plan.resident_required_bytes
 
 
 def starved_sentences(plan: PhasePlan) -> Iterator[str]:

@@ -8,6 +8,7 @@ from liverange.analysis.peaks import MANY_STEPS, Term
 from liverange.analysis.trace import Buffer
 from liverange.ir.symbolic.dims import Dim
 from liverange.ir.tensors import Role, Tensor, shape_text
+from liverange.jobs.runtime import runtime_of
 from liverange.report import text
 from liverange.report.verdict import ladder_rows, qualified, verdict_text
 from liverange.results.plan import Plan
@@ -73,7 +74,7 @@ def _figures(plan: Plan) -> list[str]:
     cells = [
         (name, format_size(plan.weight_bytes) if size is None else qualified(plan, size), what)
         for name, size, what in rows
-        if name != "Arena" or not plan.basis.target.runtime.has_own_arena
+        if name != "Arena" or not runtime_of(plan.basis.target).has_own_arena
     ]
     return text.table([*cells[:3], *ladder_rows(plan), *cells[3:]], "<><")
 

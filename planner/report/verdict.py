@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from liverange.report import text
 from liverange.results.plan import Plan
-from liverange.results.serving import POOL_ERROR, ServingPlan
+from liverange.results.serving import ServingPlan
 from liverange.results.training import TrainingPlan
 from liverange.support.units import format_size
 
@@ -39,18 +39,23 @@ def qualified(plan: Plan, size: int | None) -> str:
 
 def ladder(plan: Plan) -> list[Rung]:
     """The figures above the peak, each with what it adds. None, if nothing is added."""
-    footprint, room = plan.basis.footprint, plan.basis.room
-    if footprint is None or (room.allocator == "none" and not room.overhead):
+    footprint, limit = plan.basis.footprint, plan.basis.limit
+    overhead, required = limit.overhead, footprint.required
+    if required is None or not (limit.allocator.is_replayed or overhead.size):
         return []
     process, rungs = footprint.fullest, []
-    if room.allocator != "none":
-        adds = f"the {room.allocator} allocator adds {process.reserved_adds}"
+    if limit.allocator.is_replayed:
+        adds = f"the {limit.allocator.name} allocator adds {process.reserved_adds}"
         rungs.append(Rung("reserved_bytes", "Reserved", process.reserved, adds))
     if process.touched is not None:
         rungs.append(Rung("touched_bytes", "Touched", process.touched, "its pages that are used"))
-    overhead = f"{format_size(room.overhead)} for {room.overhead_is}" if room.overhead else ""
-    parts = " and ".join(filter(None, (process.least_adds, overhead)))
-    return [*rungs, Rung("required_bytes", "Required", footprint.required, f"with {parts}")]
+    if footprint.allowance:
+        why = f"for {process.allowance_is}"
+        rungs.append(Rung("allowance_bytes", "Allowance", footprint.allowance, why))
+    meaning = "the least memory on which it runs"
+    if overhead.size:
+        meaning += f", with {format_size(overhead.size)} for {overhead.what}"
+    return [*rungs, Rung("required_bytes", "Required", required, meaning)]
 
 
 def ladder_rows(plan: Plan) -> list[tuple[str, str, str]]:
@@ -79,55 +84,54 @@ def _pool_verdict(plan: ServingPlan, pool: str) -> str:
     if plan.kv_needed_bytes is None:
         return pool
     words = WORDS["pool_fits" if plan.fits else "pool_over"]
-    narrow = f" That is narrow: real pools have been up to {POOL_ERROR:.0%} smaller."
-    is_narrow = bool(plan.fits) and plan.basis.has_narrow_pool
-    return words.format(pool=pool, size=format_size(plan.kv_needed_bytes)) + narrow * is_narrow
+    return words.format(pool=pool, size=format_size(plan.kv_needed_bytes))
 
 
 def verdict_text(plan: Plan) -> str:
-    room, footprint = plan.basis.room, plan.basis.footprint
-    if room.budget is None:
+    limit, verdict = plan.basis.limit, plan.verdict
+    if limit.budget is None:
         return ""
-    where = text.budget_text(room.budget)
+    where = text.budget_text(limit.budget)
     if isinstance(plan, ServingPlan) and (pool := pool_sentence(plan)):
         return _pool_verdict(plan, pool)
-    if isinstance(plan, TrainingPlan) and footprint is None and plan.fits is False:
-        state = "parameters, gradients and optimizer state"
-        return f"Does not fit in {where} at any size: {state} alone are larger."
     if plan.max and plan.max.value == 0 and not plan.max.is_certain:
         return f"No {plan.max.name} was found that fits in {where}."
     if plan.max and plan.max.value == 0:
         return f"No {plan.max.name} that the model allows fits in {where}."
-    if footprint is None:
-        if plan.fits is False:
-            least = "the weights alone are" if (plan.weight_bytes or 0) > room.for_tensors else ""
-            return f"Does not fit in {where}: {least or 'at any size it is'} larger."
-        return WORDS["no_peak"].format(where=where)
-    needed = footprint.required if room.judges_process else plan.peak_bytes or 0
-    spare = room.budget.size - needed
-    if plan.fits:
-        return WORDS["fits"].format(where=where, spare=format_size(spare)) + _narrowness(plan)
-    if plan.fits is None:
-        return WORDS["no_peak" if room.vouches else "for_cpu"].format(where=where)
-    if plan.accuracy == "upper_bound":
-        return WORDS["worst_case"].format(where=where, over=format_size(-spare)) + _cause(plan)
-    return WORDS["over"].format(where=where, over=qualified(plan, -spare)) + _cause(plan)
+    match verdict.reason:
+        case "fits":
+            return WORDS["fits"].format(where=where, spare=format_size(verdict.spare))
+        case "over":
+            over = qualified(plan, -(verdict.spare or 0))
+            return WORDS["over"].format(where=where, over=over) + _cause(plan)
+        case "worst-case-over":
+            over = format_size(-(verdict.spare or 0))
+            return WORDS["worst_case"].format(where=where, over=over) + _cause(plan)
+        case "never":
+            return _never_fits(plan, where)
+        case "refused":
+            return f"Does not fit in {where}: {' Also, '.join(verdict.causes)}"
+        case "doubted":
+            return f"Whether it fits in {where} is not known: {verdict.causes[0]}"
+    return WORDS["no_peak"].format(where=where)
 
 
-def _narrowness(plan: Plan) -> str:
-    footprint = plan.basis.footprint
-    if not (footprint and plan.basis.room.judges_process and footprint.is_narrow):
-        return ""
-    return f" That is narrow: real jobs have needed up to {footprint.fullest.error:.0%} more."
+def _never_fits(plan: Plan, where: str) -> str:
+    if isinstance(plan, TrainingPlan):
+        state = "parameters, gradients and optimizer state"
+        return f"Does not fit in {where} at any size: {state} alone are larger."
+    if (plan.weight_bytes or 0) > plan.basis.limit.for_tensors:
+        return f"Does not fit in {where}: the weights alone are larger."
+    return f"Does not fit in {where}: at any size it is larger."
 
 
 def _cause(plan: Plan) -> str:
     """Where the tensors themselves would fit."""
-    room, footprint, peak = plan.basis.room, plan.basis.footprint, plan.peak_bytes or 0
-    if not (footprint and room.budget) or peak > room.budget.size:
+    limit, footprint, peak = plan.basis.limit, plan.basis.footprint, plan.peak_bytes or 0
+    if peak > (plan.budget_bytes or 0):
         return ""
-    if peak > room.for_tensors:
-        return f" The tensors would fit, but not with {room.overhead_is}."
+    if peak > limit.for_tensors:
+        return f" The tensors would fit, but not with {limit.overhead.what}."
     cause = f" The tensors would fit, but {footprint.fullest.failure}."
     if footprint.cure is None:
         return cause

@@ -10,6 +10,7 @@ from typing import Any
 
 from liverange.analysis.binding import Accuracy, dim_flags
 from liverange.jobs.devices import Budget
+from liverange.jobs.verdict import Demand, judge
 from liverange.results.base import FORMAT, Result, as_dict
 from liverange.results.plan import Plan
 from liverange.solvers.arena.problem import Block, Packing
@@ -34,7 +35,7 @@ class PlacedBuffer:
 class ArenaBasis:
     contents: Contents
     packing: Packing | None
-    room: Room
+    limit: ArenaLimit
     check_destination: Callable[[PathLike], None]
     with_numbers: Callable[[], tuple[Arena, dict[str, int]]]
     """For a page while a dimension is open: a packing at usual values, and those values."""
@@ -96,16 +97,13 @@ class Arena(Result):
     @property
     def capacity_bytes(self) -> int | None:
         """The room for the arena. It is negative if the weights alone pass the budget."""
-        return self.basis.room.for_arena(self.resident_bytes)
+        return self.basis.limit.for_arena(self.resident_bytes)
 
     @property
     def fits(self) -> bool | None:
         """Whether this arena is within the capacity. None without one, or if sizes are missing."""
-        if self.capacity_bytes is None:
-            return None
-        if (self.arena_bytes or 0) > self.capacity_bytes:
-            return False
-        return None if self.basis.packing is None or self.accuracy == "lower_bound" else True
+        accuracy: Accuracy = "lower_bound" if self.accuracy == "lower_bound" else "exact"
+        return judge(Demand(self.arena_bytes, accuracy), self.capacity_bytes).fits
 
     @cached_property
     def buffers(self) -> list[PlacedBuffer]:
@@ -139,7 +137,7 @@ class Arena(Result):
     def to_dict(self) -> dict[str, Any]:
         """The JSON of this arena."""
         assumed = ("target", "order", "dims", "unbound_dims") if self.plan else ()
-        has_limit = self.basis.room.capacity is not None or self.basis.room.budget is not None
+        has_limit = self.basis.limit.capacity is not None or self.basis.limit.budget is not None
         return {
             "format": self.format,
             **{name: getattr(self.plan, name) for name in assumed},
@@ -170,7 +168,7 @@ class Arena(Result):
 
 
 @dataclass(frozen=True)
-class Room:
+class ArenaLimit:
     capacity: int | None
     """For the arena alone."""
     budget: Budget | None

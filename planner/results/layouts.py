@@ -34,8 +34,6 @@ class Layout:
     spare_bytes: int
     """Below 0 if it does not fit. With a pool, the part of that which the sequences leave."""
     host_bytes: int = 0
-    is_narrow: bool = False
-    """Whether it fits by less than the replay of its allocator is known to have been off."""
     costs: Costs | None = None
     numerics: Mapping[str, Any] = field(default_factory=dict)
     """Those of the options that change the results."""
@@ -94,10 +92,8 @@ class Layouts(Result):
     """False if time ran out before the list of layouts was settled."""
     ran_out: bool = False
     """Whether it ran out at all, perhaps only in the search for `nearest` or `fewest`."""
-    vouches: bool = True
+    can_confirm_fit: bool = True
     """False if the plans are lower bounds, or for another kind of processor."""
-    judges_peak: bool = False
-    """Whether the budget limits the live tensors, and not all that a job requires."""
     plans: int = 0
     """How many layouts were planned."""
     considered: int = 0
@@ -109,7 +105,7 @@ class Layouts(Result):
     @property
     def fits(self) -> bool | None:
         if self.layouts:
-            return self.vouches or None
+            return self.can_confirm_fit or None
         return False if self.is_complete else None
 
     @property

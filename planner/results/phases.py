@@ -6,10 +6,12 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from liverange.jobs.devices import Budget
+from liverange.jobs.verdict import Demand, Verdict, judge
 from liverange.results.base import FORMAT, Result, as_dict
 from liverange.results.plan import Basis, Plan
 from liverange.results.serving import ServingPlan
 from liverange.results.training import TrainingPlan
+from liverange.support.notes import Note
 
 _FIGURES = (
     *("format", "unified", "peak_bytes", "peak_phase", "host_peak_bytes", "resident_bytes"),
@@ -97,10 +99,6 @@ class PhaseBasis:
     max_utilization: Callable[[bool], dict[str, float | None]]
     """Its argument says whether every tenant stays on the device."""
 
-    def judged(self, tensors: int, required: int) -> int:
-        """A device must hold the processes. A budget alone limits the live tensors."""
-        return required if self.budget and self.budget.device else tensors
-
     @property
     def starved(self) -> dict[str, ServingPlan]:
         """The engines whose pool is too small for their batch."""
@@ -164,14 +162,20 @@ class PhasePlan(Result):
         return self.basis.budget.size if self.basis.budget else None
 
     @property
-    def fits(self) -> bool | None:
+    def verdict(self) -> Verdict:
         """Whether device and host hold every phase, and each engine's pool its batch."""
-        if self.host_budget_bytes is not None and self.host_peak_bytes > self.host_budget_bytes:
-            return False
-        if self.budget_bytes is None:
-            return None
-        needed = self.basis.judged(self.peak_bytes, self.required_bytes)
-        return needed <= self.budget_bytes and not self.basis.starved
+        refusals = [
+            cause.about(name)
+            for name, engine in self.basis.starved.items()
+            for cause in engine.verdict.causes
+        ]
+        if judge(Demand(self.host_peak_bytes), self.host_budget_bytes).fits is False:
+            refusals.append(Note("host-over", "the host holds too much.", "host_budget"))
+        return judge(Demand(self.required_bytes), self.budget_bytes, refusals)
+
+    @property
+    def fits(self) -> bool | None:
+        return self.verdict.fits
 
     @cached_property
     def max_utilization(self) -> dict[str, float | None]:

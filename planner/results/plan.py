@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar, cast
 
 from liverange.analysis.binding import Accuracy, Dims
-from liverange.analysis.interval_bounds import cannot_fit
 from liverange.analysis.notes import caveats
 from liverange.analysis.peaks import formula_text
 from liverange.analysis.start_values import dims_at, start_values
@@ -19,14 +18,14 @@ from liverange.ir.graph import Graph
 from liverange.ir.symbolic.dims import Dim, Expr
 from liverange.ir.tensors import Role, Tensor, TensorType
 from liverange.jobs.devices import Budget
-from liverange.jobs.memory_limit import Room
-from liverange.jobs.process import Footprint, process_of
+from liverange.jobs.footprint import Footprint
+from liverange.jobs.memory_limit import MemoryLimit
+from liverange.jobs.verdict import Verdict
 from liverange.results.base import FORMAT, Result, as_dict
 from liverange.results.layouts import Remedy
-from liverange.runtimes.pytorch.requests import Loop
 from liverange.support.errors import ShapeError, UsageError
 from liverange.support.files import PathLike
-from liverange.support.units import format_size
+from liverange.support.notes import Note
 
 USUAL_SEQ = 2048
 
@@ -74,10 +73,10 @@ class Largest:
         doubt = {} if self.is_certain else {"is_certain": False}
         return {"name": self.name, "value": self.value, **doubt}
 
-    def notes(self) -> list[str]:
+    def notes(self) -> list[Note]:
         larger = f"{self.name} above {self.value:,}" if self.value else self.name
         note = f"some {larger} may fit: the peak may dip, and there were too many values to try."
-        return [] if self.is_certain else [note]
+        return [] if self.is_certain else [Note("max-uncertain", note, "max")]
 
 
 class Context(NamedTuple):
@@ -101,9 +100,9 @@ class Basis:
     graph: Graph
     """As it was asked about, which may be folded."""
     usage: Usage
-    room: Room = Room()  # noqa: RUF009
-    ranks: Sequence[tuple[Usage, Loop]] = ()
-    """Each distinct rank with how it runs, the fullest first. By default, `usage` alone."""
+    footprint: Footprint
+    refusals: Sequence[Note] = ()
+    """The checks that fail, such as a server's at start-up."""
     notes: Sequence[str] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
     """Those that were given and that the rest of the JSON does not show."""
@@ -114,15 +113,11 @@ class Basis:
 
     @property
     def budget(self) -> Budget | None:
-        return self.room.budget
+        return self.limit.budget
 
-    @cached_property
-    def footprint(self) -> Footprint | None:
-        """None while the peak is not known."""
-        if self.usage.peak is None:
-            return None
-        ranks, allocator = self.ranks or [(self.usage, Loop())], self.room.allocator
-        return Footprint([process_of(usage, allocator, loop) for usage, loop in ranks], self.room)
+    @property
+    def limit(self) -> MemoryLimit:
+        return self.footprint.limit
 
     @property
     def name(self) -> str:
@@ -270,63 +265,62 @@ class Plan(Result):
 
     @property
     def allocator(self) -> str:
-        return self.basis.room.allocator
+        return self.basis.limit.allocator.name
 
     @property
     def reserved_bytes(self) -> int | None:
         """The most that the allocator holds on a device of no limit."""
-        return self.basis.footprint.fullest.reserved if self.basis.footprint else None
+        return self.basis.footprint.fullest.reserved if self.basis.footprint.is_known else None
 
     @property
     def touched_bytes(self) -> int | None:
         """For ONNX Runtime: the pages of its arena that are ever used."""
-        return self.basis.footprint.fullest.touched if self.basis.footprint else None
+        return self.basis.footprint.fullest.touched if self.basis.footprint.is_known else None
 
     @property
     def overhead_bytes(self) -> int:
         """Memory outside the allocator. It is no part of the peak."""
-        return self.basis.room.overhead
+        return self.basis.limit.overhead.size
+
+    @property
+    def allowance_bytes(self) -> int | None:
+        """The part of `required_bytes` that is for what the replay cannot know."""
+        return self.basis.footprint.allowance
 
     @property
     def required_bytes(self) -> int | None:
-        """The memory to ask for: the least on which the job runs, with the overhead."""
-        return self.basis.footprint.required if self.basis.footprint else None
+        """The memory to ask for. The job fits any limit of at least this much."""
+        return self.basis.footprint.required
 
     @property
     def budget_bytes(self) -> int | None:
         return self.basis.budget.size if self.basis.budget else None
 
+    @cached_property
+    def verdict(self) -> Verdict:
+        refusals, doubts = list(self.basis.refusals), []
+        if self.max and self.max.value == 0 and self.max.is_certain:
+            refusals.append(Note("no-value-fits", f"no {self.max.name} fits.", "max"))
+        elif self.max and self.max.value == 0:
+            doubts = self.max.notes()
+        return self.basis.footprint.judged(refusals, doubts)
+
     @property
     def fits(self) -> bool | None:
-        """None without a budget, and where what is known of the peak does not settle it."""
-        if self.max and self.max.value == 0:
-            return False if self.max.is_certain else None
-        least = self.weight_bytes if self.peak_bytes is None else self.peak_bytes
-        if self.basis.budget is None or least is None:
-            return None
-        room, footprint = self.basis.room, self.basis.footprint
-        if least > room.for_tensors or (room.judges_process and footprint and not footprint.runs):
-            return False
-        if self.peak_bytes is None and self._never_fits:
-            return False
-        return True if footprint and self.accuracy != "lower_bound" and room.vouches else None
+        """None without a budget, and where what is known does not settle it."""
+        return self.verdict.fits
 
     @cached_property
     def best_fit(self) -> Remedy | None:
         """If a step of `train` or `serve` does not fit: what a short search for a layout finds."""
         return self.basis.remedy() if self.basis.remedy and self.fits is False else None
 
-    @cached_property
-    def _never_fits(self) -> bool:
-        """Whether no value of the unbound dimensions would fit."""
-        return cannot_fit(self.basis.usage, self.basis.room.for_tensors)
-
     @property
     def warnings(self) -> list[str]:
         basis, graph = self.basis, self.basis.usage.lifetimes.graph
         found = [*graph.warnings, *caveats(basis.usage.binding)]
         found += [*(basis.context.notes(self.dims) if basis.context else ()), *basis.notes]
-        found += [*basis.room.notes, *self._beyond_budget()]
+        found += basis.limit.notes
         found += basis.target.runtime.caveats(graph.nodes)
         found += self.max.notes() if self.max else ()
         if not self.basis.is_symbolic and graph.traced:
@@ -359,17 +353,6 @@ class Plan(Result):
         """Write the JSON, for `load_plan` and `diff`."""
         self._write_json(path)
 
-    def _beyond_budget(self) -> Iterator[str]:
-        room, footprint = self.basis.room, self.basis.footprint
-        if room.judges_process or room.allocator == "none" or not self.fits:
-            return
-        if footprint and not footprint.runs:
-            yield (
-                f"the tensors fit the budget, but with the {room.allocator} allocator and the "
-                f"overhead the process needs {format_size(footprint.required)}. To judge by that, "
-                f"add --allocator {room.allocator}."
-            )
-
     def _figures(self) -> dict[str, Any]:
         """What a row of a sweep has too."""
         step = self.peak_step
@@ -383,6 +366,7 @@ class Plan(Result):
             "reserved_bytes": self.reserved_bytes,
             "touched_bytes": self.touched_bytes,
             "overhead_bytes": self.overhead_bytes,
+            "allowance_bytes": self.allowance_bytes,
             "required_bytes": self.required_bytes,
             "peak_step": step and {"index": step.index, "node": step.node, "op": step.op},
             **({"budget_bytes": self.budget_bytes, "fits": self.fits} if self.basis.budget else {}),

@@ -13,9 +13,6 @@ from liverange.analysis.usage import Usage
 from liverange.results.base import as_dict
 from liverange.results.plan import Basis, Plan
 
-POOL_ERROR = 0.01
-"""The share by which a pool is known to have been planned too large."""
-
 
 @dataclass(frozen=True, slots=True)
 class PrecisionRow:
@@ -85,10 +82,6 @@ class ServingBasis(Basis):
         )
         return (self.allowance or 0) - max(sizes)
 
-    @property
-    def has_narrow_pool(self) -> bool:
-        return self.has_pool and 0 <= self.pool_spare < POOL_ERROR * (self.allowance or 0)
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ServingPlan(Plan):
@@ -142,16 +135,6 @@ class ServingPlan(Plan):
         """Under vLLM: how many sequences of `seq` tokens that room holds, by its own count."""
         times = self.basis.concurrency() if self.kv_capacity_tokens is not None else None
         return None if times is None else round(float(times), 2)
-
-    @property
-    def fits(self) -> bool | None:
-        """With a pool: whether it has room for `batch` sequences of `seq` tokens, or for any."""
-        if not self.basis.has_pool or self.peak_bytes is None:
-            return super().fits
-        sizes = zip(map(cache_bytes, self.basis.needs), map(cache_bytes, self.basis.usages))
-        has_room = all((needed or 1) <= (pool or 0) for needed, pool in sizes if needed != 0)
-        has_room &= self.peak_bytes <= (self.basis.allowance or 0)
-        return None if has_room and self.accuracy == "lower_bound" else has_room
 
     @cached_property
     def decode_peak_bytes(self) -> int | None:

@@ -159,16 +159,6 @@ class TrainingPlan(Plan):
         return None if None in peaks else max(peak or 0 for peak in peaks)
 
     @property
-    def fits(self) -> bool | None:
-        """At any size, a step ends with parameters, gradients and optimizer state side by side."""
-        fits = super().fits
-        if fits is not None or self.basis.budget is None:
-            return fits
-        parts = ((s.parameter_bytes, s.gradient_bytes, s.optimizer_bytes) for s in self.stages)
-        state = max(sum(size or 0 for size in sizes) for sizes in parts)
-        return False if state > self.basis.room.for_tensors else None
-
-    @property
     def saved_bytes(self) -> int | None:
         """Activations alive when the forward pass ends, of all micro-batches in flight."""
         return self.basis.fullest.saved_bytes

@@ -3,11 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-from liverange.analysis.target import Runtime, Target
+from liverange.analysis.target import Target
 from liverange.ir.graph import Graph
 from liverange.ir.ops.base import View
+from liverange.jobs.devices import Device
+from liverange.jobs.runtime import runtime_of
 from liverange.runtimes.onnxruntime.runtime import ONNXRUNTIME
-from liverange.runtimes.pytorch.kernels import PYTORCH, PyTorchOnCpu
+from liverange.runtimes.pytorch.runtime import PYTORCH
 from liverange.support.errors import unknown_name
 from liverange.support.spellings import spelt
 from liverange.support.units import parse_count
@@ -26,20 +28,29 @@ STATIC = Target(
     groups_quantised=True,
 )
 TARGETS = {target.name: target for target in (PLAIN, STATIC, ONNXRUNTIME, PYTORCH)}
+ALLOCATORS = {
+    allocator.name: allocator
+    for target in TARGETS.values()
+    for allocator in runtime_of(target).allocators()
+}
 
 
-def target_of(graph: Graph, target: Target | str | None, align: int | None = None) -> Target:
+def target_of(
+    graph: Graph,
+    target: Target | str | None,
+    align: int | None = None,
+    device: Device | None = None,
+) -> Target:
     """The graph's own unless another is named."""
-    found = find_target(target or graph.target, align)
-    return on_backend(found, graph.traced.backend) if graph.traced else found
+    backend = graph.traced.backend if graph.traced else None
+    return placed(find_target(target or graph.target, align), device, backend)
 
 
-def on_backend(target: Target, backend: str | None) -> Target:
-    if backend != "cpu" or target.runtime != PYTORCH.runtime:
-        return target
-    return replace(
-        target, runtime=PyTorchOnCpu(), leaves_out="what kernels allocate for themselves"
-    )
+def placed(target: Target, device: Device | None, backend: str | None) -> Target:
+    """With the kernels that its runtime takes on that device."""
+    own = runtime_of(target)
+    runtime = own.placed_on(device, backend)
+    return target if runtime == own else replace(target, runtime=runtime)
 
 
 def find_target(target: Target | str, align: Any = None) -> Target:
@@ -47,9 +58,6 @@ def find_target(target: Target | str, align: Any = None) -> Target:
         if (name := spelt(str(target), TARGETS)) is None:
             raise unknown_name("target", str(target), TARGETS)
         target = TARGETS[name]
-    elif target.name in TARGETS and target.runtime == Runtime():
-        # Users write `Target("onnxruntime", align=64)` for that runtime's kernels.
-        target = replace(target, runtime=TARGETS[target.name].runtime)
     if isinstance(align, str):
         align = parse_count(align) or align
     return target if align is None else replace(target, align=align)

@@ -17,6 +17,7 @@ from liverange.report.html.page import Json
 from liverange.report.html.render import environment
 from liverange.report.text import printable
 from liverange.results.layouts import Layout, Layouts
+from liverange.support.units import format_size
 from liverange.ui.form import SEARCH_FIELDS, value_text
 from liverange.ui.settings import Mistakes, Settings, mistakes_at
 
@@ -95,5 +96,5 @@ def _layout_json(layout: Layout, fixed: Settings) -> Json:
         "devices": layout.devices,
         "required": str(layout.required_bytes),
         "host": str(layout.host_bytes),
-        "spare": words.spare_text(layout),
+        "spare": format_size(layout.spare_bytes),
     }

@@ -62,7 +62,7 @@ def test_where_the_tensors_fit_and_the_job_does_not_run(show):
     options = {"seq": 256, "budget": "1GiB", "allocator": "caching"}
     batch = 1 + lr.train(LLAMA, **options, max="batch").max.value
     plan = lr.train(LLAMA, batch=batch, **options)
-    assert (plan.peak_bytes < plan.basis.room.for_tensors, plan.fits) == (True, False)
+    assert (plan.peak_bytes < plan.basis.limit.for_tensors, plan.fits) == (True, False)
     assert show(plan).fits is False
     report = show(lr.train(LLAMA, batch=1, **options))
     report.set(batch=batch)

@@ -3,7 +3,7 @@
 import pytest
 
 import liverange as lr
-from liverange.jobs.memory_limit import CUDA_CONTEXT, NCCL_BUFFERS
+from liverange.jobs.runtime import CUDA_CONTEXT, NCCL_BUFFERS
 
 GIB = 2**30
 SMALL = {"set": {"num_hidden_layers": 4}, "seq": 2048, "framework": "pytorch"}

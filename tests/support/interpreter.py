@@ -7,7 +7,7 @@ import numpy as np
 
 from liverange.analysis.aliasing import Storage
 from liverange.ir.symbolic.dims import Expr, Substitution
-from liverange.runtimes.pytorch.kernels import PYTORCH
+from liverange.runtimes.pytorch.runtime import PYTORCH
 
 from support.numpy_kernels import owners, softmax
 from support.numpy_scans import KERNELS

@@ -10,7 +10,7 @@ from liverange.analysis.liveness import Lifetimes
 from liverange.ir.blocks import Blocks
 from liverange.ir.builder import GraphBuilder
 from liverange.ir.ops.base import make_op
-from liverange.runtimes.pytorch.kernels import PYTORCH
+from liverange.runtimes.pytorch.runtime import PYTORCH
 from liverange.transforms.training.autodiff import differentiate
 from liverange.transforms.training.min_cut import choices
 from liverange.transforms.training.recompute import recompute

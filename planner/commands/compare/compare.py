@@ -17,6 +17,7 @@ from liverange.commands.plan import room_for
 from liverange.frontends.loading import Inputs, Model, Overrides, load
 from liverange.ir.graph import Graph
 from liverange.jobs.devices import find_budget
+from liverange.jobs.footprint import Footprint
 from liverange.results.comparison import Comparison, ComparisonBasis
 from liverange.results.plan import Basis, Plan
 from liverange.runtimes.registry import target_of
@@ -59,10 +60,10 @@ def compare(
     Savings count from the row named by `order`: by default, the one that the target runs.
     `save` is as `Comparison.save`, with the path checked before the search starts.
     """
-    limit = find_budget(budget, device)
+    size = find_budget(budget, device)
     graph = load(model, inputs=inputs, set=set, backend=backend)
     runtime = target_of(graph, target, align)
-    room = room_for(limit, runtime, allocator, overhead)
+    limit = room_for(size, runtime, allocator, overhead)
     usage = Analyzer(graph, runtime, "file", time_limit).usage(dims or {})
     wanted = _wanted_orders({} if orders is None else orders, usage)
     baseline = runtime.order if order is None else order
@@ -75,7 +76,10 @@ def compare(
         check_destination(_savable_origin(graph, usage), save)
 
     usages, search = _in_each_order(usage, wanted, time_limit)
-    bases = {name: Basis(graph=graph, usage=usages[name], room=room) for name in wanted}
+    bases = {
+        name: Basis(graph=graph, usage=usages[name], footprint=Footprint.of(usages[name], limit))
+        for name in wanted
+    }
     plans = {name: Plan(basis, name) for name, basis in bases.items()}
     base, best = plans[baseline], plans.get("best", plans[baseline])
     later = partial(_contractions, base), partial(_save, best)

@@ -10,7 +10,8 @@ from liverange.analysis.liveness import Lifetimes
 from liverange.analysis.usage import Usage
 from liverange.frontends.einsum.pairwise import Product, bracketed
 from liverange.ir.graph import Node
-from liverange.jobs.memory_limit import Room
+from liverange.jobs.footprint import Footprint
+from liverange.jobs.memory_limit import MemoryLimit
 from liverange.results.plan import Basis, Plan
 from liverange.support.progress import report_progress
 
@@ -26,19 +27,19 @@ def contraction_orders(plan: Plan) -> list[dict[str, Any]]:
     products = [found for node in usage.lifetimes.steps if (found := Product.of(node))]
     costliest = sorted(products, key=lambda found: -_flops(usage, [found.node]))[:MOST_EINSUMS]
     return [
-        {"node": found.node.name, "orders": list(_orders(found, usage, plan.basis.room))}
+        {"node": found.node.name, "orders": list(_orders(found, usage, plan.basis.limit))}
         for found in costliest
     ]
 
 
-def _orders(product: Product, usage: Usage, room: Room) -> Iterator[dict[str, Any]]:
+def _orders(product: Product, usage: Usage, limit: MemoryLimit) -> Iterator[dict[str, Any]]:
     node = product.node
     report_progress(f"Trying contraction orders for {node.name}")
-    yield _row("one kernel", [node], usage, room)
+    yield _row("one kernel", [node], usage, limit)
     numbers = {axis: usage.number(size) or 0 for axis, size in product.sizes.items()}
     for name, path in product.paths(numbers, _freed(usage, node)):
         chain = product.chain(path)
-        yield _row(name, chain, _with_chain(usage, node, chain), room)
+        yield _row(name, chain, _with_chain(usage, node, chain), limit)
 
 
 def _freed(usage: Usage, node: Node) -> list[int]:
@@ -64,8 +65,11 @@ def _with_chain(usage: Usage, node: Node, chain: Sequence[Node]) -> Usage:
     return Usage(Lifetimes(storage, steps), Binding(graph, usage.binding.values))
 
 
-def _row(name: str, chain: Sequence[Node], usage: Usage, room: Room) -> dict[str, Any]:
-    plan = Plan(Basis(graph=usage.lifetimes.graph, usage=usage, room=room), "given")
+def _row(name: str, chain: Sequence[Node], usage: Usage, limit: MemoryLimit) -> dict[str, Any]:
+    plan = Plan(
+        Basis(graph=usage.lifetimes.graph, usage=usage, footprint=Footprint.of(usage, limit)),
+        "given",
+    )
     between = (usage.number(node.writes[0].type.nbytes or 0) or 0 for node in chain[:-1])
     return {
         "name": name,
@@ -74,7 +78,7 @@ def _row(name: str, chain: Sequence[Node], usage: Usage, room: Room) -> dict[str
         "activation_peak_bytes": plan.activation_peak_bytes,
         "largest_intermediate_bytes": max(between, default=0),
         "flops": _flops(usage, chain),
-        **({"fits": plan.fits} if room.budget else {}),
+        **({"fits": plan.fits} if limit.budget else {}),
     }
 
 

@@ -92,7 +92,7 @@ def _on_each_device(
     def searches() -> Iterator[tuple[str, ServingSearch]]:
         for device in devices:
             limits = own.limits(replace(question, device=device.name))
-            run = replace(first.run, asked_room=limits.room(1))
+            run = replace(first.run, asked_limit=limits.on(1))
             yield device.name, replace(first, run=run, limits=limits)
 
     with effort.lasting():
@@ -128,8 +128,7 @@ def _result(search: ServingSearch, most: int, layouts: list[Layout], is_complete
         layouts=layouts,
         is_complete=is_complete,
         ran_out=search.effort.ran_out,
-        vouches=all(plan.fits for plan in plans),
-        judges_peak=not (search.limits.room(1).judges_process or search.run.asked.utilization),
+        can_confirm_fit=all(plan.fits for plan in plans),
         plans=search.effort.plans,
         considered=max(search.considered, search.effort.plans),
         warnings=[*notes, *search.effort.notes()],

@@ -40,7 +40,6 @@ def fit_training(model: Config, own: FitOptions, given: Mapping[str, Any]) -> La
     fewest: Layout | None = None
     with effort.lasting():
         layouts.extend(search.cheapest(LISTED))
-    layouts.sort(key=lambda layout: layout.is_narrow)
     is_complete = not (effort.ran_out or (layouts and effort.hurried))
     with effort.lasting():
         if not layouts and (nearest := search.nearest()) is None:
@@ -49,14 +48,14 @@ def fit_training(model: Config, own: FitOptions, given: Mapping[str, Any]) -> La
             others = with_other_numerics(search)
             numerics.extend(o for o in others if not layouts or _cost(o) < 0.95 * _cost(layouts[0]))
         fewest = None if layouts else search.on_more_devices()
-    space, room = tree.space, search.limits.room(tree.devices)
+    space, limit = tree.space, search.limits.on(tree.devices)
     best = layouts[0] if layouts else nearest.layout if nearest else None
     file_notes = (note for note in question.file_notes if not note.endswith(ONE_RANK))
     return Layouts(
         name=space.model.architecture.name,
         command="train",
         question=f"{sequences_text(space.global_batch, space.seq)} a step",
-        budget=room.budget,
+        budget=limit.budget,
         devices=tree.devices,
         layouts=layouts,
         numerics=numerics,
@@ -64,12 +63,11 @@ def fit_training(model: Config, own: FitOptions, given: Mapping[str, Any]) -> La
         fewest=fewest,
         is_complete=is_complete,
         ran_out=effort.ran_out,
-        vouches=room.vouches and not tree.omissions,
-        judges_peak=not room.judges_process,
+        can_confirm_fit=not (limit.doubts or tree.omissions),
         plans=effort.plans,
         considered=tree.leaves,
         launch=_launch(question, search, layouts[0]) if layouts else (),
-        warnings=[*file_notes, *room.notes, *_notes(search, best), *effort.notes()],
+        warnings=[*file_notes, *limit.notes, *_notes(search, best), *effort.notes()],
     )
 
 
@@ -89,7 +87,7 @@ def training_search(question: TrainOptions, own: FitOptions, given: Collection[s
         raise UsageError(f"fit needs {' and '.join(n for n, v in needs.items() if v is None)}.")
     fixed = {*given} - ({"recompute"} if question.recompute == "auto" else set())
     kept = setup if "offload" in fixed else replace(setup, offload=())
-    kept.expect_host(limits.room(1).budget)
+    kept.expect_host(limits.on(1).budget)
     batch = sizes.get("batch") if "batch" in {*given, *(question.dims or ())} else None
     model = Transformer(built_in(question))
     if not model.architecture.expert_count and setup.imbalance > 1:
@@ -134,17 +132,15 @@ def _why_no_layout(search: Search) -> UsageError:
 
 
 def _notes(search: Search, best: Layout | None) -> Iterator[str]:
-    space, room = search.tree.space, search.limits.room(1)
+    space, limit = search.tree.space, search.limits.on(1)
     architecture = space.model.architecture
     yield from search.tree.omissions
     yield from (*architecture.notes, *context_of(architecture).notes({"seq": space.seq}))
-    if not room.judges_process:
-        yield "--budget limits the live tensors only. To ask whether the job runs, use --device."
     if best is None:
         return
     setup = setup_of(space, best)
     yield from space.model.notes(setup, {"seq": space.seq})
-    yield from bf16_notes(room.budget, setup.formats()[1] == dtypes.BFLOAT16)
+    yield from bf16_notes(limit.budget, setup.formats()[1] == dtypes.BFLOAT16)
     if space.is_by_hand(setup.values()):
         yield (
             f"--framework {setup.framework} has no setting for a loss in chunks or for offloaded "

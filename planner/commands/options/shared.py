@@ -12,7 +12,9 @@ from liverange.analysis.target import Target
 from liverange.commands.options.declaration import Options, option
 from liverange.commands.options.kinds import Choice, Count, Kind, Pairs, Seconds
 from liverange.frontends.torch.request import BACKENDS
-from liverange.jobs.memory_limit import ALLOCATORS
+from liverange.jobs.devices import find_budget
+from liverange.jobs.memory_limit import MemoryLimit, memory_limit
+from liverange.runtimes.registry import ALLOCATORS
 from liverange.support.units import parse_count
 
 Sweep = Mapping[str, Sequence[int]]
@@ -87,7 +89,7 @@ class SharedOptions(Options):
     )
     device: str | None = option(None, Kind(), "A device to fit in, such as h100-80gb.")
     allocator: str | None = option(
-        None, Choice(ALLOCATORS), "Judge by whether the job runs under it. Default: the target's."
+        None, Choice(tuple(ALLOCATORS)), "The allocator to replay. Default: the target's."
     )
     overhead: int | str | None = option(
         None, Kind(metavar="SIZE"), "Memory outside the allocator, such as the CUDA context."
@@ -98,6 +100,13 @@ class SharedOptions(Options):
         Pairs("--sweep", "batch=1,2,4", _values, _may_be_grouped, metavar="NAME=1,2,4"),
         "One row for each value.",
     )
+
+    def limit(self, target: Target, ranks: int = 1) -> MemoryLimit:
+        budget, allocator = (
+            find_budget(self.budget, self.device),
+            ALLOCATORS.get(self.allocator or ""),
+        )
+        return memory_limit(budget, target, allocator, self.overhead, ranks)
 
 
 @dataclass(frozen=True, kw_only=True)

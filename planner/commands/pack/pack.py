@@ -20,8 +20,8 @@ from liverange.commands.plan import plan
 from liverange.frontends.loading import Inputs, Model, Overrides
 from liverange.ir.tensors import Role
 from liverange.jobs.devices import find_budget
-from liverange.jobs.memory_limit import find_room
-from liverange.results.arena import Arena, ArenaBasis, Contents, Room
+from liverange.jobs.memory_limit import memory_limit
+from liverange.results.arena import Arena, ArenaBasis, ArenaLimit, Contents
 from liverange.results.plan import Plan, with_numbers
 from liverange.runtimes.registry import PLAIN, find_target
 from liverange.solvers.arena.problem import Block
@@ -61,9 +61,10 @@ def pack(
     `save` is as `Arena.save`, with the path checked before the search starts.
     """
     check_time_limit(time_limit)
-    limit = find_room(find_budget(budget, device), PLAIN, overhead=overhead)
-    outside = limit.overhead if limit.judges_process or overhead is not None else 0
-    room = Room(None if capacity is None else parse_size(capacity), limit.budget, outside)
+    limit = memory_limit(find_budget(budget, device), PLAIN, overhead=overhead)
+    room = ArenaLimit(
+        None if capacity is None else parse_size(capacity), limit.budget, limit.overhead.size
+    )
     if save is not None:
         _check_destination(save)
     settings: dict[str, Any] = {
@@ -94,7 +95,7 @@ def pack(
     return arena
 
 
-def _packed(contents: Contents, room: Room, time_limit: float) -> Arena:
+def _packed(contents: Contents, room: ArenaLimit, time_limit: float) -> Arena:
     packing = None
     if contents.blocks is not None:
         blocks, most = list(contents.blocks.values()), room.for_arena(contents.resident)
@@ -103,7 +104,7 @@ def _packed(contents: Contents, room: Room, time_limit: float) -> Arena:
     return Arena(ArenaBasis(contents, packing, room, _check_destination, example))
 
 
-def _example(contents: Contents, room: Room) -> tuple[Arena, dict[str, int]]:
+def _example(contents: Contents, room: ArenaLimit) -> tuple[Arena, dict[str, int]]:
     assert contents.plan
     planned, start = with_numbers(contents.plan)
     return _packed(_of_plan(planned), room, _EXAMPLE_SECONDS), start

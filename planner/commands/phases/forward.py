@@ -24,6 +24,7 @@ from liverange.frontends.transformer.config import read_architecture
 from liverange.frontends.transformer.quantization import WEIGHT_FORMATS
 from liverange.frontends.transformer.recipe import Recipe
 from liverange.ir import dtypes
+from liverange.jobs.footprint import Footprint
 from liverange.results.phases import ForwardBasis, ForwardPlan
 from liverange.results.plan import Plan
 from liverange.support.errors import UsageError
@@ -72,12 +73,12 @@ class ForwardOptions(ForwardSetup, ConfigOptions):
         stages = split_layers(len(model.layers), self.pp, 1)
         graphs = (build_forward(model, recipe, layers).graph for (layers,) in stages)
         analyzers = [Analyzer(graph, target, self.order, self.time_limit) for graph in graphs]
-        room = self.room(target, self.tp * self.pp * (self.dp if self.zero == 3 else 1))
+        limit = self.limit(target, self.tp * self.pp * (self.dp if self.zero == 3 else 1))
         bases = (
             ForwardBasis(
                 graph=analyzer.graph,
-                usage=analyzer.usage(sizes),
-                room=room,
+                usage=(usage := analyzer.usage(sizes)),
+                footprint=Footprint.of(usage, limit),
                 notes=window_notes(model, recipe, sizes.get("seq")),
                 context=context_of(model),
                 settings=self.part(ForwardSetup).values(),

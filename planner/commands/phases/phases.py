@@ -62,15 +62,10 @@ def _within_its_room(file: PhaseFile, memory: Memory, found: Planned) -> Planned
     """A trainer that recomputes just enough to fit must fit beside what the others hold."""
     if found.plan.settings.get("recompute") != "auto" or file.budget is None:
         return found
-    plan, has_device = found.plan, file.budget.device is not None
+    plan = found.plan
     phases = [memory.phase(turn) for turn in file.turns if turn.run is found.tenant]
-    beside = (
-        p.required_bytes - (plan.required_bytes or 0)
-        if has_device
-        else p.device_bytes - found.peak_bytes
-        for p in phases
-    )
+    beside = (phase.required_bytes - (plan.required_bytes or 0) for phase in phases)
     if not (others := max(beside, default=0)):
         return found
-    process = {"allocator": plan.allocator, "overhead": plan.overhead_bytes} if has_device else {}
+    process = {"allocator": plan.allocator, "overhead": plan.overhead_bytes}
     return plan_tenant(file, found.tenant, Budget(max(file.budget.size - others, 0)), **process)

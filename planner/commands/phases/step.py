@@ -11,7 +11,6 @@ from liverange.commands.phases.tenants import Planned
 from liverange.commands.phases.utilization import UtilizationSearch
 from liverange.results.phases import Handoff, LogCounts, Phase, PhaseBasis, PhasePlan, TenantPlan
 from liverange.results.serving import ServingPlan
-from liverange.support.units import format_size
 
 
 @dataclass(frozen=True)
@@ -100,7 +99,7 @@ class Step:
     def _searches(self) -> dict[str, UtilizationSearch]:
         file = self.file
         return {
-            name: UtilizationSearch(file, self.memory, file.tenants[name], plan.overhead_bytes)
+            name: UtilizationSearch(file, self.memory, file.tenants[name])
             for name, plan in self._engines.items()
             if file.budget and plan.kv_bytes_per_token
         }
@@ -108,13 +107,6 @@ class Step:
     def _memory_notes(self) -> Iterator[str]:
         budget = self.file.budget
         yield from (*(budget.notes if budget else ()), *self.file.notes)
-        tensors = max(phase.device_bytes for phase in self.phases)
-        required = max(phase.required_bytes for phase in self.phases)
-        if budget and not budget.device and tensors <= budget.size < required:
-            yield (
-                "the tensors fit the budget, but with their allocators and overheads the "
-                f"processes need {format_size(required)}. To judge by that, name a device."
-            )
         if budget and budget.device and budget.device.unified and not self.memory.unified:
             yield f"{budget.device.name} has one memory for host and device. Set unified = true."
         if self.memory.unified and self.file.host_budget is not None:

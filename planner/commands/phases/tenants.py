@@ -15,7 +15,7 @@ from liverange.commands.serve.setup import ServingSetup
 from liverange.commands.train.setup import TrainingSetup
 from liverange.commands.train.train import train
 from liverange.jobs.devices import Budget
-from liverange.jobs.memory_limit import CUDA_CONTEXT
+from liverange.jobs.runtime import CUDA_CONTEXT
 from liverange.results.phases import ForwardPlan
 from liverange.results.serving import ServingPlan
 from liverange.results.training import TrainingPlan

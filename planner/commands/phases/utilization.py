@@ -11,34 +11,25 @@ from liverange.commands.phases.tenants import Planned, plan_tenant
 class UtilizationSearch:
     """Plans one engine at whole percentages, with the other tenants as they are."""
 
-    def __init__(self, file: PhaseFile, memory: Memory, engine: Tenant, overhead: int) -> None:
-        self._file, self._memory, self._engine, self._overhead = file, memory, engine, overhead
+    def __init__(self, file: PhaseFile, memory: Memory, engine: Tenant) -> None:
+        self._file, self._memory, self._engine = file, memory, engine
         self._plans: dict[int, Planned] = {}
 
     def largest(self, turns: Sequence[Turn], room: int) -> float | None:
         """None if no pool that fits has room for the engine's own batch."""
         cache = Part(self._engine.name, "kv_cache")
         pooled = [turn.run is self._engine or cache in turn.hold for turn in turns]
-        percent, uncounted = 100, 0 if self._has_device else self._overhead
+        percent = 100
         while percent > 0 and (found := self._at(percent)).plan.fits:
             memory = replace(self._memory, tenants={**self._memory.tenants, cache.tenant: found})
-            over = [self._needed(memory, turn) - room for turn in turns]
+            over = [memory.phase(turn).required_bytes - room for turn in turns]
             if any(size > 0 and not has_pool for size, has_pool in zip(over, pooled)):
                 return None
-            # A utilization covers the engine's memory outside tensors, so that needs room too.
-            excess = max((size + uncounted for size, p in zip(over, pooled) if p), default=0)
+            excess = max((size for size, p in zip(over, pooled) if p), default=0)
             if excess <= 0:
                 return percent / 100
             percent -= max(100 * excess // room - 1, 1)  # Short of the mark: pages round down.
         return None
-
-    @property
-    def _has_device(self) -> bool:
-        return bool(self._file.budget and self._file.budget.device)
-
-    def _needed(self, memory: Memory, turn: Turn) -> int:
-        phase = memory.phase(turn)
-        return phase.required_bytes if self._has_device else phase.device_bytes
 
     def _at(self, percent: int) -> Planned:
         if percent not in self._plans:

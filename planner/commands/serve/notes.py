@@ -9,7 +9,7 @@ from liverange.frontends.transformer.blocks.base import Kept
 from liverange.frontends.transformer.blocks.latent import LatentAttention
 from liverange.frontends.transformer.paging import layers_by_kind, padded_counts
 from liverange.jobs.devices import Budget
-from liverange.jobs.memory_limit import CUDA_CONTEXT
+from liverange.jobs.runtime import CUDA_CONTEXT
 from liverange.support.units import format_size
 
 

@@ -24,11 +24,13 @@ from liverange.frontends.transformer.stacks import STACKS
 from liverange.ir.graph import Graph
 from liverange.ir.program import Program
 from liverange.jobs.devices import Budget
-from liverange.jobs.memory_limit import Room
-from liverange.jobs.process import Footprint, process_of
+from liverange.jobs.footprint import Footprint
+from liverange.jobs.job import Job, Run
+from liverange.jobs.memory_limit import MemoryLimit
+from liverange.jobs.runtime import NO_ALLOCATOR, Overhead
 from liverange.results.serving import FrontierPoint, PrecisionRow, ServingBasis, ServingPlan
-from liverange.runtimes.pytorch.requests import Loop
 from liverange.support.errors import UsageError
+from liverange.support.notes import Note
 from liverange.support.progress import checkpoint, report_progress
 
 _TABLE_FORMATS = ("fp32", "bf16", "fp8", "int8", "int4")
@@ -53,45 +55,44 @@ class ServingRun:
     target: Target
     order: Order | None
     time_limit: float
-    asked_room: Room
+    asked_limit: MemoryLimit
 
     @property
     def budget(self) -> Budget | None:
-        return self.asked_room.budget
+        return self.asked_limit.budget
 
     @cached_property
     def setup(self) -> ServingSetup:
         return self.asked.checked(self.model, self.budget.device if self.budget else None)
 
     @cached_property
-    def room(self) -> Room:
+    def limit(self) -> MemoryLimit:
         """An engine sizes its pool by a run of its own, so no allocator is replayed for one."""
-        room, setup = self.asked_room, self.setup
+        limit, setup = self.asked_limit, self.setup
         if setup.utilization is not None:
-            room = replace(room, allocator="none")
+            limit = replace(limit, allocator=NO_ALLOCATOR)
         if setup.overhead is not None:
-            return room
+            return limit
+        size, what = limit.overhead
         if setup.utilization is not None:
-            size = vllm.outside_pytorch(self.budget.device if self.budget else None, setup.ranks)
-            room = replace(room, overhead=size, overhead_is="memory outside PyTorch")
+            size, what = vllm.outside_pytorch(limit.device, setup.ranks), "memory outside PyTorch"
         # Before 0.21 the graphs come out of what --utilization leaves of the device.
-        if setup.kernels != "vllm" or (setup.utilization and not setup.accounting.is_current):
-            return room
-        size = room.overhead + vllm.cuda_graphs(self.model, setup.pp)
-        return replace(room, overhead=size, overhead_is=f"{room.overhead_is}, and CUDA graphs")
+        if setup.kernels == "vllm" and (setup.accounting.is_current or not setup.utilization):
+            size, what = size + vllm.cuda_graphs(self.model, setup.pp), f"{what}, and CUDA graphs"
+        return replace(limit, overhead=Overhead(size, what))
 
     @property
-    def tensor_room(self) -> Room:
+    def tensor_limit(self) -> MemoryLimit:
         """For searches: with a pool, its share is all that counts."""
-        return self.room if self.setup.utilization is None else Room(self.allowance)
+        return self.limit if self.setup.utilization is None else MemoryLimit(self.allowance)
 
     @cached_property
     def allowance(self) -> Budget | None:
         """What the tensors may take."""
         if self.budget is None or self.setup.utilization is None:
-            return self.budget and Budget(self.room.for_tensors)
+            return self.budget and Budget(self.limit.for_tensors)
         share = int(self.budget.size * Fraction(str(self.setup.utilization)))
-        return Budget(max(share - self.room.overhead, 0))
+        return Budget(max(share - self.limit.overhead.size, 0))
 
     @cached_property
     def programs(self) -> list[Program]:
@@ -114,7 +115,7 @@ class ServingRun:
         room = self.allowance.size if self.allowance else 0
         found = (largest_fitting([a], _own(a, dims), name, room) for a in self.analyzers)
         value = min((value for value in found if value is not None), default=None)
-        if not value or not self.room.judges_process or self.room.allocator == "none":
+        if not value or not self.limit.allocator.is_replayed:
             return value
         first = self.analyzers[0]
         return largest_running(
@@ -124,12 +125,23 @@ class ServingRun:
     def _runs(self, fixed: Dims, searched: Dims) -> bool:
         checkpoint()
         usages = [a.unchecked(_own(a, {**fixed, **searched})) for a in self.analyzers]
-        processes = [process_of(usage, self.room.allocator, self._loop) for usage in usages]
-        return Footprint(processes, self.room).runs
+        return self._footprint(usages).fits is not False
 
-    @property
-    def _loop(self) -> Loop:
-        return Loop(grows_cache=STACKS[self.setup.kernels].grows_cache)
+    def _footprint(self, usages: Sequence[Usage]) -> Footprint:
+        grows = STACKS[self.setup.kernels].grows_cache
+        fullest_first = sorted(usages, key=lambda usage: -(usage.peak or 0))
+        jobs = [Job.repeating(Run(usage, grows_cache=grows)) for usage in fullest_first]
+        return Footprint(jobs, self.limit)
+
+    def _refusals(self, needs: Sequence[Usage], usages: Sequence[Usage]) -> Iterator[Note]:
+        """A pool must have room for `batch` sequences of `seq` tokens, or without those for any."""
+        peaks = [usage.peak for usage in usages]
+        if not (self.setup.utilization and self.allowance) or None in peaks:
+            return
+        sizes = zip(map(kv_cache.cache_bytes, needs), map(kv_cache.cache_bytes, usages))
+        has_room = all((needed or 1) <= (pool or 0) for needed, pool in sizes if needed != 0)
+        if not has_room or max(peak or 0 for peak in peaks) > self.allowance.size:
+            yield Note("pool-too-small", "the KV cache's pool is too small.", "utilization")
 
     def _plan(self, needs: Sequence[Usage], usages: Sequence[Usage]) -> ServingPlan:
         model, setup = self.model, self.setup
@@ -139,15 +151,16 @@ class ServingRun:
         basis = ServingBasis(
             graph=usages[stage].lifetimes.graph,
             usage=usages[stage],
-            room=self.room,
-            ranks=[(usage, self._loop) for usage in sorted(usages, key=lambda u: -(u.peak or 0))],
+            footprint=self._footprint(usages),
+            refusals=list(self._refusals(needs, usages)),
             notes=list(self._notes(usages[stage], sizes)),
             context=context_of(model),
             plan_at=self.plan_at,
             stage=stage,
             needs=needs,
             usages=usages,
-            settings=setup.values() | {"weights": self._format, "overhead": self.room.overhead},
+            settings=setup.values()
+            | {"weights": self._format, "overhead": self.limit.overhead.size},
             described=described(setup, model),
             parameters=sum(counts.values()),
             allowance=self.allowance.size if self.allowance else None,
@@ -269,18 +282,14 @@ class ServingRun:
         report_progress(f"Planning {name} weights")
         needs = [analyzer.unchecked(dims) for analyzer in self.analyzers]
         plan = self._plan(needs, needs)
-        room = self.allowance.size if self.allowance else 0
-        least = plan.weight_bytes if plan.peak_bytes is None else plan.peak_bytes
-        fits = False if (least or 0) > room else None if plan.peak_bytes is None else True
         pooled = self._plan(needs, self._pools(needs)) if self.setup.utilization else plan
-        fits = fits and (bool(self.setup.utilization) or plan.fits)
         row = PrecisionRow(
             name,
             plan.weight_bytes,
             plan.kv_cache_bytes,
             plan.activation_peak_bytes,
             plan.peak_bytes,
-            pooled.fits if fits is None else fits,
+            pooled.fits,
             plan.kv_bytes_per_token,
             self.largest("batch", dims) if "seq" in dims else None,
             self.largest("seq", dims) if "batch" in dims else None,

@@ -14,7 +14,6 @@ from liverange.ir.program import CACHE_PADDING
 from liverange.ir.tensors import Role
 from liverange.results.layouts import Layout, Nearest, Remedy
 from liverange.results.serving import ServingPlan
-from liverange.solvers.schedule.deadline import OutOfTime
 from liverange.support.errors import UsageError
 from liverange.support.progress import report_progress
 
@@ -128,8 +127,8 @@ class ServingSearch:
         return usage.bytes_of(b for b in kept if b.role in (Role.WEIGHT, Role.KV_CACHE)) or 0
 
     def _run(self, choice: Choice) -> ServingRun | None:
-        room = self.limits.room(_devices(choice))
-        run = replace(self.run, asked=replace(self.run.asked, **choice), asked_room=room)
+        limit = self.limits.on(_devices(choice))
+        run = replace(self.run, asked=replace(self.run.asked, **choice), asked_limit=limit)
         try:
             return run if run.setup else None
         except UsageError as error:
@@ -146,29 +145,21 @@ class ServingSearch:
             self.refusal = self.refusal or error
             return None
 
-    def _best_step(self, mesh: Choice) -> list[Layout]:
-        """The largest with which a mesh fits. It is narrow only if all of them are."""
-        best: tuple[Layout, ServingPlan] | None = None
-        with self.effort.lasting():
-            for layout, plan in self._fitting(mesh):
-                if best is None or not layout.is_narrow:
-                    best = layout, plan
-                if not layout.is_narrow:
-                    break
-        if best is None:
-            if self.effort.ran_out:
-                raise OutOfTime
-            return []
-        self.plans.append(best[1])
-        return [best[0]]
+    def _best_step(self, mesh: Choice) -> Iterator[Layout]:
+        """The largest with which a mesh fits."""
+        for layout, plan in islice(self._fitting(mesh), 1):
+            self.plans.append(plan)
+            yield layout
 
     def _fitting(self, mesh: Choice) -> Iterator[tuple[Layout, ServingPlan]]:
         """From the largest step down. If the smallest has no room, none has."""
         for step in self._steps:
             if (plan := self._plan({**mesh, **step})) is None:
                 return
-            for room in self.limits.with_each_allocator(plan.basis.room):
-                judged = replace(plan, basis=replace(plan.basis, room=room))
+            for limit in self.limits.with_each_allocator(plan.basis.limit):
+                judged = replace(
+                    plan, basis=replace(plan.basis, footprint=plan.basis.footprint.under(limit))
+                )
                 if judged.fits is not False:
                     yield self._layout({**mesh, **step}, judged), judged
             if (
@@ -185,18 +176,15 @@ class ServingSearch:
         return (plan.peak_bytes or 0) <= (plan.basis.allowance or 0)
 
     def _layout(self, choice: Choice, plan: ServingPlan) -> Layout:
-        asked, room, footprint = self.run.asked, plan.basis.room, plan.basis.footprint
+        asked = self.run.asked
         options = {n: v for n, v in choice.items() if v != 1 or getattr(asked, n) != 1}
-        is_judged = bool(room.judges_process and not plan.basis.has_pool)
         return Layout(
-            options=options | (self.limits.options_for(room) if is_judged else {}),
+            options=options
+            | ({} if plan.basis.has_pool else self.limits.options_for(plan.basis.limit)),
             devices=_devices(choice),
             peak_bytes=plan.peak_bytes or 0,
             required_bytes=plan.required_bytes or 0,
             spare_bytes=_spare(plan),
-            is_narrow=bool(footprint and footprint.is_narrow)
-            if is_judged
-            else plan.basis.has_narrow_pool,
         )
 
 
@@ -227,5 +215,4 @@ def _devices(mesh: Choice) -> int:
 def _spare(plan: ServingPlan) -> int:
     if plan.basis.has_pool:
         return plan.basis.pool_spare
-    needed = plan.required_bytes if plan.basis.room.judges_process else plan.peak_bytes
-    return (plan.budget_bytes or 0) - (needed or 0)
+    return plan.verdict.spare or 0

@@ -13,7 +13,7 @@ from liverange.commands.serve.setup import ServingSetup
 from liverange.commands.transformers import ConfigOptions
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.jobs.devices import find_budget
-from liverange.jobs.memory_limit import Room
+from liverange.jobs.memory_limit import MemoryLimit
 from liverange.results.serving import ServingPlan
 from liverange.support.errors import UsageError
 
@@ -28,19 +28,21 @@ class ServeOptions(ServingSetup, ConfigOptions):
             return self.run_of(model)
         from liverange.commands.traced.serving import TracedServingRun, served
 
-        target, room = self._surroundings()
+        target, limit = self._surroundings()
         traced, setup = served(model, self.part(ServingSetup), self.asked)
-        return TracedServingRun(traced, setup, target, self.order, self.time_limit, room)
+        return TracedServingRun(traced, setup, target, self.order, self.time_limit, limit)
 
     def run_of(self, model: Architecture) -> ServingRun:
-        target, room = self._surroundings()
-        return ServingRun(model, self.part(ServingSetup), target, self.order, self.time_limit, room)
+        target, limit = self._surroundings()
+        return ServingRun(
+            model, self.part(ServingSetup), target, self.order, self.time_limit, limit
+        )
 
-    def _surroundings(self) -> tuple[Target, Room]:
+    def _surroundings(self) -> tuple[Target, MemoryLimit]:
         if self.utilization and find_budget(self.budget, self.device) is None:
             raise UsageError("--utilization is a fraction of something. Add --device or --budget.")
         target = self.stateful_target()
-        return target, self.room(target, self.ranks * self.pp)
+        return target, self.limit(target, self.ranks * self.pp)
 
 
 @taking(ServeOptions)
@@ -63,7 +65,7 @@ def answer(options: ServeOptions, run: "ServingRun | TracedServingRun") -> Servi
     name, sizes = question.max, question.dims
     if name in ("new_tokens", "step_tokens", "sampled"):
         raise UsageError(f"{name} follows from batch, seq and --chunk. Ask for --max batch or seq.")
-    plan = question.answer(run.analyzers, run.plan_at, run.tensor_room)
+    plan = question.answer(run.analyzers, run.plan_at, run.tensor_limit)
     context = plan.basis.context
     if name == "seq" and name not in sizes and plan.max and plan.max.value is None and context:
         # Any length fits, so show the longest that the model is made for.

@@ -16,7 +16,8 @@ from liverange.commands.traced.subjects import attention_of, context_of, refuse
 from liverange.frontends.torch.model import TracedModel
 from liverange.frontends.torch.request import Request, Subject, read_backend
 from liverange.ir import dtypes
-from liverange.jobs.memory_limit import Room
+from liverange.jobs.footprint import Footprint
+from liverange.jobs.memory_limit import MemoryLimit
 from liverange.results.serving import ServingBasis, ServingPlan
 from liverange.support.errors import UsageError
 
@@ -59,11 +60,11 @@ class TracedServingRun:
     target: Target
     order: Order | None
     time_limit: float
-    room: Room
+    limit: MemoryLimit
 
     @property
-    def tensor_room(self) -> Room:
-        return self.room
+    def tensor_limit(self) -> MemoryLimit:
+        return self.limit
 
     @cached_property
     def analyzers(self) -> list[Analyzer]:
@@ -78,16 +79,16 @@ class TracedServingRun:
         basis = ServingBasis(
             graph=usage.lifetimes.graph,
             usage=usage,
-            room=self.room,
+            footprint=Footprint.of(usage, self.limit),
             context=context_of(model.subject),
             plan_at=self.plan_at,
             stage=0,
             needs=[usage],
             usages=[usage],
-            settings=setup.values() | own | {"overhead": self.room.overhead},
+            settings=setup.values() | own | {"overhead": self.limit.overhead.size},
             described=f"{setup.precision}, traced for {request.backend}{attention}, one device.",
             parameters=model.text_parameters or sum(map(program.count, program.parameters)),
-            allowance=self.room.for_tensors if self.room.budget else None,
+            allowance=self.limit.for_tensors if self.limit.budget else None,
             has_windows=False,
             frontier_chunk=None,
             bytes_per_token=self._bytes_per_token,

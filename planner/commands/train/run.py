@@ -16,10 +16,10 @@ from liverange.commands.train.models import Trainable
 from liverange.commands.train.setup import TrainingSetup
 from liverange.commands.train.stages import Stage, make_stages, parameter_counts
 from liverange.ir.graph import Graph
-from liverange.jobs.memory_limit import Room
-from liverange.jobs.process import Footprint, process_of
+from liverange.ir.tensors import Role
+from liverange.jobs.footprint import Footprint
+from liverange.jobs.memory_limit import MemoryLimit
 from liverange.results.training import Alternative, StageUsage, TrainingBasis, TrainingPlan
-from liverange.runtimes.pytorch.requests import Loop
 from liverange.support.progress import report_progress
 
 
@@ -30,7 +30,7 @@ class TrainingRun:
     target: Target
     order: Order | None
     time_limit: float
-    room: Room
+    limit: MemoryLimit
 
     @cached_property
     def stages(self) -> list[Stage]:
@@ -46,11 +46,11 @@ class TrainingRun:
         peak, (parameters, trained) = fullest.usage.peak, parameter_counts(self.stages)
         sizes = {n: v for n, v in fullest.usage.binding.values.items() if isinstance(v, int)}
         attempt = partial(self._attempt, sizes)
+        usages = [(stage, found.usage) for stage, found in zip(self.stages, stages)]
         basis = TrainingBasis(
             graph=fullest.step.graph,
             usage=fullest.usage,
-            room=self.room,
-            ranks=self._ranks([(stage, found.usage) for stage, found in zip(self.stages, stages)]),
+            footprint=self.footprint(usages, _state_bytes(stages) if peak is None else 0),
             notes=list(self._notes(fullest)),
             context=self.model.context,
             plan_at=self.plan_at,
@@ -75,8 +75,7 @@ class TrainingRun:
         run = self if setup == self.setup else replace(self, setup=setup)
         usages = list(run.quickly({name: changes.get(name, n) for name, n in dims.items()}))
         peak = max(usage.peak or 0 for _, usage in usages)
-        fits = self._fits(usages) if self.room.budget else None
-        return Alternative(alternatives.as_flags(changes), peak, fits)
+        return Alternative(alternatives.as_flags(changes), peak, run.footprint(usages).fits)
 
     def quickly(self, sizes: Mapping[str, int]) -> Iterable[tuple[Stage, Usage]]:
         """The stages that can be the fullest, the two ends first. No best order is searched for."""
@@ -85,21 +84,16 @@ class TrainingRun:
         for stage in sorted(distinct, key=lambda stage: (stage.index + 1) % self.setup.pp):
             yield stage, Analyzer(stage.step_at(sizes).graph, self.target, order).usage(sizes)
 
-    def footprint(self, usages: Sequence[tuple[Stage, Usage]]) -> Footprint:
-        ranks, room = self._ranks(usages), self.room
-        return Footprint([process_of(usage, room.allocator, loop) for usage, loop in ranks], room)
+    def footprint(self, usages: Sequence[tuple[Stage, Usage]], at_least: int = 0) -> Footprint:
+        """Of the stages that are alike, only the fullest is replayed."""
+        jobs = {}
+        for stage, usage in sorted(usages, key=lambda pair: -(pair[1].peak or 0)):
+            if stage.kind not in jobs:
+                jobs[stage.kind] = stage.job(usage)
+        return Footprint(list(jobs.values()), self.limit, at_least)
 
     def _fits(self, usages: Sequence[tuple[Stage, Usage]]) -> bool:
-        if any((usage.peak or 0) > self.room.for_tensors for _, usage in usages):
-            return False
-        return not self.room.judges_process or self.footprint(usages).runs
-
-    @staticmethod
-    def _ranks(usages: Sequence[tuple[Stage, Usage]]) -> list[tuple[Usage, Loop]]:
-        fullest_first = sorted(usages, key=lambda pair: -(pair[1].peak or 0))
-        distinct = {stage.kind: (stage, usage) for stage, usage in reversed(fullest_first)}
-        kept = [pair for pair in fullest_first if distinct[pair[0].kind][0] is pair[0]]
-        return [(usage, stage.loop) for stage, usage in kept]
+        return self.footprint(usages).fits is not False
 
     def _analyzer(self, graph: Graph) -> Analyzer:
         return Analyzer(graph, self.target, self.order, self.time_limit / self.setup.pp)
@@ -110,7 +104,7 @@ class TrainingRun:
             usage = self._analyzer(step.graph).usage(dims)
         layers = [layer for part in stage.layers for layer in part]
         found = StageUsage(stage.index, layers, max(map(sum, stage.in_flight)), step, usage)
-        if self.setup.recompute != "auto" or self.room.budget is None or usage.peak is None:
+        if self.setup.recompute != "auto" or self.limit.budget is None or usage.peak is None:
             return found
 
         def measure(graph: Graph) -> Usage:
@@ -131,3 +125,10 @@ class TrainingRun:
             yield "which stage is fullest depends on the dimensions. The formula is the first's."
         if setup.recompute == "auto" and fullest.auto is None:
             yield "these are the figures of recomputing whole layers."
+
+
+def _state_bytes(stages: Sequence[StageUsage]) -> int:
+    """At any size, a step ends with parameters, gradients and optimizer state side by side."""
+    roles = Role.WEIGHT, Role.OPTIMIZER
+    parts = ((s.gradient_bytes, *map(s.usage.bytes_with_role, roles)) for s in stages)
+    return max(sum(size or 0 for size in sizes) for sizes in parts)

@@ -13,11 +13,10 @@ from liverange.frontends.transformer.stacks import STACKS
 from liverange.ir import dtypes
 from liverange.ir.dtypes import DType
 from liverange.jobs.devices import Budget
-from liverange.runtimes.pytorch.requests import Loop, Turn
 from liverange.support.errors import UsageError
 from liverange.transforms.training.data_parallel import DataParallel
 from liverange.transforms.training.optimizer import IMPLEMENTATIONS, OPTIMIZERS, Optimizer
-from liverange.transforms.training.pipeline import SCHEDULES, turns
+from liverange.transforms.training.pipeline import SCHEDULES
 
 LORA_TARGETS = ("q", "k", "v", "o", "gate", "up", "down")
 OFFLOADS = ("optimizer", "parameters", "activations")
@@ -244,9 +243,3 @@ class TrainingSetup(LayoutOptions):
         on_host = "optimizer" in self.offload
         widened = self.code.widened_at_once(0 if on_host else self.zero) if is_mixed else 0
         return Optimizer(self.optimizer, self.optimizer_impl, is_mixed, widened, on_host)
-
-    def loop(self, stage: int) -> Loop:
-        schedule = self.schedule if self.pp > 1 else "1f1b"
-        passes = turns(self.interleave, stage, self.pp, self.microbatches, schedule)
-        adopts = not (self.keeps_gradient_buffer or self.fp32_gradients)
-        return Loop(tuple(map(Turn._make, passes)), adopts, self.replicas if self.has_fsdp else 1)

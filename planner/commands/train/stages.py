@@ -4,13 +4,14 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
+from liverange.analysis.usage import Usage
 from liverange.commands.train.models import Trainable
 from liverange.commands.train.setup import TrainingSetup
 from liverange.ir.symbolic.dims import Dim, Substitution
-from liverange.runtimes.pytorch.requests import Loop
+from liverange.jobs.job import Job, Pass, Run, steps_by_pass
 from liverange.support.errors import UsageError
 from liverange.support.progress import report_progress
-from liverange.transforms.training.pipeline import in_flight, split_layers
+from liverange.transforms.training.pipeline import in_flight, split_layers, turns
 from liverange.transforms.training.recompute import Dropped
 from liverange.transforms.training.step import Passes, TrainingStep, training_step
 
@@ -64,12 +65,24 @@ class Stage:
     def step_without(self, chosen: Dropped) -> TrainingStep:
         return self._step(self.passes_without(chosen), _USUAL_SIZE)
 
-    @cached_property
-    def loop(self) -> Loop:
-        loop, keeps_loss = self.setup.loop(self.index), self.setup.pp == 1
-        if keeps_loss and not self.setup.code.detaches_loss:
-            return replace(loop, lingering=self.chunks[0].lingering)
-        return loop
+    def job(self, usage: Usage) -> Job:
+        """Loading, and then the steps of a rank of this stage."""
+        setup = self.setup
+        return Job.repeating(
+            self._run(usage),
+            lazy_gradients=not (setup.keeps_gradient_buffer or setup.fp32_gradients),
+            loading_shards=setup.replicas if setup.has_fsdp else 1,
+        )
+
+    def _run(self, usage: Usage) -> Run:
+        setup = self.setup
+        if steps_by_pass(usage.trace, setup.interleave) is None:
+            return Run(usage)  # The order mixes the passes, so it runs as one sequence.
+        schedule = setup.schedule if setup.pp > 1 else "1f1b"
+        passes = turns(setup.interleave, self.index, setup.pp, setup.microbatches, schedule)
+        keeps_loss = setup.pp == 1 and not setup.code.detaches_loss
+        kept = self.chunks[0].kept_by_loss if keeps_loss else frozenset()
+        return Run(usage, tuple(map(Pass._make, passes)), kept)
 
     @property
     def kind(self) -> Hashable:

@@ -7,7 +7,6 @@ from typing import cast
 
 from liverange.analysis.binding import Dims
 from liverange.analysis.largest_value import LARGEST_TRIED
-from liverange.analysis.target import Target
 from liverange.commands.launch.options import FileOptions
 from liverange.commands.options.declaration import option, taking
 from liverange.commands.options.kinds import Patterns
@@ -21,7 +20,6 @@ from liverange.frontends.transformer.architecture import Architecture
 from liverange.results.layouts import Remedy
 from liverange.results.plan import Largest
 from liverange.results.training import TrainingPlan
-from liverange.runtimes.pytorch.kernels import PyTorchOnCuda
 from liverange.support.bisection import last_true
 from liverange.support.errors import ShapeError, UsageError
 
@@ -36,12 +34,6 @@ class TrainOptions(FileOptions, TrainingSetup, ConfigOptions):
         None, Patterns(), "A traced model's modules that are not trained, named in the same way."
     )
 
-    def stateful_target(self) -> Target:
-        target = super().stateful_target()
-        if self.framework and target.runtime == PyTorchOnCuda():
-            return replace(target, runtime=PyTorchOnCuda(shows_softmax=True))
-        return target
-
     def run(self) -> TrainingRun:
         budget, subject = self.question().budget, self.subject(self.inputs)
         setup, target = self.part(TrainingSetup), self.stateful_target()
@@ -54,14 +46,14 @@ class TrainOptions(FileOptions, TrainingSetup, ConfigOptions):
             from liverange.commands.traced.training import TracedTrainingRun, trainable
 
             traced, setup = trainable(subject, setup, self.asked)
-            room = self.room(target, setup.devices)
-            return TracedTrainingRun(traced, setup, target, self.order, self.time_limit, room)
+            limit = self.limit(target, setup.devices)
+            return TracedTrainingRun(traced, setup, target, self.order, self.time_limit, limit)
         for name in sorted(self.asked.keys() & {"checkpoint", "freeze"}):
             raise UsageError(f"--{name} names the modules of a traced model. Add --trace.")
         model = Transformer(subject)
         setup = model.checked(setup)
         return TrainingRun(
-            model, setup, target, self.order, self.time_limit, self.room(target, setup.devices)
+            model, setup, target, self.order, self.time_limit, self.limit(target, setup.devices)
         )
 
 
@@ -88,7 +80,7 @@ def _remedy(options: TrainOptions, run: TrainingRun, dims: Dims) -> Remedy | Non
 
 def answer(options: TrainOptions, run: TrainingRun) -> TrainingPlan:
     question = options.question()
-    plan = question.answer(run.analyzers, run.plan_at, run.room)
+    plan = question.answer(run.analyzers, run.plan_at, run.limit)
     if run.setup.recompute != "auto" or question.max is None:
         return plan
     if not plan.sweep or not question.sweep:

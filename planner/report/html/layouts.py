@@ -32,12 +32,11 @@ class Chart(NamedTuple):
 
 def layouts_page(found: Layouts) -> Page:
     best = found.layouts[0] if found.layouts else found.nearest.layout if found.nearest else None
-    verb = "peaks at" if found.judges_peak else "requires"
-    label = f"The {'best' if found.layouts else 'nearest'} layout {verb}"
-    size = Bytes(words.judged_bytes(found, best) if best else None)
+    label = f"The {'best' if found.layouts else 'nearest'} layout requires"
+    size = Bytes(best.required_bytes if best else None)
     remark = words.nearest_text(found.nearest) if found.nearest else ""
     answer = Answer(
-        Figure(f"{words.judged(found)}_bytes", label, size),
+        Figure("required_bytes", label, size),
         [Mark(found.fits, words.verdict_text(found))],
         f"{remark} {words.fewest_text(found)}".strip(),
     )
@@ -60,8 +59,6 @@ def _sections(found: Layouts) -> Iterator[Section]:
     for title, rows in (("Layouts", numbered[:count]), ("With other numerics", numbered[count:])):
         if rows:
             lead = words.RANKING if rows[0][1].costs and rows[0] is numbered[0] else ""
-            if any(layout.is_narrow for _, layout in rows):
-                lead = f"{lead} {words.narrow_text(found)}".strip()
             yield _listing(found, title, lead, rows)
     if found.launch:
         yield Section(words.TO_RUN, template="snippets.html", content=found.launch)
@@ -84,13 +81,13 @@ def _table(found: Layouts, numbered: Sequence[tuple[str, Layout]]) -> Table:
         (
             label,
             f"{layout.devices:,}",
-            Bytes(words.judged_bytes(found, layout)),
-            words.spare_text(layout),
+            Bytes(layout.required_bytes),
+            format_size(layout.spare_bytes),
             *words.cost_cells(layout.costs),
         )
         for label, layout in numbered
     ]
-    head = ("Layout", "Devices", words.judged(found).capitalize(), "To spare", *costs)
+    head = ("Layout", "Devices", "Required", "To spare", *costs)
     return Table(head, "<" + ">" * (len(head) - 1), rows)
 
 

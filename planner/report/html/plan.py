@@ -8,6 +8,7 @@ from liverange.analysis.lower_bounds import emptiable, floors
 from liverange.analysis.orders import SIZED_ORDERS
 from liverange.analysis.rounding import delicate
 from liverange.ir.tensors import Role
+from liverange.jobs.runtime import runtime_of
 from liverange.report import summary, text
 from liverange.report.html.page import Bytes, Cell, Code, Json, Live, Page, Section, Table, fit_mark
 from liverange.report.html.runs import run_json
@@ -38,7 +39,7 @@ class Kept(NamedTuple):
 def plan_page(asked: Plan, live: Live = None) -> Page:
     plan, start = with_numbers(asked)
     lifetimes, sizes = plan.basis.usage.lifetimes, graph_sizes(plan, start, bool(live))
-    arena = None if plan.basis.target.runtime.has_own_arena else plan.arena_bytes
+    arena = None if runtime_of(plan.basis.target).has_own_arena else plan.arena_bytes
     figures = [
         ACTIVATION_PEAK,
         *planned_figure(
@@ -110,7 +111,7 @@ def plan_json(
     stages: Sequence[Lifetimes] = (),
 ) -> Json:
     """`remark` is about the values that were planned. `stages` has the lifetimes of the runs."""
-    budget, room = plan.basis.budget, plan.basis.room
+    budget, limit = plan.basis.budget, plan.basis.limit
     kept = [*kept, *_own_choices(plan, sizes)] if sizes.sliders else []
     stages = stages or [plan.basis.usage.lifetimes]
     has_floor = budget and sizes.accuracy != "upper_bound" and any(k.may_fall for k in kept)
@@ -123,9 +124,9 @@ def plan_json(
         "verdict": is_planned and {"fits": plan.fits, "text": text.printable(verdict_text(plan))},
         "judging": {
             "words": WORDS,
-            "room": str(room.for_tensors),
-            "replayed": room.judges_process and room.allocator != "none",
-            "vouches": room.vouches,
+            "room": str(limit.for_tensors),
+            "replayed": limit.allocator.is_replayed,
+            "vouches": not limit.doubts,
             "may_fall": any(choice.may_fall for choice in kept),
             "may_rise": any(choice.may_rise for choice in kept),
             "floors": [_floor(stage, sizes) for stage in stages] if has_floor else [],
@@ -139,7 +140,7 @@ def plan_json(
 def _explained(plan: Plan) -> list[Rung]:
     """A bar that passes the limit under "Fits" needs its reason."""
     rungs = ladder(plan)
-    if plan.allocator in ("caching", "expandable") and rungs and rungs[0].size > rungs[-1].size:
+    if plan.touched_bytes is None and rungs and rungs[0].size > rungs[-1].size:
         key, label, size, adds = rungs[0]
         rungs[0] = Rung(key, label, size, f"{adds}, and gives some back under pressure")
     return rungs

@@ -124,7 +124,7 @@ def _precisions(plan: ServingPlan, budget: Budget, sizes: Sizes) -> Section:
     if allowance != budget.size:
         limit = f"the share for tensors ({format_size(allowance)})"
     lead = "The fullest device's peak, with a cache for exactly these sequences."
-    if plan.basis.room.judges_process and plan.allocator != "none":
+    if plan.basis.limit.allocator.is_replayed:
         lead += (
             " The allocator needs more than the tensors, so a bar short of the line may not fit."
         )

@@ -3,10 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from liverange.analysis.target import Runtime, Target
+from liverange.analysis.target import Target
 from liverange.ir.graph import Graph, Node
 from liverange.ir.ops.base import View
 from liverange.ir.symbolic.dims import Dim
+from liverange.jobs.devices import Device
+from liverange.jobs.job import Job
+from liverange.jobs.runtime import Allocator, Overhead, Process, Runtime
 
 # Python with numpy and onnxruntime 1.32 has 45 MiB resident, and 55 to 60 MiB once a session has
 # run. benchmarks/onnxruntime_process.py measures it.
@@ -15,9 +18,19 @@ _WIDEST_BLOCK = 16
 
 
 @dataclass(frozen=True)
+class SessionArena(Allocator):
+    name = "onnxruntime"
+    is_replayed = is_erratic = True
+    is_portable = False
+
+    def process(self, job: Job) -> Process:
+        from liverange.runtimes.onnxruntime.session import Session
+
+        return Session(job)
+
+
+@dataclass(frozen=True)
 class OnnxRuntime(Runtime):
-    allocator = "onnxruntime"
-    processor = "cpu"
     has_own_arena = True
 
     block: int = 8
@@ -33,8 +46,14 @@ class OnnxRuntime(Runtime):
 
         return scratch(node.op, node)
 
-    def overhead(self) -> tuple[int, str]:
-        return _OWN_BYTES, "Python and the runtime"
+    def allocators(self) -> tuple[Allocator, ...]:
+        return (SessionArena(),)
+
+    def overhead(self, device: Device | None, ranks: int) -> Overhead:
+        return Overhead(_OWN_BYTES, "Python and the runtime")
+
+    def runs_on(self, device: Device) -> bool:
+        return False
 
     def caveats(self, nodes: Sequence[Node]) -> Iterator[str]:
         from liverange.runtimes.onnxruntime.casts import AddedCast

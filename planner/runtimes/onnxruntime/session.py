@@ -14,9 +14,9 @@ from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from liverange.analysis.liveness import Lifetimes
-from liverange.analysis.usage import Usage
 from liverange.ir.symbolic.dims import Dim
-from liverange.jobs.process import Cure, Process
+from liverange.jobs.job import Job
+from liverange.jobs.runtime import Cure, Process
 from liverange.runtimes.onnxruntime import loading
 from liverange.runtimes.onnxruntime.allocators import runs
 from liverange.runtimes.onnxruntime.allocators.bfc import BfcArena
@@ -58,12 +58,11 @@ _heaps: WeakKeyDictionary[Optimised, dict[Settings, list[Heap]]] = WeakKeyDictio
 
 
 class Session(Process):
-    error = 0.05
     reserved_adds = "reuse, a memory pattern and doubling"
-    least_adds = "the loaded weights"
 
-    def __init__(self, usage: Usage, settings: Settings = Settings()) -> None:
-        self._usage, self._settings = usage.unfolded, settings
+    def __init__(self, job: Job, settings: Settings = Settings()) -> None:
+        super().__init__(job)
+        self._usage, self._settings = job.runs[0].usage.unfolded, settings
         self._graph = self._usage.lifetimes.graph
 
     @property
@@ -71,7 +70,7 @@ class Session(Process):
         return sum(self.arena.sizes)
 
     @property
-    def touched(self) -> int:  # type: ignore[override]
+    def touched(self) -> int:
         return sum(self.arena.touched)
 
     @cached_property
@@ -83,13 +82,13 @@ class Session(Process):
         return max(heap.peak for heap in self._loaded)
 
     @property
-    def failure(self) -> str:  # type: ignore[override]
+    def failure(self) -> str:
         if self.loading_peak >= self.least:
             return "loading the model holds its weights more than once"
         return "a session also has its arena, and the holes that loading leaves"
 
     def cures(self) -> Iterator[Cure]:
-        return (Cure(words, Session(self._usage, each)) for words, each in _CURES.items())
+        return (Cure(words, Session(self.job, each)) for words, each in _CURES.items())
 
     @cached_property
     def arena(self) -> BfcArena:

@@ -14,47 +14,42 @@ and c needs another. 120 MiB are allocated, and 160 are reserved.
 
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Sequence
-from operator import itemgetter
+from collections.abc import Hashable, Sequence
+from copy import copy
+from typing import Self
 
-from liverange.runtimes.pytorch.allocator import (
+from liverange.runtimes.pytorch.replay import (
     EMPTY_CACHE,
     MIB,
-    STEPS,
-    Replay,
+    ROUNDING,
+    SMALL,
+    AllocatorState,
     Request,
-    Requests,
-    run_job,
 )
 
-SMALL = MIB
-ROUNDING = 512
 
-Pool = list[int]
-"""Free blocks in order, each as one number: its size, and below that its address."""
-
-
-def replay(requests: Requests, capacity: int | None = None) -> Replay | None:
-    """None if the job runs out of memory."""
-    return run_job(_Caching(capacity, requests), requests)
-
-
-class _Caching:
-    def __init__(self, capacity: int | None, requests: Requests) -> None:
-        self.capacity = capacity
-        largest = max((max(part, key=itemgetter(1))[1] for part in requests if part), default=0)
-        self.bits = ((largest + 21 * MIB) * STEPS * sum(map(len, requests))).bit_length()
-        """Enough for any address, since no request takes more than one segment."""
-        self.pools: dict[int, Pool] = defaultdict(list)
+class CachingState(AllocatorState):
+    def __init__(self, most_bytes: int = 2**63) -> None:
+        """`most_bytes` bounds the sum of all segments that the job can ever take."""
+        super().__init__()
+        self.bits, self.top = most_bytes.bit_length(), 0
+        self.pools: dict[int, list[int]] = defaultdict(list)
+        """Each pool's free blocks in order, as numbers with the size above the address's bits."""
         self.sizes: dict[int, int] = {}
         self.starts: dict[int, int] = {}
         """Of each free block: its size by its address, and its address by its end."""
-        self.segments: dict[int, tuple[int, Pool]] = {}
-        self.held: dict[int, tuple[int, int, Pool]] = {}
-        self.top = self.allocated = self.reserved = self.most_allocated = self.most_reserved = 0
+        self.segments: dict[int, tuple[int, int]] = {}
+        self.held: dict[Hashable, tuple[int, int, int]] = {}
 
-    def state(self) -> object:
-        return self.top, dict(self.sizes), len(self.held)
+    def copy(self) -> Self:
+        other = copy(self)
+        other.pools = defaultdict(list, {key: pool.copy() for key, pool in self.pools.items()})
+        other.sizes, other.starts = self.sizes.copy(), self.starts.copy()
+        other.segments, other.held = self.segments.copy(), self.held.copy()
+        return other
+
+    def free_blocks(self) -> object:
+        return self.top, self.sizes.copy(), len(self.held)
 
     def run(self, requests: Sequence[Request]) -> bool:
         """One loop without calls, since a plan replays some 100,000 requests."""
@@ -66,61 +61,60 @@ class _Caching:
                     continue
                 size += -size % ROUNDING
                 is_small = size <= SMALL
-                pool = pools[2 * stream + is_small]
+                pool = pools[key := 2 * stream + is_small]
                 index = bisect_left(pool, size << bits)
                 if index < len(pool):
                     address = pool.pop(index) & mask
                     room = sizes.pop(address)
                     del starts[address + room]
                 else:
-                    address, room = self._new_segment(size, pool)
+                    address, room = self._new_segment(size, key)
                     if not room:
                         return False
                 if room - size > (0 if is_small else SMALL):
                     sizes[address + size], starts[address + room] = room - size, address + size
                     insort(pool, room - size << bits | address + size)
                     room = size
-                held[slot] = address, room, pool
+                held[slot] = address, room, key
                 allocated += room
                 if allocated > most:
                     most = allocated
             elif slot in held:
-                address, size, pool = held.pop(slot)
+                address, size, key = held.pop(slot)
                 allocated -= size
-                if address + size in sizes:
-                    after = sizes.pop(address + size)
-                    del pool[bisect_left(pool, after << bits | address + size)]
-                    size += after
+                pool, end = pools[key], address + size
+                if end in sizes:
+                    after = sizes.pop(end)
+                    del pool[bisect_left(pool, after << bits | end)]
+                    end += after
                 if address in starts:
                     before = starts.pop(address)
                     del pool[bisect_left(pool, address - before << bits | before)]
-                    address, size = before, size + address - before
-                sizes[address], starts[address + size] = size, address
-                insort(pool, size << bits | address)
+                    address = before
+                sizes[address], starts[end] = end - address, address
+                insort(pool, end - address << bits | address)
             elif slot == EMPTY_CACHE:
-                self._give_back()
+                self._release_free_segments()
         self.allocated, self.most_allocated = allocated, most
         return True
 
-    def _new_segment(self, size: int, pool: Pool) -> tuple[int, int]:
+    def _new_segment(self, size: int, key: int) -> tuple[int, int]:
         """Its address and size, or a size of 0 if the device is full."""
         room = (
             2 * MIB if size <= SMALL else 20 * MIB if size < 10 * MIB else size + -size % (2 * MIB)
         )
-        if self.capacity is not None and self.reserved + room > self.capacity:
-            self._give_back()
-            if self.reserved + room > self.capacity:
+        if not self.reserve(room):
+            self._release_free_segments()
+            if not self.reserve(room):
                 return 0, 0
         address, self.top = self.top, self.top + room + ROUNDING  # The gap keeps segments apart.
-        self.segments[address] = room, pool
-        self.reserved += room
-        self.most_reserved = max(self.most_reserved, self.reserved)
+        self.segments[address] = room, key
         return address, room
 
-    def _give_back(self) -> None:
+    def _release_free_segments(self) -> None:
         for address in self.sizes.keys() & self.segments.keys():
-            size, pool = self.segments[address]
+            size, key = self.segments[address]
             if self.sizes[address] == size:
                 del self.segments[address], self.sizes[address], self.starts[address + size]
-                del pool[bisect_left(pool, size << self.bits | address)]
+                del self.pools[key][bisect_left(self.pools[key], size << self.bits | address)]
                 self.reserved -= size

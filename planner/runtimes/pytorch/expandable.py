@@ -8,29 +8,24 @@ gap that can hold it, and maps what that lacks. Under pressure every wholly free
 So where the default allocator reserves 160 MiB for the example in `caching`, this one reserves 120.
 """
 
-import math
 from bisect import bisect_left, insort
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from copy import copy
+from typing import Self
 
-from liverange.runtimes.pytorch.allocator import (
+from liverange.runtimes.pytorch.replay import (
     EMPTY_CACHE,
     MIB,
-    Replay,
+    ROUNDING,
+    SMALL,
+    AllocatorState,
     Request,
-    Requests,
-    run_job,
 )
-from liverange.runtimes.pytorch.caching import ROUNDING, SMALL
 
 _ENDLESS = 1 << 8192
 
 
-def replay(requests: Requests, capacity: int | None = None) -> Replay | None:
-    """None if the job runs out of memory."""
-    return run_job(_Expandable(math.inf if capacity is None else capacity), requests)
-
-
-class _Runs:
+class _Ranges:
     """Ranges of addresses that merge where they touch."""
 
     def __init__(self) -> None:
@@ -38,6 +33,12 @@ class _Runs:
         self.starts: dict[int, int] = {}
         """A range's size by its address, and its address by its end."""
         self.by_size: list[tuple[int, int]] = []
+
+    def copy(self) -> "_Ranges":
+        other = _Ranges()
+        other.sizes, other.starts = self.sizes.copy(), self.starts.copy()
+        other.by_size = self.by_size.copy()
+        return other
 
     def add(self, address: int, size: int) -> None:
         if address + size in self.sizes:
@@ -61,8 +62,13 @@ class _Runs:
 
 class _Pool:
     def __init__(self, page: int) -> None:
-        self.page, self.free, self.unmapped = page, _Runs(), _Runs()
+        self.page, self.free, self.unmapped = page, _Ranges(), _Ranges()
         self.unmapped.add(0, _ENDLESS)
+
+    def copy(self) -> "_Pool":
+        other = copy(self)
+        other.free, other.unmapped = self.free.copy(), self.unmapped.copy()
+        return other
 
     def best_fit(self, size: int) -> int | None:
         blocks, beyond = self.free.by_size, self.unmapped.sizes
@@ -103,14 +109,19 @@ class _Pool:
         return unmapped
 
 
-class _Expandable:
-    def __init__(self, capacity: float) -> None:
-        self.capacity = capacity
+class ExpandableState(AllocatorState):
+    def __init__(self) -> None:
+        super().__init__()
         self.pools: dict[tuple[int, bool], _Pool] = {}
-        self.held: dict[int, tuple[int, int, _Pool]] = {}
-        self.allocated = self.reserved = self.most_allocated = self.most_reserved = 0
+        self.held: dict[Hashable, tuple[int, int, tuple[int, bool]]] = {}
 
-    def state(self) -> object:
+    def copy(self) -> Self:
+        other = copy(self)
+        other.pools = {key: pool.copy() for key, pool in self.pools.items()}
+        other.held = self.held.copy()
+        return other
+
+    def free_blocks(self) -> object:
         return [(dict(p.free.sizes), dict(p.unmapped.sizes)) for p in self.pools.values()]
 
     def run(self, requests: Sequence[Request]) -> bool:
@@ -119,23 +130,23 @@ class _Expandable:
                 if not self._allocate(slot, size + -size % ROUNDING, stream):
                     return False
             elif not size and slot in self.held:
-                address, size, pool = self.held.pop(slot)
-                pool.free.add(address, size)
+                address, size, key = self.held.pop(slot)
+                self.pools[key].free.add(address, size)
                 self.allocated -= size
             elif slot == EMPTY_CACHE:
-                self._give_back()
+                self._unmap_free_pages()
         return True
 
-    def _allocate(self, slot: int, size: int, stream: int) -> bool:
+    def _allocate(self, slot: Hashable, size: int, stream: int) -> bool:
         key = (stream, size <= SMALL)
         pool = self.pools.get(key) or self.pools.setdefault(key, _Pool((2 if key[1] else 20) * MIB))
         address = pool.best_fit(size)
         if address is None and (address := self._expand(pool, size)) is None:
-            self._give_back()
+            self._unmap_free_pages()
             if (address := self._expand(pool, size)) is None:
                 return False
         pool.free.take(address, size)
-        self.held[slot] = address, size, pool
+        self.held[slot] = address, size, key
         self.allocated += size
         self.most_allocated = max(self.most_allocated, self.allocated)
         return True
@@ -143,13 +154,11 @@ class _Expandable:
     def _expand(self, pool: _Pool, size: int) -> int | None:
         address, lacking = pool.lowest_gap(size)
         for start, length in lacking:
-            if self.reserved + length > self.capacity:
+            if not self.reserve(length):
                 return None
             pool.unmapped.take(start, length)
             pool.free.add(start, length)
-            self.reserved += length
-            self.most_reserved = max(self.most_reserved, self.reserved)
         return address
 
-    def _give_back(self) -> None:
+    def _unmap_free_pages(self) -> None:
         self.reserved -= sum(pool.unmap_free_pages() for pool in self.pools.values())

@@ -1,48 +1,21 @@
-"""Eager PyTorch."""
+"""The temporaries that PyTorch's CUDA kernels allocate while they run."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from liverange.analysis.target import Runtime, Target
 from liverange.ir.graph import Node
-from liverange.ir.ops.base import View
 from liverange.ir.symbolic.dims import Dim, Shape, ceil_divide, maximum, minimum, product
 from liverange.ir.tensors import Tensor, TensorType
 
 _THREADS_OF_AN_A100 = 108 * 2048
 
 
-@dataclass(frozen=True)
-class PyTorchOnCuda(Runtime):
-    allocator = "caching"
-    processor = "cuda"
-    shows_softmax: bool = False
-    """Whether the peak has the temporary of softmax's gradient, as under a framework. Otherwise
-    the peak is the same as on a CPU, and only the allocator's figures have it."""
-
-    def unseen_scratch(self, node: Node) -> Dim:
-        return 0 if self.shows_softmax else _softmax_backward(node)
-
-    def scratch(self, node: Node) -> Sequence[Dim]:
-        if node.op.name == "SoftmaxGrad" and self.shows_softmax:
-            return [_softmax_backward(node)]
-        if node.op.domain == "aten":
-            return [node.reads[i].type.nbytes or 0 for i in node.op.attrs["copied"]] + _aten(node)
-        return _flash_backward(*node.reads[3:6]) if node.op.name == "FlashAttentionGrad" else ()
-
-
-@dataclass(frozen=True)
-class PyTorchOnCpu(Runtime):
-    """Its tensors come straight from `malloc`."""
-
-    processor = "cpu"
-
-
-def _softmax_backward(node: Node) -> Dim:
-    """It takes `grad * output` first."""
-    has_one = node.op.name == "SoftmaxGrad" and node.op.attrs["of"].name == "Softmax"
-    return node.writes[0].type.nbytes or 0 if has_one else 0
+def cuda_scratch(node: Node) -> Sequence[Dim]:
+    if node.op.domain == "aten":
+        return [node.reads[i].type.nbytes or 0 for i in node.op.attrs["copied"]] + _aten(node)
+    if node.op.name == "SoftmaxGrad" and node.op.attrs["of"].name == "Softmax":
+        return [node.writes[0].type.nbytes or 0]  # It computes `grad * output` first.
+    return _flash_backward(*node.reads[3:6]) if node.op.name == "FlashAttentionGrad" else ()
 
 
 def _aten(node: Node) -> list[Dim]:
@@ -96,15 +69,3 @@ def _flash_backward(
     if k.shape[2] != heads:
         sizes += [x.dtype.nbytes(rows * x.shape[1] * heads * x.shape[3]) for x in (k, v)]
     return sizes
-
-
-PYTORCH = Target(
-    "pytorch",
-    "eager PyTorch, with its views and what autograd and variables keep",
-    "the workspaces of cuDNN and of custom kernels",
-    views=frozenset(View),
-    overwrites=True,
-    holds_inputs=True,
-    holds_variables=True,
-    runtime=PyTorchOnCuda(),
-)

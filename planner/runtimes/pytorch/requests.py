@@ -1,217 +1,235 @@
-"""From a trace to what a PyTorch job asks of its allocator, from loading through its steps.
+"""From a job to what it asks of PyTorch's allocator, from loading through each of its runs.
 
-A trace is of one run, with all that is resident there from the start, and of a pipeline it has one
-micro-batch. A job has a history, and that decides the holes: weights arrive one by one, the
-optimizer's state appears in the first step, and each micro-batch has tensors of its own.
+A trace has all that is resident there from the start, and one micro-batch. A job has a history, and
+that decides the fragmentation: weights arrive one by one, the optimizer's state appears in the
+first step, and each micro-batch has activations of its own.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain, groupby
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache
+from weakref import WeakKeyDictionary
 
-from liverange.analysis.target import Runtime
-from liverange.analysis.trace import Buffer, Event, Trace
-from liverange.analysis.usage import Usage
+from liverange.analysis.liveness import Lifetimes
+from liverange.analysis.trace import Buffer
 from liverange.ir import dtypes
-from liverange.ir.blocks import Blocks
 from liverange.ir.graph import Node
 from liverange.ir.symbolic.dims import Dim
 from liverange.ir.tensors import Role
-from liverange.runtimes.pytorch.allocator import EMPTY_CACHE, STEPS, Request, Requests
-from liverange.runtimes.pytorch.caching import ROUNDING
+from liverange.jobs.job import Job, Run, resident_name, steps_by_pass
+from liverange.runtimes.pytorch.replay import EMPTY_CACHE, ROUNDING, Request
 
 # What PyTorch gives cuBLAS on each thread that multiplies. From the H100 on it is 32 MiB.
 _CUBLAS_WORKSPACE = 8 * 2**20 + 128 * 2**10
 _PRODUCTS = re.compile(r"Linear|MatMul|Gemm|Einsum|mm\b")
-_PASSES = {"forward": "F", "recompute": "B", "backward": "B", "optimizer": "O"}
-_UNSEEN = -4
-"""The slot of a kernel's temporary that the trace does not have."""
+_THREADS = {"": "main", "forward": "main", "backward": "autograd", "recompute": "autograd"}
 
-Step = tuple[int, Dim, int]
-"""A `Request` with a symbolic size."""
+_templates: WeakKeyDictionary[Lifetimes, dict[Hashable, "_Template"]] = WeakKeyDictionary()
 
 
-class Turn(NamedTuple):
-    """One micro-batch's pass through one chunk of layers."""
-
-    chunk: int
-    microbatch: int
-    is_backward: bool
-
-
-@dataclass(frozen=True)
-class Loop:
-    """How a job goes through its trace. The default runs it as it is, again and again."""
-
-    turns: tuple[Turn, ...] = ()
-    """The passes of a training step, which the optimizer then follows."""
-    adopts_gradients: bool = True
-    """Whether the first micro-batch's gradients become the sums, as `.grad` does. If not, those
-    lie in one buffer from the start."""
-    shards: int = 1
-    """Above 1, each block's weights arrive whole, and are then cut into so many shards."""
-    grows_cache: bool = False
-    """Whether the KV cache is made as it is written, and lasts for one run."""
-    lingering: frozenset[str] = frozenset()
-    """The tensors that the loop's `loss` keeps, until the next forward pass has made another."""
+def requests_of(job: Job) -> list[Sequence[Request]]:
+    """Those of loading, and then of each run. Runs that ask for the same share one list."""
+    loading: list[Request] = []
+    runs: list[Sequence[Request]] = []
+    loaded: set[Hashable] = set()
+    known: dict[tuple[Run, bool], list[Request]] = {}
+    is_odd = False
+    for run in job.runs:
+        template = _template(job, run)
+        if (run, is_odd) not in known:
+            loading += template.bound(template.loading(loaded), run)
+            known[run, is_odd] = template.bound(template.requests(is_odd), run)
+        runs.append(known[run, is_odd])
+        is_odd ^= template.swaps_losses
+    return [loading, *runs]
 
 
-class Script:
-    """A job's requests at any dimensions."""
+def _template(job: Job, run: Run) -> "_Template":
+    own = _templates.setdefault(run.usage.lifetimes, {})
+    key = (run.passes, run.kept_by_loss, run.grows_cache, job.lazy_gradients, job.loading_shards)
+    if key not in own:
+        own[key] = _Template(job, run)
+    return own[key]
 
-    def __init__(self, trace: Trace, loop: Loop, blocks: Blocks, runtime: Runtime) -> None:
-        self._trace, self._loop, self._blocks, self._runtime = trace, loop, blocks, runtime
-        self._slots = {buffer: slot for slot, buffer in enumerate(trace.buffers)}
-        self._spare = len(trace.buffers)
-        self._late = self._made_late()
-        self.setup = list(self._loading())
-        self._kept: list[int] = []
-        self.step = self._training_step() or self._plain_run()
-        if self._kept:  # Steps then differ in their slots, so they are written out.
-            self.setup += chain(self.step, *(self._training_step() for _ in range(STEPS - 1)))
-            self.step = []
-        self._sizes = {size for _, size, _ in (*self.setup, *self.step)}
 
-    def at(self, usage: Usage) -> Requests:
-        numbers = {size: usage.number(size) or 0 for size in self._sizes}
+class _Template:
+    """A run's requests at any dimensions. In the place of its bytes, each has an index of `sizes`.
 
-        def bound(steps: Iterable[Step]) -> list[Request]:
-            return [(slot, numbers[size], stream) for slot, size, stream in steps]
+    A resident buffer's slot is its name, which other runs share. Any other buffer is its own slot.
+    """
 
-        return Requests(bound(self.setup), bound(self.step))
-
-    def _new_slot(self) -> int:
-        self._spare += 1
-        return self._spare
-
-    def _made_late(self) -> list[Buffer]:
+    def __init__(self, job: Job, run: Run) -> None:
+        self._trace, self._blocks = run.usage.trace, run.usage.lifetimes.graph.blocks
+        self._passes, self._shards = run.passes, job.loading_shards
+        self._sizes: dict[Dim, int] = {0: 0}
+        self._requests: dict[bool, list[Request]] = {}
+        lazy = {Role.OPTIMIZER: True, Role.GRADIENT: job.lazy_gradients}
+        lazy[Role.KV_CACHE] = run.grows_cache
+        resident = [buffer for buffer in self._trace.buffers if buffer.resident]
+        self._loaded = [buffer for buffer in resident if not lazy.get(buffer.role)]
+        self._lazy = [buffer for buffer in resident if lazy.get(buffer.role)]
         """What the trace has as resident, but a job makes only when it first needs it."""
-        roles = {Role.OPTIMIZER}
-        roles |= {Role.GRADIENT} if self._loop.adopts_gradients else set()
-        roles |= {Role.KV_CACHE} if self._loop.grows_cache else set()
-        return [b for b in self._trace.buffers if b.resident and b.role in roles]
+        names = run.kept_by_loss if run.passes else frozenset()
+        buffers = self._trace.buffers if names else ()
+        self._kept_by_loss = [b for b in buffers if any(t.name in names for t in b.tensors)]
+        forwards = sum(not each.is_backward for each in run.passes)
+        self.swaps_losses = bool(self._kept_by_loss) and forwards % 2 == 1
+        """Two losses are alive for a while, so forward passes use two sets of slots in turn."""
 
-    def _loading(self) -> Iterator[Step]:
-        late = set(self._late)
-        early = [b for b in self._trace.buffers if b.resident and b not in late]
-        weights = [buffer for buffer in early if buffer.role in (Role.WEIGHT, Role.KV_CACHE)]
-        yield from self._sharding(weights) if self._loop.shards > 1 else map(self._make, weights)
+    def bound(self, requests: Iterable[Request], run: Run) -> list[Request]:
+        requests = list(requests)
+        numbers = [run.usage.number(size) or 0 for size in self._sizes]
+        return [(slot, numbers[size], stream) for slot, size, stream in requests]
+
+    def _index(self, size: Dim) -> int:
+        return self._sizes.setdefault(size, len(self._sizes))
+
+    def _make(self, buffer: Buffer, stream: int = 0) -> Request:
+        return resident_name(buffer), self._index(buffer.size), stream
+
+    def loading(self, loaded: set[Hashable]) -> Iterator[Request]:
+        """Of what is not yet among the `loaded` slots, to which it adds."""
+        named = [(resident_name(buffer), buffer) for buffer in self._loaded]
+        new = [buffer for name, buffer in named if name not in loaded]
+        loaded.update(name for name, _ in named)
+        weights = [buffer for buffer in new if buffer.role in (Role.WEIGHT, Role.KV_CACHE)]
+        is_sharded = weights and self._shards > 1
+        yield from self._sharding(weights) if is_sharded else map(self._make, weights)
         for role in (Role.GRADIENT, Role.INTERMEDIATE):  # A gradient buffer, and DDP's buckets.
-            if sizes := [buffer.size for buffer in early if buffer.role is role]:
-                yield self._new_slot(), sum(sizes), 0
+            if sizes := [buffer.size for buffer in new if buffer.role is role]:
+                yield object(), self._index(sum(sizes)), 0
 
-    def _sharding(self, weights: Sequence[Buffer]) -> Iterator[Step]:
-        """The blocks go first, and then the rest as one unit."""
+    def _sharding(self, weights: Sequence[Buffer]) -> Iterator[Request]:
+        """FSDP shards the blocks one by one, and then the rest as one unit."""
         units: dict[str, list[Buffer]] = {}
         for buffer in weights:
             units.setdefault(self._blocks.of(buffer.scope), []).append(buffer)
         for name in sorted(units, key=lambda name: not name):
-            wholes = [(self._new_slot(), b.size * self._loop.shards, 0) for b in units[name]]
+            wholes = [(object(), self._index(b.size * self._shards), 0) for b in units[name]]
             yield from (*wholes, *map(self._make, units[name]))
             yield from ((slot, 0, 0) for slot, _, _ in wholes)
         yield EMPTY_CACHE, 0, 0
 
-    def _make(self, buffer: Buffer) -> Step:
-        return self._slots[buffer], buffer.size, 0
+    def requests(self, is_odd: bool) -> list[Request]:
+        is_odd = is_odd and bool(self._kept_by_loss)
+        if is_odd not in self._requests:
+            self._requests[is_odd] = self._training_step(is_odd) if self._passes else self._run()
+        return self._requests[is_odd]
 
-    def _steps(self, events: Iterable[Event]) -> list[Step]:
-        """With cuBLAS's workspace after the first product of each pass."""
-        nodes, slots, steps = self._trace.steps, self._slots, list[Step]()
-        workspaces = {"forward": -2, "": -2, "backward": -3, "recompute": -3}
-        unseen = self._runtime.unseen_scratch
-        for step, buffer, allocates in sorted(events, key=self._mask_first):
-            node = nodes[step]
-            steps.append((slots[buffer], buffer.size if allocates else 0, node.op.stream))
-            if allocates and node.phase in workspaces and _PRODUCTS.search(node.op.name):
-                steps.append((workspaces.pop(node.phase), _CUBLAS_WORKSPACE, 0))
-            if allocates and node.phase == "backward" and (size := unseen(node)) != 0:
-                steps += [(_UNSEEN, size, 0), (_UNSEEN, 0, 0)]
-        return steps
+    def _by_step(self, buffers: Iterable[Buffer]) -> tuple[list[list[Buffer]], list[list[Buffer]]]:
+        """Those that each step allocates, and those that it then frees."""
+        made: list[list[Buffer]] = [[] for _ in range(self._trace.end + 1)]
+        freed: list[list[Buffer]] = [[] for _ in made]
+        for buffer in buffers:
+            made[buffer.first].append(buffer)
+            freed[buffer.last].append(buffer)
+        return made, freed
 
-    def _mask_first(self, event: Event) -> tuple[int, bool]:
-        """Dropout allocates its mask before its result."""
-        is_mask = event.allocates and event.buffer.tensors[0].dtype == dtypes.BOOL
-        return event.step, not (is_mask and self._trace.steps[event.step].op.random)
+    def _steps(
+        self, steps: Iterable[int], made: Sequence[list[Buffer]], freed: Sequence[list[Buffer]]
+    ) -> list[Request]:
+        """With cuBLAS's workspace after each thread's first matrix product."""
+        nodes, sizes, threads = self._trace.steps, self._sizes, dict(_THREADS)
+        requests: list[Request] = []
+        for step in steps:
+            node, buffers, start = nodes[step], made[step], len(requests)
+            op = node.op
+            if op.random:  # Dropout allocates its mask before its result.
+                buffers = sorted(buffers, key=lambda b: b.tensors[0].dtype != dtypes.BOOL)
+            for buffer in buffers:
+                slot = resident_name(buffer) if buffer.resident else buffer
+                requests.append(
+                    (slot, sizes.get(buffer.size) or self._index(buffer.size), op.stream)
+                )
+            if node.phase in threads and buffers and _multiplies(op.name):
+                workspace = f"cublas:{threads.pop(node.phase)}", self._index(_CUBLAS_WORKSPACE), 0
+                requests.insert(start + 1, workspace)
+            for buffer in freed[step]:
+                requests.append((buffer, 0, 0))
+        return requests
 
-    def _plain_run(self) -> list[Step]:
-        events = [event for event in self._trace.events() if not event.buffer.resident]
-        caches = [buffer for buffer in self._late if buffer.role is Role.KV_CACHE]
-        writes = [i for i, node in enumerate(self._trace.steps) if caches and _writes_cache(node)]
-        if len(writes) == len(caches):
-            events += [Event(step, cache, True) for step, cache in zip(writes, caches)]
-            events.sort(key=lambda event: (event.step, not event.allocates))
-        others = self._late if len(writes) != len(caches) else set(self._late).difference(caches)
-        first = [self._make(buffer) for buffer in self._late if buffer in others]
-        return [*first, *self._steps(events), *self._decoding(caches)]
+    def _run(self) -> list[Request]:
+        """The trace from its start to its end, and for a growing cache one step of decoding."""
+        nodes = self._trace.steps
+        made, freed = self._by_step(b for b in self._trace.buffers if not b.resident)
+        caches = [buffer for buffer in self._lazy if buffer.role is Role.KV_CACHE]
+        writes = [step for step, node in enumerate(nodes) if caches and _writes_cache(node)]
+        when_written = dict(zip(caches, writes)) if len(writes) == len(caches) else {}
+        for cache, step in when_written.items():
+            made[step].append(cache)
+        first = [self._make(buffer) for buffer in self._lazy if buffer not in when_written]
+        return [*first, *self._steps(range(len(nodes)), made, freed), *self._decoding(caches)]
 
-    def _decoding(self, caches: Sequence[Buffer]) -> Iterator[Step]:
-        """Each is copied into one a little longer, which does not fit its hole. Then all go."""
-        longer = [self._new_slot() for _ in caches]
-        for cache, slot in zip(caches, longer):
-            yield from ((slot, cache.size + ROUNDING, 0), (self._slots[cache], 0, 0))
-        yield from ((slot, 0, 0) for slot in longer)
+    def _decoding(self, caches: Sequence[Buffer]) -> Iterator[Request]:
+        """Each step reallocates the KV cache, and the larger block cannot reuse the freed one."""
+        for cache in caches:
+            yield cache, self._index(cache.size + ROUNDING), 0
+            yield resident_name(cache), 0, 0
+        yield from ((cache, 0, 0) for cache in caches)
 
-    def _training_step(self) -> list[Step]:
-        """Empty if this is no training step, or its order mixes the passes."""
-        nodes, turns = self._trace.steps, self._loop.turns
-        runs = groupby(range(len(nodes)), lambda step: _PASSES.get(nodes[step].phase))
-        spans = [(kind, list(steps)) for kind, steps in runs if kind]
-        chunks = len({turn.chunk for turn in turns})
-        if not turns or [kind for kind, _ in spans] != [*"FB" * chunks, "O"]:
-            return []
-        span_at = {step: index for index, (_, steps) in enumerate(spans) for step in steps}
-        events: list[list[Event]] = [[] for _ in spans]
-        for event in self._trace.events():
-            buffer = event.buffer
-            if buffer.role is Role.INPUT:  # A loop keeps its batch.
-                events[0][:0] = [event] if event.allocates else []
-            elif not buffer.resident and buffer.first in span_at:
-                if not event.allocates and self._slots[buffer] in self._lingering:
-                    continue
-                events[span_at[event.step]].append(event)
-        passes = list(map(self._steps, events))
-        steps = list(self._microbatches(passes))
-        state = [self._make(buffer) for buffer in self._late if buffer.role is Role.OPTIMIZER]
-        return [*steps, *state, *passes[-1], *((slot, 0, 0) for slot in self._sums.values())]
+    @cached_property
+    def _by_pass(self) -> list[list[Request]]:
+        """Each chunk's forward and backward pass in turn, and then the optimizer's step."""
+        passes = steps_by_pass(self._trace, len({each.chunk for each in self._passes}))
+        assert passes, "a run has a schedule only if its order keeps the passes apart"
+        within, given = set().union(*passes), Role.INPUT
+        moving = [b for b in self._trace.buffers if not b.resident]
+        made, freed = self._by_step(b for b in moving if b.first in within and b.role is not given)
+        made[passes[0][0]][:0] = [b for b in reversed(moving) if b.role is given]  # Never freed.
+        for buffer in self._kept_by_loss:
+            freed[buffer.last] = [other for other in freed[buffer.last] if other is not buffer]
+        return [self._steps(steps, made, freed) for steps in passes]
 
-    def _microbatches(self, passes: Sequence[list[Step]]) -> Iterator[Step]:
-        """What a forward pass leaves for its backward pass gets new slots for each micro-batch."""
-        own: dict[tuple[int, int], dict[int, int]] = {}
-        started = set[int]()
-        for chunk, microbatch, is_backward in self._loop.turns:
-            forward, backward = passes[2 * chunk : 2 * chunk + 2]
+    def _training_step(self, is_odd: bool) -> list[Request]:
+        state = [self._make(buffer) for buffer in self._lazy if buffer.role is Role.OPTIMIZER]
+        zero_grad = [(slot, 0, 0) for slot in self._gradient_sums.values()]
+        return [*self._microbatches(is_odd), *state, *self._by_pass[-1], *zero_grad]
+
+    def _microbatches(self, is_odd: bool) -> list[Request]:
+        """What a forward pass saves for its backward pass gets new slots for each micro-batch."""
+        requests: list[Request] = []
+        own: dict[tuple[int, int], dict[Hashable, Hashable]] = {}
+        started, sums = set[int](), self._gradient_sums
+        for chunk, microbatch, is_backward in self._passes:
+            forward, backward = self._by_pass[2 * chunk : 2 * chunk + 2]
             if not is_backward:
-                saved = {slot for slot, size, _ in forward if size != 0}
-                saved &= {slot for slot, size, _ in backward if size == 0}
-                saved |= self._lingering
-                own[chunk, microbatch] = {slot: self._new_slot() for slot in saved}
-            slots, steps = own[chunk, microbatch], backward if is_backward else forward
-            if is_backward and chunk not in started and self._sums:
+                slots = own[chunk, microbatch] = self._loss_slots(is_odd)
+                if microbatch:
+                    saved = {slot for slot, size, _ in forward if size}
+                    saved &= {slot for slot, size, _ in backward if not size}
+                    slots.update((slot, object()) for slot in saved)
+                is_odd = not is_odd
+                requests += _renamed(forward, slots)
+                requests += [(slot, 0, 0) for slot in self._loss_slots(is_odd).values()]
+            elif chunk in started or not sums:
+                requests += _renamed(backward, own[chunk, microbatch])
+            else:
                 started.add(chunk)
-                slots = slots | self._sums
-                steps = [step for step in steps if step[1] != 0 or step[0] not in self._sums]
-            yield from [(slots.get(slot, slot), size, stream) for slot, size, stream in steps]
-            if not is_backward:
-                yield from [(slot, 0, 0) for slot in self._kept]
-                self._kept = [slots[slot] for slot in self._lingering]
+                kept = [request for request in backward if request[1] or request[0] not in sums]
+                requests += _renamed(kept, own[chunk, microbatch] | sums)
+        return requests
+
+    def _loss_slots(self, is_odd: bool) -> dict[Hashable, Hashable]:
+        return {buffer: f"loss{is_odd:d}:{buffer.name}" for buffer in self._kept_by_loss}
 
     @cached_property
-    def _lingering(self) -> set[int]:
-        names = self._loop.lingering
-        buffers = self._trace.buffers if names else ()
-        return {self._slots[b] for b in buffers if any(t.name in names for t in b.tensors)}
-
-    @cached_property
-    def _sums(self) -> dict[int, int]:
+    def _gradient_sums(self) -> dict[Hashable, Hashable]:
         """For each gradient that is added to a sum, the slot where the first one stays as that."""
-        if not any(buffer.role is Role.GRADIENT for buffer in self._late):
+        if not any(buffer.role is Role.GRADIENT for buffer in self._lazy):
             return {}
         nodes, moving = self._trace.steps, (b for b in self._trace.buffers if not b.resident)
-        added = (b for b in moving if _is_added_to_sum(b, nodes[b.last]))
-        return {self._slots[buffer]: self._new_slot() for buffer in added}
+        return {b: object() for b in moving if _is_added_to_sum(b, nodes[b.last])}
+
+
+def _renamed(requests: list[Request], slots: dict[Hashable, Hashable]) -> list[Request]:
+    if not slots:
+        return requests
+    return [(slots.get(slot, slot), size, stream) for slot, size, stream in requests]
+
+
+@lru_cache(maxsize=1024)
+def _multiplies(op: str) -> bool:
+    return bool(_PRODUCTS.search(op))
 
 
 def _writes_cache(node: Node) -> bool:

@@ -15,7 +15,7 @@ from liverange.ir.graph import Graph, Node
 from liverange.ir.ops.kernels.collectives import Transfer
 from liverange.ir.ops.kernels.fused import types_of
 from liverange.ir.tensors import Role, Space, Tensor
-from liverange.runtimes.pytorch.kernels import PYTORCH
+from liverange.runtimes.pytorch.runtime import PYTORCH
 
 
 def offload_activations(graph: Graph, shared: Collection[str]) -> Graph:

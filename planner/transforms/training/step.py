@@ -14,7 +14,7 @@ from liverange.ir.graph import Graph, Node
 from liverange.ir.ops.kernels.fused import Release, Workspace
 from liverange.ir.program import Parameter, Program
 from liverange.ir.tensors import Tensor
-from liverange.runtimes.pytorch.kernels import PYTORCH
+from liverange.runtimes.pytorch.runtime import PYTORCH
 from liverange.transforms.training.autodiff import differentiate
 from liverange.transforms.training.data_parallel import DataParallel, RankStep
 from liverange.transforms.training.fsdp import FullyShardedStep
@@ -41,7 +41,7 @@ class Passes:
         return Passes(program, graph, gradients)
 
     @property
-    def lingering(self) -> frozenset[str]:
+    def kept_by_loss(self) -> frozenset[str]:
         """What the loss refers to even after the backward pass."""
         leaves = self.program.leaves
         return frozenset(t.name for t in (*leaves, *filter(None, map(self.gradients.get, leaves))))

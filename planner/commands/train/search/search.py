@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain
 
 from liverange.analysis.saved_activations import by_category
@@ -12,7 +12,7 @@ from liverange.commands.train.run import TrainingRun
 from liverange.commands.train.search.space import MESH, Space
 from liverange.commands.train.search.tree import Branch, Leaf, Tree, best_first
 from liverange.commands.train.stages import Stage
-from liverange.jobs.process import Footprint, OnCuda
+from liverange.jobs.footprint import Footprint
 from liverange.results.layouts import Layout, Nearest
 from liverange.support.errors import UsageError
 from liverange.support.progress import reported_as
@@ -48,13 +48,9 @@ class Search:
         return Search(other, self.limits)
 
     def cheapest(self, most: int) -> Iterator[Layout]:
-        """Layouts that fit, from the least cost up. If none is given, none in the space fits.
-
-        At most one of them is narrow.
-        """
+        """Layouts that fit, from the least cost up. If none is given, none in the space fits."""
         listed: dict[tuple[int, ...], int] = {}
         dearest, deferred, misses = float("inf"), list[Leaf](), 0
-        has_narrow = False
 
         def cost(node: Branch | Leaf) -> float | None:
             return node.cost if node.cost <= dearest and self._may_fit(node) else None
@@ -64,13 +60,11 @@ class Search:
             mesh = tuple(leaf.choice[name] for name in (*MESH, "ep"))
             if leaf.cost > dearest or leaf.floor > _LEANER * listed.get(mesh, float("inf")):
                 continue
-            plans, layout = self.effort.plans, self._fitting(leaf, may_be_narrow=not has_narrow)
-            if layout and layout.is_narrow:
-                has_narrow = True
-            elif layout:
+            plans, layout = self.effort.plans, self._fitting(leaf)
+            if layout:
                 listed[mesh], dearest = leaf.floor, min(dearest, _DEAREST * leaf.cost)
             yield from [layout] if layout else []
-            misses += bool(listed or has_narrow) and not layout and self.effort.plans > plans
+            misses += bool(listed) and not layout and self.effort.plans > plans
             if (most := most - bool(layout)) == 0 or misses > _PATIENCE:
                 return
 
@@ -78,7 +72,7 @@ class Search:
         """Where floors keep proving too low, the layouts that barely pass theirs can wait."""
         for leaf in leaves:
             misses = sorted(self._misses) if len(self._misses) > _PATIENCE else [0]
-            if leaf.floor + misses[len(misses) // 2] > self.limits.room(leaf.devices).for_tensors:
+            if leaf.floor + misses[len(misses) // 2] > self.limits.on(leaf.devices).for_tensors:
                 deferred.append(leaf)
             else:
                 yield leaf
@@ -122,15 +116,15 @@ class Search:
         return None
 
     def _may_fit(self, node: Branch | Leaf) -> bool:
-        room = self.limits.room(node.devices)
-        return node.floor <= room.for_tensors and self._has_host_room(node)
+        limit = self.limits.on(node.devices)
+        return node.floor <= limit.for_tensors and self._has_host_room(node)
 
     def _has_host_room(self, node: Branch | Leaf) -> bool:
         return not isinstance(node, Leaf) or self.limits.host_holds(node.host_floor)
 
     def _run(self, leaf: Leaf) -> TrainingRun:
-        room = self.limits.room(leaf.devices)
-        return TrainingRun(self.tree.space.model, leaf.setup, self.tree.target, None, 0, room)
+        limit = self.limits.on(leaf.devices)
+        return TrainingRun(self.tree.space.model, leaf.setup, self.tree.target, None, 0, limit)
 
     def _planned(self, leaf: Leaf, most: int | None) -> _Usages | None:
         """Every distinct stage, unless one of them has a higher peak than `most`."""
@@ -149,36 +143,27 @@ class Search:
             return None
         return usages if self.limits.host_holds(_host_bytes(usages)) else None
 
-    def _fitting(self, leaf: Leaf, may_be_narrow: bool = True) -> Layout | None:
+    def _fitting(self, leaf: Leaf) -> Layout | None:
         run = self._run(leaf)
-        most = run.room.for_tensors
-        if run.room.judges_process and run.room.allocator != "none" and not may_be_narrow:
-            most = int(most / (1 + OnCuda.error))
+        most = run.limit.for_tensors
         if leaf.floor > most or (usages := self._planned(leaf, most)) is None:
             return None
-        narrow = None
-        for room in self.limits.with_each_allocator(run.room):
-            footprint = replace(run, room=room).footprint(usages)
-            if not room.judges_process or (footprint.runs and not footprint.is_narrow):
-                return self._layout(leaf, usages, footprint)
-            narrow = narrow or (footprint if footprint.runs and may_be_narrow else None)
-        if narrow is None:
-            self._misses.append(most - leaf.floor + 1)
-        return self._layout(leaf, usages, narrow) if narrow else None
+        footprints = map(run.footprint(usages).under, self.limits.with_each_allocator(run.limit))
+        if footprint := next((each for each in footprints if each.fits is not False), None):
+            return self._layout(leaf, usages, footprint)
+        self._misses.append(most - leaf.floor + 1)
+        return None
 
     def _layout(self, leaf: Leaf, usages: _Usages, footprint: Footprint) -> Layout:
-        room = footprint.room
-        options = self.tree.space.options(leaf.choice) | self.limits.options_for(room)
+        options = self.tree.space.options(leaf.choice) | self.limits.options_for(footprint.limit)
         peak = max(usage.peak or 0 for _, usage in usages)
-        needed = footprint.required if room.judges_process else peak
         return Layout(
             options=options,
             devices=leaf.devices,
             peak_bytes=peak,
-            required_bytes=footprint.required,
-            spare_bytes=(room.budget.size if room.budget else 0) - needed,
+            required_bytes=footprint.required or 0,
+            spare_bytes=footprint.judged().spare or 0,
             host_bytes=_host_bytes(usages),
-            is_narrow=room.judges_process and footprint.is_narrow,
             costs=leaf.costs,
         )
 

@@ -1,0 +1,103 @@
+"""A job: what one process does with one allocator, as a sequence of runs.
+
+A run is one execution of a graph at one binding. Runs share the resident tensors that have the same
+name, such as weights, so a job may train at several lengths and then evaluate:
+
+    Job((Run(step_at_512, passes), Run(step_at_2048, passes), Run(evaluation)))
+
+A runtime replays the whole job, because each run finds the free blocks that earlier ones left.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from typing import Any, NamedTuple, Self
+
+from liverange.analysis.trace import Buffer, Trace
+from liverange.analysis.usage import Usage
+
+REPEATS = 3
+"""The first run makes lazy state, the second finds its free blocks, and the third the second's."""
+_PASS_OF_PHASE = {"forward": "F", "recompute": "B", "backward": "B", "optimizer": "O"}
+
+
+class Pass(NamedTuple):
+    """One micro-batch's forward or backward pass through one chunk of layers."""
+
+    chunk: int
+    microbatch: int
+    is_backward: bool
+
+
+@dataclass(frozen=True)
+class Run:
+    usage: Usage
+    passes: tuple[Pass, ...] = ()
+    """The schedule of a training step, which the optimizer follows. A trace has one micro-batch.
+    Without a schedule, the trace runs once from its start to its end."""
+    kept_by_loss: frozenset[str] = frozenset()
+    """The tensors that a loop's `loss` variable keeps, until the next forward pass replaces it."""
+    grows_cache: bool = False
+    """Whether the KV cache is allocated as it is written, and freed when the run ends."""
+
+
+@dataclass(frozen=True)
+class Job:
+    runs: tuple[Run, ...]
+    lazy_gradients: bool = True
+    """Whether the first micro-batch's gradients become the sums, as `.grad` does. If not, the sums
+    lie in one buffer from the start."""
+    loading_shards: int = 1
+    """Above 1, each block's weights are loaded whole, and then cut into so many shards."""
+    concurrency: int = 1
+    """How many of its runs may be under way at one time."""
+
+    @classmethod
+    def repeating(cls, run: Run, **settings: Any) -> Self:
+        """The same run again and again."""
+        return cls((run,) * REPEATS, **settings)
+
+    @cached_property
+    def usages(self) -> list[Usage]:
+        """Those of its distinct runs."""
+        return list(dict.fromkeys(run.usage for run in self.runs))
+
+    @cached_property
+    def peak(self) -> int | None:
+        """The most live bytes in any run. None while a dimension has no value."""
+        peaks = [usage.peak for usage in self.usages]
+        if None in peaks:
+            return None
+        return max((usage.peak or 0) + self.resident_beside(usage) for usage in self.usages)
+
+    def resident_beside(self, usage: Usage) -> int:
+        """What other runs keep on the device during this one, such as the optimizer's state."""
+        others = {other.trace: other for other in self.usages if other.trace is not usage.trace}
+        if not others:
+            return 0
+        sizes = {
+            resident_name(buffer): other.number(buffer.size) or 0
+            for other in others.values()
+            for buffer in other.trace.buffers
+            if buffer.resident
+        }
+        own = {resident_name(buffer) for buffer in usage.trace.buffers if buffer.resident}
+        return sum(size for name, size in sizes.items() if name not in own)
+
+
+def resident_name(buffer: Buffer) -> str:
+    """The name under which runs share it."""
+    return f"{buffer.role.value}:{buffer.name}"
+
+
+def steps_by_pass(trace: Trace, chunks: int) -> list[Sequence[int]] | None:
+    """The steps of each chunk's forward and backward pass in turn, and then the optimizer's.
+
+    None if the order of the nodes mixes the passes, so that no schedule can repeat them.
+    """
+    kinds = [_PASS_OF_PHASE.get(node.phase) for node in trace.steps]
+    groups = [(kind, list(steps)) for kind, steps in groupby(range(len(kinds)), kinds.__getitem__)]
+    if [kind for kind, _ in groups if kind] != [*"FB" * chunks, "O"]:
+        return None
+    return [steps for kind, steps in groups if kind]

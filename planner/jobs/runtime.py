@@ -1,0 +1,145 @@
+"""What a runtime supplies beyond its kernels' rules: its allocators and its process.
+
+peak        68.0 GiB   the live tensors
+reserved    74.2 GiB   what the allocator holds on a device of no limit
+least       70.9 GiB   the least on which the replay runs, since cached blocks can be released
+allowance    1.4 GiB   for what the replay cannot know
+required    72.9 GiB   the last two, with 0.6 GiB of overhead outside the allocator
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from liverange.analysis.target import KernelRules, Target
+from liverange.jobs.devices import Device
+from liverange.jobs.job import Job
+from liverange.support.notes import Note
+from liverange.support.units import parse_size
+
+# docs/figures.md has the sources of these two.
+CUDA_CONTEXT = parse_size("0.6 GiB")
+NCCL_BUFFERS = parse_size("1.85 GiB")
+
+
+class Overhead(NamedTuple):
+    """Memory that a process takes outside its allocator."""
+
+    size: int = 0
+    what: str = ""
+
+
+def cuda_overhead(ranks: int) -> Overhead:
+    if ranks > 1:
+        return Overhead(CUDA_CONTEXT + NCCL_BUFFERS, "the CUDA context and NCCL's buffers")
+    return Overhead(CUDA_CONTEXT, "the CUDA context")
+
+
+class Cure(NamedTuple):
+    """A setting under which the same job needs less."""
+
+    setting: str
+    """What to do, as in "With SETTING, it fits"."""
+    process: "Process"
+
+
+class Process:
+    """One job under one allocator, without the overhead. This one takes just its live tensors."""
+
+    reserved_adds = ""
+    """In words, what `reserved` has beyond the live tensors."""
+    allowance_is = ""
+    """In words, what the allowance is for, with its evidence."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    @property
+    def reserved(self) -> int:
+        return self.job.peak or 0
+
+    @property
+    def touched(self) -> int | None:
+        """Of the reserved bytes, those in pages that are ever used, if only those are paid for."""
+        return None
+
+    @property
+    def least(self) -> int:
+        """The least memory in which the replay runs."""
+        return self.job.peak or 0
+
+    @property
+    def allowance(self) -> int:
+        """By how much a real process may need more than `least`."""
+        return 0
+
+    @property
+    def failure(self) -> str:
+        """Why it can fail where its tensors fit, as in "The tensors would fit, but ..."."""
+        return ""
+
+    def is_within(self, capacity: int) -> bool:
+        """A subclass may settle this with less work than the two figures take."""
+        return self.least + self.allowance <= capacity
+
+    def refusals(self) -> Iterator[Note]:
+        """Reasons why the runtime does not run this job in any amount of memory."""
+        return iter(())
+
+    def doubts(self) -> Iterator[Note]:
+        """Memory that the replay leaves out and cannot bound. The verdict then stays open."""
+        return iter(())
+
+    def cures(self) -> Iterator[Cure]:
+        """The mildest comes first."""
+        return iter(())
+
+
+@dataclass(frozen=True)
+class Allocator:
+    """A rule by which a runtime gets memory. This one adds nothing to the live tensors."""
+
+    name = "none"
+    is_replayed = False
+    """Whether a job can need more than its live tensors."""
+    is_portable = True
+    """Whether it can be replayed under another runtime's kernels too."""
+    is_erratic = False
+    """Whether a smaller size often needs much more than a larger one, as in an arena that doubles.
+    """
+
+    def process(self, job: Job) -> Process:
+        return Process(job)
+
+    def alternatives(self) -> tuple["Allocator", ...]:
+        """Others that a search may choose, since they change no result of the job."""
+        return ()
+
+
+NO_ALLOCATOR = Allocator()
+
+
+@dataclass(frozen=True)
+class Runtime(KernelRules):
+    """These defaults are of a runtime that plans ahead, and runs on any device."""
+
+    has_own_arena = False
+    """Whether it places buffers by a rule of its own, so that a packed arena would mislead."""
+
+    def allocators(self) -> tuple[Allocator, ...]:
+        """Its default comes first."""
+        return (NO_ALLOCATOR,)
+
+    def overhead(self, device: Device | None, ranks: int) -> Overhead:
+        return cuda_overhead(ranks) if device else Overhead()
+
+    def runs_on(self, device: Device) -> bool:
+        return True
+
+    def placed_on(self, device: Device | None, backend: str | None) -> "Runtime":
+        """Itself with the kernels that it takes on this device, or on this kind of processor."""
+        return self
+
+
+def runtime_of(target: Target) -> Runtime:
+    return target.runtime if isinstance(target.runtime, Runtime) else Runtime()

@@ -1,0 +1,87 @@
+"""A PyTorch process on CUDA: its allocators, and what a job needs under each."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from operator import itemgetter
+
+from liverange.jobs.job import Job
+from liverange.jobs.runtime import Allocator, Cure, Process
+from liverange.runtimes.pytorch.caching import CachingState
+from liverange.runtimes.pytorch.expandable import ExpandableState
+from liverange.runtimes.pytorch.replay import MIB, AllocatorState, Replay, Request
+from liverange.runtimes.pytorch.requests import requests_of
+
+_ALLOWANCE = 0.03
+
+
+@dataclass(frozen=True)
+class Caching(Allocator):
+    name = "caching"
+    is_replayed = True
+
+    def process(self, job: Job) -> Process:
+        return CudaProcess(job, self)
+
+    def alternatives(self) -> tuple[Allocator, ...]:
+        return (EXPANDABLE,)
+
+    def replay(self, runs: Sequence[Sequence[Request]]) -> Replay:
+        return Replay(self._start(runs), runs)
+
+    def _start(self, runs: Sequence[Sequence[Request]]) -> AllocatorState:
+        distinct = {id(run): run for run in runs if run}.values()
+        largest = max((max(run, key=itemgetter(1))[1] for run in distinct), default=0)
+        return CachingState((largest + 21 * MIB) * sum(map(len, runs)))
+
+
+@dataclass(frozen=True)
+class Expandable(Caching):
+    name = "expandable"
+
+    def alternatives(self) -> tuple[Allocator, ...]:
+        return ()
+
+    def _start(self, runs: Sequence[Sequence[Request]]) -> AllocatorState:
+        return ExpandableState()
+
+
+CACHING, EXPANDABLE = Caching(), Expandable()
+
+
+class CudaProcess(Process):
+    reserved_adds = "rounding, cached blocks and cuBLAS's workspace"
+    allowance_is = "fragmentation that differs from the replay's"
+
+    def __init__(self, job: Job, allocator: Caching) -> None:
+        super().__init__(job)
+        self._allocator = allocator
+
+    @cached_property
+    def replay(self) -> Replay:
+        return self._allocator.replay(requests_of(self.job))
+
+    @cached_property
+    def reserved(self) -> int:
+        return self.replay.unlimited.reserved
+
+    @cached_property
+    def least(self) -> int:
+        return self.replay.least_capacity()
+
+    @property
+    def allowance(self) -> int:
+        return int(self.least * _ALLOWANCE)
+
+    @property
+    def failure(self) -> str:
+        return "the allocator's memory is too fragmented"
+
+    def is_within(self, capacity: int) -> bool:
+        """With room for all that it ever reserves, the least capacity need not be searched for."""
+        return self.reserved * (1 + _ALLOWANCE) <= capacity or super().is_within(capacity)
+
+    def cures(self) -> Iterator[Cure]:
+        if self._allocator == CACHING:
+            setting = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True (--allocator expandable)"
+            yield Cure(setting, EXPANDABLE.process(self.job))
