@@ -1,7 +1,6 @@
 """One graph under one target, to be asked about at many dimensions."""
 
 from collections.abc import Iterable, Mapping
-from numbers import Real
 
 from liverange.analysis.aliasing import Storage
 from liverange.analysis.binding import (
@@ -26,11 +25,6 @@ from liverange.support.errors import ShapeError, UsageError, unknown_name
 DEFAULT_TIME_LIMIT = 10.0
 
 
-def check_time_limit(seconds: object) -> None:
-    if not isinstance(seconds, Real) or not float(seconds) >= 0:
-        raise UsageError(f"the time limit must be 0 seconds or more, not {seconds!r}.")
-
-
 class Analyzer:
     """Keeps what does not depend on the dimensions, so that sweeps and searches are quick."""
 
@@ -41,14 +35,13 @@ class Analyzer:
         order: Order | None = None,
         time_limit: float = DEFAULT_TIME_LIMIT,
     ) -> None:
-        check_time_limit(time_limit)
         self.target, self.time_limit = target, time_limit
         self.order = target.order if order is None else read_order(order)
         self._lifetimes: dict[Graph, Lifetimes] = {}
         self._emptied: dict[tuple[str, ...], Graph] = {}
         self._searched: dict[frozenset[tuple[str, Dim]], tuple[str, ...]] = {}
         """The best order found at each binding, by the nodes' names."""
-        self._given = self.graph = graph
+        self.source = self.graph = graph
         self._retraced: dict[Graph, Analyzer] = {}
         if graph.unfolded and not (self.order == "file" and self._stands_for_all(graph)):
             self.graph = graph.unfolded()
@@ -101,7 +94,7 @@ class Analyzer:
 
     def _seen_at(self, dims: Dims) -> "Analyzer":
         """For a traced model, that of the graph which a trace at these dimensions gives."""
-        if (origin := self._given.traced) is None:
+        if (origin := self.source.traced) is None:
             return self
         binding = self.binding(dims)
         if binding.open and not self.graph.has_formulas:
@@ -110,8 +103,8 @@ class Analyzer:
                 f"Give them: {dim_flags(binding.open)}"
             )
         is_own = binding.open or origin.sizes == binding.values
-        graph = self._given if is_own else origin.reload(binding.values, {})
-        if graph is not self._given and graph not in self._retraced:
+        graph = self.source if is_own else origin.reload(binding.values, {})
+        if graph is not self.source and graph not in self._retraced:
             self._retraced[graph] = Analyzer(graph, self.target, self.order, self.time_limit)
         return self._retraced.get(graph, self)
 

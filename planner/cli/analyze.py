@@ -7,14 +7,12 @@ import click
 import liverange
 from liverange.cli import options
 from liverange.cli.output import Result, delivering
+from liverange.commands.plan import PlanOptions
 
 
-@click.command("analyze")
+@click.command("analyze", cls=options.GroupedCommand)
 @click.argument("model")
-@options.shared(
-    "dims inputs set backend target align order time_limit "
-    "budget device allocator overhead max sweep"
-)
+@options.flags(PlanOptions.declared())
 @delivering
 def command(model: str, **given: Any) -> Result:
     """How much memory a model needs, and where its peak is.

@@ -11,7 +11,7 @@ from liverange.commands.serve.serve import ServeOptions
 from liverange.commands.train.train import TrainOptions
 
 
-@click.command("check")
+@click.command("check", cls=options.GroupedCommand)
 @click.argument("config")
 @click.option("--serve", is_flag=True, help="Check serving, not training.")
 @options.flags(options.either(TrainOptions.declared(), ServeOptions.declared()))

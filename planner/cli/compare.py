@@ -7,18 +7,12 @@ import click
 import liverange
 from liverange.cli import options
 from liverange.cli.output import Result, delivering
+from liverange.commands.compare.compare import CompareOptions
 
 
-@click.command("compare")
+@click.command("compare", cls=options.GroupedCommand)
 @click.argument("model")
-@options.shared("dims inputs set backend target align")
-@click.option(
-    "--order",
-    metavar="NAME",
-    help="The order that savings count from. Default: what the target runs.",
-)
-@options.shared("time_limit budget device allocator overhead")
-@click.option("--save", metavar="FILE.onnx", help="Write the model in the best order.")
+@options.flags(CompareOptions.declared())
 @delivering
 def command(model: str, **given: Any) -> Result:
     """Which order of operators needs least memory.

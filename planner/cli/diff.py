@@ -14,7 +14,7 @@ _OWN = {name: kind for name, kind in OPTIONS["analyze"].declared().items() if na
 _SETUP = options.either(OPTIONS["train"].declared(), OPTIONS["serve"].declared())
 
 
-@click.command("diff")
+@click.command("diff", cls=options.GroupedCommand)
 @click.argument("before")
 @click.argument("after")
 @click.option(

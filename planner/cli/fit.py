@@ -11,11 +11,11 @@ from liverange.commands.fit.options import NOT_FOR_A_SEARCH, FitOptions
 from liverange.commands.serve.serve import ServeOptions
 from liverange.commands.train.train import TrainOptions
 
-_OWN = FitOptions.declared()
+_OWN = dict(FitOptions.declared())
 _EITHER = options.either(TrainOptions.declared(), ServeOptions.declared())
 
 
-@click.command("fit")
+@click.command("fit", cls=options.GroupedCommand)
 @click.argument("config")
 @options.flags(_OWN | {n: o for n, o in _EITHER.items() if n not in (*_OWN, *NOT_FOR_A_SEARCH)})
 @delivering

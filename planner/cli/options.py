@@ -6,11 +6,17 @@ from typing import Any
 
 import click
 
-from liverange.commands.options.declaration import Option, flag
-from liverange.commands.options.kinds import Choice, Kind, Names, Pairs, Switch
-from liverange.commands.options.shared import GraphOptions
+from liverange.commands.options.shared import (
+    BudgetOptions,
+    ModelOptions,
+    RuntimeOptions,
+)
+from liverange.support.option_kinds import Choice, Kind, Names, Pairs, Switch
+from liverange.support.options import Option, flag
 
 Command = Callable[..., Any]
+_RANKS = {ModelOptions.topic: -1, BudgetOptions.topic: 0, RuntimeOptions.topic: 2, "Output": 3}
+"""Where topics stand in the help. Any other has the rank 1."""
 
 
 def flags(declared: Mapping[str, Option], hidden: bool = False) -> Callable[[Command], Command]:
@@ -22,17 +28,33 @@ def flags(declared: Mapping[str, Option], hidden: bool = False) -> Callable[[Com
     return decorate
 
 
-def shared(names: str) -> Callable[[Command], Command]:
-    declared = GraphOptions.declared()
-    return flags({name: declared[name] for name in names.split()})
+class _Flag(click.Option):
+    def __init__(self, *args: Any, topic: str, **keywords: Any) -> None:
+        super().__init__(*args, **keywords)
+        self.topic = topic
+
+
+class GroupedCommand(click.Command):
+    """Its help lists the options by topic."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        topics: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if row := parameter.get_help_record(ctx):
+                topics.setdefault(getattr(parameter, "topic", "Output"), []).append(row)
+        for topic in sorted(topics, key=lambda topic: _RANKS.get(topic, 1)):
+            with formatter.section(topic or "Options"):
+                formatter.write_dl(topics[topic])
 
 
 def either(training: Mapping[str, Option], serving: Mapping[str, Option]) -> dict[str, Option]:
     """For a command with --serve. An option that the two declare differently is checked later."""
     merged = {**training, **serving}
-    for name in (name for name in training if training[name] != merged[name]):
+    for name in (name for name in training if training[name][:3] != merged[name][:3]):
         words = f"{described(training[name])} With --serve: {described(serving[name])}"
-        merged[name] = Option(None, Kind(metavar=serving[name].kind.metavar), words)
+        merged[name] = Option(
+            None, Kind(metavar=serving[name].kind.metavar), words, serving[name].topic
+        )
     return merged
 
 
@@ -57,7 +79,8 @@ def described(option: Option) -> str:
 
 
 def _flag(name: str, option: Option, hidden: bool) -> Callable[[Command], Command]:
-    kind, declare = option.kind, partial(click.option, help=described(option), hidden=hidden)
+    kind, words = option.kind, described(option)
+    declare = partial(click.option, cls=_Flag, topic=option.topic, help=words, hidden=hidden)
     if isinstance(kind, Switch):
         return declare(flag(name), is_flag=True, default=None)
     if isinstance(kind, Pairs):

@@ -7,14 +7,12 @@ import click
 import liverange
 from liverange.cli import options
 from liverange.cli.output import Result, delivering
+from liverange.commands.pack.pack import PackOptions
 
 
-@click.command("pack")
+@click.command("pack", cls=options.GroupedCommand)
 @click.argument("model")
-@options.shared("dims inputs set backend target align order time_limit")
-@click.option("--capacity", metavar="SIZE", help="Stop at the first arena that is no larger.")
-@options.shared("budget device overhead")
-@click.option("--save", metavar="FILE", help="Write the offsets as FILE.csv, FILE.json or FILE.h.")
+@options.flags(PackOptions.declared())
 @delivering
 def command(model: str, **given: Any) -> Result:
     """Where each buffer goes in one arena, and how large that is.

@@ -7,13 +7,12 @@ import click
 import liverange
 from liverange.cli import options
 from liverange.cli.output import Result, delivering
+from liverange.commands.phases.phases import PhaseOptions
 
 
-@click.command("phases")
+@click.command("phases", cls=options.GroupedCommand)
 @click.argument("file")
-@click.option("--log", metavar="FILE", help="Times of real steps: JSON Lines, JSON or CSV.")
-@click.option("--bandwidth", metavar="RATE", help="Between host and device, such as 25GB/s.")
-@options.shared("budget device")
+@options.flags(PhaseOptions.declared())
 @delivering
 def command(file: str, **given: Any) -> Result:
     """Whether an engine and a trainer fit when they take turns on one device.

@@ -10,7 +10,7 @@ from liverange.cli.output import Result, delivering
 from liverange.commands.serve.serve import ServeOptions
 
 
-@click.command("serve")
+@click.command("serve", cls=options.GroupedCommand)
 @click.argument("config")
 @options.flags(ServeOptions.declared())
 @delivering

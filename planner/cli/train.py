@@ -10,7 +10,7 @@ from liverange.cli.output import Result, delivering
 from liverange.commands.train.train import TrainOptions
 
 
-@click.command("train")
+@click.command("train", cls=options.GroupedCommand)
 @click.argument("config")
 @options.flags(TrainOptions.declared())
 @delivering

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from liverange.analysis.analyzer import DEFAULT_TIME_LIMIT, Analyzer
+from liverange.analysis.analyzer import Analyzer
 from liverange.analysis.binding import Dims, expect_dims
 from liverange.analysis.largest_value import (
     blocking_rule,
@@ -17,60 +17,40 @@ from liverange.analysis.largest_value import (
     largest_safe,
     search_largest,
 )
-from liverange.analysis.orders import SIZED_ORDERS, Order
+from liverange.analysis.orders import SIZED_ORDERS
 from liverange.analysis.retracing import Retracing
-from liverange.analysis.target import Target
-from liverange.commands.options.shared import SharedOptions, Sweep
-from liverange.frontends.loading import Inputs, Model, Overrides, load
-from liverange.frontends.torch.loading import is_pytorch
-from liverange.jobs.devices import Budget, find_budget
+from liverange.commands.options.shared import GraphOptions, SharedOptions, Sweep
+from liverange.jobs.devices import Budget
 from liverange.jobs.footprint import Footprint
-from liverange.jobs.memory_limit import MemoryLimit, memory_limit
+from liverange.jobs.memory_limit import MemoryLimit
 from liverange.results.plan import AnyPlan, Basis, Largest, Plan
-from liverange.runtimes.registry import ALLOCATORS, target_of
 from liverange.support.errors import LimitError, ShapeError, UsageError
+from liverange.support.options import taking
 from liverange.support.progress import report_progress
-from liverange.support.protection import keeping_inputs
 from liverange.support.units import parse_count
 
 MAX_SWEEP_ROWS = 10_000
 KEPT_OPTIONS = ("set", "align", "allocator", "overhead", "backend", "weights", "kv_dtype")
 
 
-@keeping_inputs
-def plan(
-    model: Model,
-    dims: Dims | None = None,
-    *,
-    inputs: Inputs | None = None,
-    set: Overrides | None = None,
-    backend: str | None = None,
-    target: Target | str | None = None,
-    align: int | None = None,
-    order: Order | None = None,
-    time_limit: float = DEFAULT_TIME_LIMIT,
-    budget: int | str | None = None,
-    device: str | None = None,
-    allocator: str | None = None,
-    overhead: int | str | None = None,
-    max: str | None = None,
-    sweep: Sweep | None = None,
-) -> Plan:
+@dataclass(frozen=True, kw_only=True)
+class PlanOptions(GraphOptions, SharedOptions):
+    pass
+
+
+@taking(PlanOptions)
+def plan(options: PlanOptions) -> Plan:
     """How much memory one run of a model needs.
 
     `dims` binds dimensions to numbers or to others. `order` is an order's name or a list of node
     names. With a `budget` or a `device`, `max` names a dimension to make as large as fits.
     `sweep` maps dimensions to values, and gives a row for each combination.
     """
-    if not isinstance(dims, Mapping | None) and is_pytorch(model):
-        raise UsageError("the second argument binds dimensions. Give the example as inputs=...")
-    question = Question(dims or {}, find_budget(budget, device), max, sweep)
-    graph = load(model, inputs=inputs, set=set, backend=backend)
-    analyzer = Analyzer(graph, target_of(graph, target, align), order, time_limit)
-    limit = room_for(question.budget, analyzer.target, allocator, overhead)
+    question = Question(options.dims or {}, options.found_budget, options.max, options.sweep)
+    analyzer = options.analyzer(options.order)
+    limit = options.limit(analyzer.target)
     answer = question.answer([analyzer], partial(_plan_at, analyzer, limit), limit)
-    given = {"set": set, "align": align, "allocator": allocator, "overhead": overhead}
-    return with_options(answer, given | {"backend": backend})
+    return with_options(answer, vars(options))
 
 
 def with_options(answer: AnyPlan, given: Mapping[str, Any]) -> AnyPlan:
@@ -91,14 +71,6 @@ def _plain(value: object) -> object:
         with suppress(ValueError, RecursionError):
             return parse_count(value) or json.loads(value)
     return json.loads(json.dumps(value, default=str))
-
-
-def room_for(
-    budget: Budget | None, target: Target, allocator: str | None, overhead: int | str | None
-) -> MemoryLimit:
-    """From keywords that no declaration has read."""
-    name = SharedOptions.read(allocator=allocator).allocator
-    return memory_limit(budget, target, ALLOCATORS.get(name or ""), overhead)
 
 
 def _plan_at(analyzer: Analyzer, limit: MemoryLimit, dims: Dims) -> Plan:

@@ -9,41 +9,30 @@ from typing import Any, Self
 
 from liverange.analysis.binding import Dims
 from liverange.analysis.target import Target
-from liverange.commands.options.declaration import Options, flag, option
-from liverange.commands.options.kinds import Choice, Count, Switch
 from liverange.commands.options.shared import SharedOptions
 from liverange.commands.plan import Question
 from liverange.commands.search_budget import Limits
-from liverange.frontends.loading import Inputs, Model, read_model
+from liverange.frontends.loading import Inputs, read_model
 from liverange.frontends.torch.request import Subject
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.blocks.attention import Attention
 from liverange.frontends.transformer.recipe import Recipe
-from liverange.jobs.devices import find_budget
 from liverange.results.plan import Context
 from liverange.runtimes.registry import find_target, placed
-from liverange.support.errors import UsageError
+from liverange.support.errors import LiverangeError, UsageError
+from liverange.support.option_kinds import Count, Switch
+from liverange.support.options import flag, option
 from liverange.support.units import parse_count
 
 
 @dataclass(frozen=True, kw_only=True)
-class LayoutOptions(Options):
-    attention: str = option(
-        "flash",
-        Choice(("eager", "flash", "sdpa")),
-        "Attention's kernel. sdpa masks a sliding window.",
-    )
-    tp: int = option(1, Count(), "Tensor-parallel ranks.")
-    pp: int = option(1, Count(), "Pipeline stages.")
-
-
-@dataclass(frozen=True, kw_only=True)
 class ConfigOptions(SharedOptions):
-    model: Model = field(kw_only=False)
+    topic = "The model and its sizes"
+
     batch: int | None = option(
-        None, Count(most=2**62), "Sequences at a time. In training, the micro-batch on one device."
+        None, Count(most=2**62), "Batch size. In training, the micro-batch on each device."
     )
-    seq: int | None = option(None, Count(most=2**62), "Tokens in each sequence.")
+    seq: int | None = option(None, Count(most=2**62), "Sequence length, in tokens.")
     trace: bool = option(
         False, Switch(), "Trace transformers' own code, even of a built-in family."
     )
@@ -65,27 +54,29 @@ class ConfigOptions(SharedOptions):
         merged = dict(self.dims or {})
         for name, size in (("batch", self.batch), ("seq", self.seq)):
             if size is not None and parse_count(str(merged.setdefault(name, size))) != size:
-                raise UsageError(f"{name} is given twice, as {flag(name)} and with --dim.")
+                raise UsageError(f"{name} is given twice, as {flag(name)} and with --dim.", name)
         return merged
 
     def question(self) -> Question:
-        return Question(self.sizes(), find_budget(self.budget, self.device), self.max, self.sweep)
+        return Question(self.sizes(), self.found_budget, self.max, self.sweep)
 
     def limits(self, host: int | None = None) -> Limits:
         """For a search of other layouts."""
         return Limits(partial(self.limit, self.stateful_target()), self.allocator is None, host)
 
     def subject(self, inputs: Inputs | None = None) -> Architecture | Subject:
-        model = read_model(self.model, inputs, self.set, self.backend, self.trace)
+        try:
+            model = read_model(self.model, inputs, self.set, self.backend, self.trace)
+        except LiverangeError as error:
+            error.option = error.option or "model"
+            raise
         if isinstance(model, Architecture):
             _expect_context(model, self.sizes(), self.sweep)
         return model
 
     def stateful_target(self) -> Target:
         """Under any target, an update of the weights or the cache makes no second copy of them."""
-        budget = find_budget(self.budget, self.device)
-        device = budget.device if budget else None
-        found = placed(find_target(self.target or "pytorch", self.align), device, self.backend)
+        found = placed(find_target(self.target or "pytorch", self.align), self.card, self.backend)
         if found.overwrites:
             return found
         assumes = "; ".join(filter(None, (found.assumes, "updates are in place")))
@@ -110,13 +101,15 @@ def expect_layout(model: Architecture, tp: int, pp: int, interleave: int = 1) ->
     if odd := next((block for block in model.blocks if not block.splits_over(tp)), None):
         raise UsageError(
             f"--tp {tp} does not divide {model.name}'s {odd.what_splits()}. "
-            f"These would work: {listed(tensor_parallel_sizes(model))}."
+            f"These would work: {listed(tensor_parallel_sizes(model))}.",
+            "tp",
         )
     if pp * interleave > len(model.layers):
         chunks = f" with {interleave} chunks each" if interleave > 1 else ""
         raise UsageError(
             f"{pp} stages{chunks} need more than {model.name}'s {len(model.layers)} layers. "
-            f"--pp{' times --interleave' if chunks else ''} can be from 1 to {len(model.layers)}."
+            f"--pp{' times --interleave' if chunks else ''} can be from 1 to {len(model.layers)}.",
+            "pp",
         )
 
 
@@ -127,7 +120,8 @@ def _expect_context(model: Architecture, dims: Dims, sweep: object = None) -> No
     if model.learns_positions and seq > model.context:
         raise UsageError(
             f"{model.name} has learned only {model.context:,} positions, so seq cannot be {seq:,}. "
-            f"For a model with more, add --set max_position_embeddings={seq}."
+            f"For a model with more, add --set max_position_embeddings={seq}.",
+            "seq",
         )
 
 

@@ -4,10 +4,10 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from liverange.commands.options.declaration import flag
+from liverange.frameworks.launch.snippet import Snippet
 from liverange.report import text
-from liverange.results.launch import Snippet
 from liverange.results.layouts import Costs, Layout, Layouts, Nearest, Remedy
+from liverange.support.options import flag
 from liverange.support.units import format_size
 
 RANKING = (

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from liverange.frameworks.launch.snippet import Snippet
 from liverange.jobs.devices import Budget
 from liverange.results.base import FORMAT, Result, as_dict
-from liverange.results.launch import Snippet
 
 
 @dataclass(frozen=True, slots=True)

@@ -116,7 +116,8 @@ def keeping_inputs(function: Callable[Arguments, Returned]) -> Callable[Argument
         sources = (value for name, value in given.items() if name != "save")
         with protecting(*args, *sources) as files:
             made = function(*args, **given)
-        for part in (made, getattr(made, "plan", None), *getattr(made, "plans", {}).values()):
+        rows = plans.values() if isinstance(plans := getattr(made, "plans", None), dict) else ()
+        for part in (made, getattr(made, "plan", None), *rows):
             if isinstance(own := getattr(part, "input_files", None), InputFiles):
                 own.update(files)
         return made

@@ -11,12 +11,12 @@ from typing import Any
 
 import liverange
 from liverange.commands.fit.options import NOT_FOR_A_SEARCH, FitOptions
-from liverange.commands.options.declaration import flag
 from liverange.report import layouts as words
 from liverange.report.html.page import Json
 from liverange.report.html.render import environment
 from liverange.report.text import printable
 from liverange.results.layouts import Layout, Layouts
+from liverange.support.options import flag
 from liverange.support.units import format_size
 from liverange.ui.form import SEARCH_FIELDS, value_text
 from liverange.ui.settings import Mistakes, Settings, mistakes_at

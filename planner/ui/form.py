@@ -10,8 +10,6 @@ from typing import NamedTuple
 
 from liverange.analysis.orders import ORDERS
 from liverange.commands.fit.options import FitOptions
-from liverange.commands.options.declaration import Option, flag
-from liverange.commands.options.kinds import Choice, Count, Names, Pairs, Switch
 from liverange.commands.options.shared import GraphOptions
 from liverange.commands.plan import plan
 from liverange.commands.serve.serve import ServeOptions
@@ -19,6 +17,8 @@ from liverange.commands.train.train import TrainOptions
 from liverange.jobs.devices import known_devices
 from liverange.report.html.page import Json
 from liverange.runtimes.registry import TARGETS
+from liverange.support.option_kinds import Choice, Count, Names, Pairs, Switch
+from liverange.support.options import Option, flag
 from liverange.support.units import format_size
 
 NUMBERS = "The model's numbers"

@@ -13,9 +13,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from liverange.commands.options.declaration import flag
-from liverange.commands.options.kinds import Pairs, Switch
 from liverange.support.errors import LiverangeError, UsageError, unknown_name
+from liverange.support.option_kinds import Pairs, Switch
+from liverange.support.options import flag
 from liverange.support.units import parse_size
 from liverange.ui.form import Mode, modes
 

@@ -7,7 +7,7 @@ import pytest
 
 import liverange as lr
 from liverange.cli.main import main
-from liverange.commands.launch.files import options_from_files
+from liverange.frameworks.config_files.options import options_from_files
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 BF16 = {"bf16": {"enabled": True}}

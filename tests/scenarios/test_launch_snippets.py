@@ -8,11 +8,11 @@ import subprocess
 
 import pytest
 
-from liverange.commands.launch.files import options_from_files
-from liverange.commands.launch.serving import serving_launch
-from liverange.commands.launch.training import training_launch
+from liverange.commands.fit.serving_launch import serving_launch
+from liverange.commands.fit.training_launch import training_launch
 from liverange.commands.serve.setup import ServingSetup
-from liverange.commands.train.setup import TrainingSetup
+from liverange.frameworks.config_files.options import options_from_files
+from liverange.frameworks.training_setup import TrainingSetup
 from liverange.frontends.transformer.config import presets, read_architecture
 
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from liverange.commands.train.models import Transformer
-from liverange.commands.train.setup import TrainingSetup
 from liverange.commands.train.stages import make_stages
+from liverange.frameworks.training_setup import TrainingSetup
 from liverange.frontends.transformer.blocks.delta import DeltaNet
 from liverange.frontends.transformer.config import read_architecture
 

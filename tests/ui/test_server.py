@@ -14,10 +14,10 @@ import pytest
 
 import liverange as lr
 from liverange.cli.main import main
-from liverange.commands.options.declaration import option
-from liverange.commands.options.kinds import Choice, Kind
 from liverange.commands.serve.serve import ServeOptions
 from liverange.commands.train.train import TrainOptions
+from liverange.support.option_kinds import Choice, Kind
+from liverange.support.options import option
 from liverange.support.progress import report_progress
 from liverange.ui import form
 from liverange.ui.server import MAX_FILE_BYTES, MAX_REQUEST_BYTES

@@ -9,19 +9,17 @@ from liverange.analysis.saved_activations import forward_ends, saved_after
 from liverange.analysis.usage import Usage
 from liverange.commands.check import by_block, coverage, numbers
 from liverange.commands.check.coverage import Gap
-from liverange.commands.launch.options import FILES
-from liverange.commands.options.declaration import flag
-from liverange.commands.options.kinds import Switch
+from liverange.commands.options.files import FILES
 from liverange.commands.serve import serve as serving
 from liverange.commands.serve.run import ServingRun
 from liverange.commands.train import train as training
-from liverange.commands.train.frameworks import FRAMEWORKS
 from liverange.commands.train.models import Transformer
-from liverange.commands.train.setup import TrainingSetup
 from liverange.formulas._mirror.saved import saved_activations
 from liverange.formulas._mirror.serving import serving_stages
 from liverange.formulas._mirror.state import training_state
 from liverange.formulas._mirror.terms import Estimate, Terms
+from liverange.frameworks.base import find_framework
+from liverange.frameworks.training_setup import TrainingSetup
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.config import Config
 from liverange.ir.ops.kernels.collectives import Transfer
@@ -31,6 +29,8 @@ from liverange.results.check import CheckRow, CrossCheck, Difference
 from liverange.results.serving import ServingPlan
 from liverange.results.training import StageUsage, TrainingPlan
 from liverange.support.errors import UsageError
+from liverange.support.option_kinds import Switch
+from liverange.support.options import flag
 from liverange.support.progress import report_progress
 from liverange.support.protection import keeping_inputs
 
@@ -38,7 +38,8 @@ _Figures = Mapping[str, int | None]
 _Stage = tuple[_Figures, Mapping[str, Estimate]]
 _TOWERS = "the vision and audio towers"
 _WITHOUT_TERMS: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(("framework", "expert_tp", "lora_dropout", "lora_dtype", "unquantised"), ("",)),
+    "framework": ("textbook",),
+    **dict.fromkeys(("expert_tp", "lora_dropout", "lora_dtype", "unquantised"), ("",)),
     **{"loss": ("liger", "fused"), "optimizer": ("paged",)},
     "precision": ("fp16",),
 }
@@ -46,37 +47,23 @@ _WITHOUT_TERMS: dict[str, tuple[str, ...]] = {
 
 
 @keeping_inputs
-def check(
-    model: Config,
-    *,
-    serve: bool = False,
-    batch: int | None = None,
-    seq: int | None = None,
-    set: Mapping[str, Any] | None = None,
-    dims: Dims | None = None,
-    budget: int | str | None = None,
-    device: str | None = None,
-    max: str | None = None,
-    **setup: Any,
-) -> CrossCheck:
+def check(model: Config, *, serve: bool = False, **setup: Any) -> CrossCheck:
     """Set the plan of `train`, or of `serve`, beside closed forms, and name each difference.
 
     The keywords are those of the two. Every stage of a pipeline is checked. The rows are the
     first stage's, and then those of the fullest, the last, and any that disagrees. With `trace`,
     a trace of transformers' own code takes the place of the closed forms.
     """
-    shared = {"batch": batch, "seq": seq, "set": set, "dims": dims, "max": max}
     if setup.get("trace"):
         from liverange.commands.traced.check import check_by_trace
 
-        return check_by_trace(model, serve, {**setup, **shared, "budget": budget, "device": device})
+        return check_by_trace(model, serve, setup)
     given = _with_closed_forms(setup, Switch().read("--serve", serve))
-    given |= {**shared, "budget": budget, "device": device}
     given, notes = _with_files(given)
     options = (serving.ServeOptions if serve else training.TrainOptions).read(model, **given)
     if not isinstance(options.subject(), Architecture):
         raise UsageError("this model is of no built-in family, so there is nothing to check.")
-    _expect_numbers(options.sizes(), max)
+    _expect_numbers(options.sizes(), options.max)
     plan: ServingPlan | TrainingPlan
     if isinstance(options, serving.ServeOptions):
         plan = serving.answer(options, served := options.run())
@@ -177,7 +164,7 @@ def _with_files(given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     found, notes = training.TrainOptions.from_files(given)
     own = {name: value for name, value in given.items() if name not in FILES}
     if framework := found.get("framework"):
-        defaults = FRAMEWORKS[framework].defaults
+        defaults = find_framework(framework).defaults
         found = {n: v for n, v in defaults.items() if n not in own and "lora" not in n} | found
         notes.append(
             f"the closed forms have no terms for --framework {framework}, so this checks the "

@@ -4,10 +4,10 @@ from dataclasses import fields
 from typing import Any
 
 from liverange.commands.serve.run import ServingRun
-from liverange.commands.train.setup import TrainingSetup
 from liverange.formulas._mirror.design import Design
 from liverange.formulas._mirror.setups import FORMATS, Format, Serving, Training
 from liverange.formulas.model import Experts, Latent
+from liverange.frameworks.training_setup import TrainingSetup
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.blocks.attention import Attention
 from liverange.frontends.transformer.blocks.base import Block, Layer

@@ -3,30 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from liverange.analysis.analyzer import DEFAULT_TIME_LIMIT, Analyzer
-from liverange.analysis.binding import Dims, dim_flags
+from liverange.analysis.analyzer import Analyzer
+from liverange.analysis.binding import dim_flags
 from liverange.analysis.liveness import Lifetimes
 from liverange.analysis.orders import ORDERS, SIZED_ORDERS, Order, ordering_problem, reordered
-from liverange.analysis.target import Target
 from liverange.analysis.usage import Usage
-from liverange.commands.plan import room_for
-from liverange.frontends.loading import Inputs, Model, Overrides, load
+from liverange.commands.options.shared import GraphOptions
 from liverange.ir.graph import Graph
-from liverange.jobs.devices import find_budget
 from liverange.jobs.footprint import Footprint
 from liverange.results.comparison import Comparison, ComparisonBasis
 from liverange.results.plan import Basis, Plan
-from liverange.runtimes.registry import target_of
 from liverange.solvers.schedule.heuristics import breadth_first, depth_first, greedy
 from liverange.solvers.schedule.search import Schedule, best_schedule
 from liverange.support.errors import UsageError, unknown_name
 from liverange.support.files import PathLike
+from liverange.support.option_kinds import Kind
+from liverange.support.options import option, taking
 from liverange.support.progress import report_progress
-from liverange.support.protection import keeping_inputs
 from liverange.support.spellings import spelt
 
 if TYPE_CHECKING:
@@ -35,38 +32,30 @@ if TYPE_CHECKING:
 _HEURISTICS = {"dfs": depth_first, "bfs": breadth_first, "greedy": greedy}
 
 
-@keeping_inputs
-def compare(
-    model: Model,
-    dims: Dims | None = None,
-    *,
-    inputs: Inputs | None = None,
-    set: Overrides | None = None,
-    backend: str | None = None,
-    target: Target | str | None = None,
-    align: int | None = None,
-    order: str | None = None,
-    orders: Mapping[str, Sequence[str]] | None = None,
-    time_limit: float = DEFAULT_TIME_LIMIT,
-    budget: int | str | None = None,
-    device: str | None = None,
-    allocator: str | None = None,
-    overhead: int | str | None = None,
-    save: PathLike | None = None,
-) -> Comparison:
+@dataclass(frozen=True, kw_only=True)
+class CompareOptions(GraphOptions):
+    topic = "Orders"
+
+    order: str | None = option(
+        None, Kind(), "The order that savings count from. Default: what the target runs."
+    )
+    orders: Mapping[str, Sequence[str]] | None = None
+    save: PathLike | None = option(None, Kind(metavar="FILE"), "Write the model in the best order.")
+
+
+@taking(CompareOptions)
+def compare(options: CompareOptions) -> Comparison:
     """Which order of a model's nodes needs least memory, and how far that is from the limit.
 
     `orders` adds orders of your own, each a list of node names under a name for its row.
     Savings count from the row named by `order`: by default, the one that the target runs.
     `save` is as `Comparison.save`, with the path checked before the search starts.
     """
-    size = find_budget(budget, device)
-    graph = load(model, inputs=inputs, set=set, backend=backend)
-    runtime = target_of(graph, target, align)
-    limit = room_for(size, runtime, allocator, overhead)
-    usage = Analyzer(graph, runtime, "file", time_limit).usage(dims or {})
-    wanted = _wanted_orders({} if orders is None else orders, usage)
-    baseline = runtime.order if order is None else order
+    analyzer, save = options.analyzer("file"), options.save
+    graph, limit = analyzer.source, options.limit(analyzer.target)
+    usage = analyzer.usage(options.dims or {})
+    wanted = _wanted_orders({} if options.orders is None else options.orders, usage)
+    baseline = analyzer.target.order if options.order is None else options.order
     if isinstance(baseline, str) and baseline not in wanted:
         baseline = spelt(baseline, ORDERS) or baseline
     _check_baseline(baseline, wanted, usage)
@@ -75,7 +64,7 @@ def compare(
 
         check_destination(_savable_origin(graph, usage), save)
 
-    usages, search = _in_each_order(usage, wanted, time_limit)
+    usages, search = _in_each_order(usage, wanted, options.time_limit)
     bases = {
         name: Basis(graph=graph, usage=usages[name], footprint=Footprint.of(usages[name], limit))
         for name in wanted

@@ -11,14 +11,14 @@ from liverange.analysis.binding import Dims, dim_flags, expect_dims
 from liverange.commands.diff import questions
 from liverange.commands.diff.changes import module_changes, tensor_changes
 from liverange.commands.diff.saved_plans import saved_plan
-from liverange.commands.options.declaration import flag
-from liverange.commands.options.kinds import Switch
 from liverange.frontends.loading import Model
 from liverange.ir.tensors import shape_text
 from liverange.results.diff import Diff, DiffBasis, Side
 from liverange.results.plan import Plan
 from liverange.results.saved import SavedPlan
 from liverange.support.errors import FileError, LiverangeError, UsageError, unknown_name
+from liverange.support.option_kinds import Switch
+from liverange.support.options import flag
 from liverange.support.progress import report_progress
 from liverange.support.protection import keeping_inputs
 from liverange.support.units import lacks_unit, parse_size, size_notes

@@ -5,23 +5,22 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from liverange.commands.options.declaration import Options
-from liverange.commands.options.shared import GraphOptions
-from liverange.commands.plan import KEPT_OPTIONS, plan, with_options
+from liverange.commands.plan import KEPT_OPTIONS, PlanOptions, plan, with_options
 from liverange.commands.serve.serve import ServeOptions, serve
 from liverange.commands.serve.setup import ServingSetup
-from liverange.commands.train.setup import TrainingSetup
 from liverange.commands.train.train import TrainOptions, train
+from liverange.frameworks.training_setup import TrainingSetup
 from liverange.frontends.loading import Model, load
 from liverange.frontends.transformer.quantization import WEIGHT_FORMATS
 from liverange.ir.graph import Graph
 from liverange.results.diff import Side
 from liverange.results.plan import Plan
 from liverange.support.errors import UsageError
+from liverange.support.options import Options
 
 Keywords = dict[str, Any]
 OPTIONS: dict[str, type[Options]] = {
-    "analyze": GraphOptions,
+    "analyze": PlanOptions,
     "train": TrainOptions,
     "serve": ServeOptions,
 }

@@ -5,12 +5,12 @@ from typing import Any
 from liverange.commands.fit.options import NOT_FOR_A_SEARCH, FitOptions
 from liverange.commands.fit.serving import fit_serving
 from liverange.commands.fit.training import fit_training
-from liverange.commands.options.declaration import flag
 from liverange.commands.serve.serve import ServeOptions
 from liverange.commands.train.train import TrainOptions
 from liverange.frontends.transformer.config import Config
 from liverange.results.layouts import Layouts
 from liverange.support.errors import UsageError
+from liverange.support.options import flag
 from liverange.support.protection import keeping_inputs
 
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from liverange.commands.options.declaration import Options, flag, option
-from liverange.commands.options.kinds import Count, Kind, Seconds, Switch
 from liverange.commands.search_budget import MOST_DEVICES, NODE_SIZE, Effort, Limits
 from liverange.commands.transformers import ConfigOptions
 from liverange.frontends.torch.loading import is_pytorch
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.jobs.devices import Budget
 from liverange.support.errors import UsageError
+from liverange.support.option_kinds import Count, Kind, Seconds, Switch
+from liverange.support.options import Options, flag, option
 from liverange.support.units import parse_count, parse_size
 
 NOT_FOR_A_SEARCH = ("max", "sweep", "order", "trace", "checkpoint", "freeze", "backend")
@@ -20,6 +20,8 @@ LISTED = 5
 
 @dataclass(frozen=True, kw_only=True)
 class FitOptions(Options):
+    topic = "The search"
+
     devices: int | None = option(
         None,
         Count(most=MOST_DEVICES),

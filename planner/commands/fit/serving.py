@@ -13,13 +13,13 @@ from liverange.commands.fit.options import (
     given_sizes,
     sequences_text,
 )
-from liverange.commands.launch.serving import serving_launch
+from liverange.commands.fit.serving_launch import serving_launch
 from liverange.commands.search_budget import MOST_DEVICES, MOST_SERVING, Effort
 from liverange.commands.serve.search import ServingSearch
 from liverange.commands.serve.serve import ServeOptions
+from liverange.frameworks.launch.snippet import Snippet
 from liverange.frontends.transformer.config import Config
 from liverange.jobs.devices import known_devices
-from liverange.results.launch import Snippet
 from liverange.results.layouts import Layout, Layouts, Nearest
 from liverange.support.errors import UsageError
 

@@ -12,21 +12,21 @@ from liverange.commands.fit.options import (
     given_sizes,
     sequences_text,
 )
-from liverange.commands.launch.files import ONE_RANK
-from liverange.commands.launch.options import FILES
-from liverange.commands.launch.training import training_launch
+from liverange.commands.fit.training_launch import training_launch
+from liverange.commands.options.files import FILES
 from liverange.commands.train.models import Transformer
 from liverange.commands.train.search.costs import Cluster
 from liverange.commands.train.search.numerics import with_other_numerics
 from liverange.commands.train.search.search import Search
 from liverange.commands.train.search.space import Space
 from liverange.commands.train.search.tree import Tree
-from liverange.commands.train.setup import TrainingSetup
 from liverange.commands.train.train import TrainOptions
 from liverange.commands.transformers import context_of
+from liverange.frameworks.config_files.options import ONE_RANK
+from liverange.frameworks.launch.snippet import Snippet
+from liverange.frameworks.training_setup import TrainingSetup
 from liverange.frontends.transformer.config import Config
 from liverange.ir import dtypes
-from liverange.results.launch import Snippet
 from liverange.results.layouts import Layout, Layouts, Nearest
 from liverange.support.errors import UsageError
 from liverange.support.units import format_size

@@ -2,19 +2,23 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-from liverange.analysis.analyzer import DEFAULT_TIME_LIMIT
+from liverange.analysis.analyzer import DEFAULT_TIME_LIMIT, Analyzer
 from liverange.analysis.binding import Dims
 from liverange.analysis.orders import Order
 from liverange.analysis.target import Target
-from liverange.commands.options.declaration import Options, option
-from liverange.commands.options.kinds import Choice, Count, Kind, Pairs, Seconds
+from liverange.frontends.loading import Inputs, Model, load
+from liverange.frontends.torch.loading import is_pytorch
 from liverange.frontends.torch.request import BACKENDS
-from liverange.jobs.devices import find_budget
+from liverange.jobs.devices import Budget, Device, find_budget
 from liverange.jobs.memory_limit import MemoryLimit, memory_limit
-from liverange.runtimes.registry import ALLOCATORS
+from liverange.runtimes.registry import ALLOCATORS, TARGETS, target_of
+from liverange.support.errors import UsageError
+from liverange.support.option_kinds import Choice, Count, Kind, Pairs, Seconds
+from liverange.support.options import Option, Options, option
 from liverange.support.units import parse_count
 
 Sweep = Mapping[str, Sequence[int]]
@@ -57,62 +61,110 @@ def _may_be_grouped(text: str) -> str:
     return f"{powers[0]} is read as two values. For one, write {powers[0].replace(',', '')}."
 
 
+_DIMS = (
+    Pairs("--dim", "batch=8 or total=past+seq", metavar="NAME=N"),
+    "Give a dynamic dimension a value, or tie it to others (total=past+seq).",
+)
+
+
 @dataclass(frozen=True, kw_only=True)
-class SharedOptions(Options):
-    dims: Dims | None = option(
-        None,
-        Pairs("--dim", "batch=8 or total=past+seq", metavar="NAME=N"),
-        "Bind a dimension, to a number or to others (total=past+seq).",
-    )
+class ModelOptions(Options):
+    topic = "The model and its sizes"
+
+    model: Model = field(kw_only=False)
+    dims: Dims | None = option(None, *_DIMS)
     set: Mapping[str, Any] | None = option(
         None,
         Pairs("--set", "num_hidden_layers=4", metavar="KEY=VALUE"),
         "Override a key of a transformer's config.",
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuntimeOptions(ModelOptions):
+    topic = "The runtime"
+
+    target: Target | str | None = option(None, Kind(), f"One of: {', '.join(TARGETS)}.")
     backend: str | None = option(
-        None, Choice(BACKENDS), "Whose kernels a traced PyTorch model runs. Default: cuda."
-    )
-    target: Target | str | None = option(
-        None, Kind(), "Runtime assumptions: plain, static, onnxruntime, pytorch."
+        None, Choice(BACKENDS), "Plan PyTorch's CUDA or CPU kernels. Default: cuda."
     )
     align: int | None = option(None, Count(metavar="BYTES"), "Round every buffer up to this.")
     order: Order | None = option(
-        None, Kind(), "file, dfs, bfs, greedy, onnxruntime or best. Default: what the target runs."
+        None,
+        Kind(),
+        "The order of operators: file, dfs, bfs, greedy, onnxruntime or best. Default: what the "
+        "target runs.",
     )
     time_limit: float = option(
         DEFAULT_TIME_LIMIT,
         Seconds("0 seconds or more", lambda x: x >= 0, metavar="SECONDS"),
-        "For searches. Ctrl-C also ends one with the best so far.",
+        "How long a search may take. Ctrl-C also ends one with the best so far.",
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BudgetOptions(Options):
+    topic = "What it must fit in"
+
     budget: int | str | None = option(
-        None, Kind(metavar="SIZE"), "Memory to fit in: bytes, or 24GB, or 22GiB."
+        None, Kind(metavar="SIZE"), "The memory that the process has: bytes, 24GB or 22GiB."
     )
-    device: str | None = option(None, Kind(), "A device to fit in, such as h100-80gb.")
+    device: str | None = option(None, Kind(), "A device, such as h100-80gb or rtx4090.")
+
+    @cached_property
+    def found_budget(self) -> Budget | None:
+        return find_budget(self.budget, self.device)
+
+    @property
+    def card(self) -> Device | None:
+        return self.found_budget.device if self.found_budget else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LimitOptions(BudgetOptions):
     allocator: str | None = option(
         None, Choice(tuple(ALLOCATORS)), "The allocator to replay. Default: the target's."
     )
     overhead: int | str | None = option(
         None, Kind(metavar="SIZE"), "Memory outside the allocator, such as the CUDA context."
     )
+
+    def limit(self, target: Target, ranks: int = 1) -> MemoryLimit:
+        allocator = ALLOCATORS.get(self.allocator or "")
+        return memory_limit(self.found_budget, target, allocator, self.overhead, ranks)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedOptions(LimitOptions, RuntimeOptions):
+    """Those of every command that gives a plan."""
+
     max: str | None = option(None, Kind(), "Find the largest value of a dimension that fits.")
     sweep: Sweep | None = option(
         None,
         Pairs("--sweep", "batch=1,2,4", _values, _may_be_grouped, metavar="NAME=1,2,4"),
-        "One row for each value.",
+        "Plan each of these values, a row for each.",
     )
-
-    def limit(self, target: Target, ranks: int = 1) -> MemoryLimit:
-        budget, allocator = (
-            find_budget(self.budget, self.device),
-            ALLOCATORS.get(self.allocator or ""),
-        )
-        return memory_limit(budget, target, allocator, self.overhead, ranks)
 
 
 @dataclass(frozen=True, kw_only=True)
-class GraphOptions(SharedOptions):
-    inputs: Mapping[str, Sequence[int]] | None = option(
+class GraphOptions(LimitOptions, RuntimeOptions):
+    """Those of every command that takes any model as a graph."""
+
+    topic = ModelOptions.topic
+
+    dims: Dims | None = field(
+        default=None, kw_only=False, metadata={"option": Option(None, *_DIMS)}
+    )
+    inputs: Inputs | None = option(
         None,
         Pairs("--input", "image=2x3x224x224", _shape, metavar="NAME=2x3x224x224"),
         "Give an input's whole shape, for unnamed or frozen dimensions.",
     )
+
+    def analyzer(self, order: Order | None) -> Analyzer:
+        if not isinstance(self.dims, Mapping | None) and is_pytorch(self.model):
+            raise UsageError("the second argument binds dimensions. Give the example as inputs=...")
+        card = self.card
+        graph = load(self.model, inputs=self.inputs, set=self.set, backend=self.backend)
+        target = target_of(graph, self.target, self.align, card)
+        return Analyzer(graph, target, order, self.time_limit)

@@ -6,21 +6,16 @@ import io
 import math
 import os
 import time
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from liverange.analysis.analyzer import DEFAULT_TIME_LIMIT, check_time_limit
-from liverange.analysis.binding import Dims
-from liverange.analysis.orders import Order
-from liverange.analysis.target import Target
+from liverange.commands.options.shared import GraphOptions
 from liverange.commands.pack import buffer_lists
 from liverange.commands.plan import plan
-from liverange.frontends.loading import Inputs, Model, Overrides
+from liverange.frontends.loading import Model
 from liverange.ir.tensors import Role
-from liverange.jobs.devices import find_budget
-from liverange.jobs.memory_limit import memory_limit
 from liverange.results.arena import Arena, ArenaBasis, ArenaLimit, Contents
 from liverange.results.plan import Plan, with_numbers
 from liverange.runtimes.registry import PLAIN, find_target
@@ -28,31 +23,29 @@ from liverange.solvers.arena.problem import Block
 from liverange.solvers.arena.solve import search_packing
 from liverange.support.errors import UsageError
 from liverange.support.files import PathLike, expect_writable
-from liverange.support.protection import keeping_inputs
+from liverange.support.option_kinds import Kind
+from liverange.support.options import option, taking
 from liverange.support.units import parse_size, size_notes
 
 _SAVED_KINDS = (".csv", ".json", ".h")
 _EXAMPLE_SECONDS = 1.0
 
 
-@keeping_inputs
-def pack(
-    model: Model,
-    dims: Dims | None = None,
-    *,
-    inputs: Inputs | None = None,
-    set: Overrides | None = None,
-    backend: str | None = None,
-    target: Target | str | None = None,
-    align: int | None = None,
-    order: Order | None = None,
-    time_limit: float = DEFAULT_TIME_LIMIT,
-    capacity: int | str | None = None,
-    budget: int | str | None = None,
-    device: str | None = None,
-    overhead: int | str | None = None,
-    save: PathLike | None = None,
-) -> Arena:
+@dataclass(frozen=True, kw_only=True)
+class PackOptions(GraphOptions):
+    topic = "The arena"
+
+    allocator: None = field(default=None, init=False)  # The arena takes an allocator's place.
+    capacity: int | str | None = option(
+        None, Kind(metavar="SIZE"), "Stop at the first arena that is no larger."
+    )
+    save: PathLike | None = option(
+        None, Kind(metavar="FILE"), "Write the offsets as FILE.csv, FILE.json or FILE.h."
+    )
+
+
+@taking(PackOptions)
+def pack(options: PackOptions) -> Arena:
     """At which offset each buffer goes, and how large the arena is.
 
     `model` is anything that `plan` takes, a `Plan`, a CSV file of buffers, or a list of
@@ -60,21 +53,15 @@ def pack(
     within `capacity`, and within what the weights leave of a `budget` or a `device`.
     `save` is as `Arena.save`, with the path checked before the search starts.
     """
-    check_time_limit(time_limit)
-    limit = memory_limit(find_budget(budget, device), PLAIN, overhead=overhead)
+    model, capacity, save = options.model, options.capacity, options.save
+    limit, time_limit, align = options.limit(PLAIN), options.time_limit, options.align
     room = ArenaLimit(
         None if capacity is None else parse_size(capacity), limit.budget, limit.overhead.size
     )
     if save is not None:
         _check_destination(save)
-    settings: dict[str, Any] = {
-        "dims": dims,
-        "inputs": inputs,
-        "set": set,
-        "backend": backend,
-        "target": target,
-        "order": order,
-    }
+    names = ("dims", "inputs", "set", "backend", "target", "order")
+    settings = {name: getattr(options, name) for name in names}
     if isinstance(model, Plan):
         _refuse("a plan, which is already made", {**settings, "align": align})
         contents = _of_plan(model)
@@ -151,7 +138,7 @@ def _refuse(subject: str, settings: dict[str, Any]) -> None:
     for name, value in settings.items():
         if value is not None and value != {}:
             flag = name.removesuffix("s")
-            raise UsageError(f"--{flag} does not apply to {subject}. Leave it out.")
+            raise UsageError(f"--{flag} does not apply to {subject}. Leave it out.", name)
 
 
 def _check_destination(path: PathLike) -> None:

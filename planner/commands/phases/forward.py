@@ -5,19 +5,18 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from liverange.analysis.analyzer import Analyzer
-from liverange.commands.options.declaration import option
-from liverange.commands.options.kinds import Choice, Count
 from liverange.commands.plan import order_name
 from liverange.commands.serve.setup import FLOATS
 from liverange.commands.train.models import Transformer
-from liverange.commands.train.setup import MAX_LOSS_CHUNKS, TrainingSetup
 from liverange.commands.transformers import (
     ConfigOptions,
-    LayoutOptions,
     context_of,
     expect_layout,
     window_notes,
 )
+from liverange.frameworks.layout_options import LayoutOptions
+from liverange.frameworks.training_options import MAX_LOSS_CHUNKS
+from liverange.frameworks.training_setup import TrainingSetup
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.builder import build_forward
 from liverange.frontends.transformer.config import read_architecture
@@ -28,6 +27,8 @@ from liverange.jobs.footprint import Footprint
 from liverange.results.phases import ForwardBasis, ForwardPlan
 from liverange.results.plan import Plan
 from liverange.support.errors import UsageError
+from liverange.support.option_kinds import Choice, Count
+from liverange.support.options import option
 from liverange.transforms.training.pipeline import split_layers
 
 

@@ -2,38 +2,46 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from liverange.commands.options.shared import BudgetOptions
 from liverange.commands.phases.file import PhaseFile, parse_bandwidth, read_phase_file
 from liverange.commands.phases.memory import Memory
 from liverange.commands.phases.step import Step
 from liverange.commands.phases.step_log import read_step_log
 from liverange.commands.phases.tenants import Planned, plan_tenant
-from liverange.jobs.devices import Budget, find_budget
+from liverange.jobs.devices import Budget
 from liverange.results.phases import PhasePlan
 from liverange.support.errors import UsageError
 from liverange.support.files import PathLike
-from liverange.support.protection import keeping_inputs
+from liverange.support.option_kinds import Kind
+from liverange.support.options import option, taking
 
 
-@keeping_inputs
-def phases(
-    file: PathLike | Mapping[str, Any],
-    *,
-    log: PathLike | None = None,
-    budget: int | str | None = None,
-    device: str | None = None,
-    bandwidth: int | str | None = None,
-) -> PhasePlan:
+@dataclass(frozen=True, kw_only=True)
+class PhaseOptions(BudgetOptions):
+    topic = "Timing"
+
+    file: PathLike | Mapping[str, Any] = field(kw_only=False)
+    log: PathLike | None = option(
+        None, Kind(metavar="FILE"), "Times of real steps: JSON Lines, JSON or CSV."
+    )
+    bandwidth: int | str | None = option(
+        None, Kind(metavar="RATE"), "Between host and device, such as 25GB/s."
+    )
+
+
+@taking(PhaseOptions)
+def phases(options: PhaseOptions) -> PhasePlan:
     """Device and host memory through one step of an engine and a trainer that share a device.
 
     `file` is a TOML file of tenants and phases, or a dict of the same form. `log` is a log of real
     steps, which gives the times. The other keywords take the place of the file's.
     """
-    if not isinstance(log, str | os.PathLike | None):
+    if not isinstance(log := options.log, str | os.PathLike | None):
         raise UsageError(f"a {type(log).__name__} is no log. Give the path of its file.")
-    stated = _overridden(read_phase_file(file), find_budget(budget, device), bandwidth)
+    stated = _overridden(read_phase_file(options.file), options.found_budget, options.bandwidth)
     timers = {turn.name: turn.timers for turn in stated.turns}
     steps = None if log is None else read_step_log(log, list(timers), timers)
     owners_first = sorted(stated.tenants.values(), key=lambda tenant: bool(tenant.shares))

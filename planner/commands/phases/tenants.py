@@ -1,25 +1,24 @@
 """A tenant's plan, and the parts of it that can stay on the device while it does not run."""
 
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from liverange.commands.options.declaration import Options
 from liverange.commands.phases.file import Part, PhaseFile, Tenant
 from liverange.commands.phases.forward import ForwardOptions, ForwardSetup, gathered_bytes
 from liverange.commands.serve.serve import serve
 from liverange.commands.serve.setup import ServingSetup
-from liverange.commands.train.setup import TrainingSetup
 from liverange.commands.train.train import train
+from liverange.frameworks.training_setup import TrainingSetup
 from liverange.jobs.devices import Budget
 from liverange.jobs.runtime import CUDA_CONTEXT
 from liverange.results.phases import ForwardPlan
 from liverange.results.serving import ServingPlan
 from liverange.results.training import TrainingPlan
 from liverange.support.errors import LiverangeError, UsageError, unknown_name
+from liverange.support.options import Options
 from liverange.support.progress import report_progress
 
 _SETUPS: dict[str, type[Options]] = {
@@ -110,7 +109,7 @@ def plan_tenant(file: PhaseFile, tenant: Tenant, budget: Budget | None, **change
     try:
         planned = _planned(tenant, model, options, trainer)
     except LiverangeError as error:
-        raise file.places.placed(error, *tenant.keys, *_blamed(error, tenant, model)) from None
+        raise file.places.placed(error, *tenant.keys, *_blamed(error, tenant)) from None
     if planned.plan.peak_bytes is None:
         missing = " and ".join(name for name in ("batch", "seq") if name not in options)
         unsized = UsageError(f"the peak depends on {missing or 'batch and seq'}. Add a number.")
@@ -186,9 +185,7 @@ def _located(model: Any, file: PhaseFile) -> Any:
     return path if is_there or is_path else name
 
 
-def _blamed(error: LiverangeError, tenant: Tenant, model: Any) -> list[str]:
-    """The key that an error of `serve` or `train` is about, if its message shows that."""
-    keys = {str(key).replace("_", "-"): str(key) for key in tenant.options}
-    named = [keys[flag] for flag in re.findall(r"--([\w-]+)", str(error)) if flag in keys]
-    cause = str(error).partition(". ")[0]
-    return named[:1] or ["model"] * (isinstance(model, str) and model in cause)
+def _blamed(error: LiverangeError, tenant: Tenant) -> list[str]:
+    """The tenant's key that an error of `serve` or `train` is about."""
+    keys = {str(key).lower().replace("-", "_"): str(key) for key in tenant.options}
+    return [keys[error.option]] if error.option in keys else []

@@ -5,7 +5,6 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from liverange.analysis.target import Target
-from liverange.commands.options.declaration import taking
 from liverange.commands.plan import with_options
 from liverange.commands.serve.run import ServingRun
 from liverange.commands.serve.search import remedy
@@ -16,6 +15,7 @@ from liverange.jobs.devices import find_budget
 from liverange.jobs.memory_limit import MemoryLimit
 from liverange.results.serving import ServingPlan
 from liverange.support.errors import UsageError
+from liverange.support.options import taking
 
 if TYPE_CHECKING:
     from liverange.commands.traced.serving import TracedServingRun

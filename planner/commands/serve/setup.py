@@ -2,16 +2,17 @@
 
 from dataclasses import dataclass, replace
 
-from liverange.commands.options.declaration import option
-from liverange.commands.options.kinds import Choice, Count, Kind, Number
 from liverange.commands.serve import vllm
-from liverange.commands.transformers import LayoutOptions, expect_layout
+from liverange.commands.transformers import expect_layout
+from liverange.frameworks.layout_options import LayoutOptions
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.quantization import WEIGHT_FORMATS
 from liverange.frontends.transformer.recipe import Cache, Recipe
 from liverange.ir import dtypes
 from liverange.jobs.devices import Device
 from liverange.support.errors import UsageError
+from liverange.support.option_kinds import Choice, Count, Kind, Number
+from liverange.support.options import option
 from liverange.transforms.training.pipeline import split_layers
 
 FLOATS = ("fp32", "bf16", "fp16")
@@ -19,6 +20,8 @@ FLOATS = ("fp32", "bf16", "fp16")
 
 @dataclass(frozen=True, kw_only=True)
 class ServingSetup(LayoutOptions):
+    topic = "The engine, its precision and its cache"
+
     precision: str | None = option(None, Choice(FLOATS), "Of the activations. Default: bf16.")
     weights: str | None = option(
         None, Choice(WEIGHT_FORMATS), "The format of the weights. Default: as in the config."

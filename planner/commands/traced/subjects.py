@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from liverange.commands.options.declaration import flag
 from liverange.frontends.torch.request import Subject
 from liverange.results.plan import Context
 from liverange.support.errors import UsageError
+from liverange.support.options import flag
 
 
 def refuse(asked: Mapping[str, Any], remedies: Mapping[str, str], subject: Subject) -> None:

@@ -4,17 +4,17 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from liverange.commands.options.declaration import flag
 from liverange.commands.traced.subjects import context_of, refuse
 from liverange.commands.train import notes
-from liverange.commands.train.setup import TrainingSetup
 from liverange.commands.train.stages import Stage
+from liverange.frameworks.training_setup import TrainingSetup
 from liverange.frontends.torch.graphs import Traced
 from liverange.frontends.torch.model import TracedModel
 from liverange.frontends.torch.request import Request, Subject
 from liverange.ir.symbolic.dims import Dim
 from liverange.results.plan import Context
 from liverange.support.errors import UsageError
+from liverange.support.options import flag
 from liverange.transforms.training.step import Passes, TrainingStep
 
 _SPLITS = "Only a built-in family can be split. Shard it with --dp N --zero 3."
@@ -51,7 +51,7 @@ class TracedTrainable:
     def checked(self, setup: TrainingSetup) -> TrainingSetup:
         usual = TrainingSetup()
         changed = {n: v for n, v in vars(setup).items() if v != getattr(usual, n)}
-        if setup.framework == "megatron":
+        if setup.code.stack:
             refuse(changed, {"framework": _KERNELS}, self.subject)
         refuse(changed, _REMEDIES, self.subject)
         if setup.recompute == "selective":

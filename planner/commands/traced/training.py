@@ -12,11 +12,12 @@ from liverange.analysis.usage import Usage
 from liverange.commands.traced.subjects import attention_of
 from liverange.commands.traced.trainable import TracedStage, TracedTrainable
 from liverange.commands.train.run import TrainingRun
-from liverange.commands.train.setup import TrainingSetup
 from liverange.commands.train.stages import Stage
+from liverange.frameworks.training_setup import TrainingSetup
 from liverange.frontends.torch.request import Request, Sizes, Subject, read_backend
 from liverange.ir.blocks import Blocks
 from liverange.results.training import CurvePoint, Recomputed, StageUsage, TrainingPlan
+from liverange.support.bisection import bisect_last
 from liverange.support.progress import report_progress
 from liverange.transforms.training.recompute import repeated_fraction
 
@@ -35,7 +36,7 @@ def trainable(
     if "precision" not in asked and not subject.is_config and setup.precision != "fp32":
         own = _PRECISIONS.get(model.outline.dtype, "fp32")
         own = "autocast" if setup.code.autocasts and own == "fp32" else own
-        setup = setup if setup.code.bucket else replace(setup, precision=own)
+        setup = setup if setup.code.casts_model else replace(setup, precision=own)
     if model.named and setup.recompute == "none":
         setup = replace(setup, recompute="full")
     return model, model.checked(setup)
@@ -94,15 +95,13 @@ class TracedTrainingRun(TrainingRun):
             wrapped.tried[count] = run._at(sizes).usage
             return run._fits([(run._stage, wrapped.tried[count])])
 
-        low, high = (-1, 0) if fits(0) else (0, len(names))
-        if high and not fits(high):
-            high = min(wrapped.tried, key=lambda count: wrapped.tried[count].peak or 0)
-            low = high - 1
-        while high - low > 1:
-            middle = (low + high) // 2
-            low, high = (low, middle) if fits(middle) else (middle, high)
-        wrapped.count = high
-        plan = self._wrapping(wrapped.order[:high]).plan_at(dims)
+        if fits(0):
+            wrapped.count = 0
+        elif fits(len(names)):
+            wrapped.count = bisect_last(lambda count: not fits(count), 0, len(names) - 1) + 1
+        else:
+            wrapped.count = min(wrapped.tried, key=lambda count: wrapped.tried[count].peak or 0)
+        plan = self._wrapping(wrapped.order[: wrapped.count]).plan_at(dims)
         basis = replace(
             plan.basis,
             fullest=replace(plan.basis.fullest, auto=wrapped),

@@ -5,10 +5,10 @@ from contextlib import suppress
 from typing import Any
 
 from liverange.analysis.binding import Dims
-from liverange.commands.options.declaration import as_flag
-from liverange.commands.train.setup import TrainingSetup
+from liverange.frameworks.training_setup import TrainingSetup
 from liverange.results.training import Alternative
 from liverange.support.errors import ShapeError, UsageError
+from liverange.support.options import as_flag
 
 _SUGGESTED_LOSS_CHUNKS = 8
 

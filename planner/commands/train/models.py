@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from liverange.commands.train import notes
-from liverange.commands.train.setup import TrainingSetup
 from liverange.commands.transformers import (
     context_of,
     divisors,
@@ -14,6 +13,7 @@ from liverange.commands.transformers import (
     listed,
     window_notes,
 )
+from liverange.frameworks.training_setup import TrainingSetup
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.builder import build_forward
 from liverange.frontends.transformer.recipe import Recipe
@@ -72,7 +72,7 @@ class Transformer:
             raise UsageError(
                 f"--loss liger is for causal language models, and {model.name} is not."
             )
-        if setup.framework and setup.attention == "sdpa" and not model.has_sdpa:
+        if setup.code.is_real_code and setup.attention == "sdpa" and not model.has_sdpa:
             return replace(setup, attention="eager").checked()
         return setup
 

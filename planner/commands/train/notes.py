@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from liverange.commands.train.frameworks import has_liger
-from liverange.commands.train.setup import TrainingSetup
+from liverange.frameworks.libraries import has_liger
+from liverange.frameworks.training_setup import TrainingSetup
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.blocks.experts import Experts
 from liverange.frontends.transformer.blocks.gemma4 import SharingAttention
@@ -13,7 +13,7 @@ from liverange.frontends.transformer.recipe import Recipe
 
 def described(setup: TrainingSetup, weights: WeightFormat | None = None) -> str:
     parts = [
-        f"framework {setup.framework}" if setup.framework else "no --framework",
+        f"framework {setup.framework}",
         f"{setup.precision} precision",
         f"{setup.kernels} kernels",
         f"{setup.attention} attention",
@@ -66,7 +66,7 @@ def setup_notes(setup: TrainingSetup) -> Iterator[str]:
             f"--framework {setup.framework} has no ZeRO {setup.zero} of its own, so this is the "
             "textbook's. For DeepSpeed's, use --framework deepspeed."
         )
-    if setup.framework not in (None, "megatron") and setup.tp * setup.pp * setup.ep > 1:
+    if not setup.code.offers.splits_model and setup.tp * setup.pp * setup.ep > 1:
         yield "tensor, pipeline and expert parallelism are planned as Megatron-LM does them."
     if setup.ep > 1 and setup.imbalance == 1:
         yield (
@@ -98,7 +98,9 @@ def model_notes(setup: TrainingSetup, model: Architecture, recipe: Recipe) -> It
             "what is not quantised is in fp32, as after prepare_model_for_kbit_training. If you do "
             "not call that, add --unquantised bf16."
         )
-    is_narrow = setup.precision in ("bf16", "mixed") and not (setup.framework or setup.lora_dtype)
+    is_narrow = setup.precision in ("bf16", "mixed") and not (
+        setup.code.is_real_code or setup.lora_dtype
+    )
     if setup.lora and is_transformers and is_narrow:
         yield (
             "adapters take 16 bits here. peft makes them fp32, and each then saves a copy of its "

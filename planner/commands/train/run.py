@@ -13,8 +13,8 @@ from liverange.commands.plan import order_name
 from liverange.commands.train import alternatives
 from liverange.commands.train.auto_recompute import AutoRecompute
 from liverange.commands.train.models import Trainable
-from liverange.commands.train.setup import TrainingSetup
 from liverange.commands.train.stages import Stage, make_stages, parameter_counts
+from liverange.frameworks.training_setup import TrainingSetup
 from liverange.ir.graph import Graph
 from liverange.ir.tensors import Role
 from liverange.jobs.footprint import Footprint

@@ -6,7 +6,7 @@ from functools import cache, cached_property
 
 from liverange.analysis.usage import Usage
 from liverange.commands.train.models import Trainable
-from liverange.commands.train.setup import TrainingSetup
+from liverange.frameworks.training_setup import TrainingSetup
 from liverange.ir.symbolic.dims import Dim, Substitution
 from liverange.jobs.job import Job, Pass, Run, steps_by_pass
 from liverange.support.errors import UsageError

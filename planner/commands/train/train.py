@@ -7,14 +7,12 @@ from typing import cast
 
 from liverange.analysis.binding import Dims
 from liverange.analysis.largest_value import LARGEST_TRIED
-from liverange.commands.launch.options import FileOptions
-from liverange.commands.options.declaration import option, taking
-from liverange.commands.options.kinds import Patterns
+from liverange.commands.options.files import FileOptions
 from liverange.commands.plan import with_options
 from liverange.commands.train.models import Transformer
 from liverange.commands.train.run import TrainingRun
-from liverange.commands.train.setup import TrainingSetup
 from liverange.commands.transformers import ConfigOptions
+from liverange.frameworks.training_setup import TrainingSetup
 from liverange.frontends.loading import Inputs
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.results.layouts import Remedy
@@ -22,16 +20,20 @@ from liverange.results.plan import Largest
 from liverange.results.training import TrainingPlan
 from liverange.support.bisection import last_true
 from liverange.support.errors import ShapeError, UsageError
+from liverange.support.option_kinds import Patterns
+from liverange.support.options import option, taking
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(FileOptions, TrainingSetup, ConfigOptions):
+    topic = "Traced PyTorch models"
+
     inputs: Inputs | None = None
     checkpoint: str | Sequence[str] | None = option(
-        None, Patterns(), "A traced model's modules to recompute, by name or class. * is any text."
+        None, Patterns(), "Modules to checkpoint, by name or class. * matches any text."
     )
     freeze: str | Sequence[str] | None = option(
-        None, Patterns(), "A traced model's modules that are not trained, named in the same way."
+        None, Patterns(), "Modules that are not trained, named in the same way."
     )
 
     def run(self) -> TrainingRun:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from liverange.commands.search_budget import NODE_SIZE
 from liverange.commands.train.search.lower_bounds import Sharing
 from liverange.commands.train.search.profile import Part, Sized
-from liverange.commands.train.setup import TrainingSetup
+from liverange.frameworks.training_setup import TrainingSetup
 from liverange.results.layouts import Costs
 
 FLOPS = 989e12 / 2

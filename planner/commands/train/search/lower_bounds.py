@@ -8,7 +8,7 @@ optimizer's step it is the state and the gradients. A seeded test holds floors t
 from typing import NamedTuple
 
 from liverange.commands.train.search.profile import FRONT, HEAD, Part, Sized, StageSum
-from liverange.commands.train.setup import TrainingSetup
+from liverange.frameworks.training_setup import TrainingSetup
 from liverange.transforms.training.pipeline import in_flight
 
 

@@ -11,9 +11,9 @@ _RANK = 16
 
 
 def _changes(space: Space) -> Iterator[Choice]:
-    """The mildest first. Megatron-LM has none of them."""
+    """The mildest first."""
     setup = space.setup
-    if setup.framework == "megatron":
+    if not space.offers.other_numerics:
         return
     if setup.precision in ("mixed", "autocast", "fp32") and not setup.lora:
         yield {"precision": "bf16"}

@@ -18,7 +18,7 @@ from liverange.analysis.target import Target
 from liverange.analysis.trace import Buffer
 from liverange.analysis.usage import Usage
 from liverange.commands.train.models import Trainable
-from liverange.commands.train.setup import TrainingSetup
+from liverange.frameworks.training_setup import TrainingSetup
 from liverange.ir.blocks import Blocks
 from liverange.ir.graph import Node
 from liverange.ir.ops.kernels import collectives

@@ -4,56 +4,20 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
-from liverange.commands.train.frameworks import has_liger, torch_splits_context
 from liverange.commands.train.models import Transformer
-from liverange.commands.train.setup import TrainingSetup
 from liverange.commands.transformers import divisors, tensor_parallel_sizes
+from liverange.frameworks.base import LIGER_LOSS, Offers
+from liverange.frameworks.libraries import has_liger, torch_splits_context
+from liverange.frameworks.training_setup import TrainingSetup
 
 Choice = Mapping[str, Any]
 MESH = ("tp", "cp", "pp", "dp")
 
 _DERIVED = ("dp", "microbatches")
 """What a file can work out from the other options."""
-_LOSS_CHUNKS = 16
 _INTERLEAVES = (1, 2, 3, 4)
-_CHUNKED: Choice = {"loss": "plain", "loss_chunks": _LOSS_CHUNKS}
-_LIGER: Choice = {"loss": "liger", "loss_chunks": 1}
-
-
-class Offers(NamedTuple):
-    """What a framework has settings for."""
-
-    splits_model: bool = True
-    """Tensor, pipeline and expert parallelism."""
-    zeros: tuple[int, ...] = (0, 1, 2, 3)
-    context_zeros: tuple[int, ...] = (0, 1, 2, 3)
-    """Those with which it splits a sequence."""
-    offloads: Mapping[tuple[str, ...], tuple[int, ...]] = {
-        ("optimizer",): (0, 1, 2, 3),
-        ("optimizer", "parameters"): (3,),
-    }
-    """Each with the stages of ZeRO that it goes with."""
-    losses: tuple[Choice, ...] = (_CHUNKED,)
-    by_hand: tuple[str, ...] = ()
-    """What takes some code of the user's own, and so is a last resort."""
-
-
-_FSDP = Offers(False, (0, 3), (3,), {("optimizer", "parameters"): (3,)}, (_LIGER, _CHUNKED))
-_BY_HAND = ("loss_chunks", "activations")
-OFFERS = {
-    None: Offers(),
-    "pytorch": _FSDP,
-    "trainer": _FSDP._replace(by_hand=_BY_HAND),
-    "deepspeed": _FSDP._replace(
-        zeros=(0, 1, 2, 3),
-        context_zeros=(),
-        offloads={("optimizer",): (1, 2, 3), ("optimizer", "parameters"): (3,)},
-        by_hand=_BY_HAND,
-    ),
-    "megatron": Offers(zeros=(0, 1), offloads={("optimizer",): (1,)}, by_hand=_BY_HAND),
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +36,7 @@ class Space:
 
     @cached_property
     def offers(self) -> Offers:
-        return OFFERS[self.setup.framework]
+        return self.setup.code.offers
 
     def _values(self, name: str, searched: Iterable[Any]) -> list[Any]:
         own = getattr(self.setup, name)
@@ -108,7 +72,7 @@ class Space:
         if {"loss", "loss_chunks"} & {*self.fixed}:
             return [own]
         can_fuse = tp == 1 and has_liger(self.model.architecture)
-        return [own, *(x for x in self.offers.losses if x != own and (x != _LIGER or can_fuse))]
+        return [own, *(x for x in self.offers.losses if x != own and (x != LIGER_LOSS or can_fuse))]
 
     def _free(self) -> Choice:
         """A fused step needs no temporaries, and gives the same result."""

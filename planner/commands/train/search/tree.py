@@ -19,7 +19,7 @@ from liverange.commands.train.search import costs
 from liverange.commands.train.search.lower_bounds import Sharing, floor, floor_at_any_size
 from liverange.commands.train.search.profile import Part, Profile, Sized
 from liverange.commands.train.search.space import Choice, Space
-from liverange.commands.train.setup import TrainingSetup
+from liverange.frameworks.training_setup import TrainingSetup
 from liverange.results.layouts import Costs
 from liverange.support.errors import UsageError
 from liverange.support.progress import report_progress

@@ -13,10 +13,10 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, ParamSpec, Self, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, ParamSpec, Self, TypeVar, cast
 
-from liverange.commands.options.kinds import Kind
-from liverange.support.errors import unknown_name
+from liverange.support.errors import UsageError, unknown_name
+from liverange.support.option_kinds import Kind
 from liverange.support.protection import keeping_inputs
 
 Value = TypeVar("Value")
@@ -29,6 +29,8 @@ class Option(NamedTuple):
     default: Any
     kind: Kind
     help: str
+    topic: str = ""
+    """The heading that it stands under in `--help`."""
 
 
 def option(default: Value, kind: Kind, help: str) -> Value:
@@ -48,10 +50,19 @@ def as_flag(name: str, value: Any) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    topic: ClassVar[str] = ""
+    """The heading of the options that this class itself declares."""
+
     @classmethod
-    def declared(cls) -> dict[str, Option]:
-        fields = dataclasses.fields(cls)
-        return {f.name: f.metadata["option"] for f in fields if "option" in f.metadata}
+    @functools.cache
+    def declared(cls) -> Mapping[str, Option]:
+        topics = {
+            name: getattr(base, "topic", "")
+            for base in reversed(cls.__mro__)
+            for name in inspect.get_annotations(base)
+        }
+        fields = (field for field in dataclasses.fields(cls) if "option" in field.metadata)
+        return {f.name: f.metadata["option"]._replace(topic=topics[f.name]) for f in fields}
 
     @classmethod
     def read(cls, *args: Any, **given: Any) -> Self:
@@ -64,10 +75,10 @@ class Options:
         declared, values = cls.declared(), {}
         for name, value in given.items():
             if name in declared and value is not None:
-                values[name] = declared[name].kind.read(flag(name), value)
+                values[name] = _read(name, declared[name].kind, value)
                 values = {**declared[name].kind.implied(value), **values}
             elif name not in cls.__dataclass_fields__:
-                raise unknown_name("option", name, declared)
+                raise unknown_name("option", name, declared, name)
             elif name not in declared:
                 values[name] = value
         return values
@@ -85,6 +96,14 @@ class Options:
         """As JSON has them."""
         found = {name: getattr(self, name) for name in self.declared()}
         return {name: list(v) if isinstance(v, tuple) else v for name, v in found.items()}
+
+
+def _read(name: str, kind: Kind, value: Any) -> Any:
+    try:
+        return kind.read(flag(name), value)
+    except UsageError as error:
+        error.option = name
+        raise
 
 
 def taking(

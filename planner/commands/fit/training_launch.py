@@ -4,23 +4,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from liverange.commands.launch import deepspeed, megatron, pytorch, trainer
-from liverange.commands.launch.checkpoint import checkpoint_of
-from liverange.commands.launch.job import Draft, Job
-from liverange.commands.options.declaration import as_flag
 from liverange.commands.search_budget import NODE_SIZE
 from liverange.commands.train.models import Transformer
-from liverange.commands.train.setup import TrainingSetup
+from liverange.frameworks.base import NAMES, find_framework, module_of
+from liverange.frameworks.launch.checkpoint import checkpoint_of
+from liverange.frameworks.launch.script import Launch, Script
+from liverange.frameworks.launch.snippet import Snippet
+from liverange.frameworks.training_setup import TrainingSetup
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.config import Config, read_architecture, typed
-from liverange.results.launch import Snippet
+from liverange.support.options import as_flag
 
-_WRITERS = {
-    "deepspeed": ("DeepSpeed", deepspeed.write),
-    "trainer": ("the Trainer", trainer.write),
-    "pytorch": ("a plain loop", pytorch.write),
-    "megatron": ("Megatron-LM", megatron.write),
-}
 _LAYOUT = ("tp", "sequence_parallel", "cp", "pp", "interleave", "schedule", "ep", "zero", "offload")
 _ESSENTIAL = (*_LAYOUT, "lora")
 _REASONS = {"loss_chunks": "that takes a loss function of your own"}
@@ -45,45 +39,47 @@ def training_launch(
     model = model or read_architecture(config, set)
     setup = Transformer(model).checked(setup.part(TrainingSetup))
     overrides = {key: typed(value) for key, value in (set or {}).items()}
-    job = Job(checkpoint_of(config), overrides, model, setup, seq, batch, allocator, per_node)
-    if setup.framework:
-        return _noted(job, setup.framework)
-    gaps = {name: _gaps(setup, name, write(job)) for name, (_, write) in _WRITERS.items()}
+    launch = Launch(checkpoint_of(config), overrides, model, setup, seq, batch, allocator, per_node)
+    if setup.code.is_real_code:
+        return _noted(launch, setup.framework)
+    real = [name for name in reversed(NAMES) if find_framework(name).is_real_code]
+    gaps = {name: _gaps(setup, name, module_of(name).write(launch)) for name in real}
     lacks = {
         name: [words for key, words in found.items() if key.partition(":")[0] in _ESSENTIAL]
         for name, found in gaps.items()
     }
     if able := [name for name in gaps if not lacks[name]]:
-        if setup.tp * setup.ep > 1 and "megatron" in able:  # Its splits are the ones planned.
-            able = ["megatron"]
+        if setup.tp * setup.ep > 1:  # Those that have it built in split a model as it is planned.
+            able = [name for name in able if find_framework(name).offers.splits_model] or able
         best = min(able, key=lambda name: ("precision" in gaps[name], len(gaps[name])))
         check = f"the plan is of no framework. Add --framework {best} for what this one needs."
-        return _noted(job, best, check)
-    each = "; ".join(f"{_WRITERS[name][0]} lacks {' '.join(lacks[name])}" for name in lacks)
+        return _noted(launch, best, check)
+    each = "; ".join(
+        f"{find_framework(name).title} lacks {' '.join(lacks[name])}" for name in lacks
+    )
     return (Snippet("No framework", "", (f"none of these can express this layout: {each}.",)),)
 
 
-def _noted(job: Job, framework: str, *more: str) -> tuple[Snippet, ...]:
-    title, write = _WRITERS[framework]
-    draft = write(job)
+def _noted(launch: Launch, framework: str, *more: str) -> tuple[Snippet, ...]:
+    title, script = find_framework(framework).title, module_of(framework).write(launch)
     notes = []
-    for key, words in _gaps(job.setup, framework, draft).items():
-        reason = (_REASONS | draft.reasons).get(key)
+    for key, words in _gaps(launch.setup, framework, script).items():
+        reason = (_REASONS | script.reasons).get(key)
         notes.append(f"{words} is not expressed for {title}{f': {reason}' if reason else ''}.")
-    first, *rest = draft.snippets
-    return replace(first, notes=(*notes, *draft.remarks, *more)), *rest
+    first, *rest = script.snippets
+    return replace(first, notes=(*notes, *script.remarks, *more)), *rest
 
 
-def _gaps(setup: TrainingSetup, framework: str, draft: Draft) -> dict[str, str]:
+def _gaps(setup: TrainingSetup, framework: str, script: Script) -> dict[str, str]:
     """Each option that is neither said nor the framework's default, as a flag."""
-    usual, done = TrainingSetup.read(framework=framework), {*draft.said, *_without_effect(setup)}
+    usual, done = TrainingSetup.read(framework=framework), {*script.said, *_without_effect(setup)}
     gaps = {
         name: as_flag(name, getattr(setup, name))
         for name in TrainingSetup.declared()
         if getattr(setup, name) != getattr(usual, name)
     }
     gaps |= {f"offload:{name}": as_flag("offload", name) for name in setup.offload}
-    if "precision" not in draft.said:
+    if "precision" not in script.said:
         gaps["precision"] = as_flag("precision", setup.precision)
     return {key: words for key, words in gaps.items() if key not in done}
 

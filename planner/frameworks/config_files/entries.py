@@ -7,9 +7,9 @@ from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any
 
-from liverange.commands.options.kinds import Count, Switch
 from liverange.support.errors import FileError, LimitError, UsageError
 from liverange.support.files import PathLike, read_text
+from liverange.support.option_kinds import Count, Switch
 
 Settings = PathLike | Mapping[str, Any]
 _MOST_BYTES, _MOST_KEYS, _DEEPEST = 2**20, 10_000, 4

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from liverange.commands.launch.deepspeed_file import offloaded
-from liverange.commands.launch.entries import Entries, Settings, read_entries
+from liverange.frameworks.config_files.deepspeed import offloaded
+from liverange.frameworks.config_files.entries import Entries, Settings, read_entries
 from liverange.support.errors import FileError
 
 _DEEPSPEED, _FSDP = "deepspeed_config.", "fsdp_config.fsdp_"

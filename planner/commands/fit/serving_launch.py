@@ -5,15 +5,15 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from liverange.commands.launch.checkpoint import checkpoint_of
-from liverange.commands.launch.words import command, environment
 from liverange.commands.search_budget import NODE_SIZE
 from liverange.commands.serve import vllm
 from liverange.commands.serve.setup import FLOATS, ServingSetup
+from liverange.frameworks.launch.checkpoint import checkpoint_of
+from liverange.frameworks.launch.shell import command, environment
+from liverange.frameworks.launch.snippet import Snippet
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.config import Config, read_architecture, typed
 from liverange.jobs.devices import Device
-from liverange.results.launch import Snippet
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp8": "fp8"}
 

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from liverange.commands.launch.accelerate_file import Launcher, located, read_accelerate
-from liverange.commands.launch.deepspeed_file import deepspeed_options, read_deepspeed
-from liverange.commands.launch.entries import Entries, Settings
-from liverange.commands.options.declaration import as_flag
+from liverange.frameworks.config_files.accelerate import Launcher, located, read_accelerate
+from liverange.frameworks.config_files.deepspeed import deepspeed_options, read_deepspeed
+from liverange.frameworks.config_files.entries import Entries, Settings
 from liverange.support.errors import UsageError
+from liverange.support.options import as_flag
 
 ONE_RANK = "is taken to be one rank's. For more, add --dp N."
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from liverange.commands.launch.entries import Entries, Settings, read_entries
+from liverange.frameworks.config_files.entries import Entries, Settings, read_entries
 from liverange.support.errors import FileError
 
 ZERO = "zero_optimization"

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass, field
 
-from liverange.commands.launch import words
-from liverange.commands.launch.checkpoint import Checkpoint
-from liverange.commands.train.setup import TrainingSetup
+from liverange.frameworks.launch import shell
+from liverange.frameworks.launch.checkpoint import Checkpoint
+from liverange.frameworks.launch.snippet import Snippet
+from liverange.frameworks.training_setup import TrainingSetup
 from liverange.frontends.transformer.architecture import Architecture
-from liverange.results.launch import Snippet
 
 
 @dataclass(frozen=True)
-class Job:
+class Launch:
     checkpoint: Checkpoint
     overrides: dict[str, object]
     model: Architecture
@@ -26,11 +26,11 @@ class Job:
 
     @property
     def launcher(self) -> str:
-        return words.environment(self.allocator) + words.torchrun(self.setup.devices, self.per_node)
+        return shell.environment(self.allocator) + shell.torchrun(self.setup.devices, self.per_node)
 
 
 @dataclass
-class Draft:
+class Script:
     snippets: list[Snippet] = field(default_factory=list)
     said: set[str] = field(default_factory=set)
     """The options that the snippets express. Any other is named unless it is the default."""

@@ -4,15 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from liverange.commands.launch.entries import Settings
-from liverange.commands.options.declaration import Options, option
-from liverange.commands.options.kinds import Kind
+from liverange.frameworks.config_files.entries import Settings
+from liverange.support.option_kinds import Kind
+from liverange.support.options import Options, option
 
 FILES = ("deepspeed_config", "accelerate_config")
 
 
 @dataclass(frozen=True, kw_only=True)
 class FileOptions(Options):
+    topic = "Starting from your files"
+
     deepspeed_config: Settings | None = option(
         None, Kind(metavar="FILE"), "Take options from DeepSpeed's JSON. Those given here win."
     )
@@ -34,7 +36,7 @@ class FileOptions(Options):
         deepspeed, accelerate = map(given.get, FILES)
         if deepspeed is None and accelerate is None:
             return {}, []
-        from liverange.commands.launch.files import options_from_files
+        from liverange.frameworks.config_files.options import options_from_files
 
         own = cls.spelt(given)
         if isinstance(dims := own.get("dims"), Mapping) and "batch" in dims:

@@ -1,1 +1,0 @@
-"""Other tools' settings: their files read as options, and options written as their commands."""

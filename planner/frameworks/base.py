@@ -1,0 +1,89 @@
+"""What `train` and `fit` ask of a training framework. docs/training.md has the sources.
+
+A framework is a module of this package with a `FRAMEWORK`, and a function `write` if there is code
+to paste for it. Nothing outside that module tests its name.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib import import_module
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from liverange.ir import dtypes
+from liverange.transforms.training.data_parallel import Fsdp
+
+NAMES = ("textbook", "pytorch", "trainer", "deepspeed", "megatron")
+CHUNKED_LOSS: Mapping[str, Any] = {"loss": "plain", "loss_chunks": 16}
+LIGER_LOSS: Mapping[str, Any] = {"loss": "liger", "loss_chunks": 1}
+
+
+class Offers(NamedTuple):
+    """What a framework has settings for, and so what `fit` may choose under it."""
+
+    splits_model: bool = True
+    """Tensor, pipeline and expert parallelism."""
+    zeros: tuple[int, ...] = (0, 1, 2, 3)
+    context_zeros: tuple[int, ...] = (0, 1, 2, 3)
+    """The stages of ZeRO with which it has context parallelism."""
+    offloads: Mapping[tuple[str, ...], tuple[int, ...]] = {
+        ("optimizer",): (0, 1, 2, 3),
+        ("optimizer", "parameters"): (3,),
+    }
+    """Each with the stages of ZeRO that it goes with."""
+    losses: tuple[Mapping[str, Any], ...] = (CHUNKED_LOSS,)
+    by_hand: tuple[str, ...] = ("loss_chunks", "activations")
+    """What takes some code of the user's own, and so is a last resort."""
+    other_numerics: bool = True
+    """Pure bf16, 8-bit optimizers and LoRA."""
+
+
+@dataclass(frozen=True)
+class Framework:
+    title: str
+    """As in "This is not expressed for TITLE"."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """The options that it sets, unless they are given."""
+    offers: Offers = Offers()  # noqa: RUF009
+    kernels: str | None = "transformers"
+    """Whose layers it runs. None if it is no real code, and so takes any."""
+    stack: str = ""
+    """Its own version of those kernels."""
+    autocasts: bool = False
+    """Whether every 16-bit precision runs under autocast, with outputs converted to fp32."""
+    casts_model: bool = False
+    """Whether it converts a model to its own precision, whatever that was loaded in."""
+    has_fsdp: bool = False
+    has_fused_loss: bool = False
+    detaches_loss: bool = False
+    reduce_bucket: int = 0
+    """The values in the bucket through which it reduces gradients, if it does not use DDP's."""
+
+    @property
+    def is_real_code(self) -> bool:
+        return self.kernels is not None
+
+    def fsdp(self, precision: str) -> Fsdp:
+        """Its mixed-precision policy under FSDP2."""
+        return Fsdp(dtypes.FLOAT32, dtypes.FLOAT32) if precision == "mixed" else Fsdp()
+
+    def keeps_gradient_buffer(self, zero: int) -> bool:
+        """Whether gradients have one flat buffer from the start, whatever its kernels do."""
+        return False
+
+    def widened_at_once(self, zero: int) -> int:
+        """How many gradients its optimizer converts to fp32 together. 0 is a tensor at a time."""
+        return 0
+
+    def kept_whole(self, zero: int) -> int:
+        """How many parameters stay gathered from the forward pass to the backward."""
+        return 0
+
+
+def module_of(name: str) -> ModuleType:
+    return import_module(f"liverange.frameworks.{name}")
+
+
+def find_framework(name: str) -> Framework:
+    framework: Framework = module_of(name).FRAMEWORK
+    return framework

@@ -1,0 +1,1 @@
+"""DeepSpeed and Accelerate configs, read as options of training."""

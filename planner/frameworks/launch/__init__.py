@@ -1,0 +1,1 @@
+"""What the frameworks share in writing a snippet to paste."""

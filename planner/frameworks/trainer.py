@@ -1,0 +1,89 @@
+"""Hugging Face's Trainer, as transformers 5.27 has it."""
+
+from collections.abc import Iterator
+
+from liverange.frameworks.base import Framework
+from liverange.frameworks.launch.loading import call, model_lines
+from liverange.frameworks.launch.script import Launch, Script
+from liverange.frameworks.launch.snippet import Snippet
+from liverange.frameworks.libraries import (
+    FSDP_OFFERS,
+    PEFT_DEFAULTS,
+    has_liger,
+    torch_splits_context,
+)
+from liverange.ir import dtypes
+from liverange.transforms.training.data_parallel import Fsdp
+
+_OPTIMIZERS = {"sgd": "sgd", "adamw8bit": "adamw_bnb_8bit", "paged_adamw8bit": "paged_adamw_8bit"}
+
+
+class Trainer(Framework):
+    def fsdp(self, precision: str) -> Fsdp:
+        """Accelerate keeps what is trained in fp32, and reduces in the dtype of the passes."""
+        return Fsdp(dtypes.FLOAT32)
+
+
+FRAMEWORK = Trainer(
+    "the Trainer",
+    {"precision": "bf16", "attention": "sdpa", "optimizer_impl": "fused", **PEFT_DEFAULTS},
+    FSDP_OFFERS,
+    autocasts=True,
+    has_fsdp=True,
+    detaches_loss=True,
+)
+
+
+def write(launch: Launch) -> Script:
+    script, setup = Script(), launch.setup
+    is_sharded = setup.shards == 3
+    if is_sharded:
+        script.say("precision", setup.code.is_real_code or setup.precision != "bf16")
+        script.reasons["precision"] = "under FSDP2 it keeps what is trained in fp32"
+    else:
+        script.say("precision", setup.precision != "mixed")
+        script.reasons["precision"] = "it keeps no master copy. See --precision autocast"
+    in_fp32 = setup.precision in ("fp32", "autocast") or (
+        setup.precision == "fp16" and not setup.lora
+    )
+    arguments = {name: repr(value) for name, value in _arguments(launch, script, is_sharded)}
+    can_split = is_sharded and torch_splits_context(launch.model, setup.attention)
+    if script.say("cp", setup.cp > 1 and can_split):
+        sizes = f"dp_shard_size={setup.dp}, cp_size={setup.cp}"
+        arguments["parallelism_config"] = f"accelerate.ParallelismConfig({sizes})"
+    script.reasons["cp"] = "that takes --zero 3, --attention sdpa and only full, causal attention"
+    # The arguments come first, since they say how a sharded model is loaded.
+    lines = [
+        call("args = transformers.TrainingArguments", arguments),
+        *model_lines(launch, script, in_fp32),
+    ]
+    script.snippets += [
+        Snippet(
+            f"In train.py, for the Trainer, on sequences of {launch.seq:,} tokens", "\n".join(lines)
+        ),
+        Snippet("The command", f"{launch.launcher} train.py"),
+    ]
+    return script
+
+
+def _arguments(launch: Launch, script: Script, is_sharded: bool) -> Iterator[tuple[str, object]]:
+    setup = launch.setup
+    script.say("dp microbatches optimizer")
+    yield "per_device_train_batch_size", launch.batch
+    yield "gradient_accumulation_steps", setup.microbatches
+    if setup.precision != "fp32":
+        yield "fp16" if setup.precision == "fp16" else "bf16", True
+    is_fused = setup.optimizer_impl == "fused"
+    yield "optim", _OPTIMIZERS.get(setup.optimizer, "adamw_torch" + "_fused" * is_fused)
+    script.say("optimizer_impl", setup.optimizer_impl == "foreach")
+    if script.say("loss", setup.loss == "liger" and has_liger(launch.model)):
+        yield "use_liger_kernel", True
+    script.say("zero", is_sharded or not setup.shards)
+    script.reasons["zero"] = "FSDP2 shards everything. For this stage, use --framework deepspeed"
+    script.reasons["offload:optimizer"] = "FSDP2 offloads it only with the parameters"
+    if is_sharded:
+        config = {"version": 2, "reshard_after_forward": True, "cpu_ram_efficient_loading": True}
+        if script.say("offload:parameters offload:optimizer", "parameters" in setup.offload):
+            config["cpu_offload"] = True
+        yield "fsdp", True
+        yield "fsdp_config", config

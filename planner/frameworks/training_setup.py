@@ -1,0 +1,174 @@
+"""The options of a training step, checked, and what they mean to the builder and transforms."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from liverange.frameworks.base import Framework, find_framework
+from liverange.frameworks.training_options import (
+    OFFLOADS,
+    CodeOptions,
+    LoraOptions,
+    ParallelOptions,
+    SavingOptions,
+)
+from liverange.frontends.transformer.stacks import STACKS
+from liverange.ir import dtypes
+from liverange.ir.dtypes import DType
+from liverange.jobs.devices import Budget
+from liverange.support.errors import UsageError
+from liverange.support.options import flag
+from liverange.transforms.training.data_parallel import DataParallel
+from liverange.transforms.training.optimizer import Optimizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSetup(LoraOptions, ParallelOptions, SavingOptions, CodeOptions):
+    @classmethod
+    def with_defaults(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        for name in ("lora_targets", "lora_dtype", "lora_dropout"):
+            if given.get(name) and not given.get("lora"):
+                raise UsageError(f"{flag(name)} is about the adapters. Add --lora RANK.", name)
+        return {**find_framework(given.get("framework", cls.framework)).defaults, **given}
+
+    @cached_property
+    def code(self) -> Framework:
+        return find_framework(self.framework)
+
+    @property
+    def devices(self) -> int:
+        return self.tp * self.pp * self.replicas
+
+    @property
+    def replicas(self) -> int:
+        """The ranks that have the same weights, over which ZeRO shards."""
+        return self.dp * self.cp
+
+    @property
+    def shards(self) -> int:
+        """ZeRO's stage in force. On one device it means something only with offloading."""
+        return self.zero if self.replicas > 1 or {*self.offload} - {"activations"} else 0
+
+    @property
+    def uses_host(self) -> bool:
+        return bool(self.offload) or self.optimizer.startswith("paged")
+
+    def expect_host(self, budget: Budget | None) -> None:
+        if budget and budget.device and budget.device.unified and self.uses_host:
+            raise UsageError(
+                f"{budget.device.name} has one memory for host and device, so offloading or paging "
+                "frees nothing. Leave it out.",
+                "offload",
+            )
+
+    def checked(self) -> "TrainingSetup":
+        """The same setup in its one spelling. Raises a `UsageError` if no model can run so."""
+        self._check_pipeline()
+        self._check_offloading()
+        if self.cp > 1 and self.attention == "eager":
+            raise UsageError(
+                "--cp needs fused attention. Use --attention flash, or leave it out.", "cp"
+            )
+        if self.weights and not self.lora:
+            raise UsageError(
+                "--weights sets the format of frozen weights. Add --lora RANK.", "weights"
+            )
+        if self.loss == "fused" and not self.code.has_fused_loss:
+            raise UsageError(
+                "--loss fused is Megatron's. Add --framework megatron, or use liger.", "loss"
+            )
+        if self.loss == "liger" and (self.loss_chunks > 1 or self.tp > 1):
+            raise UsageError(
+                "--loss liger has its own chunks, and needs --tp 1. Leave one out.", "loss"
+            )
+        if self.code.kernels not in (None, self.kernels):
+            raise UsageError(
+                f"--framework {self.framework} has its own kernels. Leave out --kernels.", "kernels"
+            )
+        is_eight_bit = self.optimizer.endswith("8bit")  # It exists only as one kernel.
+        implied = {"optimizer"} if self.has_fsdp and "parameters" in self.offload else set()
+        return replace(
+            self,
+            offload=tuple(name for name in OFFLOADS if name in {*self.offload, *implied}),
+            optimizer_impl="fused" if is_eight_bit else self.optimizer_impl,
+            sequence_parallel=self.sequence_parallel and self.tp > 1,
+        )
+
+    def _check_offloading(self) -> None:
+        if "parameters" in self.offload and self.zero < 3:
+            raise UsageError("only sharded parameters can be offloaded. Add --zero 3.", "offload")
+        if "activations" in self.offload and self.recompute == "auto":
+            raise UsageError(
+                "--recompute auto does not weigh offloading. Use none or full.", "recompute"
+            )
+
+    def _check_pipeline(self) -> None:
+        if self.interleave > 1 and self.pp == 1:
+            raise UsageError("--interleave needs a pipeline. Add --pp 2 or more.", "interleave")
+        if self.interleave > 1 and self.schedule == "1f1b" and self.microbatches % self.pp:
+            above = -(-self.microbatches // self.pp) * self.pp
+            raise UsageError(
+                f"an interleaved pipeline of {self.pp} stages needs a multiple of {self.pp} "
+                f"micro-batches. --microbatches {above} would work.",
+                "microbatches",
+            )
+
+    @property
+    def has_fsdp(self) -> bool:
+        return self.code.has_fsdp and self.shards == 3
+
+    @property
+    def held_as(self) -> str:
+        """The precision whose sizes this one has.
+
+        Under FSDP2 a policy takes the place of autocast's casts. fp16 needs fp32 weights to
+        step, unless only adapters are trained.
+        """
+        if self.has_fsdp and (self.precision == "mixed" or self.code.autocasts):
+            return "fp32" if self.precision == "fp32" else "bf16"
+        if self.precision == "fp16" and self.code.has_fsdp:
+            return "bf16" if self.lora else "autocast"
+        return "mixed" if self.precision == "fp16" else self.precision
+
+    def formats(self) -> tuple[DType, DType]:
+        """Of the parameters, and of matrix products."""
+        half = dtypes.FLOAT16 if self.precision == "fp16" else dtypes.BFLOAT16
+        stored = dtypes.FLOAT32 if self.held_as in ("fp32", "autocast") else half
+        return stored, dtypes.FLOAT32 if self.precision == "fp32" else half
+
+    @property
+    def autocasts(self) -> bool:
+        """Whether autocast is on whatever the weights' dtype."""
+        asked = self.code.autocasts or (self.precision == "fp16" and self.code.has_fsdp)
+        return asked and self.precision != "fp32"
+
+    def data_parallel(self) -> DataParallel:
+        """Megatron-LM always has a gradient buffer, and PyTorch from the second micro-batch on."""
+        code, zero = self.code, self.shards
+        experts = self.replicas * self.tp // (self.ep * (self.expert_tp or self.tp))
+        return DataParallel(
+            ranks=self.replicas,
+            expert_ranks=experts,
+            zero=zero,
+            accumulates=self.keeps_gradient_buffer or self.microbatches > 1 or self.fp32_gradients,
+            fp32_gradients=self.fp32_gradients,
+            has_buckets=not (self.keeps_gradient_buffer or self.zero or code.reduce_bucket),
+            bucket=code.reduce_bucket if self.zero or self.replicas > 1 else 0,
+            kept_whole=code.kept_whole(zero),
+            fsdp=code.fsdp(self.precision) if self.has_fsdp else None,
+            offloads_weights="parameters" in self.offload,
+            offloads_gradients="optimizer" in self.offload
+            and ("parameters" in self.offload if self.has_fsdp else zero >= 2),
+        )
+
+    @property
+    def keeps_gradient_buffer(self) -> bool:
+        own = self.code.keeps_gradient_buffer(self.zero)
+        return own or STACKS[self.kernels].keeps_gradient_buffer
+
+    def stepper(self) -> Optimizer:
+        is_mixed = self.held_as == "mixed"
+        on_host = "optimizer" in self.offload
+        widened = self.code.widened_at_once(0 if on_host else self.zero) if is_mixed else 0
+        return Optimizer(self.optimizer, self.optimizer_impl, is_mixed, widened, on_host)
