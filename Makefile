@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 TORCH_VENV ?= .venv-torch
+CUDA_VENV ?= .venv-cuda
 
-.PHONY: demo test test-slow test-browser test-torch lint types format benchmarks
+.PHONY: demo test test-slow test-browser test-torch test-cuda lint types format benchmarks
 
 demo: $(READY)
 	$(BIN)/liverange analyze examples/encoder.onnx --dim batch=8 --dim seq=512 --device t4-16gb
@@ -23,6 +24,10 @@ test-browser: $(VENV)/.installed-browser
 # PyTorch models, in an environment of their own: the other tests must pass without torch.
 test-torch: $(TORCH_VENV)/.installed
 	$(TORCH_VENV)/bin/python -m pytest -q tests/torch
+
+# Scripts on the dry GPU. They need Linux, gcc and PyTorch's CUDA build (6 GB), but no GPU.
+test-cuda: $(CUDA_VENV)/.installed
+	$(CUDA_VENV)/bin/python -m pytest -q tests/cuda
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -46,6 +51,12 @@ $(TORCH_VENV)/.installed: pyproject.toml tests/torch/requirements.txt
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check \
 	-e '.[torch]' -r tests/torch/requirements.txt
+	touch $@
+
+$(CUDA_VENV)/.installed: pyproject.toml tests/cuda/requirements.txt
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check \
+	-e '.[dry-run]' -r tests/cuda/requirements.txt
 	touch $@
 
 $(READY): pyproject.toml

@@ -1,9 +1,9 @@
 """The replays of PyTorch's allocator beside the real one, on seeded random requests.
 
-    benchmarks/dry_gpu/run VENV benchmarks/cuda_allocators.py [--seeds 60] [--record FILE]
+    python -m liverange.frontends.dry_run.mock benchmarks/cuda_allocators.py [--seeds 60]
 
 Each list of requests runs on a device of no limit, and on three that are too small for all that it
-would reserve. Only the dry GPU can have any size. `--record` writes the real figures for the tests.
+would reserve. Only the dry GPU can have any size. `--record FILE` writes the figures for the tests.
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Plans of seeded random fine-tuning and `generate` jobs, beside what they take on CUDA.
 
     python benchmarks/cuda_jobs.py [--seed 0] [--train 40] [--offload 6] [--serve 12]
-    benchmarks/dry_gpu/run VENV benchmarks/cuda_jobs.py     # With no GPU.
+    python -m liverange.frontends.dry_run.mock benchmarks/cuda_jobs.py     # With no GPU.
 
 Allocated and reserved bytes are PyTorch's own. The least memory on which a job runs comes from
 replaying its real requests, by the rule that cuda_allocators.py checks. Needs PyTorch's CUDA build,

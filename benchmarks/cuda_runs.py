@@ -1,4 +1,4 @@
-"""Real jobs on PyTorch's CUDA build, on a GPU or on the dry one in dry_gpu/.
+"""Real jobs on PyTorch's CUDA build, on a GPU or on the dry one of frontends/dry_run.
 
 Each runs in a process of its own, so that it starts with an empty allocator.
 """

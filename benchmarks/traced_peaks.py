@@ -1,7 +1,7 @@
 """Plans of the models in other_models.py, beside real runs of them.
 
     python benchmarks/traced_peaks.py [MODEL ...]
-    benchmarks/dry_gpu/run VENV benchmarks/traced_peaks.py --backend cuda [MODEL ...]
+    python -m liverange.frontends.dry_run.mock benchmarks/traced_peaks.py --backend cuda [MODEL ...]
 
 A run is a forward pass, or the second step of foreach AdamW. On the CPU its live storages are
 summed after each operator. On CUDA the figure is the allocator's peak of requested bytes, less
