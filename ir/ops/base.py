@@ -62,7 +62,7 @@ class Op:
     never_saved: ClassVar[bool] = False
     """Whether the backward pass always recomputes its output, in place of saving it."""
     returns_body_outputs: ClassVar[bool] = False
-    """Whether a body's outputs are the node's own, so that its peak leaves them out."""
+    """Whether a body's outputs are the node's own, so that they are counted once."""
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
@@ -105,9 +105,13 @@ class Op:
             return reshaped(node.reads[self.viewed].shape, given, shape)
         return (None,) * len(shape)
 
-    def body_bytes(self, node: Node, peaks: Sequence[Dim]) -> Dim:
-        """Bytes that a node's bodies hold while it runs, given the peak of each."""
-        return dims.maximum(*peaks)
+    def runs_body(self, node: Node, index: int) -> Dim:
+        """1 at the dimensions at which this one of a node's bodies may run, and 0 at others."""
+        return 1
+
+    def body_scratch(self, node: Node) -> Sequence[Dim]:
+        """Bytes that the node itself holds while each of its bodies runs, and then after them."""
+        return [0] * (len(node.bodies) + 1)
 
     def counts_worst_case(self, node: Node) -> bool:
         """Whether data decides what the node runs, so that a run may need less than is counted."""

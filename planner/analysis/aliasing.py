@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import chain
 
-from liverange.analysis.rewritten import Rewritten
 from liverange.analysis.target import KernelRules, Target
 from liverange.ir.graph import Graph, Node
 from liverange.ir.ops.base import Op, View
+from liverange.ir.rewriter import Rewritten
 from liverange.ir.strides import Strides, contiguous, is_contiguous
 from liverange.ir.symbolic.dims import Dim, ceil_divide
 from liverange.ir.tensors import Role, Tensor, Undetermined
@@ -66,7 +66,7 @@ class Storage:
         return {node for node in self.nodes if node.bodies or type(node.op).scratch is not usual}
 
     def reusable(self, node: Node) -> Iterator[Tensor]:
-        """Owners whose place the node's output may take if the node is their last reader."""
+        """Owners whose place the node's output may take if the node is their last consumer."""
         output = node.outputs[0] if self.target.in_place and node.op.in_place else None
         if output is None or output.type.nbytes is None or output in self.owners:
             return
@@ -81,10 +81,10 @@ class Storage:
             self.folded += self.graph.folded
             return nodes
         running: list[Node] = []
-        constants, shapes = self.constants, self._folds_shapes
+        constants = self.constants
         for node in nodes:
             first = node.inputs[0] if node.inputs else None
-            if first and first not in constants and not (shapes and node.op.name == "Shape"):
+            if first and first not in constants:
                 running.append(node)
                 continue
             is_folded = self.target.folds and self._is_foldable(node)
@@ -94,21 +94,12 @@ class Storage:
             (self.folded if is_folded else running).append(node)
         return running
 
-    @cached_property
-    def _folds_shapes(self) -> bool:
-        """A runtime does not know the sizes that were given to us for a dynamic model."""
-        origin = self.graph.origin
-        given = origin and (origin.inputs or any(isinstance(v, int) for v in origin.dims.values()))
-        return self.target.folds_shapes and not given
-
     def _is_foldable(self, node: Node) -> bool:
-        if node.op.name == "Shape" and self._folds_shapes and _has_fixed_shape(node.reads[0]):
-            return True
         if not self.constants.issuperset(node.reads) or node.overwrites is not None:
             return False
         if node.op.name == "Constant":
             return True
-        if node.op.random or node.bodies or node.op.name in self.target.never_folds:
+        if node.op.random or node.bodies:
             return False
         return all(isinstance(tensor.type.nbytes, int) for tensor in node.writes)
 
@@ -127,13 +118,13 @@ class Storage:
             if node.op.view is View.FLAT and View.FLAT in self.target.views:
                 self._share(node.writes, node.reads[node.op.viewed])
         target, views = self.target, tuple(self.target.views)  # An enum is slow to hash.
+        aliases = target.runtime.aliases(self.graph)
         for node in self.nodes:
             if node.overwrites is not None and target.overwrites:
                 self._share(node.writes[:1], node.reads[node.overwrites])
-            elif target.copies_outputs and _returns_copy(self.graph, node):
-                continue
-            elif target.skips_no_ops and _does_nothing(node):
-                self._share(node.writes[:1], node.reads[0])
+            elif node in aliases:
+                if aliases[node]:
+                    self._share(node.writes[:1], node.reads[0])
             elif node.op.view and node.op.view in views and any(node.inputs):
                 self._view(node, strides)
 
@@ -154,29 +145,6 @@ class Storage:
         for tensor in tensors:
             if tensor.type.nbytes is not None and source.type.nbytes is not None:
                 self.owners[tensor] = self.owner(source)
-
-
-def _has_fixed_shape(tensor: Tensor) -> bool:
-    shape = tensor.type.known_shape
-    return shape is not None and all(isinstance(size, int) for size in shape)
-
-
-def _does_nothing(node: Node) -> bool:
-    if node.op.name in ("Cast", "CastLike"):
-        return node.reads[0].dtype == node.writes[0].dtype
-    if node.op.name == "Dropout" and len(node.writes) == 1:
-        training = node.inputs[2] if len(node.inputs) > 2 else None
-        return training is None or training.type.value == (0,)
-    return False
-
-
-def _returns_copy(graph: Graph, node: Node) -> bool:
-    """Only an Identity after another node is spared: that node writes the output itself."""
-    if not any(graph.role(tensor) is Role.OUTPUT for tensor in node.writes):
-        return False
-    if isinstance(graph, Rewritten) and graph.folded is not None:
-        return True  # The optimiser has removed those that it could.
-    return node.op.name != "Identity" or graph.role(node.reads[0]) is not Role.INTERMEDIATE
 
 
 def _needed(graph: Graph) -> list[Node]:

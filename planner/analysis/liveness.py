@@ -4,12 +4,16 @@ A tensor lives from the step that makes it to the last that uses it, and a buffe
 any of its tensors. In `b = Relu(a); c = Tanh(b); d = Add(a, c)`, `a` lives through all three steps,
 so `b` cannot take its place. But `b` dies as `c` is made, and a target that works in place puts
 both in one buffer.
+
+The nodes in a body of If, Loop or Scan are steps of the same trace, just before the node that runs
+them. That node's inputs and outputs are alive throughout.
 """
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 
 from liverange.analysis.aliasing import Storage
 from liverange.analysis.layer_unfolding import written_out
@@ -17,7 +21,7 @@ from liverange.analysis.peaks import Term, peak_terms
 from liverange.analysis.trace import Buffer, Trace
 from liverange.ir import dtypes
 from liverange.ir.graph import Graph, Node
-from liverange.ir.symbolic.dims import Dim, maximum, total
+from liverange.ir.symbolic.dims import Dim, total
 from liverange.ir.tensors import Role, Space, Tensor, TensorType, Undetermined
 
 
@@ -30,13 +34,24 @@ class Lifetimes:
     def __init__(self, storage: Storage, steps: Sequence[Node] | None = None) -> None:
         self.storage = storage
         self.steps = tuple(storage.nodes if steps is None else steps)
-        self.end = max(len(self.steps) - 1, 0)
+        """The graph's own nodes, in the order that they run."""
+        self.all_steps = self.steps
+        """With the nodes of their bodies. The steps of a buffer count these."""
+        self.position: Sequence[int] = range(len(self.steps))
+        """For each of `all_steps`, the index in `steps` of the node that it is or lies within."""
         self.buffers: list[Buffer] = []
         self.buffer_of: dict[Tensor, Buffer] = {}
         """For every tensor of the run: weights, inputs, then the others as they are made."""
         self.bodies: dict[Node, list[Lifetimes]] = {}
         self._last_use = self._find_last_uses()
+        self._body_spans: dict[Tensor, tuple[int, int]] = {}
         self._place_all()
+        if self.bodies:
+            self._inline_bodies()
+
+    @property
+    def end(self) -> int:
+        return max(len(self.all_steps) - 1, 0)
 
     @property
     def graph(self) -> Graph:
@@ -54,7 +69,7 @@ class Lifetimes:
     @cached_property
     def everywhere(self) -> Trace:
         """The device's buffers and the host's."""
-        return written_out(Trace(self.steps, self.buffers), self.graph.blocks)
+        return written_out(Trace(self.all_steps, self.buffers), self.graph.blocks)
 
     @cached_property
     def unfolded(self) -> "Lifetimes":
@@ -64,6 +79,8 @@ class Lifetimes:
 
     def span(self, tensor: Tensor) -> tuple[int, int]:
         """The first and last step of a tensor itself. Its buffer may live longer."""
+        if tensor in self._body_spans:
+            return self._body_spans[tensor]
         first = self._first_step.get(tensor)
         if first is None and self.buffer_of[tensor].resident:
             return 0, self.end
@@ -71,6 +88,9 @@ class Lifetimes:
 
     def role(self, tensor: Tensor) -> Role:
         return Role.WEIGHT if tensor in self.storage.constants else self.graph.role(tensor)
+
+    def is_in_body(self, tensor: Tensor) -> bool:
+        return tensor in self._body_spans
 
     def besides_weights(self) -> list[Tensor]:
         weight, constants = Role.WEIGHT, self.storage.constants
@@ -139,7 +159,6 @@ class Lifetimes:
                 buffer_of[output], buffer = buffer, None
             if node in with_scratch:
                 buffers += self._scratch(node, step)
-        self._adopt_body_weights()
 
     def _place_given(self, ends: dict[Tensor, int]) -> dict[Tensor, Buffer]:
         """What is there before the first step, by its owner, which may have been folded away."""
@@ -156,30 +175,92 @@ class Lifetimes:
         return by_owner
 
     def _scratch(self, node: Node, step: int) -> list[Buffer]:
-        """A buffer for each allocation that a kernel, or a node's bodies, hold during one step."""
-        try:
-            sizes = list(self.storage.target.scratch(node))
-        except Undetermined:  # A rank is not known, which makes the plan a lower bound already.
-            sizes = []
+        """A buffer for each allocation that a kernel holds during one step."""
         if node.bodies:
             # A body's inputs belong to the graph around it, so no result may take their place.
-            target = replace(self.storage.target, holds_inputs=True, folds_shapes=False)
-            bodies = self.bodies[node] = [Lifetimes(Storage(body, target)) for body in node.bodies]
-            peaks = [body._own_peak(node.op.returns_body_outputs) for body in bodies]
-            sizes.append(node.op.body_bytes(node, peaks))
-        buffers = []
-        for index, size in enumerate(size for size in sizes if size != 0):
-            name, kind = f"{node.name}:scratch{index or ''}", TensorType(dtypes.UINT8, (size,))
-            tensor = Tensor(name, kind, Role.SCRATCH, node.scope)
-            buffers.append(Buffer(size, step, step, Role.SCRATCH, False, [tensor]))
-        return buffers
+            target = replace(self.storage.target, holds_inputs=True)
+            self.bodies[node] = [Lifetimes(Storage(body, target)) for body in node.bodies]
+        try:
+            sizes = [size for size in self.storage.target.scratch(node) if size != 0]
+        except Undetermined:  # A rank is not known, which makes the plan a lower bound already.
+            return []
+        return [_scratch(node, f"{i or ''}", size, step, step) for i, size in enumerate(sizes)]
 
-    def _own_peak(self, without_outputs: bool) -> Dim:
-        """The peak of what a body allocates. Its inputs are counted where they were made."""
-        outside = {Role.INPUT, Role.OUTPUT} if without_outputs else {Role.INPUT}
-        own = [buffer for buffer in self.trace.activations if buffer.role not in outside]
-        return maximum(*(term.size for term in peak_terms(self.trace, own)))
+    def _inline_bodies(self) -> None:
+        """Number the steps again with those of the bodies among them, and adopt their buffers."""
+        runs = [
+            [*(inner for body in self.bodies.get(node, ()) for inner in body.all_steps), node]
+            for node in self.steps
+        ]
+        self.all_steps = tuple(node for run in runs for node in run)
+        self.position = [index for index, run in enumerate(runs) for _ in run]
+        starts = [0, *accumulate(map(len, runs))]
+        for buffer in self.buffers:
+            buffer.first, buffer.last = starts[buffer.first], starts[buffer.last + 1] - 1
+        self._first_step = {tensor: starts[step] for tensor, step in self._first_step.items()}
+        self._last_use = {tensor: starts[step + 1] - 1 for tensor, step in self._last_use.items()}
+        for node, start in zip(self.steps, starts):
+            if node in self.bodies:
+                self._adopt_bodies(node, start)
+        self.buffers.sort(key=lambda buffer: (not buffer.resident, buffer.first))
 
-    def _adopt_body_weights(self) -> None:
-        inner = (b for bodies in self.bodies.values() for body in bodies for b in body.buffers)
-        self.buffers[:0] = [replace(buffer, last=self.end) for buffer in inner if buffer.resident]
+    def _adopt_bodies(self, node: Node, start: int) -> None:
+        bodies, (*during, after) = self.bodies[node], node.op.body_scratch(node)
+        trips = Counter(body.graph.name for body in bodies)
+        for index, (body, held) in enumerate(zip(bodies, during)):
+            name, end = body.graph.name, start + len(body.all_steps)
+            stem = f"{name}@{index}" if trips[name] > 1 else name
+            for old, new in self._copies(node, index, start).items():
+                self._adopt_tensors(body, old, new, name if old.resident else stem, start)
+            if held != 0 and end > start:
+                self.buffers.append(_scratch(node, f"@{index}", held, start, end - 1, True))
+            start = end
+        if after != 0:
+            self.buffers.append(_scratch(node, "@end", after, start, start, True))
+
+    def _copies(self, node: Node, index: int, start: int) -> dict[Buffer, Buffer]:
+        """For the buffers of one body, ours. What it captures or returns has one already."""
+        bodies, runs = self.bodies[node], node.op.runs_body(node, index)
+        body, pairs = bodies[index], list(bodies[index].graph.outer.items())
+        if node.op.returns_body_outputs:
+            pairs = [*((t, at) for t, at in zip(body.graph.outputs, node.outputs) if at), *pairs]
+        ours = {body.buffer_of[t]: self.buffer_of[at] for t, at in pairs if at in self.buffer_of}
+        is_later_trip = any(each.graph.name == body.graph.name for each in bodies[:index])
+        for old in body.buffers:
+            if old in ours or old.role in (Role.INPUT, Role.KV_CACHE):
+                continue
+            if not old.resident:
+                role = Role.INTERMEDIATE if old.role is Role.OUTPUT else old.role
+                new = Buffer(old.size * runs, start + old.first, start + old.last, role, False, [])
+            elif is_later_trip:  # The trips of a loop share the weights that they fold.
+                continue
+            else:
+                new = Buffer(old.size, 0, self.end, old.role, True, [])
+            ours[old], new.in_body = new, True
+            self.buffers.append(new)
+        return ours
+
+    def _adopt_tensors(
+        self, body: "Lifetimes", old: Buffer, new: Buffer, stem: str, start: int
+    ) -> None:
+        """Two bodies may use the same names, so each tensor gets that of its body before it."""
+        for tensor in old.tensors:
+            if tensor not in body.buffer_of:  # Scratch, which is named after its node.
+                new.tensors.append(tensor)
+            elif (role := body.role(tensor)) is not Role.INPUT:
+                is_named = tensor in body._body_spans
+                name = tensor.name if is_named else f"{stem}/{tensor.name.lstrip('/')}"
+                role = role if role is Role.WEIGHT else Role.INTERMEDIATE
+                copy, (first, last) = replace(tensor, name=name, role=role), body.span(tensor)
+                span = (0, self.end) if role is Role.WEIGHT else (start + first, start + last)
+                self._body_spans[copy] = span
+                self.buffer_of[copy] = new
+                new.tensors.append(copy)
+
+
+def _scratch(
+    node: Node, label: str, size: Dim, first: int, last: int, in_body: bool = False
+) -> Buffer:
+    kind = TensorType(dtypes.UINT8, (size,))
+    tensor = Tensor(f"{node.name}:scratch{label}", kind, Role.SCRATCH, node.scope)
+    return Buffer(size, first, last, Role.SCRATCH, False, [tensor], in_body=in_body)

@@ -1,17 +1,17 @@
 """Orders of a graph's nodes. This is where tensors become the integers that `schedule` sees."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
 
 from liverange.analysis.aliasing import Storage
 from liverange.analysis.binding import dim_flags
 from liverange.analysis.liveness import Lifetimes
-from liverange.analysis.rewritten import Rewritten
 from liverange.analysis.usage import Usage
 from liverange.ir.graph import Graph, Node
+from liverange.ir.rewriter import Rewritten, postorder
 from liverange.ir.tensors import Role, Space, Tensor
-from liverange.runtimes.onnxruntime.order import needs_first, onnxruntime_order
 from liverange.solvers.schedule.problem import Problem, Task
 from liverange.support.errors import UsageError, unknown_name
 from liverange.support.spellings import spelt
@@ -38,19 +38,19 @@ def read_order(order: Order) -> Order:
 
 def predecessors(storage: Storage) -> list[tuple[int, ...]]:
     """For each of `storage.nodes`, the indices of those that must run directly before it."""
-    made_by: dict[Tensor, int] = {}
+    producers: dict[Tensor, int] = {}
     named: dict[str, int] = {}
-    readers: dict[Tensor, list[int]] = defaultdict(list)
+    consumers: dict[Tensor, list[int]] = defaultdict(list)
     result = []
     for index, node in enumerate(storage.nodes):
-        before = [made_by[tensor] for tensor in storage.uses(node) if tensor in made_by]
+        before = [producers[tensor] for tensor in storage.uses(node) if tensor in producers]
         before += [named[name] for name in node.after if name in named]
         if storage.target.overwrites:
             if node.overwrites is not None:  # Whoever reads the old contents goes first.
-                before += readers.pop(storage.owner(node.reads[node.overwrites]), ())
+                before += consumers.pop(storage.owner(node.reads[node.overwrites]), ())
             for tensor in node.reads:
-                readers[storage.owner(tensor)].append(index)
-        made_by.update(dict.fromkeys(node.writes, index))
+                consumers[storage.owner(tensor)].append(index)
+        producers.update(dict.fromkeys(node.writes, index))
         named[node.name] = index
         result.append(tuple(dict.fromkeys(before)))
     return result
@@ -66,12 +66,11 @@ def ordering_problem(usage: Usage, sized: bool = True) -> Problem:
         tensor
         for tensor, buffer in lifetimes.buffer_of.items()
         if not buffer.resident and storage.owner(tensor) is tensor and tensor.space is Space.DEVICE
+        if not lifetimes.is_in_body(tensor)
     ]
     index = {owner: i for i, owner in enumerate(owners)}
     kept = frozenset(index[o] for o in map(storage.owner, storage.kept) if o in index)
-    scratch: Counter[Node] = Counter()
-    for buffer in (buffer for buffer in lifetimes.buffers if buffer.role is Role.SCRATCH):
-        scratch[lifetimes.steps[buffer.first]] += usage.number(buffer.size) or 0
+    scratch = _held_within_nodes(usage)
 
     def task(node: Node, after: tuple[int, ...]) -> Task:
         read = dict.fromkeys(map(storage.owner, storage.uses(node)))
@@ -88,6 +87,20 @@ def ordering_problem(usage: Usage, sized: bool = True) -> Problem:
     return Problem(sizes, tuple(map(task, storage.nodes, predecessors(storage))), kept)
 
 
+def _held_within_nodes(usage: Usage) -> dict[Node, int]:
+    """The most that each node's kernel and bodies hold, which no order of the nodes changes."""
+    lifetimes, most = usage.lifetimes, dict[Node, int]()
+    change = [0] * (lifetimes.end + 2)
+    for buffer in lifetimes.buffers:
+        if buffer.role is Role.SCRATCH or (buffer.in_body and not buffer.resident):
+            change[buffer.first] += usage.number(buffer.size) or 0
+            change[buffer.last + 1] -= usage.number(buffer.size) or 0
+    for index, held in zip(lifetimes.position, accumulate(change)):
+        if held > most.get(lifetimes.steps[index], 0):
+            most[lifetimes.steps[index]] = held
+    return most
+
+
 def reordered(
     usage: Usage, order: Order, time_limit: float, starts: Iterable[Sequence[int]] = ()
 ) -> Lifetimes:
@@ -100,7 +113,7 @@ def reordered(
     if order == "file":
         return Lifetimes(storage)
     if order == "onnxruntime":
-        return Lifetimes(storage, [storage.nodes[i] for i in _runtime_order(storage)])
+        return Lifetimes(storage, [storage.nodes[i] for i in _latest_producer_first(storage)])
     from liverange.solvers.schedule import heuristics, search
 
     rules: dict[str, Callable[[Problem], Sequence[int]]] = {
@@ -108,25 +121,30 @@ def reordered(
         "bfs": heuristics.breadth_first,
         "greedy": heuristics.greedy,
         "best": lambda problem: (
-            search.best_schedule(problem, time_limit, [_runtime_order(storage), *starts]).order
+            search.best_schedule(
+                problem, time_limit, [_latest_producer_first(storage), *starts]
+            ).order
         ),
     }
     indices = rules[order](ordering_problem(usage, order in SIZED_ORDERS))
     return Lifetimes(storage, [storage.nodes[index] for index in indices])
 
 
-def _runtime_order(storage: Storage) -> list[int]:
-    graph, nodes = storage.graph, storage.nodes
-    numbers = (
-        [graph.numbers[n] for n in nodes] if isinstance(graph, Rewritten) else range(len(nodes))
-    )
-    return onnxruntime_order(predecessors(storage), numbers)
+def _latest_producer_first(storage: Storage) -> list[int]:
+    """Depth first from the nodes that nothing reads, taking the one created last first."""
+    graph, before = storage.graph, predecessors(storage)
+    created = graph.numbers if isinstance(graph, Rewritten) else {}
+    number = [created.get(node, index) for index, node in enumerate(storage.nodes)].__getitem__
+    ends = set(range(len(before))).difference(*before)
+    return postorder(sorted(ends, key=number), lambda index: sorted(before[index], key=number))
 
 
 def _checked(storage: Storage, names: Sequence[str]) -> list[Node]:
     """A user's order. It may name nodes that the target folds, drops or fuses."""
     graph, nodes, before = storage.graph, storage.nodes, predecessors(storage)
     source, parts = (graph.source, graph.stands_for) if isinstance(graph, Rewritten) else (None, {})
+    inner = {node.name for node in _nodes_in_bodies(graph)}  # They run where their body does.
+    names = [name for name in names if name not in inner]
     position = _positions(names, {node.name for node in (*graph.nodes, *(source or graph).nodes)})
     places: dict[int, int] = {}
     for index, node in enumerate(nodes):
@@ -144,7 +162,12 @@ def _checked(storage: Storage, names: Sequence[str]) -> list[Node]:
                 )
     # A node that the target adds and the order does not name runs just before it is needed.
     wanted = sorted(range(len(nodes)), key=lambda index: places.get(index, math.inf))
-    return [nodes[i] for i in needs_first(wanted[::-1], lambda index: before[index][::-1])]
+    return [nodes[i] for i in postorder(wanted[::-1], lambda index: before[index][::-1])]
+
+
+def _nodes_in_bodies(graph: Graph) -> Iterator[Node]:
+    for body in (body for node in graph.nodes for body in node.bodies):
+        yield from (*body.nodes, *_nodes_in_bodies(body))
 
 
 def _positions(names: Sequence[str], known: set[str]) -> dict[str, int]:

@@ -4,14 +4,15 @@ Under `plain`, `y = Relu(Reshape(x))` takes three buffers. A target with `views`
 one with `in_place` too makes it one.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
 
-from liverange.analysis.hoisting import with_constants_hoisted
-from liverange.analysis.rewritten import Rewritten
+from liverange.analysis.hoisting import hoist_constants
 from liverange.ir.graph import Graph, Node
 from liverange.ir.ops.base import Op, View
+from liverange.ir.passes import Pass, run_passes
+from liverange.ir.rewriter import Rewriter, Rewritten
 from liverange.ir.symbolic.dims import Dim
 from liverange.support.errors import UsageError
 
@@ -20,9 +21,28 @@ from liverange.support.errors import UsageError
 class KernelRules:
     """What the analysis asks of a runtime. `jobs.runtime.Runtime` adds its process to this."""
 
-    def optimised(self, graph: Graph) -> Graph:
-        """The graph that it runs under a target that `fuses`."""
-        return graph
+    def rewrite(self, graph: Graph, target: "Target") -> Graph:
+        """The graph that it runs when it is given this one."""
+        passes: list[Pass] = []
+        if target.groups_quantised and _dequantises(graph):
+            from liverange.analysis.quantised_groups import PASSES
+
+            passes += PASSES
+        if target.folds and any(node.bodies for node in graph.nodes):
+            passes.append(hoist_constants)
+        if not passes or graph.outer:  # A body has been rewritten with the graph around it.
+            return graph
+        rewriter = Rewriter(graph)
+        run_passes(rewriter, passes)
+        return rewriter.finish()
+
+    def without_fusions(self) -> "KernelRules":
+        """The same runtime with its graph optimiser turned off."""
+        return self
+
+    def aliases(self, graph: Graph) -> Mapping[Node, bool]:
+        """Exceptions to the target's `views`: whether a node's output shares its first input."""
+        return {}
 
     def scratch(self, node: Node) -> Sequence[Dim]:
         """The allocations that its kernel makes and frees while the node runs."""
@@ -40,6 +60,7 @@ class Target:
     name: str
     """Users' own operators are asked for their scratch under this name."""
     assumes: str = ""
+    _: KW_ONLY
     leaves_out: str = "the runtime's own memory and its allocator's slack"
     views: frozenset[View] = frozenset()
     in_place: bool = False
@@ -48,7 +69,6 @@ class Target:
     """A node that the program marks as in place is so."""
     folds: bool = False
     """What depends on weights alone is computed ahead, and becomes a weight."""
-    never_folds: frozenset[str] = frozenset()
     drops_dead_nodes: bool = False
     holds_inputs: bool = False
     """The caller keeps the inputs until the run ends."""
@@ -56,18 +76,8 @@ class Target:
     """Python variables keep tensors past their last reader."""
     align: int = 1
     order: str = "file"
-    copies_outputs: bool = False
-    """An output of the graph gets storage of its own, even where it is a view."""
-    skips_no_ops: bool = False
-    """A cast to the same dtype and a dropout outside training pass their input on."""
-    folds_shapes: bool = False
-    """The shape of a tensor is a weight too, where the model itself fixes it."""
-    widens_float16: bool = False
-    """Nodes for which ONNX Runtime has no float16 kernel run in float32, between casts."""
     runtime: KernelRules = field(default_factory=KernelRules)
-    fuses: bool = False
-    """The runtime's optimiser goes over the graph first."""
-    groups_quantised: bool = field(default=False, kw_only=True)
+    groups_quantised: bool = False
     """A node between dequantising and quantising runs on the integers, and weights stay so."""
 
     def __post_init__(self) -> None:
@@ -79,27 +89,19 @@ class Target:
 
     def rewritten(self, graph: Graph) -> Graph:
         """The graph that it runs when it is given this one."""
-        graph = self.runtime.optimised(graph) if self.fuses else graph
-        if isinstance(graph, Rewritten):
-            return graph
-        planned = self._planned_ahead(graph)
-        if self.widens_float16:
-            from liverange.runtimes.onnxruntime.optimiser import with_casts
-
-            planned = with_casts(planned)
-        return planned if planned is graph else Rewritten.of(planned, source=graph)
-
-    def _planned_ahead(self, graph: Graph) -> Graph:
-        if graph.outer:  # A body has been rewritten with the graph around it.
-            return graph
-        if self.groups_quantised:
-            from liverange.runtimes.static.quantised_groups import with_integer_groups
-
-            graph = with_integer_groups(graph)
-        return with_constants_hoisted(graph, self.never_folds) if self.folds else graph
+        return graph if isinstance(graph, Rewritten) else self.runtime.rewrite(graph, self)
 
     def scratch(self, node: Node) -> Sequence[Dim]:
         """What a node holds only while it runs. An operator's own rule goes first."""
         if type(node.op).scratch is Op.scratch:
             return self.runtime.scratch(node)
         return (node.op.scratch(node, self.name),)
+
+
+def _dequantises(graph: Graph) -> bool:
+    if not any(0 < kind.dtype.bits <= 16 or kind.dtype.name == "int32" for kind in graph.types):
+        return False
+    return any(
+        node.op.name == "DequantizeLinear" or any(map(_dequantises, node.bodies))
+        for node in graph.nodes
+    )

@@ -48,6 +48,8 @@ class Buffer:
     resident: bool
     tensors: list[Tensor]
     copy: Copy | None = None
+    in_body: bool = False
+    """Whether it belongs to a body of If, Loop or their like."""
 
     def take(self, tensor: Tensor, role: Role, last: int) -> None:
         """One more tensor lives here. A buffer that comes to hold an output is an output's."""

@@ -1,5 +1,6 @@
 """The result of `compare`."""
 
+from bisect import bisect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -110,7 +111,8 @@ class Comparison(Result):
         """The step of the best order whose node sets the lower bound, if one node does."""
         if not self.basis.search or not self.best or self.basis.search.floor_task is None:
             return None
-        return self.best.basis.step(self.basis.search.order.index(self.basis.search.floor_task))
+        index = self.basis.search.order.index(self.basis.search.floor_task)
+        return self.best.basis.step(bisect(self.best.basis.usage.lifetimes.position, index) - 1)
 
     @property
     def best_order(self) -> list[str] | None:

@@ -18,7 +18,7 @@ PLAIN = Target("plain", "a buffer for every tensor, freed after its last reader"
 STATIC = Target(
     "static",
     "views, in-place reuse, folded constants and aligned buffers",
-    "kernel scratch and the runtime's own memory",
+    leaves_out="kernel scratch and the runtime's own memory",
     views=frozenset({View.FLAT}),
     in_place=True,
     overwrites=True,

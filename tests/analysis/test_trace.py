@@ -90,7 +90,7 @@ def test_a_target_keeps_its_rules_under_another_name():
     builder = lr.GraphBuilder()
     graph = builder.build(builder.apply(lr.make_op("Softmax", axis=0), builder.input("x", [4, 4])))
     renamed = dataclasses.replace(TARGETS["onnxruntime"], name="mine")
-    for target in ("onnxruntime", renamed, lr.Target("onnxruntime")):
+    for target in ("onnxruntime", renamed):
         assert lr.plan(graph, target=target).peak_bytes == 4 * 64  # Two are transposed copies.
 
 

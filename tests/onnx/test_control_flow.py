@@ -325,3 +325,20 @@ def test_any_operator_with_a_subgraph_keeps_its_captures_and_weights():
     )
     assert graph.outputs[0].shape == (symbol("n"),)
     assert [tensor.name for tensor in graph.nodes[0].reads] == ["x", "outer", "Search#0/step/w"]
+
+
+def test_a_bodys_tensors_are_in_the_table_and_in_the_arena():
+    model = model_of(on_data("w = Concat<axis = 0>(x, x) a = ReduceSum(w)", "b = ReduceSum(x)"))
+    plan = liverange.plan(model, {"n": 10}, target="plain")
+    assert [step.op for step in plan.steps] == ["Concat", "ReduceSum", "ReduceSum", "If"]
+    rows = {
+        row.name: (row.bytes, row.first_step, row.last_step, row.buffer) for row in plan.tensors
+    }
+    assert rows["If#0/then_branch/w"] == (160, 0, 1, "If#0/then_branch/w")
+    assert rows["If#0/else_branch/b"] == (4, 2, 2, "y")
+    assert (rows["x"], rows["y"]) == ((80, 0, 3, "x"), (4, 0, 3, "y"))
+    placed = {buffer.id: buffer for buffer in liverange.pack(plan).buffers}
+    inner, x = placed["If#0/then_branch/w"], placed["x"]
+    assert inner.offset + 160 <= x.offset or x.offset + 80 <= inner.offset
+    again = liverange.plan(model, {"n": 10}, target="plain", order=[s.node for s in plan.steps])
+    assert again.steps == plan.steps

@@ -64,7 +64,7 @@ def test_what_a_body_holds_has_a_buffer():
     model.graph.node[0].name = "pick"
     arena = lr.pack(model, target="plain")
     sizes = {buffer.id: buffer.size for buffer in arena.buffers}
-    assert sizes.keys() == {"c", "x", "y", "pick:scratch"} and sizes["pick:scratch"] >= 256
+    assert sizes == {"c": 1, "x": 256, "y": 256, "pick/then_branch/a": 256}
     assert arena.arena_bytes == sum(sizes.values()) == arena.plan.activation_peak_bytes
 
 

@@ -135,7 +135,7 @@ def test_the_reuse_plan_and_the_pattern_are_the_sessions(family, seed, tmp_path)
     run, count = SessionRun(usage.lifetimes), len(usage.lifetimes.steps)
 
     def held(step):
-        alive = (b for b, m in run.memories.items() if b.first <= step <= (m.last or count))
+        alive = (b for b, m in run.allocations.items() if b.first <= step <= (m.last or count))
         return sum(-(-usage.number(buffer.size) // 64) * 64 for buffer in alive)
 
     real = in_use(profiled(model, dims, tmp_path, runs=2))

@@ -10,6 +10,7 @@ import liverange as lr
 from liverange.cli.main import main
 
 from support.networks import Net, transformer
+from support.onnx_text import model_of
 from support.processes import measure
 from support.sessions import planned
 
@@ -33,13 +34,29 @@ def wide():
     return net.model(net("MatMul", net("Abs", net("Exp", scores)), x)), {"batch": 3}
 
 
+def in_a_body():
+    """A subgraph's weights are copied with their node."""
+    model = model_of("""g (float[batch, 1024] x) => (float[batch, 1024] y) <int64 trips = {2}> {
+        y = Loop(trips, , x) <body = b (int64 i, bool c, float[batch, 1024] t)
+            => (bool go, float[batch, 1024] v) { go = Identity(c)  }> }""")
+    net, x = Net(), "t"
+    for _ in range(12):
+        x = net.linear(x, 1024, 1024, biased=False)
+    body = model.graph.node[0].attribute[0].g
+    body.node.extend([*net.graph.node, onnx.helper.make_node("Relu", [x], ["v"])])
+    body.initializer.extend(net.graph.initializer)
+    return model, {"batch": 4}
+
+
 def stored(build, folder, external=False):
     model, dims = build()
     onnx.save(model, folder / "model.onnx", save_as_external_data=external, location="weights")
     return folder / "model.onnx", dims
 
 
-@pytest.mark.parametrize(("build", "external"), [(tied, False), (tied, True), (wide, False)])
+@pytest.mark.parametrize(
+    ("build", "external"), [(tied, False), (tied, True), (wide, False), (in_a_body, False)]
+)
 def test_what_a_session_adds_to_its_process(build, external, tmp_path):
     """Without the overhead, which is another in each Python. The runtime's code is 10 MiB of it."""
     path, dims = stored(build, tmp_path, external)

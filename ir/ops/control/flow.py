@@ -21,7 +21,6 @@ from liverange.ir.ops.base import (
 )
 from liverange.ir.ops.control.bodies import Body, Types, adopt, either, output_types, truth
 from liverange.ir.ops.control.trips import run_loop
-from liverange.ir.symbolic import dims
 from liverange.ir.symbolic.dims import Dim, Expr
 from liverange.ir.tensors import MAX_VALUES, TensorType, Undetermined
 from liverange.support.errors import ShapeError
@@ -89,11 +88,11 @@ class If(ControlFlow):
             ctx.require_zero([fails], f"it takes a branch with a {cause}")
         return adopt(ctx, branch)
 
-    def body_bytes(self, node: Node, peaks: Sequence[Dim]) -> Dim:
+    def runs_body(self, node: Node, index: int) -> Dim:
         condition = truth(node.reads[0].type)
-        if isinstance(condition, Expr) and len(peaks) == 2:
-            return dims.select(condition, *peaks)
-        return dims.maximum(*peaks)
+        if isinstance(condition, Expr) and len(node.bodies) == 2:
+            return 1 - condition if index else condition
+        return 1
 
     def counts_worst_case(self, node: Node) -> bool:
         return len(node.bodies) == 2 and truth(node.reads[0].type) is None

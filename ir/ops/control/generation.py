@@ -101,15 +101,15 @@ class Generation(ControlFlow):
         )
         return [first, _decoded(decoder, search, past, 1, "@last")]
 
-    def body_bytes(self, node: Node, peaks: Sequence[Dim]) -> Dim:
+    def body_scratch(self, node: Node) -> Sequence[Dim]:
         first, last = node.bodies
         fed = _bytes(_feeds(first))
         kept: Dim = 0
         if "encoder" in self.attrs:  # It reads the node's own input, and what it gives is kept.
             fed = _bytes(_feeds(first)[1:])
             kept = fed + _bytes(first.outputs)
-        during = (peaks[0] + fed, peaks[1] + _bytes(_feeds(last)) + kept)
-        return dims.maximum(*during, *self._between(first, last, kept)) + self._buffers(node)
+        between = dims.maximum(0, *self._between(first, last, kept))
+        return [held + self._buffers(node) for held in (fed, _bytes(_feeds(last)) + kept, between)]
 
     def _between(self, first: Graph, last: Graph, kept: Dim) -> list[Dim]:
         """What it holds between two runs, if that can be more than during one."""

@@ -174,9 +174,9 @@ def _departures(best: Plan, origin: OnnxOrigin, steps: Mapping[str, int]) -> Ite
             f"the plan folds {len(folded):,} of the nodes into weights, first {folded[0].name!r}. "
             "With its optimisations off, ONNX Runtime runs them, and their results take memory."
         )
-    if not origin.model.functions and not storage.target.fuses:
+    unfused = replace(storage.target, runtime=storage.target.runtime.without_fusions())
+    if not origin.model.functions and unfused == storage.target:
         return
-    unfused = replace(storage.target, fuses=False)
     saved = Analyzer(reordered_graph(origin, steps), unfused, "file")
     known = {name: size for name, size in best.dims.items() if name in saved.graph.symbols}
     usage = saved.usage(known)

@@ -62,7 +62,7 @@ def comparison_page(comparison: Comparison) -> Page:
 
 def _orders_json(comparison: Comparison, shown: Lifetimes, sizes: Sizes) -> Json:
     """Orders often coincide. Each distinct one is kept once, and names its nodes by position."""
-    position = {node: step for step, node in enumerate(shown.steps)}
+    position = {node: step for step, node in enumerate(shown.all_steps)}
     distinct, bound = Pool[Lifetimes](), comparison.peak_lower_bound_bytes
     rows = [
         {
@@ -81,7 +81,7 @@ def _orders_json(comparison: Comparison, shown: Lifetimes, sizes: Sizes) -> Json
             buffers_json(
                 order.trace, sizes, (by_role(order.trace, b)[0] for b in order.trace.buffers)
             )
-            | {"steps": differences(position[n] for n in order.steps)}
+            | {"steps": differences(position[n] for n in order.all_steps)}
             for order in distinct.indices
         ],
     }

@@ -6,8 +6,10 @@ and so does a lone node between two such. A cast stands wherever the two kinds m
 
 from liverange.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from liverange.ir.ops.elementwise import Cast
+from liverange.ir.passes import graph_pass
+from liverange.ir.rewriter import MutableNode
 from liverange.ir.tensors import Tensor
-from liverange.runtimes.onnxruntime.draft import Draft, Step
+from liverange.runtimes.onnxruntime.graph import ALL_HAVE_KERNELS, CONSTANTS_LIFTED, OrtGraph
 
 # What onnxruntime 1.32 registers for float16, in ONNX's domain and in com.microsoft, and the
 # operators that take a tensor of any type.
@@ -39,82 +41,89 @@ def _is_half(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.dtype == FLOAT16 and tensor.type.members is None
 
 
-def _takers(draft: Draft) -> list[Step]:
-    return [step for step in draft.steps if not step.node.bodies and any(map(_is_half, step.reads))]
+def _half_consumers(graph: OrtGraph) -> list[MutableNode]:
+    return [node for node in graph.nodes if not node.bodies and any(map(_is_half, node.reads))]
 
 
-def without_kernel(draft: Draft) -> set[Step]:
+def without_kernel(graph: OrtGraph) -> set[MutableNode]:
     return {
-        step
-        for step in _takers(draft)
-        if step.op.domain in HALF_KERNELS and step.op.name not in HALF_KERNELS[step.op.domain]
+        node
+        for node in _half_consumers(graph)
+        if node.op.domain in HALF_KERNELS and node.op.name not in HALF_KERNELS[node.op.domain]
     }
 
 
-def _widened_steps(draft: Draft) -> set[Step]:
-    widened = without_kernel(draft)
-    for step in _takers(draft):
-        makers = {t: draft.makers[t] for t in step.reads if t in draft.makers}
-        makers = {t: maker for t, maker in makers.items() if maker.kind != "Constant"}
-        neighbours = [maker for tensor, maker in makers.items() if _is_half(tensor)]
-        neighbours += [r for tensor in filter(_is_half, step.writes) for r in draft.readers[tensor]]
-        stays_inside = step.kind != "Cast" and draft.outputs.isdisjoint(step.writes)
-        if makers and stays_inside and widened.issuperset(neighbours):
-            widened.add(step)
+def _widened_nodes(graph: OrtGraph) -> set[MutableNode]:
+    widened = without_kernel(graph)
+    for node in _half_consumers(graph):
+        producers = {t: graph.producers[t] for t in node.reads if t in graph.producers}
+        producers = {
+            t: producer for t, producer in producers.items() if producer.kind != "Constant"
+        }
+        neighbours = [producer for tensor, producer in producers.items() if _is_half(tensor)]
+        neighbours += [
+            r for tensor in filter(_is_half, node.writes) for r in graph.consumers[tensor]
+        ]
+        stays_inside = node.kind != "Cast" and graph.outputs.isdisjoint(node.writes)
+        if producers and stays_inside and widened.issuperset(neighbours):
+            widened.add(node)
     return widened
 
 
-def widen(draft: Draft) -> None:
+@graph_pass(ensures=[ALL_HAVE_KERNELS])
+def widen(graph: OrtGraph) -> None:
     """A tensor keeps its name where it is made, and each copy has its dtype added to that."""
-    widened, wide = _widened_steps(draft), dict[Tensor | None, Tensor]()
-    draft.without_kernel.clear()
-    for step in [step for step in draft.order() if step in widened]:
-        for tensor in filter(_is_half, step.reads):
+    widened, wide = _widened_nodes(graph), dict[Tensor | None, Tensor]()
+    graph.without_kernel.clear()
+    for node in [node for node in graph.order() if node in widened]:
+        for tensor in filter(_is_half, node.reads):
             if tensor not in wide:
                 kind = tensor.type.like(dtype=FLOAT32).with_values(tensor.type.value)
-                copy = draft.tensor(tensor, f"as {FLOAT32}", kind)
-                wide[tensor] = draft.add(AddedCast(to=FLOAT32), [tensor], copy).y
-        draft.set_inputs(step, [wide.get(tensor, tensor) for tensor in step.inputs])
-        for tensor in filter(_is_half, step.writes):
-            index = step.outputs.index(tensor)
-            copy = draft.tensor(tensor, f"as {FLOAT16}", tensor.type.like(dtype=FLOAT32))
-            draft.names |= {copy: tensor.name, tensor: copy.name}
-            draft.set_output(step, index, copy)
-            draft.add(AddedCast(to=FLOAT16), [copy], tensor, name=copy.name)
+                copy = graph.tensor(tensor, f"as {FLOAT32}", kind)
+                wide[tensor] = graph.add(AddedCast(to=FLOAT32), [tensor], copy).y
+        graph.set_inputs(node, [wide.get(tensor, tensor) for tensor in node.inputs])
+        for tensor in filter(_is_half, node.writes):
+            index = node.outputs.index(tensor)
+            copy = graph.tensor(tensor, f"as {FLOAT16}", tensor.type.like(dtype=FLOAT32))
+            graph.names |= {copy: tensor.name, tensor: copy.name}
+            graph.set_output(node, index, copy)
+            graph.add(AddedCast(to=FLOAT16), [copy], tensor, name=copy.name)
 
 
-def join_casts(draft: Draft) -> None:
+@graph_pass(requires=[ALL_HAVE_KERNELS])
+def join_casts(graph: OrtGraph) -> None:
     """A cast of a cast reads the source itself, unless the model rounds on purpose."""
-    for step in [step for step in draft.steps if step.kind == "Cast"]:
-        if step not in draft.steps:
+    for node in [node for node in graph.nodes if node.kind == "Cast"]:
+        if node not in graph.nodes:
             continue
-        casts = [reader for reader in draft.readers[step.y] if reader.kind == "Cast"]
-        loses = _loses(step.x.dtype, step.y.dtype, step)
+        casts = [consumer for consumer in graph.consumers[node.y] if consumer.kind == "Cast"]
+        loses = _loses(node.x.dtype, node.y.dtype, node)
         if loses and any(_loses(cast.y.dtype, cast.x.dtype, cast) for cast in casts):
             continue
         for cast in casts:
-            if cast.y.dtype == step.x.dtype:
-                draft.bypass(cast, step.x)
-        left = draft.readers[step.y]
+            if cast.y.dtype == node.x.dtype:
+                graph.bypass(cast, node.x)
+        left = graph.consumers[node.y]
         if casts and all(
             r.kind == "Cast" and not (loses and r.y.dtype.kind == "bool") for r in left
         ):
-            draft.bypass(step, step.x)
+            graph.bypass(node, node.x)
 
 
-def _loses(source: DType, to: DType, step: Step) -> bool:
+def _loses(source: DType, to: DType, node: MutableNode) -> bool:
     if {source, to} == {FLOAT16, BFLOAT16}:
         return True
     if source.kind == to.kind or source.kind == "bool":
-        return source.bits > to.bits and not isinstance(step.op, AddedCast)
+        return source.bits > to.bits and not isinstance(node.op, AddedCast)
     widens = (source.kind, to.kind) in (("uint", "int"), ("uint", "float"), ("int", "float"))
     return not widens or to.bits <= source.bits
 
 
-def widen_weights(draft: Draft) -> None:
+@graph_pass(requires=[CONSTANTS_LIFTED, ALL_HAVE_KERNELS])
+def widen_weights(graph: OrtGraph) -> None:
     """A weight that one node reads in float32 is stored so. Others are cast in every run."""
-    for step in draft.order():
-        is_of_weight = isinstance(step.op, AddedCast) and step.x in draft.constants
-        if is_of_weight and draft.uses(step.y) == 1:
-            draft.remove(step)
-            draft.make_constant(step.y, [step.x], [step.x])
+    for node in graph.order():
+        is_of_weight = isinstance(node.op, AddedCast) and node.x in graph.constants
+        if is_of_weight and graph.uses(node.y) == 1:
+            graph.remove(node)
+            graph.make_constant(node.y, [node.x], [node.x])

@@ -2,6 +2,8 @@
 
 1. The file is parsed. A weight inside it is read into a string, and one of over 50 MB into a string
    that grows by doubling, so that the last two are there at once.
+   A node copies its subgraphs with their weights, through a temporary copy. So a weight at depth d
+   is there 2d + 1 times at first, and d + 1 times for good.
 2. Each such weight is copied into a tensor, and its string is freed. An external weight is mapped
    from its file instead, and takes memory only once it is read.
 3. The optimiser makes new weights, through copies, and drops the old ones when its pass ends.
@@ -11,22 +13,54 @@ A tied embedding of 100 MB is thus there three times while its transpose is made
 """
 
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from liverange.frontends.onnx.external import inside_folder
+from liverange.frontends.onnx.frames import Subgraph
 from liverange.frontends.onnx.importer import OnnxOrigin
+from liverange.frontends.onnx.order import entries, subgraphs
 from liverange.frontends.onnx.values import text
 from liverange.ir.graph import Graph
 from liverange.ir.tensors import Tensor
 from liverange.runtimes.onnxruntime.allocators.glibc import Heap
-from liverange.runtimes.onnxruntime.draft import Made, Optimised
+from liverange.runtimes.onnxruntime.graph import NewWeight, Optimised
 
 ALIGNMENT = 64
 _READ_BUFFER = 2**22
 _FIRST_STRING = 50_000_000
 """Protobuf trusts a length in a file only so far."""
+_SMALL = 1024
 _EXTERNAL = 1
 # What each adds to a session's resident bytes, measured on chains of 20,000 small ones.
 _NODE_BYTES, _WEIGHT_BYTES = 4200, 2300
+
+
+class Nested(NamedTuple):
+    """A weight within a subgraph."""
+
+    name: str
+    proto: Any
+    depth: int
+    passing: int
+    """The copies that are soon freed. That of a Constant node has one more."""
+
+
+def _in_subgraphs(graph: Graph) -> Iterator[Nested]:
+    for node in graph.nodes:
+        for attribute in node.op.attrs.values() if node.bodies else ():
+            if isinstance(attribute, Subgraph):
+                yield from _weights_in(attribute.proto, attribute.name, 1)
+
+
+def _weights_in(graph: Any, path: str, depth: int) -> Iterator[Nested]:
+    for tensor in graph.initializer:
+        yield Nested(f"{path}/{text(tensor.name).lstrip('/')}", tensor, depth, depth)
+    for node in entries(graph.node):
+        if node.op_type == "Constant" and node.attributes and node.outputs:
+            name = f"{path}/{node.outputs[0].lstrip('/')}"
+            yield Nested(name, node.attributes[0].t, depth, depth + 1)
+        for key, inner in subgraphs(node.attributes):
+            yield from _weights_in(inner, f"{path}/{node.label.lstrip('/')}/{key}", depth + 1)
 
 
 def ways_stored(graph: Optimised, all_external: bool = False) -> list[set[str]]:
@@ -39,11 +73,12 @@ def ways_stored(graph: Optimised, all_external: bool = False) -> list[set[str]]:
         return [{tensor.name for tensor in (graph.source or graph).resident}]
     if not isinstance(origin, OnnxOrigin):
         return [set()]
-    external = [t for t in origin.model.graph.initializer if t.data_location == _EXTERNAL]
-    files = {entry.value for t in external for entry in t.external_data if entry.key == "location"}
+    protos = {text(tensor.name): tensor for tensor in origin.model.graph.initializer}
+    protos |= {w.name: w.proto for w in _in_subgraphs(graph)}
+    external = {name: t for name, t in protos.items() if t.data_location == _EXTERNAL}
+    files = {e.value for t in external.values() for e in t.external_data if e.key == "location"}
     is_here = all(origin.path and inside_folder(origin.path, text(file)) for file in files)
-    names = {text(tensor.name) for tensor in external}
-    return [names] if is_here else [names, set()]
+    return [set(external)] if is_here else [set(external), set()]
 
 
 def load(graph: Optimised, external: set[str], threshold: int | None = None) -> Heap:
@@ -52,10 +87,10 @@ def load(graph: Optimised, external: set[str], threshold: int | None = None) -> 
     weights = [tensor for tensor in _stored(graph) if _size(tensor)]
     inline = [tensor for tensor in weights if tensor.name not in external]
     heap.map(0, _count_nodes(graph.source or graph) * _NODE_BYTES + len(weights) * _WEIGHT_BYTES)
-    held = dict(zip(inline, _parse(heap, list(map(_size, inline)))))
+    held = _parse(heap, inline, {weight.name: weight for weight in _in_subgraphs(graph)})
     on_disk = set(weights).difference(inline)
     for event in graph.history:
-        if isinstance(event, Made):
+        if isinstance(event, NewWeight):
             read = [heap.map(0, _size(t)) for t in event.sources if t in on_disk]
             copies = [heap.allocate(_size(copy), alignment=ALIGNMENT) for copy in event.copies[:1]]
             copies += [heap.allocate(_size(copy)) for copy in event.copies[1:]]
@@ -94,14 +129,23 @@ def _count_nodes(graph: Graph) -> int:
     return sum(1 + sum(map(_count_nodes, node.bodies)) for node in nodes)
 
 
-def _parse(heap: Heap, sizes: list[int]) -> list[int]:
-    """The addresses of the tensors."""
-    buffer = heap.allocate(min(sum(sizes), _READ_BUFFER))
-    strings = [_read_string(heap, size) for size in sizes]
+def _parse(heap: Heap, weights: list[Tensor], nested: dict[str, Nested]) -> dict[Tensor, int]:
+    """The address of each weight's tensor."""
+    buffer = heap.allocate(min(sum(map(_size, weights)), _READ_BUFFER))
+    strings = {weight: _read_string(heap, _size(weight)) for weight in weights}
     heap.free(buffer)
-    tensors = []
-    for size, string in zip(sizes, strings):
-        tensors.append(heap.allocate(size, alignment=ALIGNMENT))
+    # Each node frees its temporary copies by itself, but the next one can reuse only some of them.
+    copied = {weight: nested[weight.name] for weight in weights if weight.name in nested}
+    passing = [heap.allocate(_size(w)) for w, at in copied.items() for _ in range(at.passing)]
+    if copied:  # Small blocks of the subgraphs lie between, and keep the holes apart.
+        heap.allocate(_SMALL)
+    for weight, at in copied.items():
+        for _ in range(at.depth):
+            strings[weight] = heap.allocate(_size(weight))
+    _freed(heap, passing)
+    tensors = {}
+    for weight, string in strings.items():
+        tensors[weight] = heap.allocate(_size(weight), alignment=ALIGNMENT)
         heap.free(string)
     return tensors
 

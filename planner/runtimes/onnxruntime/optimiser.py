@@ -4,20 +4,18 @@ The order matters. Each new node takes the next number, and the numbers decide w
 runs first. A session's log lists its passes when `log_severity_level` is 0.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-from liverange.analysis.rewritten import Rewritten
 from liverange.frontends.onnx.frames import Subgraph
 from liverange.frontends.onnx.importer import OnnxOrigin
 from liverange.frontends.onnx.values import text
 from liverange.ir.dtypes import FLOAT16
 from liverange.ir.graph import Graph
+from liverange.ir.passes import Pass, run_passes, sweep
+from liverange.ir.rewriter import MutableNode
 from liverange.ir.tensors import Role, Tensor
 from liverange.runtimes.onnxruntime import casts
-from liverange.runtimes.onnxruntime.draft import Draft, Step
+from liverange.runtimes.onnxruntime.graph import OrtGraph
 from liverange.runtimes.onnxruntime.packing import pack_weights
 from liverange.runtimes.onnxruntime.rewrites import (
     activations,
@@ -28,111 +26,105 @@ from liverange.runtimes.onnxruntime.rewrites import (
     reshapes,
     trimming,
 )
-from liverange.runtimes.onnxruntime.rewrites.blocked import use_blocked_layout
+from liverange.runtimes.onnxruntime.rewrites.blocked import blocked_layout
 from liverange.runtimes.onnxruntime.rewrites.definitions import expand_definitions
 from liverange.runtimes.onnxruntime.rewrites.quantised import push_transposes
-from liverange.runtimes.onnxruntime.rewrites.rules import Pass, sweep
+
+Constants = Mapping[Tensor, Tensor]
+"""For each constant that a body may capture, what the optimiser has put in its place."""
 
 _MOST_ROUNDS = 10
 _FIRST_IR_WITH_DEFAULT_INPUTS = 4
 _ONLY_IN_FIRST_ROUND = (trimming.share_constants, push_transposes)
 
 
-def optimised(graph: Graph, block: int) -> Graph:
-    """The graph itself if it is a program that ONNX cannot express, such as a training step."""
-    is_program = any(n.phase or n.holds or n.after or n.overwrites is not None for n in graph.nodes)
-    if is_program or graph.blocks.names or isinstance(graph, Rewritten):
-        return graph
-    protos = [graph.origin.model.graph] if isinstance(graph.origin, OnnxOrigin) else []
-    drafts = _optimise(Draft(graph, _constants(graph), protos), block)
-    pack_weights(drafts)
-    return drafts[0].finished(folds=True)
+def optimised(source: Graph, block: int) -> Graph:
+    """A program that ONNX cannot express, such as a training step, only gets its casts."""
+    is_program = any(
+        n.phase or n.holds or n.after or n.overwrites is not None for n in source.nodes
+    )
+    if is_program or source.blocks.names:
+        return with_casts(source)
+    protos = [source.origin.model.graph] if isinstance(source.origin, OnnxOrigin) else []
+    graph = OrtGraph(source, protos)
+    for weight in _overridable(source):
+        del graph.constants[weight]
+    pack_weights(_optimise(graph, block, {}))
+    return graph.finish()
 
 
-def _optimise(draft: Draft, block: int) -> list[Draft]:
-    """Returns it, and the drafts of the subgraphs within it."""
-    _run(draft, [trimming.lift_constants, sweep(quantised.give_each_reader_its_own)])
-    _repeat(draft, _basic(draft.opset))
-    _run(draft, [expand_definitions])
-    draft.without_kernel = casts.without_kernel(draft)
-    later = _extended(draft.opset), _layouts(block)
+def _optimise(graph: OrtGraph, block: int, around: Constants) -> list[OrtGraph]:
+    """Returns it, and the bodies within it."""
+    run_passes(graph, [trimming.lift_constants, sweep(quantised.give_each_reader_its_own)])
+    _repeat(graph, _basic(graph.opset))
+    run_passes(graph, [expand_definitions])
+    graph.without_kernel = casts.without_kernel(graph)
+    later = _extended(graph.opset), _layouts(block)
     for passes in later:
-        _repeat(draft, passes)
-    _run(draft, [casts.widen, casts.join_casts])
-    if _run(draft, [casts.widen_weights]):
+        _repeat(graph, passes)
+    run_passes(graph, [casts.widen, casts.join_casts])
+    if run_passes(graph, [casts.widen_weights]):
         for passes in later:
-            _repeat(draft, passes)
+            _repeat(graph, passes)
     inner = [
         each
-        for step in list(draft.steps)
-        if step.node.bodies
-        for each in _optimise_bodies(draft, step, block)
+        for node in list(graph.nodes)
+        if node.bodies
+        for each in _optimise_bodies(graph, node, block, around)
     ]
-    draft.settle()
-    return [draft, *inner]
+    graph.after_pass()
+    return [graph, *inner]
 
 
-def _optimise_bodies(outer: Draft, step: Step, block: int) -> list[Draft]:
+def _optimise_bodies(
+    outer: OrtGraph, node: MutableNode, block: int, around: Constants
+) -> list[OrtGraph]:
     """A loop has a body for each shape that its trips take, and the runtime only one for all."""
-    subgraphs = [value for value in step.op.attrs.values() if isinstance(value, Subgraph)]
-    drafts: list[Draft] = []
+    own = len(node.inputs) - node.op.attrs.get("captures", 0)
+    current = {old: new for old, new in zip(node.original.inputs, node.inputs) if old and new}
+    constants = {**around, **{old: new for old, new in current.items() if new in outer.constants}}
+    subgraphs = [value for value in node.op.attrs.values() if isinstance(value, Subgraph)]
+    graphs: list[OrtGraph] = []
     bodies, needed = [], set[Tensor]()
-    for index, body in enumerate(step.node.bodies):
-        protos = [each.proto for each in subgraphs if body.name.startswith(each.name)]
-        draft = _body_draft(outer, step, body, protos)
+    for index, body in enumerate(node.bodies):
+        graph = OrtGraph(body, [each.proto for each in subgraphs if body.name == each.name])
+        for tensor, source in body.outer.items():
+            if source in constants and tensor not in graph.outputs:
+                graph.borrow(tensor, constants[source])
+            elif source in current:
+                graph.known[tensor] = outer.shape(current[source])
+                needed.add(current[source])
         is_repeat = index > 0 and len(subgraphs) == 1
-        draft.history = [] if is_repeat else outer.history
-        within = _optimise(draft, block)
-        drafts += [] if is_repeat else within
-        bodies.append(draft.finished(folds=True))
-        needed.update(filter(draft.uses, draft.borrowed))
-        needed.update(t for t in step.reads if t not in draft.borrowed and t not in outer.constants)
-    own = len(step.inputs) - step.op.attrs.get("captures", 0)
-    outer.set_inputs(
-        step, [t if i < own or t in needed else None for i, t in enumerate(step.inputs)]
-    )
-    step.node = replace(step.node, bodies=tuple(bodies))
-    return drafts
+        graph.history = [] if is_repeat else outer.history
+        within = _optimise(graph, block, constants)
+        graphs += [] if is_repeat else within
+        bodies.append(graph.finish())
+        needed.update(t for each in within for t in each.borrowed if each.uses(t))
+    unused = outer.constants.keys() - needed
+    captured = (None if tensor in unused else tensor for tensor in node.inputs[own:])
+    outer.set_inputs(node, [*node.inputs[:own], *captured])
+    node.bodies = tuple(bodies)
+    return graphs
 
 
-def _body_draft(outer: Draft, step: Step, body: Graph, protos: Sequence[Any]) -> Draft:
-    """A body's weights and all that it captures are inputs of its node, found here by name."""
-    own = len(step.inputs) - step.op.attrs.get("captures", 0)
-    pairs = list(zip(step.node.inputs, step.inputs))[own:]
-    by_name = {old.name: new for old, new in pairs if old and new}
-    stems = [
-        each.name
-        for each in step.op.attrs.values()
-        if isinstance(each, Subgraph) and each.proto in protos
-    ]
-    draft = Draft(body, (), protos)
-    for tensor in body.inputs:
-        names = [f"{stem}/{tensor.name.lstrip('/')}" for stem in stems] + [tensor.name]
-        source = next((by_name[name] for name in names if name in by_name), None)
-        if source in outer.constants and source and tensor not in draft.outputs:
-            draft.borrow(tensor, source)
-        elif source:
-            draft.known[tensor] = outer.shape(source)
-    return draft
-
-
-def with_casts(graph: Graph) -> Graph:
+def with_casts(source: Graph) -> Graph:
     """Only the casts around the nodes that have no float16 kernel."""
-    if not any(kind.dtype == FLOAT16 for kind in graph.types):
-        return graph
-    draft = Draft(graph, ())
-    if not _run(draft, [casts.widen]):
-        return graph
-    casts.join_casts(draft)
-    return draft.finished(folds=False)
+    if not any(kind.dtype == FLOAT16 for kind in source.types):
+        return source
+    graph = OrtGraph(source)
+    graph.constants.clear()  # Nothing is folded.
+    if not run_passes(graph, [casts.widen]):
+        return source
+    run_passes(graph, [casts.join_casts])
+    return graph.finish(folds=False)
 
 
-def _constants(graph: Graph) -> list[Tensor]:
+def _overridable(source: Graph) -> list[Tensor]:
     """A weight that the file also lists as an input may be overridden, so nothing is made of it."""
-    model = graph.origin.model if isinstance(graph.origin, OnnxOrigin) else None
+    model = source.origin.model if isinstance(source.origin, OnnxOrigin) else None
     is_new = model and model.ir_version >= _FIRST_IR_WITH_DEFAULT_INPUTS
     inputs = {text(value.name) for value in model.graph.input} if model and is_new else ()
-    return [t for t in graph.resident if t.role is Role.WEIGHT and t.name not in inputs]
+    return [t for t in source.resident if t.role is Role.WEIGHT and t.name in inputs]
 
 
 def _basic(opset: int) -> list[Pass]:
@@ -191,8 +183,7 @@ def _extended(opset: int) -> list[Pass]:
 
 
 def _layouts(block: int) -> list[Pass]:
-    blocked = partial(use_blocked_layout, block=block)
-    return [blocked, quantised.use_channels_last, sweep(convolutions.fuse_sum)]
+    return [blocked_layout(block), quantised.use_channels_last, sweep(convolutions.fuse_sum)]
 
 
 def _spelled_out(opset: int, in_onnx: bool) -> list[Pass]:
@@ -204,17 +195,8 @@ def _spelled_out(opset: int, in_onnx: bool) -> list[Pass]:
     return [sweep(rule) for rule, since in rules if (opset >= since) == in_onnx]
 
 
-def _repeat(draft: Draft, passes: Sequence[Pass]) -> None:
+def _repeat(graph: OrtGraph, passes: Sequence[Pass]) -> None:
     for _ in range(_MOST_ROUNDS):
-        if not _run(draft, passes):
+        if not run_passes(graph, passes):
             return
         passes = [each for each in passes if each not in _ONLY_IN_FIRST_ROUND]
-
-
-def _run(draft: Draft, passes: Sequence[Pass]) -> bool:
-    """Whether anything changed."""
-    start = draft.changes
-    for each in passes:
-        each(draft)
-        draft.settle()
-    return draft.changes != start

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from typing import cast
 
 from liverange.ir.dtypes import FLOAT32, UINT8
+from liverange.ir.rewriter import MutableNode
 from liverange.ir.tensors import Tensor, TensorType
-from liverange.runtimes.onnxruntime.draft import Draft, Made, Step
+from liverange.runtimes.onnxruntime.graph import NewWeight, OrtGraph
 
 _COLUMNS = 16
 """The products work on panels of this many columns."""
@@ -28,32 +29,38 @@ _LAID_OUT_AGAIN = {
 _INTO_THE_ARENA = ("ConvTranspose",)
 
 
-def pack_weights(drafts: Sequence[Draft]) -> None:
+def pack_weights(graphs: Sequence[OrtGraph]) -> None:
     """Adds to the history of a graph, which is followed by the bodies within it."""
-    steps = [(draft, step) for draft in drafts for step in draft.steps if not step.node.bodies]
-    unpacked = Counter(tensor for _, step in steps for tensor in step.reads)
-    unpacked.update(tensor for draft in drafts for tensor in draft.outputs)
-    history = drafts[0].history
-    for draft, step in steps:
-        for weight, size in _packed(draft, step):
-            if step.kind in _INTO_THE_ARENA:
-                drafts[0].in_arena.append(size)
+    nodes = [(graph, node) for graph in graphs for node in graph.nodes if not node.bodies]
+    unpacked = Counter(tensor for _, node in nodes for tensor in node.reads)
+    unpacked.update(tensor for graph in graphs for tensor in graph.outputs)
+    history = graphs[0].history
+    for graph, node in nodes:
+        for weight, size in _packed(graph, node):
+            if node.kind in _INTO_THE_ARENA:
+                graphs[0].in_arena.append(size)
             else:
-                history.append(Made(Tensor("", TensorType(UINT8, (size,))), [weight], ()))
+                history.append(NewWeight(Tensor("", TensorType(UINT8, (size,))), [weight], ()))
             unpacked[weight] -= 1
-            history += [weight] * (not unpacked[weight])
+            if not unpacked[weight] and (graph is graphs[0] or _is_captured(graph, weight)):
+                history.append(weight)
 
 
-def _packed(draft: Draft, step: Step) -> Iterator[tuple[Tensor, int]]:
-    for index in _LAID_OUT_AGAIN.get(step.kind, (_BYTE_PRODUCTS.get(step.kind, 1),)):
-        weight = step.input(index)
-        size = weight.type.nbytes if weight and weight in draft.constants else None
-        if weight and isinstance(size, int) and size and (packed := _size(step, weight, size)):
+def _is_captured(body: OrtGraph, weight: Tensor) -> bool:
+    """A body keeps its own weights beside their packed copies."""
+    return weight in body.borrowed and not weight.name.startswith(f"{body.source.name}/")
+
+
+def _packed(graph: OrtGraph, node: MutableNode) -> Iterator[tuple[Tensor, int]]:
+    for index in _LAID_OUT_AGAIN.get(node.kind, (_BYTE_PRODUCTS.get(node.kind, 1),)):
+        weight = node.input(index)
+        size = weight.type.nbytes if weight and weight in graph.constants else None
+        if weight and isinstance(size, int) and size and (packed := _size(node, weight, size)):
             yield weight, packed
 
 
-def _size(step: Step, weight: Tensor, size: int) -> int:
-    kind, attrs = step.kind, step.op.attrs
+def _size(node: MutableNode, weight: Tensor, size: int) -> int:
+    kind, attrs = node.kind, node.op.attrs
     if kind == "ms.MatMulNBits":
         blocks = attrs["N"] * -(-attrs["K"] // attrs["block_size"])
         if attrs.get("accuracy_level") == 4:  # With a scale and a sum for each block.

@@ -2,7 +2,7 @@
 
 from liverange.ir.graph import Node
 from liverange.ir.tensors import Tensor
-from liverange.runtimes.onnxruntime.draft import kind_of, names
+from liverange.runtimes.onnxruntime.graph import kind_of, names
 
 _OVERWRITTEN = {
     **dict.fromkeys(

@@ -1,7 +1,7 @@
 """The target `onnxruntime`. Its rules are imported when they are first needed."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from liverange.analysis.target import Target
 from liverange.ir.graph import Graph, Node
@@ -35,11 +35,21 @@ class OnnxRuntime(Runtime):
 
     block: int = 8
     """The floats in a vector, to which it pads channels: 8 with AVX2, and 16 with AVX-512."""
+    optimises: bool = True
 
-    def optimised(self, graph: Graph) -> Graph:
-        from liverange.runtimes.onnxruntime.optimiser import optimised
+    def rewrite(self, graph: Graph, target: Target) -> Graph:
+        from liverange.runtimes.onnxruntime.optimiser import optimised, with_casts
 
-        return optimised(graph, self.block)
+        return optimised(graph, self.block) if self.optimises else with_casts(graph)
+
+    def without_fusions(self) -> Runtime:
+        return replace(self, optimises=False)
+
+    def aliases(self, graph: Graph) -> Mapping[Node, bool]:
+        """An output of the graph gets storage of its own, even where it is a view."""
+        outputs = (tensor for tensor in graph.outputs if tensor in graph.producers)
+        copies = dict.fromkeys(map(graph.producers.__getitem__, outputs), False)
+        return dict.fromkeys(filter(_does_nothing, graph.nodes), True) | copies
 
     def scratch(self, node: Node) -> Sequence[Dim]:
         from liverange.runtimes.onnxruntime.scratch import scratch
@@ -67,6 +77,15 @@ class OnnxRuntime(Runtime):
             )
 
 
+def _does_nothing(node: Node) -> bool:
+    if node.op.name in ("Cast", "CastLike"):
+        return node.reads[0].dtype == node.writes[0].dtype
+    if node.op.name == "Dropout" and len(node.writes) == 1:
+        training = node.inputs[2] if len(node.inputs) > 2 else None
+        return training is None or training.type.value == (0,)
+    return False
+
+
 def _has_narrow_blocks(node: Node) -> bool:
     is_blocked = node.op.domain == "com.microsoft.nchwc" and node.op.name == "Conv"
     return is_blocked and (node.reads[1].type.known_shape or (0,))[0] % _WIDEST_BLOCK != 0
@@ -75,16 +94,10 @@ def _has_narrow_blocks(node: Node) -> bool:
 ONNXRUNTIME = Target(
     "onnxruntime",
     "ONNX Runtime on the CPU, with its fusions, views, folding and scratch",
-    "outputs that are kept from run to run, and runs at other shapes",
+    leaves_out="outputs that are kept from run to run, and runs at other shapes",
     views=frozenset({View.FLAT}),
     folds=True,
-    never_folds=frozenset({"DequantizeLinear"}),
     holds_inputs=True,
     order="onnxruntime",
-    copies_outputs=True,
-    skips_no_ops=True,
-    folds_shapes=True,
-    widens_float16=True,
     runtime=OnnxRuntime(),
-    fuses=True,
 )

@@ -21,7 +21,7 @@ from liverange.runtimes.onnxruntime import loading
 from liverange.runtimes.onnxruntime.allocators import runs
 from liverange.runtimes.onnxruntime.allocators.bfc import BfcArena
 from liverange.runtimes.onnxruntime.allocators.glibc import Heap
-from liverange.runtimes.onnxruntime.draft import Optimised
+from liverange.runtimes.onnxruntime.graph import Optimised
 from liverange.runtimes.onnxruntime.session_run import SessionRun
 
 _MMAP_THRESHOLD = 65536

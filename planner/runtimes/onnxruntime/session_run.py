@@ -15,9 +15,9 @@ from liverange.ir.ops.control.bodies import truth
 from liverange.ir.symbolic.dims import Dim
 from liverange.ir.tensors import Role, Tensor
 from liverange.runtimes.onnxruntime import known_shapes, scratch
-from liverange.runtimes.onnxruntime.allocators.reuse import Tenant, Turn, first_tenants
+from liverange.runtimes.onnxruntime.allocators.reuse import NodeUse, Output, plan_reuse
 from liverange.runtimes.onnxruntime.allocators.runs import Call, Request, Run
-from liverange.runtimes.onnxruntime.draft import Optimised
+from liverange.runtimes.onnxruntime.graph import Optimised
 from liverange.runtimes.onnxruntime.reuse import overwritable
 
 _TRIPS = 2
@@ -26,10 +26,10 @@ _TRIPS = 2
 Number = Callable[[Dim], int]
 
 
-class Memory(NamedTuple):
+class Allocation(NamedTuple):
     """What one request holds: buffers that follow each other."""
 
-    tenants: list[Buffer]
+    sharing: list[Buffer]
     last: int | None
     """The step after which it is freed, or None if it lasts as long as the run."""
 
@@ -47,25 +47,24 @@ class SessionRun:
         self._scratch: list[list[Buffer]] = [[] for _ in steps]
         self._made: list[list[Buffer]] = [[] for _ in steps]
         for buffer in lifetimes.buffers:
-            if not buffer.resident and buffer not in given:
-                (self._scratch if buffer.role is Role.SCRATCH else self._made)[buffer.first].append(
-                    buffer
-                )
-        self.memories = self._plan_reuse()
+            if not (buffer.resident or buffer.in_body or buffer in given):
+                by_step = self._scratch if buffer.role is Role.SCRATCH else self._made
+                by_step[lifetimes.position[buffer.first]].append(buffer)
+        self.allocations = self._plan_reuse()
         self.bodies = {
             node: [SessionRun(body, node.op.returns_body_outputs) for body in bodies]
             for node, bodies in lifetimes.bodies.items()
         }
 
-    def _plan_reuse(self) -> dict[Buffer, Memory]:
-        """Each memory under its first tenant."""
+    def _plan_reuse(self) -> dict[Buffer, Allocation]:
+        """Each allocation under its first buffer."""
         buffers = [buffer for made in self._made for buffer in made]
         number = {buffer: index for index, buffer in enumerate(buffers)}
         kinds: dict[object, int] = {}
-        turns = []
+        uses = []
         for step, node in enumerate(self.lifetimes.steps):
             used = [self.lifetimes.buffer_of.get(tensor) for tensor in (*node.reads, *node.writes)]
-            dying = [b for b in used if b in number and b.last == step and b not in self._outputs]
+            dying = [b for b in used if b in number and self._dies_at(b, step)]
             made = []
             for buffer in self._made[step]:
                 is_own, kind = buffer in self._outputs, self._kind(buffer.tensors[0])
@@ -73,14 +72,17 @@ class SessionRun:
                 is_shared = kind is not None and kind[1] != ()  # A scalar never moves in.
                 index = kinds.setdefault(kind, len(kinds)) if is_shared else None
                 shares = buffer in self._read and not is_own
-                made.append(Tenant(number[buffer], index, number[old] if old else None, shares))
-            turns.append(
-                Turn(made, [number[buffer] for buffer in dict.fromkeys(dying[::-1])][::-1])
+                made.append(Output(number[buffer], index, number[old] if old else None, shares))
+            uses.append(
+                NodeUse(made, [number[buffer] for buffer in dict.fromkeys(dying[::-1])][::-1])
             )
-        tenants: dict[Buffer, list[Buffer]] = {}
-        for index, first in first_tenants(turns).items():
-            tenants.setdefault(buffers[first], []).append(buffers[index])
-        return {first: Memory(each, self._end(each)) for first, each in tenants.items()}
+        sharing: dict[Buffer, list[Buffer]] = {}
+        for index, first in plan_reuse(uses).items():
+            sharing.setdefault(buffers[first], []).append(buffers[index])
+        return {first: Allocation(each, self._end(each)) for first, each in sharing.items()}
+
+    def _dies_at(self, buffer: Buffer, step: int) -> bool:
+        return self.lifetimes.position[buffer.last] == step and buffer not in self._outputs
 
     def _kind(self, tensor: Tensor) -> tuple[int, known_shapes.Known] | None:
         shape, bits = self._known(tensor), tensor.dtype.bits
@@ -98,10 +100,10 @@ class SessionRun:
         old = self.lifetimes.buffer_of[source]
         return old if dying.count(old) == 1 else None
 
-    def _end(self, tenants: list[Buffer]) -> int | None:
+    def _end(self, sharing: list[Buffer]) -> int | None:
         """Memory is freed by its last reader, so what nothing reads stays."""
-        ends = [b.last for b in tenants if b in self._read and b not in self._outputs]
-        return max(ends, default=None)
+        ends = [b.last for b in sharing if b in self._read and b not in self._outputs]
+        return self.lifetimes.position[max(ends)] if ends else None
 
     def requests(self, number: Number) -> Run:
         run: list[Request | Call] = []
@@ -110,8 +112,8 @@ class SessionRun:
             held = [Request(next(slots), size) for size in self._held(step, node, number) if size]
             outputs = []
             for buffer in self._made[step]:
-                is_output, memory = buffer in self._outputs, self.memories.get(buffer)
-                size = max(number(tenant.size) for tenant in memory.tenants) if memory else 0
+                is_output, memory = buffer in self._outputs, self.allocations.get(buffer)
+                size = max(number(each.size) for each in memory.sharing) if memory else 0
                 if memory and size and not (is_output and self.is_branch):
                     in_pattern = not is_output and buffer.tensors[0].type.members is None
                     outputs.append(Request(next(slots), size, in_pattern))

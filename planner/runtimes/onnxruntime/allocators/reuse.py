@@ -2,7 +2,7 @@
 
 It is made before any size is known. A buffer takes the input that its kernel may overwrite, if that
 dies there, and otherwise the memory that was freed last among those of its own kind. Memory stays
-allocated from its first tenant to its last, so a plan can hold more than is ever alive:
+allocated from its first buffer to its last, so a plan can hold more than is ever alive:
 
     a = f(x)   b = g(a)   c = h(b)   d = f(c)
 
@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 
-class Tenant(NamedTuple):
+class Output(NamedTuple):
     buffer: int
     kind: int | None
     """Equal for buffers that are known to have one size. None if its size is not known."""
@@ -24,19 +24,19 @@ class Tenant(NamedTuple):
     """Whether it may move into memory that is free."""
 
 
-class Turn(NamedTuple):
-    """One step: the buffers that it makes, and then those that die, in the order of its inputs."""
+class NodeUse(NamedTuple):
+    """The buffers that one node makes, and then those that die, in the order of its inputs."""
 
-    made: Sequence[Tenant]
+    made: Sequence[Output]
     dying: Sequence[int]
 
 
-def first_tenants(turns: Sequence[Turn]) -> dict[int, int]:
+def plan_reuse(uses: Sequence[NodeUse]) -> dict[int, int]:
     """For each buffer, the one whose memory it has."""
     first: dict[int, int] = {}
     kinds: dict[int, int | None] = {}
     free: dict[int | None, list[int]] = defaultdict(list)
-    for made, dying in turns:
+    for made, dying in uses:
         for buffer, kind, overwrites, shares in made:
             if overwrites is not None:
                 first[buffer] = first[overwrites]
@@ -44,7 +44,7 @@ def first_tenants(turns: Sequence[Turn]) -> dict[int, int]:
                 first[buffer] = free[kind].pop()
             else:
                 first[buffer], kinds[buffer] = buffer, kind
-        overwritten = {tenant.overwrites for tenant in made}
+        overwritten = {each.overwrites for each in made}
         for buffer in dying:
             if buffer not in overwritten:
                 free[kinds[first[buffer]]].append(first[buffer])

@@ -3,8 +3,9 @@
 import math
 
 from liverange.ir.dtypes import FLOAT32
-from liverange.runtimes.onnxruntime.draft import Draft, Step
-from liverange.runtimes.onnxruntime.rewrites.rules import match, on
+from liverange.ir.passes import match, on
+from liverange.ir.rewriter import MutableNode
+from liverange.runtimes.onnxruntime.graph import OrtGraph
 
 FIRST_OPSET_OF_GELU = 20
 
@@ -19,37 +20,37 @@ _TANH_GELU = [("Mul", _HALF, ("Add", ("Tanh", inner), 1.0)) for inner in (_BY_PO
 
 
 @on("Mul")
-def fuse_gelu(draft: Draft, step: Step) -> None:
-    if draft.kinds["Erf"] and (found := match(draft, step, *_GELU)):
-        kind = "Gelu" if draft.opset >= FIRST_OPSET_OF_GELU else "ms.Gelu"
-        draft.fuse(found.steps, draft.op(kind), [found.tensors["x"]])
+def fuse_gelu(graph: OrtGraph, node: MutableNode) -> None:
+    if graph.kinds["Erf"] and (found := match(graph, node, *_GELU)):
+        kind = "Gelu" if graph.opset >= FIRST_OPSET_OF_GELU else "ms.Gelu"
+        graph.fuse(found.nodes, graph.op(kind), [found.tensors["x"]])
 
 
 @on("Mul")
-def fuse_tanh_gelu(draft: Draft, step: Step) -> None:
-    if not draft.kinds["Tanh"] or step.y.dtype != FLOAT32 or step.y in draft.outputs:
+def fuse_tanh_gelu(graph: OrtGraph, node: MutableNode) -> None:
+    if not graph.kinds["Tanh"] or node.y.dtype != FLOAT32 or node.y in graph.outputs:
         return
-    if found := match(draft, step, *_TANH_GELU):
-        draft.fuse(found.steps, draft.op("ms.FastGelu"), [found.tensors["x"]])
+    if found := match(graph, node, *_TANH_GELU):
+        graph.fuse(found.nodes, graph.op("ms.FastGelu"), [found.tensors["x"]])
 
 
 @on("Add")
-def fuse_bias_and_gelu(draft: Draft, step: Step) -> None:
-    gelu = draft.only_reader(step.y, "Gelu", "ms.Gelu", "ms.FastGelu")
-    first, second = map(draft.shape, step.reads)
+def fuse_bias_and_gelu(graph: OrtGraph, node: MutableNode) -> None:
+    gelu = graph.only_consumer(node.y, "Gelu", "ms.Gelu", "ms.FastGelu")
+    first, second = map(graph.shape, node.reads)
     if not gelu or len(gelu.reads) > 1 or not first or not second or first[-1] != second[-1]:
         return
     if first[-1] is not None and 1 in (len(first), len(second)):
         is_tanh = gelu.kind == "ms.FastGelu" or gelu.op.attrs.get("approximate") == "tanh"
-        inputs = step.reads[::-1] if len(first) == 1 else step.reads
-        draft.fuse([step, gelu], draft.op("ms.FastGelu" if is_tanh else "ms.BiasGelu"), inputs)
+        inputs = node.reads[::-1] if len(first) == 1 else node.reads
+        graph.fuse([node, gelu], graph.op("ms.FastGelu" if is_tanh else "ms.BiasGelu"), inputs)
 
 
 @on("Mul")
-def fuse_swish(draft: Draft, step: Step) -> None:
+def fuse_swish(graph: OrtGraph, node: MutableNode) -> None:
     """`x * sigmoid(alpha * x)`, which the runtime calls QuickGelu."""
     scaled, plain = ("Mul", "x", ("Sigmoid", ("Mul", "x", "alpha"))), ("Mul", "x", ("Sigmoid", "x"))
-    if draft.kinds["Sigmoid"] and (found := match(draft, step, scaled, plain)):
-        alpha = draft.scalar(found.tensors["alpha"]) if "alpha" in found.tensors else 1.0
+    if graph.kinds["Sigmoid"] and (found := match(graph, node, scaled, plain)):
+        alpha = graph.scalar(found.tensors["alpha"]) if "alpha" in found.tensors else 1.0
         if alpha is not None:
-            draft.fuse(found.steps, draft.op("ms.QuickGelu", alpha=alpha), [found.tensors["x"]])
+            graph.fuse(found.nodes, graph.op("ms.QuickGelu", alpha=alpha), [found.tensors["x"]])

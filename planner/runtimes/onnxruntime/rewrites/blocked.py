@@ -12,8 +12,10 @@ from typing import Any
 
 from liverange.ir.dtypes import FLOAT32
 from liverange.ir.ops.base import replaced
+from liverange.ir.passes import Pass
+from liverange.ir.rewriter import MutableNode
 from liverange.ir.tensors import Tensor, TensorType
-from liverange.runtimes.onnxruntime.draft import Draft, Step
+from liverange.runtimes.onnxruntime.graph import CONSTANTS_LIFTED, OrtGraph, names
 from liverange.runtimes.onnxruntime.known_shapes import is_fixed
 from liverange.runtimes.onnxruntime.rewrites.reshapes import fixed_sizes
 
@@ -21,6 +23,7 @@ _TO_CHANNELS_FIRST, _TO_CHANNELS_LAST = (0, 3, 1, 2), (0, 2, 3, 1)
 _FUSED_ACTIVATIONS = ("Relu", "Sigmoid", "Tanh", "HardSigmoid")
 _ACTIVATIONS = (*_FUSED_ACTIVATIONS, "Gelu", "ms.Gelu", "ms.QuickGelu")
 _CHANNEL_MULTIPLE = 4
+_WINDOWS = names("Conv ms.FusedConv MaxPool AveragePool GlobalMaxPool GlobalAveragePool")
 
 Lineage = tuple[tuple[Tensor, int], ...]
 """For the batch, the height and the width: where each size arose, and how often it was halved."""
@@ -36,32 +39,25 @@ class Blocked:
     uses: int
 
 
-def use_blocked_layout(draft: Draft, block: int) -> None:
-    if block > 1 and any(
-        draft.kinds[kind]
-        for kind in (
-            "Conv",
-            "ms.FusedConv",
-            "MaxPool",
-            "AveragePool",
-            "GlobalMaxPool",
-            "GlobalAveragePool",
-        )
-    ):
-        _Layout(draft, block).run()
+def blocked_layout(block: int) -> Pass:
+    def run(graph: OrtGraph) -> None:
+        if block > 1 and any(graph.kinds[kind] for kind in _WINDOWS):
+            _Layout(graph, block).run()
+
+    return Pass("blocked_layout", run, requires=[CONSTANTS_LIFTED])
 
 
 class _Layout:
-    def __init__(self, draft: Draft, block: int) -> None:
-        self.draft, self.block = draft, block
+    def __init__(self, graph: OrtGraph, block: int) -> None:
+        self.graph, self.block = graph, block
         self.blocked: dict[Tensor, Blocked] = {}
         self.reordered: dict[Tensor, Tensor] = {}
         self.filters: dict[tuple[Tensor, TensorType], Tensor] = {}
-        self.last_transpose: Step | None = None
+        self.last_transpose: MutableNode | None = None
 
     def run(self) -> None:
-        draft = self.draft
-        rules: dict[str, Callable[[Step], None]] = {
+        graph = self.graph
+        rules: dict[str, Callable[[MutableNode], None]] = {
             **dict.fromkeys(("Conv", "ms.FusedConv"), self._convolution),
             **dict.fromkeys(("MaxPool", "AveragePool"), self._pool),
             **dict.fromkeys(("GlobalMaxPool", "GlobalAveragePool"), self._global_pool),
@@ -71,65 +67,67 @@ class _Layout:
             **{"Mul": self._product, "Concat": self._concat, "Transpose": self._transpose},
             "BatchNormalization": self._batch_norm,
         }
-        for step in draft.order():
-            if step.kind in rules and len(step.writes) == 1 and _is_image(step.y):
-                rules[step.kind](step)
+        for node in graph.order():
+            if node.kind in rules and len(node.writes) == 1 and _is_image(node.y):
+                rules[node.kind](node)
         for plain, blocked in self.blocked.items():
-            if draft.uses(plain):
-                op = draft.op("nchwc.ReorderOutput", channels=blocked.channels)
-                draft.add(op, [blocked.tensor], plain)
+            if graph.uses(plain):
+                op = graph.op("nchwc.ReorderOutput", channels=blocked.channels)
+                graph.add(op, [blocked.tensor], plain)
 
     def _padded(self, channels: int) -> int:
         return -(-channels // self.block) * self.block
 
     def _in_blocks(self, plain: Tensor, channels: int) -> Tensor:
         kind = plain.type.like(replaced(plain.shape, 1, self._padded(channels)))
-        return self.draft.tensor(plain, "in blocks", kind)
+        return self.graph.tensor(plain, "in blocks", kind)
 
-    def _give_blocked(self, step: Step, channels: int, lineage: Lineage | None = None) -> None:
-        """From now on the step makes the blocked form of its result."""
-        plain = step.y
+    def _give_blocked(
+        self, node: MutableNode, channels: int, lineage: Lineage | None = None
+    ) -> None:
+        """From now on the node makes the blocked form of its result."""
+        plain = node.y
         tensor = self._in_blocks(plain, channels)
         lineage = lineage or ((plain, 0),) * 3
-        self.blocked[plain] = Blocked(tensor, channels, lineage, self.draft.uses(plain))
-        self.draft.set_output(step, 0, tensor)
+        self.blocked[plain] = Blocked(tensor, channels, lineage, self.graph.uses(plain))
+        self.graph.set_output(node, 0, tensor)
 
     def _input(self, plain: Tensor, channels: int) -> Tensor:
         """The blocked form of a tensor, reordered if need be, and in one go with a transpose."""
-        draft, turn = self.draft, self.last_transpose
+        graph, transpose = self.graph, self.last_transpose
         if plain in self.blocked:
             return self.blocked[plain].tensor
         if plain not in self.reordered:
             tensor = self.reordered[plain] = self._in_blocks(plain, channels)
-            if known := draft.shape(plain):
-                draft.known[tensor] = (known[0], self._padded(channels), *known[2:])
-            if turn and turn.y is plain:
-                op = draft.op("nchwc.ReorderInput", channels_last=1)
-                draft.fuse([turn], op, [turn.x], [tensor])
+            if known := graph.shape(plain):
+                graph.known[tensor] = (known[0], self._padded(channels), *known[2:])
+            if transpose and transpose.y is plain:
+                op = graph.op("nchwc.ReorderInput", channels_last=1)
+                graph.fuse([transpose], op, [transpose.x], [tensor])
             else:
-                draft.add(draft.op("nchwc.ReorderInput"), [plain], tensor)
+                graph.add(graph.op("nchwc.ReorderInput"), [plain], tensor)
         return self.reordered[plain]
 
     def _weight(self, plain: Tensor, *shape: int) -> Tensor:
         kind = plain.type.like(shape)
         if (plain, kind) not in self.filters:
             new = Tensor("", kind)
-            self.filters[plain, kind] = self.draft.weight(
+            self.filters[plain, kind] = self.graph.weight(
                 plain, "in blocks", kind, [plain, new, new]
             )
         return self.filters[plain, kind]
 
-    def _convolution(self, step: Step) -> None:
-        draft, (x, filters), bias, residual = (
-            self.draft,
-            step.reads[:2],
-            step.input(2),
-            step.input(3),
+    def _convolution(self, node: MutableNode) -> None:
+        graph, (x, filters), bias, residual = (
+            self.graph,
+            node.reads[:2],
+            node.input(2),
+            node.input(3),
         )
-        if any(t and t not in draft.constants for t in (filters, bias)) or not _is_image(x):
+        if any(t and t not in graph.constants for t in (filters, bias)) or not _is_image(x):
             return
-        count, depth, *kernel = fixed_sizes(draft, filters)
-        groups, attrs = step.op.attrs.get("group", 1), step.op.attrs
+        count, depth, *kernel = fixed_sizes(graph, filters)
+        groups, attrs = node.op.attrs.get("group", 1), node.op.attrs
         reads_plain = groups == 1 and depth < self.block
         if groups > 1 and depth == 1 and count == groups:
             is_supported, attrs = (
@@ -148,34 +146,34 @@ class _Layout:
             is_padded = bias and count % self.block
             inputs.append(self._weight(bias, self._padded(count)) if bias and is_padded else bias)
         inputs += [self.blocked[residual].tensor] if residual else []
-        new = draft.fuse([step], draft.op("nchwc.Conv", **attrs), inputs)
+        new = graph.fuse([node], graph.op("nchwc.Conv", **attrs), inputs)
         if not reads_plain:
-            draft.set_input(new, 0, self._input(x, depth * groups))
-        self._give_blocked(new, count, None if reads_plain else self._lineage(step, kernel))
+            graph.set_input(new, 0, self._input(x, depth * groups))
+        self._give_blocked(new, count, None if reads_plain else self._lineage(node, kernel))
 
-    def _pool(self, step: Step) -> None:
-        draft, shape = self.draft, self.draft.shape(step.x)
+    def _pool(self, node: MutableNode) -> None:
+        graph, shape = self.graph, self.graph.shape(node.x)
         channels = shape[1] if shape and len(shape) == 4 else None
-        if isinstance(channels, int) and channels % self.block == 0 and _is_image(step.x):
-            new = draft.fuse([step], draft.op(f"nchwc.{step.kind}", **step.op.attrs), step.inputs)
-            draft.set_input(new, 0, self._input(step.x, channels))
+        if isinstance(channels, int) and channels % self.block == 0 and _is_image(node.x):
+            new = graph.fuse([node], graph.op(f"nchwc.{node.kind}", **node.op.attrs), node.inputs)
+            graph.set_input(new, 0, self._input(node.x, channels))
             self._give_blocked(
-                new, channels, self._lineage(step, step.op.attrs.get("kernel_shape"))
+                new, channels, self._lineage(node, node.op.attrs.get("kernel_shape"))
             )
 
-    def _global_pool(self, step: Step) -> None:
-        if self._is_free(step):
-            self._pool(step)
+    def _global_pool(self, node: MutableNode) -> None:
+        if self._is_free(node):
+            self._pool(node)
 
-    def _is_free(self, step: Step) -> bool:
+    def _is_free(self, node: MutableNode) -> bool:
         """Whether none of its inputs comes from a node that works in the plain layout."""
-        return not any(tensor in self.draft.makers for tensor in step.reads)
+        return not any(tensor in self.graph.producers for tensor in node.reads)
 
-    def _lineage(self, step: Step, kernel: Any) -> Lineage | None:
+    def _lineage(self, node: MutableNode, kernel: Any) -> Lineage | None:
         """A window that keeps a size or halves it leaves it comparable without knowing it."""
-        if step.x not in self.blocked:
+        if node.x not in self.blocked:
             return None
-        attrs, (batch, *sizes) = step.op.attrs, self.blocked[step.x].lineage
+        attrs, (batch, *sizes) = node.op.attrs, self.blocked[node.x].lineage
         mode, lineage = attrs.get("auto_pad", "NOTSET"), [batch]
         pads = attrs.get("pads") or (0,) * 4 if mode == "NOTSET" else (0,) * 4
         for axis, (origin, halvings) in enumerate(sizes):
@@ -184,149 +182,149 @@ class _Layout:
             )
             is_same = kernel and (mode.startswith("SAME") or sum(pads[axis::2]) + 1 == kernel[axis])
             follows = is_same and dilation == 1 and stride <= 2
-            lineage.append((origin, halvings + stride - 1) if follows else (step.y, 0))
+            lineage.append((origin, halvings + stride - 1) if follows else (node.y, 0))
         return tuple(lineage)
 
-    def _operands(self, step: Step) -> list[Blocked]:
+    def _operands(self, node: MutableNode) -> list[Blocked]:
         """The blocked forms of all its inputs, or nothing."""
-        is_blocked = all(tensor in self.blocked for tensor in step.reads)
-        return [self.blocked[tensor] for tensor in step.reads] if is_blocked else []
+        is_blocked = all(tensor in self.blocked for tensor in node.reads)
+        return [self.blocked[tensor] for tensor in node.reads] if is_blocked else []
 
-    def _open_convolution(self, operand: Blocked) -> Step | None:
+    def _open_convolution(self, operand: Blocked) -> MutableNode | None:
         """The convolution that makes it, if that can still take a sum or an activation."""
-        conv = self.draft.maker(operand.tensor, "nchwc.Conv")
+        conv = self.graph.producer(operand.tensor, "nchwc.Conv")
         return conv if conv and operand.uses == 1 and "activation" not in conv.op.attrs else None
 
-    def _absorb(self, conv: Step, step: Step, operand: Blocked) -> None:
-        self.draft.absorb(conv, step)
+    def _absorb(self, conv: MutableNode, node: MutableNode, operand: Blocked) -> None:
+        self.graph.absorb(conv, node)
         self._give_blocked(conv, operand.channels, operand.lineage)
 
-    def _elementwise(self, step: Step) -> None:
-        draft, operands = self.draft, self._operands(step)
+    def _elementwise(self, node: MutableNode) -> None:
+        graph, operands = self.graph, self._operands(node)
         if len({operand.channels for operand in operands}) != 1:
             return
-        if not all(self._is_alike(step.x, other) for other in step.reads[1:]):
-            if step.kind != "Mul":
-                self._broadcast(step, operands)
+        if not all(self._is_alike(node.x, other) for other in node.reads[1:]):
+            if node.kind != "Mul":
+                self._broadcast(node, operands)
             return
         for own, other in (operands, operands[::-1]) if len(operands) == 2 else ():
             conv = self._open_convolution(own)
-            if conv and step.kind != "Mul" and len(conv.inputs) < 4:
-                draft.set_input(conv, 3, other.tensor)
-                self._absorb(conv, step, own)
+            if conv and node.kind != "Mul" and len(conv.inputs) < 4:
+                graph.set_input(conv, 3, other.tensor)
+                self._absorb(conv, node, own)
                 return
-        draft.set_inputs(step, [operand.tensor for operand in operands])
-        self._give_blocked(step, operands[0].channels, operands[0].lineage)
+        graph.set_inputs(node, [operand.tensor for operand in operands])
+        self._give_blocked(node, operands[0].channels, operands[0].lineage)
 
     def _is_alike(self, a: Tensor, b: Tensor) -> bool:
-        first, second = (self.draft.shape(tensor) or (None,) * 4 for tensor in (a, b))
+        first, second = (self.graph.shape(tensor) or (None,) * 4 for tensor in (a, b))
         lineages = zip((0, 2, 3), self.blocked[a].lineage, self.blocked[b].lineage)
         return all(
             ours == theirs or (first[axis] is not None and first[axis] == second[axis])
             for axis, ours, theirs in lineages
         )
 
-    def _broadcast(self, step: Step, operands: list[Blocked]) -> None:
+    def _broadcast(self, node: MutableNode, operands: list[Blocked]) -> None:
         """A sum of sizes that may differ is done on views with the block as an axis of its own."""
-        draft, plain, channels = self.draft, step.y, operands[0].channels
+        graph, plain, channels = self.graph, node.y, operands[0].channels
 
         def view(like: Tensor) -> Tensor:
             batch, _, *sizes = like.shape
             shape = (batch, self._padded(channels) // self.block, *sizes, self.block)
-            return draft.tensor(like, "by block", like.type.like(shape))
+            return graph.tensor(like, "by block", like.type.like(shape))
 
-        views = [view(tensor) for tensor in step.reads]
+        views = [view(tensor) for tensor in node.reads]
         for operand, tensor in zip(operands, views):
-            shape = draft.vector(tensor, "shape", [0, -1, 0, 0, self.block])
-            draft.add(draft.op("Reshape"), [operand.tensor, shape], tensor)
-        draft.set_inputs(step, views)
-        draft.set_output(step, 0, view(plain))
-        shape = draft.vector(plain, "shape", [0, -1, 0, 0])
-        self._give_blocked(draft.add(draft.op("Reshape"), [step.y, shape], plain), channels)
+            shape = graph.vector(tensor, "shape", [0, -1, 0, 0, self.block])
+            graph.add(graph.op("Reshape"), [operand.tensor, shape], tensor)
+        graph.set_inputs(node, views)
+        graph.set_output(node, 0, view(plain))
+        shape = graph.vector(plain, "shape", [0, -1, 0, 0])
+        self._give_blocked(graph.add(graph.op("Reshape"), [node.y, shape], plain), channels)
 
-    def _hard_swish(self, step: Step) -> bool:
-        draft = self.draft
-        for x, gate in (operands, operands[::-1]) if (operands := self._operands(step)) else ():
+    def _hard_swish(self, node: MutableNode) -> bool:
+        graph = self.graph
+        for x, gate in (operands, operands[::-1]) if (operands := self._operands(node)) else ():
             conv, hard = (
-                draft.maker(x.tensor, "nchwc.Conv"),
-                draft.maker(gate.tensor, "HardSigmoid"),
+                graph.producer(x.tensor, "nchwc.Conv"),
+                graph.producer(gate.tensor, "HardSigmoid"),
             )
             if not conv or not hard or hard.x is not x.tensor or (x.uses, gate.uses) != (2, 1):
                 continue
             slope, middle = hard.op.attrs.get("alpha", 0.2), hard.op.attrs.get("beta", 0.5)
             if (round(slope * 6, 4), middle) == (1, 0.5) and "activation" not in conv.op.attrs:
-                draft.set_attrs(conv, activation="HardSwish")
-                draft.absorb(conv, hard)
-                self._absorb(conv, step, x)
+                graph.set_attrs(conv, activation="HardSwish")
+                graph.absorb(conv, hard)
+                self._absorb(conv, node, x)
                 return True
         return False
 
-    def _product(self, step: Step) -> None:
-        if self._hard_swish(step):
+    def _product(self, node: MutableNode) -> None:
+        if self._hard_swish(node):
             return
-        self._elementwise(step)
-        for x, scale in (step.reads, step.reads[::-1]):
+        self._elementwise(node)
+        for x, scale in (node.reads, node.reads[::-1]):
             channels = self.blocked[x].channels if x in self.blocked else None
             shapes = (channels, 1, 1), (1, channels, 1, 1)
-            if scale in self.draft.constants and self.draft.shape(scale) in shapes:
-                self._by_channel(step, self.blocked[x], scale)
+            if scale in self.graph.constants and self.graph.shape(scale) in shapes:
+                self._by_channel(node, self.blocked[x], scale)
 
-    def _batch_norm(self, step: Step) -> None:
-        if step.x in self.blocked and all(t in self.draft.constants for t in step.reads[1:]):
-            self._by_channel(step, self.blocked[step.x], *step.reads[1:3])
+    def _batch_norm(self, node: MutableNode) -> None:
+        if node.x in self.blocked and all(t in self.graph.constants for t in node.reads[1:]):
+            self._by_channel(node, self.blocked[node.x], *node.reads[1:3])
 
-    def _by_channel(self, step: Step, x: Blocked, scale: Tensor, *bias: Tensor) -> None:
+    def _by_channel(self, node: MutableNode, x: Blocked, scale: Tensor, *bias: Tensor) -> None:
         """A scale for each channel is a depthwise convolution."""
         count = self._padded(x.channels)
         weights = [self._weight(scale, count, 1, 1, 1), *(self._weight(b, count) for b in bias)]
-        new = self.draft.fuse(
-            [step], self.draft.op("nchwc.Conv", group=count), [x.tensor, *weights]
+        new = self.graph.fuse(
+            [node], self.graph.op("nchwc.Conv", group=count), [x.tensor, *weights]
         )
         self._give_blocked(new, x.channels, x.lineage)
 
-    def _activation(self, step: Step) -> None:
-        for operand in self._operands(step):
+    def _activation(self, node: MutableNode) -> None:
+        for operand in self._operands(node):
             conv = self._open_convolution(operand)
-            if conv and step.kind in _FUSED_ACTIVATIONS:
-                self.draft.set_attrs(conv, activation=step.kind)
-                self._absorb(conv, step, operand)
+            if conv and node.kind in _FUSED_ACTIVATIONS:
+                self.graph.set_attrs(conv, activation=node.kind)
+                self._absorb(conv, node, operand)
             else:
-                self.draft.set_inputs(step, [operand.tensor])
-                self._give_blocked(step, operand.channels, operand.lineage)
+                self.graph.set_inputs(node, [operand.tensor])
+                self._give_blocked(node, operand.channels, operand.lineage)
 
-    def _concat(self, step: Step) -> None:
-        operands = self._operands(step)
+    def _concat(self, node: MutableNode) -> None:
+        operands = self._operands(node)
         channels = [operand.channels for operand in operands]
         if (
             operands
-            and step.op.attrs.get("axis") == 1
+            and node.op.attrs.get("axis") == 1
             and not any(c % self.block for c in channels)
         ):
-            self.draft.set_inputs(step, [operand.tensor for operand in operands])
-            self._give_blocked(step, sum(channels), operands[0].lineage)
+            self.graph.set_inputs(node, [operand.tensor for operand in operands])
+            self._give_blocked(node, sum(channels), operands[0].lineage)
 
-    def _transpose(self, step: Step) -> None:
-        draft, perm = self.draft, step.op.attrs.get("perm")
-        if perm == _TO_CHANNELS_FIRST and draft.uses(step.y) == 1:
-            self.last_transpose = step
-        elif perm == _TO_CHANNELS_LAST and (x := self.blocked.get(step.x)):
-            op = draft.op("nchwc.ReorderOutput", channels=x.channels, channels_last=1)
-            draft.fuse([step], op, [x.tensor])
+    def _transpose(self, node: MutableNode) -> None:
+        graph, perm = self.graph, node.op.attrs.get("perm")
+        if perm == _TO_CHANNELS_FIRST and graph.uses(node.y) == 1:
+            self.last_transpose = node
+        elif perm == _TO_CHANNELS_LAST and (x := self.blocked.get(node.x)):
+            op = graph.op("nchwc.ReorderOutput", channels=x.channels, channels_last=1)
+            graph.fuse([node], op, [x.tensor])
 
-    def _resize(self, step: Step) -> None:
-        x = self.blocked.get(step.x)
-        scales = self._whole_scales(step) if x and _is_plain_resize(step) else None
+    def _resize(self, node: MutableNode) -> None:
+        x = self.blocked.get(node.x)
+        scales = self._whole_scales(node) if x and _is_plain_resize(node) else None
         if x and scales and scales[:2] == (1, 1):
-            new = self.draft.fuse(
-                [step], self.draft.op("nchwc.Upsample", scales=scales), [x.tensor]
+            new = self.graph.fuse(
+                [node], self.graph.op("nchwc.Upsample", scales=scales), [x.tensor]
             )
             self._give_blocked(new, x.channels)
 
-    def _whole_scales(self, step: Step) -> tuple[int, ...] | None:
-        draft = self.draft
-        scales = draft.values(step.input(2 if len(step.inputs) > 2 else 1))
-        if (sizes := draft.values(step.input(3))) and is_fixed(draft.shape(step.x)):
-            scales = tuple(new / (old or 1) for new, old in zip(sizes, fixed_sizes(draft, step.x)))
+    def _whole_scales(self, node: MutableNode) -> tuple[int, ...] | None:
+        graph = self.graph
+        scales = graph.values(node.input(2 if len(node.inputs) > 2 else 1))
+        if (sizes := graph.values(node.input(3))) and is_fixed(graph.shape(node.x)):
+            scales = tuple(new / (old or 1) for new, old in zip(sizes, fixed_sizes(graph, node.x)))
         is_whole = scales and len(scales) == 4 and all(s >= 1 and s % 1 == 0 for s in scales)
         return tuple(map(int, scales or ())) if is_whole else None
 
@@ -335,10 +333,10 @@ def _is_image(tensor: Tensor) -> bool:
     return tensor.dtype == FLOAT32 and len(tensor.type.known_shape or ()) == 4
 
 
-def _is_plain_resize(step: Step) -> bool:
-    attrs = step.op.attrs
+def _is_plain_resize(node: MutableNode) -> bool:
+    attrs = node.op.attrs
     mode = attrs.get("mode", "nearest")
-    if len(step.inputs) <= 2:
+    if len(node.inputs) <= 2:
         return mode in ("nearest", "linear")
     coordinates = attrs.get("coordinate_transformation_mode", "half_pixel")
     if mode == "nearest":

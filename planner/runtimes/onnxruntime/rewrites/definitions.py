@@ -13,10 +13,12 @@ from liverange.frontends.onnx.values import Values
 from liverange.ir.builder import GraphBuilder
 from liverange.ir.graph import Graph
 from liverange.ir.ops.base import find_op
+from liverange.ir.passes import graph_pass
+from liverange.ir.rewriter import MutableNode
 from liverange.ir.symbolic.dims import symbols_of
 from liverange.ir.tensors import Role, Tensor
 from liverange.runtimes.onnxruntime import casts, known_shapes
-from liverange.runtimes.onnxruntime.draft import Draft, Step, names
+from liverange.runtimes.onnxruntime.graph import CONSTANTS_LIFTED, OrtGraph, names
 from liverange.runtimes.onnxruntime.rewrites.trimming import lift_constants
 from liverange.support.errors import LiverangeError
 
@@ -25,92 +27,93 @@ WITHOUT_KERNEL = names("""Bernoulli CastLike CausalConvWithState CenterCropPad E
     NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss SwiGLU Swish""")
 
 
-def expand_definitions(draft: Draft) -> None:
+@graph_pass(requires=[CONSTANTS_LIFTED], ensures=[CONSTANTS_LIFTED])
+def expand_definitions(graph: OrtGraph) -> None:
     """A definition may use operators that have no kernel either."""
-    tried: set[Step] = set()
+    tried: set[MutableNode] = set()
     while True:
-        half = casts.without_kernel(draft)
-        steps = [
-            s for s in draft.steps if (s in half or s.kind in WITHOUT_KERNEL) and s not in tried
+        half = casts.without_kernel(graph)
+        nodes = [
+            s for s in graph.nodes if (s in half or s.kind in WITHOUT_KERNEL) and s not in tried
         ]
-        if not steps:
+        if not nodes:
             return
-        tried.update(steps)
-        for step in steps:
-            if (body := _body(step)) and _is_like(body, step):
-                _inline(draft, step, body)
-        lift_constants(draft)
+        tried.update(nodes)
+        for node in nodes:
+            if (body := _body(node)) and _is_like(body, node):
+                _inline(graph, node, body)
+        lift_constants.run(graph)
 
 
-def _function(step: Step) -> tuple[Any, dict[str, Any]] | None:
+def _function(node: MutableNode) -> tuple[Any, dict[str, Any]] | None:
     """The definition, and the attributes that it is called with."""
-    op = step.op
+    op = node.op
     if op.domain or not onnx.defs.has(op.name, op.opset):
         return None
     schema: Any = onnx.defs.get_schema(op.name, op.opset)
     operands = [
         known_shapes.Operand(x.dtype, known_shapes.as_written(x), None) if x else None
-        for x in step.inputs
+        for x in node.inputs
     ]
-    node = known_shapes.node_proto(op, schema, operands, len(step.outputs))
+    call = known_shapes.node_proto(op, schema, operands, len(node.outputs))
     defaults = {name: attribute.default_value for name, attribute in schema.attributes.items()}
-    attributes = defaults | {attribute.name: attribute for attribute in node.attribute}
+    attributes = defaults | {attribute.name: attribute for attribute in call.attribute}
     if fixed := [v for v in schema.function_opset_versions if v <= op.opset]:
         data = schema.get_function_with_opset_version(max(fixed))
     elif varying := [v for v in schema.context_dependent_function_opset_versions if v <= op.opset]:
         types = [known_shapes.type_proto(operand).SerializeToString() for operand in operands]
         data = schema.get_context_dependent_function_with_opset_version(
-            max(varying), node.SerializeToString(), types
+            max(varying), call.SerializeToString(), types
         )
     else:
         return None
     return onnx.FunctionProto.FromString(data), attributes
 
 
-def _body(step: Step) -> Graph | None:
+def _body(node: MutableNode) -> Graph | None:
     try:
-        found = _function(step)
+        found = _function(node)
     except Exception:  # From C++, in any class: it has no body for such inputs.
         return None
     if found is None:
         return None
     (function, given), builder, values = found, GraphBuilder(), Values(None, read_type)
-    for name, tensor in zip(function.input, step.inputs):
+    for name, tensor in zip(function.input, node.inputs):
         if tensor is not None:
             builder.declare(name, tensor.type, Role.INPUT)
-    for node in function.node:
-        rule = find_op(node.op_type, node.domain)
-        protos = {a.name: given[a.ref_attr_name] if a.ref_attr_name else a for a in node.attribute}
+    for inner in function.node:
+        rule = find_op(inner.op_type, inner.domain)
+        protos = {a.name: given[a.ref_attr_name] if a.ref_attr_name else a for a in inner.attribute}
         if rule is None or any(proto.HasField("g") for proto in protos.values()):
             return None
         attrs = {name: values.attribute(proto) for name, proto in protos.items() if proto.type}
-        inputs = [builder.tensors.get(name) for name in node.input]
+        inputs = [builder.tensors.get(name) for name in inner.input]
         try:
-            builder.add(rule(step.op.opset, **attrs), inputs, list(node.output))
+            builder.add(rule(node.op.opset, **attrs), inputs, list(inner.output))
         except LiverangeError:
             return None
-    names = [name for name, tensor in zip(function.output, step.outputs) if tensor]
+    names = [name for name, tensor in zip(function.output, node.outputs) if tensor]
     return builder.build(*(builder.tensors[name] for name in names if name in builder.tensors))
 
 
-def _is_like(body: Graph, step: Step) -> bool:
+def _is_like(body: Graph, node: MutableNode) -> bool:
     """Whether all its sizes follow from the node's."""
     is_sized = all(kind.nbytes is not None for kind in body.types)
-    has_all = len(body.outputs) == len(step.writes) and len(body.inputs) == len(step.reads)
-    given = symbols_of(size for x in step.reads for size in x.type.known_shape or ())
+    has_all = len(body.outputs) == len(node.writes) and len(body.inputs) == len(node.reads)
+    given = symbols_of(size for x in node.reads for size in x.type.known_shape or ())
     return is_sized and has_all and body.symbols.keys() <= given.keys()
 
 
-def _inline(draft: Draft, step: Step, body: Graph) -> None:
+def _inline(graph: OrtGraph, node: MutableNode, body: Graph) -> None:
     ours: dict[Tensor | None, Tensor] = dict(
-        zip(body.inputs + body.outputs, step.reads + step.writes)
+        zip(body.inputs + body.outputs, node.reads + node.writes)
     )
-    for node in body.nodes:
-        for tensor in node.writes:
+    for inner in body.nodes:
+        for tensor in inner.writes:
             if tensor not in ours:
-                ours[tensor] = draft.tensor(step.y, tensor.name, tensor.type)
-        inputs, outputs = ([ours.get(t) for t in side] for side in (node.inputs, node.outputs))
-        if step.y in outputs:
-            draft.fuse([step], node.op, inputs, outputs)
+                ours[tensor] = graph.tensor(node.y, tensor.name, tensor.type)
+        inputs, outputs = ([ours.get(t) for t in side] for side in (inner.inputs, inner.outputs))
+        if node.y in outputs:
+            graph.fuse([node], inner.op, inputs, outputs)
         else:
-            draft.add(node.op, inputs, *filter(None, outputs))
+            graph.add(inner.op, inputs, *filter(None, outputs))

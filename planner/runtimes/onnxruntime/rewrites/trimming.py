@@ -4,10 +4,11 @@ import math
 from typing import Any
 
 from liverange.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64
+from liverange.ir.passes import graph_pass, on
+from liverange.ir.rewriter import MutableNode
 from liverange.ir.tensors import Tensor
-from liverange.runtimes.onnxruntime.draft import Draft, Step
+from liverange.runtimes.onnxruntime.graph import CONSTANTS_LIFTED, OrtGraph
 from liverange.runtimes.onnxruntime.known_shapes import as_written, is_fixed
-from liverange.runtimes.onnxruntime.rewrites.rules import on
 
 _TO_THE_END = 2**63 - 1
 _MOST_SHARED_VALUES = 8
@@ -15,128 +16,131 @@ _SHARED_DTYPES = (FLOAT16, FLOAT32, FLOAT64, INT32, INT64)
 _MOST_FOLDED_BYTES = 2**30
 
 
-def lift_constants(draft: Draft) -> None:
+@graph_pass(ensures=[CONSTANTS_LIFTED])
+def lift_constants(graph: OrtGraph) -> None:
     """A Constant node is a weight from the start."""
-    for step in [step for step in draft.steps if step.kind == "Constant"]:
-        draft.remove(step)
-        draft.folded.append(step.node)
-        draft.constants[step.y], draft.known[step.y] = None, as_written(step.y)
+    for node in [node for node in graph.nodes if node.kind == "Constant"]:
+        graph.remove(node)
+        graph.folded.append(node.original)
+        graph.constants[node.y], graph.known[node.y] = None, as_written(node.y)
 
 
-def _drop(draft: Draft, step: Step, source: Tensor) -> None:
+def _drop(graph: OrtGraph, node: MutableNode, source: Tensor) -> None:
     """With several inputs, the runtime can tell which to pass on only if a node makes it."""
-    if len(step.inputs) == 1 or source in draft.makers:
-        draft.bypass(step, source)
+    if len(node.inputs) == 1 or source in graph.producers:
+        graph.bypass(node, source)
 
 
 @on("Identity")
-def drop_identity(draft: Draft, step: Step) -> None:
-    maker = draft.makers.get(step.x)
-    if step.y not in draft.outputs:
-        draft.bypass(step, step.x)
-    elif maker and draft.uses(step.x) == draft.uses(step.y) == 1:
-        draft.remove(step)
-        draft.set_output(maker, maker.outputs.index(step.x), step.y)
+def drop_identity(graph: OrtGraph, node: MutableNode) -> None:
+    producer = graph.producers.get(node.x)
+    if node.y not in graph.outputs:
+        graph.bypass(node, node.x)
+    elif producer and graph.uses(node.x) == graph.uses(node.y) == 1:
+        graph.remove(node)
+        graph.set_output(producer, producer.outputs.index(node.x), node.y)
 
 
 @on("Slice")
-def drop_whole_slice(draft: Draft, step: Step) -> None:
-    starts, ends = draft.ints(step, "starts", 1), draft.ints(step, "ends", 2)
-    strides = draft.values(step.input(4)) if step.input(4) else (1,)
+def drop_whole_slice(graph: OrtGraph, node: MutableNode) -> None:
+    starts, ends = graph.ints(node, "starts", 1), graph.ints(node, "ends", 2)
+    strides = graph.values(node.input(4)) if node.input(4) else (1,)
     if (set(starts or ()), set(ends or ()), set(strides or ())) == ({0}, {_TO_THE_END}, {1}):
-        _drop(draft, step, step.x)
+        _drop(graph, node, node.x)
 
 
 @on("Dropout")
-def drop_dropout(draft: Draft, step: Step) -> None:
-    if step.input(2) is None or draft.scalar(step.input(2)) == 0:
-        _drop(draft, step, step.x)
+def drop_dropout(graph: OrtGraph, node: MutableNode) -> None:
+    if node.input(2) is None or graph.scalar(node.input(2)) == 0:
+        _drop(graph, node, node.x)
 
 
 @on("Expand")
-def drop_idle_expand(draft: Draft, step: Step) -> None:
-    shape, wanted = draft.shape(step.x), draft.values(step.input(1))
+def drop_idle_expand(graph: OrtGraph, node: MutableNode) -> None:
+    shape, wanted = graph.shape(node.x), graph.values(node.input(1))
     fits = shape is not None and wanted and len(wanted) <= len(shape)
     if fits and all(
         new <= 1 or new == old for old, new in zip((shape or ())[::-1], (wanted or ())[::-1])
     ):
-        _drop(draft, step, step.x)
+        _drop(graph, node, node.x)
 
 
 @on("Cast")
-def drop_idle_cast(draft: Draft, step: Step) -> None:
-    readers = draft.readers[step.y]
-    if step.x.dtype == step.y.dtype or (readers and all(r.kind == "Shape" for r in readers)):
-        draft.bypass(step, step.x)
+def drop_idle_cast(graph: OrtGraph, node: MutableNode) -> None:
+    consumers = graph.consumers[node.y]
+    if node.x.dtype == node.y.dtype or (consumers and all(r.kind == "Shape" for r in consumers)):
+        graph.bypass(node, node.x)
 
 
 @on("Add", "Sub", "Mul", "Div")
-def drop_idle_arithmetic(draft: Draft, step: Step) -> None:
+def drop_idle_arithmetic(graph: OrtGraph, node: MutableNode) -> None:
     """Adding 0, or multiplying by 1."""
-    sides = (step.reads, step.reads[::-1])[: 1 + (step.kind in ("Add", "Mul"))]
+    sides = (node.reads, node.reads[::-1])[: 1 + (node.kind in ("Add", "Mul"))]
     for x, constant in sides:
-        rank, is_neutral = draft.rank(x), draft.scalar(constant) == int(step.kind in ("Mul", "Div"))
+        rank, is_neutral = graph.rank(x), graph.scalar(constant) == int(node.kind in ("Mul", "Div"))
         if (
             is_neutral
-            and x not in draft.constants
+            and x not in graph.constants
             and rank is not None
             and constant.type.rank <= rank
         ):
-            _drop(draft, step, x)
+            _drop(graph, node, x)
             return
 
 
 @on("Div")
-def divide_directly(draft: Draft, step: Step) -> None:
+def divide_directly(graph: OrtGraph, node: MutableNode) -> None:
     """`1 / a * b` is `b / a`."""
-    if draft.scalar(step.x) == 1 and (product := draft.only_reader(step.y, "Mul")):
-        draft.set_input(step, 0, product.besides(step.y))
-        draft.absorb(step, product)
+    if graph.scalar(node.x) == 1 and (product := graph.only_consumer(node.y, "Mul")):
+        graph.set_input(node, 0, product.other_input(node.y))
+        graph.absorb(node, product)
 
 
 @on("Relu")
-def drop_relu_before_clip(draft: Draft, step: Step) -> None:
-    clip = draft.only_reader(step.y, "Clip")
-    if clip and (clip.input(1) is None or clip.input(1) in draft.constants):
-        draft.bypass(step, step.x)
+def drop_relu_before_clip(graph: OrtGraph, node: MutableNode) -> None:
+    clip = graph.only_consumer(node.y, "Clip")
+    if clip and (clip.input(1) is None or clip.input(1) in graph.constants):
+        graph.bypass(node, node.x)
 
 
 @on("Not")
-def swap_sides_of_where(draft: Draft, step: Step) -> None:
-    readers = list(draft.readers[step.y])
-    is_condition = (r.kind == "Where" and step.y not in r.inputs[1:] for r in readers)
-    if readers and step.y not in draft.outputs and all(is_condition):
-        for where in readers:
-            draft.set_inputs(where, [step.x, where.inputs[2], where.inputs[1]])
-        draft.remove(step)
+def swap_sides_of_where(graph: OrtGraph, node: MutableNode) -> None:
+    consumers = list(graph.consumers[node.y])
+    is_condition = (r.kind == "Where" and node.y not in r.inputs[1:] for r in consumers)
+    if consumers and node.y not in graph.outputs and all(is_condition):
+        for where in consumers:
+            graph.set_inputs(where, [node.x, where.inputs[2], where.inputs[1]])
+        graph.remove(node)
 
 
-def share_constants(draft: Draft) -> None:
+@graph_pass(requires=[CONSTANTS_LIFTED])
+def share_constants(graph: OrtGraph) -> None:
     """Small equal constants become one, so that the nodes that read them can be found equal."""
     first: dict[Any, Tensor] = {}
-    for tensor in draft.constants:
-        values = draft.values(tensor)
+    for tensor in graph.constants:
+        values = graph.values(tensor)
         is_small = values and len(values) <= _MOST_SHARED_VALUES and tensor.dtype in _SHARED_DTYPES
-        if is_small and tensor not in draft.outputs:
+        if is_small and tensor not in graph.outputs:
             shared = first.setdefault(tensor.type, tensor)
             if shared is not tensor:
-                draft.redirect(tensor, shared)
+                graph.replace_uses(tensor, shared)
 
 
-def merge_equal_nodes(draft: Draft) -> None:
-    first: dict[Any, Step] = {}
-    for step in draft.order():
-        if step.op.random or step.node.bodies or step.op.name == "DequantizeLinear":
+@graph_pass()
+def merge_equal_nodes(graph: OrtGraph) -> None:
+    first: dict[Any, MutableNode] = {}
+    for node in graph.order():
+        if node.op.random or node.bodies or node.op.name == "DequantizeLinear":
             continue
-        if step.kind != "ConstantOfShape" and any(map(_is_opaque, step.op.attrs.values())):
+        if node.kind != "ConstantOfShape" and any(map(_is_opaque, node.op.attrs.values())):
             continue
-        key = (step.op, *step.inputs, *[tensor is None for tensor in step.outputs])
-        earlier = first.setdefault(key, step)
-        if earlier is not step and draft.outputs.isdisjoint(step.writes):
-            for old, new in zip(step.writes, earlier.writes):
-                draft.redirect(old, new)
-            draft.remove(step)
-            earlier.place = min(earlier.place, step.place)
+        key = (node.op, *node.inputs, *[tensor is None for tensor in node.outputs])
+        earlier = first.setdefault(key, node)
+        if earlier is not node and graph.outputs.isdisjoint(node.writes):
+            for old, new in zip(node.writes, earlier.writes):
+                graph.replace_uses(old, new)
+            graph.remove(node)
+            earlier.position = min(earlier.position, node.position)
 
 
 def _is_opaque(attribute: object) -> bool:
@@ -144,38 +148,39 @@ def _is_opaque(attribute: object) -> bool:
     return not isinstance(attribute, int | float | str | tuple)
 
 
-def fold_constants(draft: Draft) -> None:
-    for step in draft.order():
-        if step not in draft.steps:
+@graph_pass(requires=[CONSTANTS_LIFTED])
+def fold_constants(graph: OrtGraph) -> None:
+    for node in graph.order():
+        if node not in graph.nodes:
             continue
-        draft.infer(step)
-        for folded in [step] if _is_foldable(draft, step) else _quantised_unit(draft, step):
-            draft.remove(folded)
-            draft.folded.append(folded.node)
-            sources = [tensor for tensor in folded.reads if tensor in draft.constants]
+        graph.infer(node)
+        for folded in [node] if _is_foldable(graph, node) else _quantised_unit(graph, node):
+            graph.remove(folded)
+            graph.folded.append(folded.original)
+            sources = [tensor for tensor in folded.reads if tensor in graph.constants]
             for tensor in folded.writes:
-                draft.make_constant(tensor, sources, [tensor])
-            draft.prune(*folded.reads)
+                graph.make_constant(tensor, sources, [tensor])
+            graph.prune(*folded.reads)
 
 
-def _quantised_unit(draft: Draft, step: Step) -> list[Step]:
+def _quantised_unit(graph: OrtGraph, node: MutableNode) -> list[MutableNode]:
     """A weight stays quantised, unless all that is done to it ends in its being quantised again."""
-    if step.kind != "DequantizeLinear" or draft.uses(step.y) != 1 or step.y in draft.outputs:
+    if node.kind != "DequantizeLinear" or graph.uses(node.y) != 1 or node.y in graph.outputs:
         return []
-    (middle,) = draft.readers[step.y]
+    (middle,) = graph.consumers[node.y]
     is_unary = len(middle.inputs) == len(middle.writes) == 1 and not middle.op.random
-    last = draft.only_reader(middle.y, "QuantizeLinear") if is_unary else None
-    is_constant = last and all(tensor in draft.constants for tensor in step.reads + last.reads[1:])
-    return [step, middle, last] if last and is_constant else []
+    last = graph.only_consumer(middle.y, "QuantizeLinear") if is_unary else None
+    is_constant = last and all(tensor in graph.constants for tensor in node.reads + last.reads[1:])
+    return [node, middle, last] if last and is_constant else []
 
 
-def _is_foldable(draft: Draft, step: Step) -> bool:
-    if step.kind == "Shape" and is_fixed(draft.shape(step.x)):
+def _is_foldable(graph: OrtGraph, node: MutableNode) -> bool:
+    if node.kind == "Shape" and is_fixed(graph.shape(node.x)):
         # A file that declares a shape wrongly gets the nodes that it really needs.
-        return draft.shape(step.x) == step.x.type.known_shape
-    if any(tensor not in draft.constants for tensor in step.reads):
+        return graph.shape(node.x) == node.x.type.known_shape
+    if any(tensor not in graph.constants for tensor in node.reads):
         return False
-    if step.op.random or step.node.bodies or step.op.name == "DequantizeLinear":
+    if node.op.random or node.bodies or node.op.name == "DequantizeLinear":
         return False
-    sizes = [tensor.type.nbytes if tensor.type.members is None else None for tensor in step.writes]
+    sizes = [tensor.type.nbytes if tensor.type.members is None else None for tensor in node.writes]
     return sum(size if isinstance(size, int) else math.inf for size in sizes) <= _MOST_FOLDED_BYTES

@@ -1,1 +1,0 @@
-"""Runtimes that plan all their memory ahead, and have no allocator."""
