@@ -14,6 +14,8 @@ from liverange.ir import dtypes
 from liverange.transforms.training.data_parallel import Fsdp
 
 NAMES = ("textbook", "pytorch", "trainer", "deepspeed", "megatron")
+USUAL = ("trainer", "deepspeed", "megatron")
+"""With no framework named, a job takes the first of these that runs it."""
 CHUNKED_LOSS: Mapping[str, Any] = {"loss": "plain", "loss_chunks": 16}
 LIGER_LOSS: Mapping[str, Any] = {"loss": "liger", "loss_chunks": 1}
 
@@ -58,10 +60,21 @@ class Framework:
     detaches_loss: bool = False
     reduce_bucket: int = 0
     """The values in the bucket through which it reduces gradients, if it does not use DDP's."""
+    for_modules: str | None = None
+    """The framework that takes its place as the default, for a module that it cannot train."""
 
     @property
     def is_real_code(self) -> bool:
         return self.kernels is not None
+
+    def runs(self, given: Mapping[str, Any]) -> bool:
+        """Whether it is what people use for a job with these options."""
+        is_split = any(given.get(name, 1) > 1 for name in ("tp", "pp", "ep"))
+        return (
+            given.get("kernels", self.kernels) == self.kernels
+            and (self.offers.splits_model or not is_split)
+            and (self.has_fused_loss or given.get("loss") != "fused")
+        )
 
     def fsdp(self, precision: str) -> Fsdp:
         """Its mixed-precision policy under FSDP2."""
@@ -87,3 +100,8 @@ def module_of(name: str) -> ModuleType:
 def find_framework(name: str) -> Framework:
     framework: Framework = module_of(name).FRAMEWORK
     return framework
+
+
+def default_framework(given: Mapping[str, Any]) -> str:
+    """`given` has the user's options, each in its one spelling."""
+    return next((name for name in USUAL if find_framework(name).runs(given)), "textbook")

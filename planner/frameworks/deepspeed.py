@@ -1,6 +1,7 @@
 """DeepSpeed's engine, around a transformers model."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from liverange.frameworks.base import Framework
@@ -13,6 +14,9 @@ FILE = "ds_config.json"
 
 
 class DeepSpeed(Framework):
+    def runs(self, given: Mapping[str, Any]) -> bool:
+        return super().runs(given) and given.get("cp", 1) == 1
+
     def keeps_gradient_buffer(self, zero: int) -> bool:
         return zero == 3
 

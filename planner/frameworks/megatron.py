@@ -1,6 +1,7 @@
 """Megatron-LM. Its flags are those of megatron/training/arguments.py in Megatron Core 0.20."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from liverange.frameworks.base import Framework, Offers
 from liverange.frameworks.launch.script import Launch, Script
@@ -8,7 +9,16 @@ from liverange.frameworks.launch.shell import command
 from liverange.frameworks.launch.snippet import Snippet
 from liverange.transforms.training.pipeline import split_layers
 
-FRAMEWORK = Framework(
+
+class Megatron(Framework):
+    def runs(self, given: Mapping[str, Any]) -> bool:
+        """It has no adapters, no Liger, no autocast and no GPipe schedule."""
+        is_foreign = given.get("loss") == "liger" or given.get("precision") == "autocast"
+        is_gpipe = given.get("schedule") == "gpipe"
+        return super().runs(given) and not (is_foreign or given.get("lora") or is_gpipe)
+
+
+FRAMEWORK = Megatron(
     "Megatron-LM",
     {"kernels": "megatron", "optimizer_impl": "fused", "fp32_gradients": True},
     Offers(zeros=(0, 1), offloads={("optimizer",): (1,)}, other_numerics=False),

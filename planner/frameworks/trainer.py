@@ -1,6 +1,7 @@
 """Hugging Face's Trainer, as transformers 5.27 has it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from liverange.frameworks.base import Framework
 from liverange.frameworks.launch.loading import call, model_lines
@@ -19,6 +20,15 @@ _OPTIMIZERS = {"sgd": "sgd", "adamw8bit": "adamw_bnb_8bit", "paged_adamw8bit": "
 
 
 class Trainer(Framework):
+    def runs(self, given: Mapping[str, Any]) -> bool:
+        """For these it hands the job to DeepSpeed."""
+        needs_deepspeed = (
+            given.get("zero") in (1, 2)
+            or given.get("precision") == "mixed"
+            or "optimizer" in given.get("offload", ())
+        )
+        return super().runs(given) and not needs_deepspeed
+
     def fsdp(self, precision: str) -> Fsdp:
         """Accelerate keeps what is trained in fp32, and reduces in the dtype of the passes."""
         return Fsdp(dtypes.FLOAT32)
@@ -31,6 +41,7 @@ FRAMEWORK = Trainer(
     autocasts=True,
     has_fsdp=True,
     detaches_loss=True,
+    for_modules="pytorch",
 )
 
 

@@ -27,7 +27,12 @@ _OPTIMIZER = Choice(
 class CodeOptions(Options):
     topic = "Framework and precision"
 
-    framework: str = option("textbook", Choice(NAMES), "The code that trains, with its defaults.")
+    framework: str | None = option(
+        None,
+        Choice(NAMES),
+        "The code that trains, which sets the other defaults. Default: trainer, or deepspeed or "
+        "megatron where the options call for it.",
+    )
     precision: str = option(
         "mixed",
         Choice(("fp32", "bf16", "autocast", "mixed", "fp16")),

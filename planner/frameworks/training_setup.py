@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from liverange.frameworks.base import Framework, find_framework
+from liverange.frameworks.base import Framework, default_framework, find_framework
 from liverange.frameworks.training_options import (
     OFFLOADS,
     CodeOptions,
@@ -30,11 +30,12 @@ class TrainingSetup(LoraOptions, ParallelOptions, SavingOptions, CodeOptions):
         for name in ("lora_targets", "lora_dtype", "lora_dropout"):
             if given.get(name) and not given.get("lora"):
                 raise UsageError(f"{flag(name)} is about the adapters. Add --lora RANK.", name)
-        return {**find_framework(given.get("framework", cls.framework)).defaults, **given}
+        name = given.get("framework") or default_framework(given)
+        return {**find_framework(name).defaults, **given, "framework": name}
 
     @cached_property
     def code(self) -> Framework:
-        return find_framework(self.framework)
+        return find_framework(self.framework or "textbook")
 
     @property
     def devices(self) -> int:

@@ -17,8 +17,6 @@ _NO_MODEL = re.compile(
 )
 _AS_LISTED = re.compile(r"^\s*GPU \d+: | \(UUID: [^)]*\)\s*$")
 """What `nvidia-smi -L` has around a name."""
-_RELEASED = {"v100": "v100-32gb"}
-"""Programs may name it so, from when only this size was known."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,12 @@ class Device:
     source: str
     unified: bool = False
     """Whether host and device share this memory."""
-    has_bf16: bool = True
+    capability: float | None = None
+    """Its CUDA compute capability, which decides the kernels. None for another maker's."""
+
+    @property
+    def has_bf16(self) -> bool:
+        return self.capability is None or self.capability >= 8
 
 
 @cache
@@ -44,7 +47,7 @@ def known_devices() -> dict[str, Device]:
             parse_size(row["memory"]),
             row["source"],
             row.get("unified", False),
-            row.get("bf16", True),
+            row.get("capability"),
         )
         for name, row in _table().items()
     }
@@ -61,7 +64,7 @@ def find_device(name: str) -> Device:
     """A device by our name or by nvidia-smi's. The size may be left out where there is one."""
     name, known = _AS_LISTED.sub("", str(name)), known_devices()
     bare = re.sub(r"[\s_-]+", "", name.lower())
-    if found := _RELEASED.get(bare) or next((n for n in known if n.replace("-", "") == bare), None):
+    if found := next((n for n in known if n.replace("-", "") == bare), None):
         return known[found]
     model, size = _model_and_size(name)
     sizes = {own: n for n in known for kind, own in [_model_and_size(n)] if kind == model}
@@ -70,13 +73,16 @@ def find_device(name: str) -> Device:
     names = list(sizes.values())
     if size is None and len(names) == 1 and not _table()[names[0]].get("other_sizes"):
         return known[names[0]]
+    if size is None and len(names) > 1:
+        raise UsageError(f"{name} comes in several sizes. Write {' or '.join(names)}.", "device")
     # A name that is spelt alike may be a card of twice the memory, so none such is offered.
     near = [n for n in known if n in names or n.replace("-", "") in (f"{bare}gb", f"{bare}b")]
     hint = (
         f"Did you mean {' or '.join(map(repr, near))}?" if near else f"Known: {', '.join(known)}."
     )
     raise UsageError(
-        f"unknown device {name!r:.60}. For any card, give its memory with --budget. {hint}"
+        f"unknown device {name!r:.60}. For any card, give its memory with --budget. {hint}",
+        "device",
     )
 
 
@@ -94,7 +100,5 @@ def find_budget(budget: int | str | None, device: str | None) -> Budget | None:
         raise UsageError("give either a budget or a device, not both.")
     if device is not None:
         found = find_device(device)
-        is_unsized = str(device).strip().lower() in _RELEASED
-        note = f"{device} is taken as {found.name}. It is also sold with half that memory."
-        return Budget(found.memory_bytes, found, (note,) * is_unsized)
+        return Budget(found.memory_bytes, found)
     return None if budget is None else Budget(parse_size(budget), None, size_notes(budget=budget))

@@ -8,6 +8,7 @@ import liverange as lr
 
 from support.onnx_text import model_of
 from support.replay import random_program
+from support.textbook import TENSORS_ONLY
 
 CHAIN = "g (float[n, 16] x) => (float[] y) { y = Neg(x) }"
 RESHAPED = """g (float[n, 16] x) => (float[] y) <int64[2] s = {%s}> {
@@ -30,7 +31,7 @@ SQUARE = """g (float[n] x) => (float[] y) {
 
 
 def largest(graph, name, budget, dims=None, **options):
-    return lr.plan(graph, dims, max=name, budget=budget, **options).max.value
+    return lr.plan(graph, dims, max=name, budget=budget, **TENSORS_ONLY, **options).max.value
 
 
 def allowed_peaks(graph, name, dims, values, **options):
@@ -167,7 +168,7 @@ def test_values_that_lie_far_apart():
 def test_a_search_that_cannot_try_every_value_says_so():
     plan = lr.plan(model_of(SQUARE), max="n", budget=8 * 300**2, target="plain")
     assert plan.to_dict()["max"] == {"name": "n", "value": 299**2, "is_certain": False}
-    assert "that was found" in str(plan)
+    assert "that was found" in " ".join(str(plan).split())
     assert any("may fit" in warning for warning in plan.warnings)
 
 

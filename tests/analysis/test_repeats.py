@@ -11,6 +11,7 @@ from liverange.ir.blocks import Blocks
 from liverange.runtimes.registry import PLAIN
 
 from support.slow import mostly_slow
+from support.textbook import train
 from support.tiny_models import FAMILIES, config_of
 
 TRAINING = {
@@ -98,5 +99,5 @@ def test_the_period_that_spares_most_is_taken():
 def test_layers_that_read_one_layers_keys_have_the_whole_graphs_peak(recompute):
     keys = {"num_hidden_layers": 14, "layer_types": ["sliding_attention", "full_attention"] * 7}
     keys |= {"num_kv_shared_layers": 12, "hidden_size_per_layer_input": 0}
-    plan = lr.train(config_of("gemma4_text", keys), batch=2, seq=4, recompute=recompute)
+    plan = train(config_of("gemma4_text", keys), batch=2, seq=4, recompute=recompute)
     assert plan.peak_bytes == lr.plan(plan.graph, plan.dims).peak_bytes

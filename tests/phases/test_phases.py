@@ -9,6 +9,8 @@ import liverange as lr
 from liverange.cli.main import main
 from liverange.report.phase_lanes import column_counts
 
+from support.textbook import TENSORS_ONLY, train
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SERVE, TRAIN = {"batch": 4, "seq": 32}, {"batch": 2, "seq": 32}
 STEP = [
@@ -18,7 +20,7 @@ STEP = [
     {"name": "update", "hold": ["engine.weights", "engine.kv_cache", "trainer.weights"]},
 ]
 
-ENGINE, TRAINER = lr.serve("tiny", **SERVE), lr.train("tiny", **TRAIN)
+ENGINE, TRAINER = lr.serve("tiny", **SERVE), train("tiny", **TRAIN)
 WEIGHTS, CACHE = ENGINE.weight_bytes, ENGINE.kv_cache_bytes
 # Mixed-precision AdamW has 2 + 2 + 12 bytes a parameter.
 PARAMETERS = GRADIENTS = 2 * TRAINER.parameters
@@ -28,7 +30,7 @@ STATE = TRAINER.optimizer_bytes
 def step(phases=STEP, serve=(), train=(), **top):
     tenants = {
         "engine": {"serve": {"model": "tiny", **SERVE, **dict(serve)}},
-        "trainer": {"train": {"model": "tiny", **TRAIN, **dict(train)}},
+        "trainer": {"train": {"model": "tiny", "framework": "textbook", **TRAIN, **dict(train)}},
     }
     return {"tenants": tenants, "phases": phases, **top}
 
@@ -112,10 +114,8 @@ def test_a_device_with_one_memory_is_unified_unless_the_file_denies_it():
 
 
 def test_device_and_host_must_both_fit_to_the_byte():
-    peak, host = TRAINER.peak_bytes, WEIGHTS + PARAMETERS + STATE
-    exact = lr.phases(step(budget=peak, host_budget=host))
-    assert exact.fits
-    assert "the tensors fit the budget, but with their allocators" in exact.warnings[0]
+    peak, host = TRAINER.required_bytes + ENGINE.overhead_bytes, WEIGHTS + PARAMETERS + STATE
+    assert lr.phases(step(budget=peak, host_budget=host)).fits
     assert lr.phases(step(budget=peak - 1)).fits is False
     assert lr.phases(step(budget=peak, host_budget=host - 1)).fits is False
 
@@ -131,17 +131,16 @@ def test_a_pool_too_small_for_its_batch_does_not_fit():
 @pytest.mark.parametrize("unified", [False, True])
 @pytest.mark.parametrize("resident", [False, True])
 def test_the_largest_utilization_fits_and_the_next_does_not(unified, resident):
-    budget, overhead = 3 * TRAINER.peak_bytes, TRAINER.peak_bytes // 20
+    model = {"model": "llama-3.2-1b", "set": {"num_hidden_layers": 1}}
+    budget = 10 * 2**30
 
     def at(**serve):
-        return lr.phases(
-            step(serve={"overhead": overhead, **serve}, budget=budget, unified=unified)
-        )
+        return lr.phases(step(STEP, model | serve, model, budget=budget, unified=unified))
 
     share = (at().resident_max_utilization if resident else at().max_utilization)["engine"]
     fitting, over = (at(utilization=round(share + more, 2)) for more in (0, 0.01))
-    needs = [plan.resident_bytes if resident else plan.peak_bytes for plan in (fitting, over)]
-    assert needs[0] + overhead <= budget < needs[1] + overhead
+    needs = [p.resident_required_bytes if resident else p.required_bytes for p in (fitting, over)]
+    assert needs[0] <= budget < needs[1]
 
 
 def test_no_utilization_helps_a_trainer_that_does_not_fit():
@@ -152,9 +151,11 @@ def test_no_utilization_helps_a_trainer_that_does_not_fit():
 
 def test_automatic_recomputation_leaves_room_for_what_is_held():
     sizes = {"batch": 16, "seq": 64, "attention": "eager"}
-    budget = lr.train("tiny", **sizes).peak_bytes
+    budget = train("tiny", **sizes).peak_bytes
     phases = [{"name": "training", "run": "trainer", "hold": ["engine.weights"]}]
-    plan = lr.phases(step(phases, train={**sizes, "recompute": "auto"}, budget=budget))
+    plan = lr.phases(
+        step(phases, TENSORS_ONLY, {**sizes, "recompute": "auto", **TENSORS_ONLY}, budget=budget)
+    )
     assert plan.fits
     assert plan.tenants["trainer"].recompute_flops_fraction > 0
 

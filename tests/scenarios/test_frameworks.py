@@ -4,6 +4,8 @@ import pytest
 
 import liverange as lr
 
+from support.textbook import train
+
 HIDDEN, WIDTH, LAYERS, VOCAB, SEQ = 256, 512, 3, 1024, 64
 CONFIG = {
     "model_type": "llama",
@@ -21,7 +23,7 @@ EXPERTS = CONFIG | {"model_type": "mixtral", "num_local_experts": 4, "num_key_va
 
 
 def step(config=CONFIG, **options):
-    return lr.train(config, **{"batch": 1, "seq": SEQ} | options)
+    return train(config, **{"batch": 1, "seq": SEQ} | options)
 
 
 def state(plan):
@@ -67,7 +69,7 @@ def test_kbit_preparation_widens_what_is_not_quantised():
 def test_bitsandbytes_leaves_routed_experts_in_16_bits():
     experts = LAYERS * 4 * 3 * HIDDEN * WIDTH
     assert step(EXPERTS, lora=8, weights="nf4").parameter_bytes > 2 * experts
-    assert lr.train("gpt-oss-20b", batch=1, seq=512, lora=8, device="rtx4090-24gb").fits is False
+    assert train("gpt-oss-20b", batch=1, seq=512, lora=8, device="rtx4090-24gb").fits is False
 
 
 def test_paged_state_is_on_the_host():
@@ -98,7 +100,7 @@ def test_megatrons_fused_gate_saves_only_its_input():
 
 def test_deepspeed_steps_an_fp32_copy_of_its_gradients():
     sizes = {"set": {"num_hidden_layers": 4}, "batch": 1, "seq": 8, "dp": 2, "zero": 1}
-    plan = lr.train("llama-3-70b", framework="deepspeed", **sizes)
+    plan = train("llama-3-70b", framework="deepspeed", **sizes)
     assert plan.peak_phase == "optimizer"
     assert plan.at_peak["temporaries"] == pytest.approx(4 * plan.parameters / 2, rel=1e-6)
 
@@ -147,5 +149,5 @@ def test_what_cannot_run_is_refused_with_a_remedy(options, remedy):
 def test_spread_experts_say_that_routing_is_taken_to_be_even():
     job = {"batch": 1, "seq": 64, "ep": 2, "set": {"num_hidden_layers": 1}}
     for imbalance, notes in ((1, 1), (1.5, 0)):
-        warnings = lr.train("mixtral-8x7b", imbalance=imbalance, **job).warnings
+        warnings = train("mixtral-8x7b", imbalance=imbalance, **job).warnings
         assert sum("routing is taken to be even" in note for note in warnings) == notes

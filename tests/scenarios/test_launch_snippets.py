@@ -123,7 +123,7 @@ def test_a_plain_loop_in_mixed_precision_shards_fp32_weights():
         ("megatron", {"pp": 2, "schedule": "gpipe", "lora": 4}, ["--schedule gpipe", "--lora 4"]),
         ("megatron", {"offload": "activations", "recompute": "full"}, ["--offload activations"]),
         ("megatron", {"precision": "bf16"}, ["--precision bf16"]),
-        ("deepspeed", {"pp": 2, "loss_chunks": 4}, ["--pp 2", "--loss-chunks 4"]),
+        ("deepspeed", {"pp": 2, "loss_chunks": 4}, ["--loss-chunks 4", "--pp 2"]),
         ("deepspeed", {"offload": "optimizer"}, ["--offload optimizer"]),
         ("trainer", {"dp": 2, "zero": 2, "tp": 2}, ["--tp 2", "--zero 2"]),
         ("trainer", {"precision": "mixed"}, ["--precision mixed"]),
@@ -144,8 +144,8 @@ def test_an_option_that_is_not_expressed_is_named(framework, options, expected):
         ({"precision": "bf16", "lora": 8}, "trainer"),
     ],
 )
-def test_with_no_framework_one_that_can_is_chosen(options, framework):
-    assert f"--framework {framework}" in training(**options)[0].notes[-1]
+def test_for_the_textbook_one_that_can_is_chosen(options, framework):
+    assert f"--framework {framework}" in training(framework="textbook", **options)[0].notes[-1]
 
 
 def test_a_layout_that_none_can_express_is_said_to_be_one():

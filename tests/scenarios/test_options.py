@@ -25,6 +25,7 @@ def test_usual_spellings_give_the_same_plan():
     typed = lr.train(
         "tiny", batch="2", seq="1k", precision="BFloat16", attention="flash_attention_2"
     )
-    assert typed.to_dict() == lr.train("tiny", batch=2, seq=1024, precision="bf16").to_dict()
+    plain = lr.train("tiny", batch=2, seq=1024, precision="bf16", attention="flash")
+    assert typed.to_dict() == plain.to_dict()
     assert lr.serve("tiny", utilization="90%", budget="1GB").settings["utilization"] == 0.9
     assert lr.serve("tiny", dims={"seq": "1,024"}).dims["seq"] == 1024

@@ -1,4 +1,6 @@
-"""With a device or an allocator, "fits" means that the job runs."""
+"""With a device or a budget, "fits" means that the job runs."""
+
+from itertools import pairwise
 
 import pytest
 
@@ -19,25 +21,24 @@ def flat(result):
 
 def test_required_memory_is_the_allocators_least_and_the_overhead():
     bare, usual = step(overhead=0), step()
-    assert bare.peak_bytes < bare.required_bytes <= bare.reserved_bytes
+    assert bare.peak_bytes < bare.required_bytes - bare.allowance_bytes <= bare.reserved_bytes
     assert usual.required_bytes == bare.required_bytes + CUDA_CONTEXT
     assert step(dp=2).overhead_bytes == CUDA_CONTEXT + NCCL_BUFFERS
     assert step(allocator="none", overhead="1GiB").required_bytes == bare.peak_bytes + GIB
 
 
-def test_a_budget_alone_limits_the_tensors_and_warns_of_the_process():
-    plan = step(budget=step().peak_bytes)
-    assert plan.fits
-    assert any("add --allocator caching" in warning for warning in plan.warnings)
-    assert step(budget=plan.peak_bytes, allocator="caching").fits is False
+def test_a_budget_asks_what_a_device_does():
+    card = step(device="t4-16gb", precision="fp16")
+    same = step(budget=card.budget_bytes, precision="fp16")
+    assert (same.fits, same.required_bytes) == (card.fits, card.required_bytes)
+    assert step(budget=step().peak_bytes).fits is False
+    assert step(budget=step().peak_bytes, allocator="none", overhead=0).fits
 
 
 def test_a_job_fits_in_what_it_requires_and_not_in_less():
     required = step().required_bytes
     exact, short = (step(budget=required - less, allocator="caching") for less in (0, 1))
     assert (exact.fits, short.fits) == (True, False)
-    assert "That is narrow" in flat(exact)
-    assert "narrow" not in flat(step(budget=2 * required, allocator="caching"))
 
 
 def test_fragmentation_is_named_with_its_cure():
@@ -79,7 +80,7 @@ def test_a_cpu_target_does_not_vouch_for_a_gpu():
     sizes = {"dims": {"batch": 1, "seq": 8}, "target": "onnxruntime", "device": "t4-16gb"}
     plan = lr.plan("examples/encoder.onnx", **sizes)
     assert plan.fits is None
-    assert "this plan is for a CPU" in flat(plan)
+    assert "is planned on a CPU" in flat(plan)
 
 
 def test_a_phase_requires_its_allocator_and_every_tenants_overhead():
@@ -92,13 +93,34 @@ def test_a_phase_requires_its_allocator_and_every_tenants_overhead():
     assert plan.phases[0].required_bytes == step().required_bytes + 3 * GIB
     assert plan.peak_bytes < plan.budget_bytes < plan.required_bytes
     assert plan.fits is False
-    assert lr.phases(file, budget=plan.budget_bytes).fits
+    assert lr.phases(file, budget=plan.budget_bytes).fits is False
 
 
-def test_softmaxs_temporary_is_required_even_where_the_peak_leaves_it_out():
+@pytest.mark.parametrize("framework", ["textbook", "pytorch"])
+def test_softmaxs_temporary_is_in_every_peak_on_cuda(framework):
     """ATen's `softmax_backward_cuda_out` makes `grad * output`, here in fp32."""
     job = {"batch": 4, "seq": 2048, "attention": "eager", "recompute": "full", "precision": "bf16"}
-    job |= {"set": {"num_attention_heads": 4}, "allocator": "expandable"}
-    bare, named = lr.train("tiny", **job), lr.train("tiny", framework="pytorch", **job)
-    assert named.peak_bytes - bare.peak_bytes == pytest.approx(4 * 4 * 4 * 2048**2, rel=0.01)
-    assert bare.required_bytes == named.required_bytes
+    job |= {"set": {"num_attention_heads": 4}, "framework": framework}
+    steps = lr.train("tiny", **job).steps
+    before, during = next(pair for pair in pairwise(steps) if pair[1].op == "SoftmaxGrad")
+    scores = 4 * 4 * 4 * 2048**2
+    # The step adds its result and the temporary, and the 16-bit gradient before it has gone.
+    assert during.live_bytes - before.live_bytes == 2 * scores - scores // 2
+
+
+@pytest.mark.parametrize(
+    ("options", "framework"),
+    [
+        ({}, "trainer"),
+        ({"dp": 2, "zero": 3, "lora": 4}, "trainer"),
+        ({"dp": 2, "zero": 2}, "deepspeed"),
+        ({"precision": "mixed"}, "deepspeed"),
+        ({"offload": "optimizer", "zero": 1}, "deepspeed"),
+        ({"tp": 2, "zero": 1, "dp": 2}, "megatron"),
+        ({"kernels": "megatron"}, "megatron"),
+        ({"tp": 2, "kernels": "transformers"}, "textbook"),
+        ({"pp": 2, "lora": 4}, "textbook"),
+    ],
+)
+def test_the_default_framework_is_one_that_runs_the_job(options, framework):
+    assert lr.train("tiny", **options).settings["framework"] == framework

@@ -5,6 +5,8 @@ import pytest
 
 import liverange as lr
 
+from support.textbook import TENSORS_ONLY
+
 GIB = 2**30
 LLAMA = {
     "model_type": "llama",
@@ -91,7 +93,7 @@ def test_the_table_and_the_frontier_give_the_last_values_that_fit():
     def fits(batch, seq, **options):
         return lr.serve(LLAMA, batch=batch, seq=seq, **options).peak_bytes <= budget
 
-    plan = lr.serve(LLAMA, batch=4, seq=256, budget=budget)
+    plan = lr.serve(LLAMA, batch=4, seq=256, budget=budget, **TENSORS_ONLY)
     assert [row.weights for row in plan.precisions] == ["fp32", "bf16", "fp8", "int8", "int4"]
     for row in plan.precisions:
         assert fits(row.max_batch, 256, weights=row.weights)
@@ -191,7 +193,7 @@ def test_the_cache_has_recurrent_states_and_an_indexs_keys(preset, size):
 
 def test_a_hybrids_capacity_is_what_its_sequences_states_leave():
     hybrid = LLAMA | {"model_type": "qwen3_5", "head_dim": 16, "num_hidden_layers": 4}
-    plan = lr.serve(hybrid, batch=5, seq=8, budget="1GB")
+    plan = lr.serve(hybrid, batch=5, seq=8, budget="1GB", **TENSORS_ONLY)
     state, token = 3 * (8192 * 4 * 2 + 32 * 128 * 128 * 4), 2 * 2 * 16 * 2
     assert (plan.kv_bytes_per_token, plan.kv_cache_bytes) == (token, 5 * (state + 8 * token))
     spare = 10**9 - plan.weight_bytes - plan.activation_peak_bytes - 5 * state

@@ -6,6 +6,8 @@ import liverange as lr
 from liverange.cli.main import main
 from liverange.support.units import format_size
 
+from support.textbook import TENSORS_ONLY, train
+
 LLAMA = {
     "model_type": "llama",
     "hidden_size": 128,
@@ -33,7 +35,7 @@ STEP = {"batch": 2, "seq": 320}
 )
 def test_a_step_needs_what_pytorch_was_measured_to(precision, attention, recompute, saved, peak):
     options = {"precision": precision, "attention": attention, "recompute": recompute}
-    plan = lr.train(LLAMA, **STEP, **options, optimizer_impl="loop")
+    plan = train(LLAMA, **STEP, **options, optimizer_impl="loop")
     assert plan.saved_bytes == pytest.approx(saved, rel=1e-3)
     assert plan.peak_bytes == pytest.approx(peak, rel=1e-3)
     assert plan.peak_phase == "backward"
@@ -56,14 +58,14 @@ def test_a_step_needs_what_pytorch_was_measured_to(precision, attention, recompu
     ],
 )
 def test_bytes_of_state_for_each_parameter(options, each):
-    plan = lr.train(LLAMA, **STEP, **options)
+    plan = train(LLAMA, **STEP, **options)
     state = (plan.parameter_bytes, plan.gradient_bytes, plan.optimizer_bytes)
     assert state == tuple(size * COUNT for size in each)
 
 
 def test_optimizer_temporaries_by_implementation():
     def above_state(implementation):
-        plan = lr.train(LLAMA, batch=1, seq=1, precision="fp32", optimizer_impl=implementation)
+        plan = train(LLAMA, batch=1, seq=1, precision="fp32", optimizer_impl=implementation)
         steps = [s for s, n in zip(plan.steps, plan.graph.nodes) if n.phase == "optimizer"]
         return max(step.resident_bytes for step in steps) - 16 * COUNT
 
@@ -74,30 +76,30 @@ def test_optimizer_temporaries_by_implementation():
 
 def test_eight_bit_state_has_a_scale_a_block_and_spares_small_tensors():
     norms = 9 * 128
-    plan = lr.train(LLAMA, precision="bf16", optimizer="adamw8bit")
+    plan = train(LLAMA, precision="bf16", optimizer="adamw8bit")
     assert plan.optimizer_bytes == 2 * ((COUNT - norms) * 260 // 256 + 4 * norms)
 
 
 def test_a_chunked_loss_holds_one_chunk_of_logits():
     wide = LLAMA | {"vocab_size": 50_000, "hidden_size": 16}
-    whole, chunked = (lr.train(wide, batch=4, seq=1024, loss_chunks=n) for n in (1, 8))
+    whole, chunked = (train(wide, batch=4, seq=1024, loss_chunks=n) for n in (1, 8))
     logits = 4 * 4096 * 50_000
     assert whole.peak_bytes - chunked.peak_bytes == pytest.approx(3 * logits * 7 / 8, rel=0.01)
 
 
 def test_lora_trains_adapters_alone_on_a_quantised_base():
-    plan = lr.train(LLAMA, **STEP, lora=4, lora_targets="q_proj,v", weights="int8")
+    plan = train(LLAMA, **STEP, lora=4, lora_targets="q_proj,v", weights="int8")
     adapters = 4 * 4 * ((128 + 128) + (128 + 32))
     rows = 4 * (128 + 32 + 32 + 128 + 448 + 448 + 128)
     matrices = 4 * (LAYER - 2 * 128)
     assert (plan.parameters, plan.trained_parameters) == (COUNT, adapters)
     assert (plan.gradient_bytes, plan.optimizer_bytes) == (2 * adapters, 12 * adapters)
     assert plan.parameter_bytes == matrices + 4 * rows + 2 * (COUNT - matrices + adapters)
-    assert plan.saved_bytes < lr.train(LLAMA, **STEP).saved_bytes
+    assert plan.saved_bytes < train(LLAMA, **STEP).saved_bytes
 
 
 def test_zero_3_holds_the_root_and_two_layers_whole():
-    plan = lr.train(LLAMA, batch=1, seq=1, dp=64, zero=3)
+    plan = train(LLAMA, batch=1, seq=1, dp=64, zero=3)
     gathered = [t for t in plan.tensors if "gather" in t.buffer.lower()]
     most = max(
         sum(t.bytes for t in gathered if t.first_step <= step <= t.last_step)
@@ -108,7 +110,7 @@ def test_zero_3_holds_the_root_and_two_layers_whole():
 
 def test_a_stage_holds_its_micro_batches_in_flight():
     def stages(**options):
-        return lr.train(LLAMA, **STEP, pp=4, kernels="megatron", recompute="full", **options).stages
+        return train(LLAMA, **STEP, pp=4, kernels="megatron", recompute="full", **options).stages
 
     layer_input, tables = 2 * 640 * 128, 2 * 2 * 320 * 16
     for stage, count in zip(stages(microbatches=500)[:3], (4, 3, 2)):
@@ -120,8 +122,7 @@ def test_a_stage_holds_its_micro_batches_in_flight():
 def test_expert_parallelism_splits_experts_and_follows_the_imbalance():
     mixtral = LLAMA | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
     whole, even, uneven = (
-        lr.train(mixtral, **STEP, **options)
-        for options in ({}, {"ep": 4}, {"ep": 4, "imbalance": 2})
+        train(mixtral, **STEP, **options) for options in ({}, {"ep": 4}, {"ep": 4, "imbalance": 2})
     )
     assert whole.parameter_bytes - even.parameter_bytes == 2 * 4 * 6 * 3 * 128 * 448
     rows = 2 * 640
@@ -130,23 +131,28 @@ def test_expert_parallelism_splits_experts_and_follows_the_imbalance():
 
 def test_auto_recomputation_fits_for_less_work_than_whole_layers():
     options = {"batch": 8, "seq": 512, "precision": "bf16"}
-    none, full = (lr.train(LLAMA, **options, recompute=mode) for mode in ("none", "full"))
+    none, full = (train(LLAMA, **options, recompute=mode) for mode in ("none", "full"))
     budget = (none.peak_bytes + full.peak_bytes) // 2
-    auto = lr.train(LLAMA, **options, recompute="auto", budget=budget)
+    auto = train(LLAMA, **options, recompute="auto", budget=budget, **TENSORS_ONLY)
     assert auto.fits
     assert 0 < auto.recompute_flops_fraction < full.recompute_flops_fraction / 10
     assert "norm.attention" in auto.recomputed[0].modules
     assert auto.recompute_curve[0].peak_bytes == none.peak_bytes
-    floor = lr.train(LLAMA, **options, recompute="auto", budget=1000)
+    floor = train(LLAMA, **options, recompute="auto", budget=1000, **TENSORS_ONLY)
     assert floor.fits is False
     assert floor.peak_bytes <= full.peak_bytes
 
 
-def test_each_suggestion_is_the_peak_of_following_it(capsys):
+@pytest.mark.parametrize(
+    ("options", "sharding"),
+    [("--framework textbook", "--zero 1"), ("--zero 1", "--zero 2")],
+)
+def test_each_suggestion_is_the_peak_of_following_it(capsys, options, sharding):
     call = ["train", "tiny", "--batch", "8", "--seq", "256", "--attention", "eager", "--dp", "2"]
+    call += options.split()
     assert main([*call, "--budget", "1MB", "--json"]) == 1
     suggestions = json.loads(capsys.readouterr().out)["suggestions"]
-    assert {"--recompute full", "--attention flash", "--batch 4", "--zero 1"} <= {
+    assert {"--recompute full", "--attention flash", "--batch 4", sharding} <= {
         suggestion["options"] for suggestion in suggestions
     }
     for suggestion in suggestions:
@@ -155,20 +161,20 @@ def test_each_suggestion_is_the_peak_of_following_it(capsys):
 
 
 def test_the_formula_the_sweep_and_the_largest_batch_agree_with_single_plans():
-    peaks = {batch: lr.train(LLAMA, batch=batch, seq=64).peak_bytes for batch in (1, 7, 40)}
-    formula = lr.train(LLAMA).peak_formula
+    peaks = {batch: train(LLAMA, batch=batch, seq=64).peak_bytes for batch in (1, 7, 40)}
+    formula = train(LLAMA).peak_formula
     assert {batch: eval(formula, {"batch": batch, "seq": 64}) for batch in peaks} == peaks
-    rows = lr.train(LLAMA, seq=64, sweep={"batch": list(peaks)}).sweep
+    rows = train(LLAMA, seq=64, sweep={"batch": list(peaks)}).sweep
     assert [row.peak_bytes for row in rows] == list(peaks.values())
-    assert lr.train(LLAMA, seq=64, max="batch", budget=peaks[40]).max.value == 40
-    assert lr.train(LLAMA, seq=64, max="batch", budget=peaks[40] - 1).max.value == 39
+    assert train(LLAMA, seq=64, max="batch", budget=peaks[40], **TENSORS_ONLY).max.value == 40
+    assert train(LLAMA, seq=64, max="batch", budget=peaks[40] - 1, **TENSORS_ONLY).max.value == 39
 
 
 def test_learned_positions_limit_the_sequence():
     small = {"n_layer": 1, "n_positions": 100}
-    assert lr.train("gpt2", set=small, batch=1, max="seq", budget="1TB").max.value == 100
+    assert train("gpt2", set=small, batch=1, max="seq", budget="1TB").max.value == 100
     with pytest.raises(lr.UsageError, match="100 positions"):
-        lr.train("gpt2", set=small, seq=101)
+        train("gpt2", set=small, seq=101)
 
 
 @pytest.mark.parametrize(
@@ -189,42 +195,45 @@ def test_learned_positions_limit_the_sequence():
 )
 def test_an_impossible_setup_is_refused_with_what_would_work(options, remedy):
     with pytest.raises(lr.UsageError, match=remedy):
-        lr.train(LLAMA, **options)
+        train(LLAMA, **options)
 
 
 def test_the_summary_names_every_setting_and_the_stages():
-    text = " ".join(str(lr.train(LLAMA, **STEP, tp=2, pp=2, microbatches=4, dp=2, zero=1)).split())
+    text = " ".join(str(train(LLAMA, **STEP, tp=2, pp=2, microbatches=4, dp=2, zero=1)).split())
     for words in ("mixed precision", "adamw (foreach)", "tp 2", "ZeRO 1", "in flight", "gpipe"):
         assert words in text
 
 
 def test_state_that_is_too_large_fits_at_no_size():
-    state = 16 * lr.train("tiny").parameters
-    plan = lr.train("tiny", budget=state - 1)
+    state = 16 * train("tiny").parameters
+    plan = train("tiny", budget=state - 1, **TENSORS_ONLY)
     assert plan.fits is False
     assert "at any size" in " ".join(str(plan).split())
-    least = lr.train("tiny", batch=1, seq=1).peak_bytes
-    assert [lr.train("tiny", budget=size).fits for size in (least - 1, least)] == [False, None]
+    least = train("tiny", batch=1, seq=1).peak_bytes
+    assert [train("tiny", budget=size, **TENSORS_ONLY).fits for size in (least - 1, least)] == [
+        False,
+        None,
+    ]
 
 
 def test_experts_that_no_other_rank_holds_need_no_bucket():
     changes = {"model_type": "mixtral", "num_local_experts": 4}
 
     def bucketed(dp):
-        plan = lr.train("tiny", set=changes, batch=1, seq=8, ep=4, dp=dp)
+        plan = train("tiny", set=changes, batch=1, seq=8, ep=4, dp=dp)
         return {".experts." in t.name for t in plan.tensors if t.name.endswith(".bucket")}
 
     assert (bucketed(4), bucketed(8)) == ({False}, {False, True})
 
 
 def test_a_sweep_shows_the_activations_that_the_summary_does():
-    plan = lr.train("tiny", batch=1, sweep={"seq": [3, 5]})
+    plan = train("tiny", batch=1, sweep={"seq": [3, 5]})
     assert all(format_size(row.saved_bytes) in str(plan) for row in plan.sweep)
 
 
 def test_more_gradients_at_the_peak_than_in_all_are_explained():
-    assert "fp32 copies" in str(lr.train("tiny", batch=1, seq=1))
-    assert "fp32 copies" not in str(lr.train("tiny", batch=1, seq=1, precision="bf16"))
+    assert "fp32 copies" in str(train("tiny", batch=1, seq=1))
+    assert "fp32 copies" not in str(train("tiny", batch=1, seq=1, precision="bf16"))
 
 
 @pytest.mark.parametrize(
@@ -232,12 +241,12 @@ def test_more_gradients_at_the_peak_than_in_all_are_explained():
     [({"schedule": "gpipe"}, "Add --pp"), ({"pp": 2, "dp": 2, "zero": 3}, "until the last")],
 )
 def test_options_that_may_not_do_what_is_hoped_are_noted(options, note):
-    assert note in " ".join(lr.train("tiny", **options).warnings)
+    assert note in " ".join(train("tiny", **options).warnings)
 
 
 def test_pefts_name_for_all_targets_is_understood():
     counts = {
-        lr.train("tiny", lora=2, lora_targets=t).trained_parameters for t in ("all", "all-linear")
+        train("tiny", lora=2, lora_targets=t).trained_parameters for t in ("all", "all-linear")
     }
     assert len(counts) == 1
 
@@ -256,30 +265,35 @@ def test_pefts_name_for_all_targets_is_understood():
 )
 def test_mistakes_are_named(model, options, message):
     with pytest.raises(lr.UsageError, match=message):
-        lr.train(model, **options)
+        train(model, **options)
 
 
 @pytest.mark.parametrize("target", ["plain", "onnxruntime"])
 def test_no_target_counts_updated_weights_twice(target):
-    plan = lr.train("tiny", batch=1, seq=8, target=target)
+    plan = train("tiny", batch=1, seq=8, target=target)
     assert plan.parameter_bytes == pytest.approx(2 * plan.parameters, abs=64)
 
 
 def test_suggestions_are_planned_in_the_order_that_was_asked_for():
     options = {"seq": 32, "order": "bfs", "budget": 1}
-    found = {s.options: s.peak_bytes for s in lr.train("tiny", batch=8, **options).suggestions}
-    assert found["--batch 4"] == lr.train("tiny", batch=4, **options).peak_bytes
+    found = {s.options: s.peak_bytes for s in train("tiny", batch=8, **options).suggestions}
+    assert found["--batch 4"] == train("tiny", batch=4, **options).peak_bytes
 
 
 @pytest.mark.slow
 def test_the_largest_size_is_the_last_that_auto_makes_fit():
     options = {"batch": 1, "attention": "eager", "set": {"num_hidden_layers": 1}}
-    options |= {"optimizer": "sgd", "recompute": "auto", "budget": "3MB"}
-    value = lr.train("tiny", max="seq", **options).max.value
-    assert value > lr.train("tiny", max="seq", **options | {"recompute": "full"}).max.value
-    assert [lr.train("tiny", seq=seq, **options).fits for seq in (value, value + 1)] == [
+    options |= {"optimizer": "sgd", "recompute": "auto", "budget": "3MB", **TENSORS_ONLY}
+    value = train("tiny", max="seq", **options).max.value
+    assert value > train("tiny", max="seq", **options | {"recompute": "full"}).max.value
+    assert [train("tiny", seq=seq, **options).fits for seq in (value, value + 1)] == [
         True,
         False,
     ]
-    (row,) = lr.train("tiny", max="seq", sweep={"batch": [1]}, **options).sweep
+    (row,) = train("tiny", max="seq", sweep={"batch": [1]}, **options).sweep
     assert row.max.value == value
+
+
+def test_a_suggestion_names_the_framework_where_it_would_bring_another():
+    plan = lr.train("llama-3-8b", batch=1, seq=64, dp=8, zero=2, budget="1GB")
+    assert "--zero 3 --framework deepspeed" in [each.options for each in plan.suggestions]

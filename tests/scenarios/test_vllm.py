@@ -37,7 +37,7 @@ def test_cuda_graphs_now_come_out_of_the_pool():
     lost = (old.kv_capacity_tokens - now.kv_capacity_tokens) * now.kv_bytes_per_token
     assert lost == pytest.approx(0.91 * GIB, rel=0.1)  # What its graphs took in that log.
     assert (now.settings["vllm_version"], old.settings["vllm_version"]) == ("0.32", "0.19")
-    assert "vLLM 0.19" in str(old)
+    assert "vLLM 0.19" in " ".join(str(old).split())
 
 
 @pytest.mark.parametrize("version", ["0.8", "newest", "19"])

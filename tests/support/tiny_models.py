@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from liverange.commands.train.models import Transformer
-from liverange.commands.train.stages import make_stages
 from liverange.frameworks.training_setup import TrainingSetup
 from liverange.frontends.transformer.blocks.delta import DeltaNet
 from liverange.frontends.transformer.config import read_architecture
@@ -73,7 +72,7 @@ def stages_of(family, keys=None, norm=None, **options):
     for block in model.blocks_of(DeltaNet):  # Four tokens then make two chunks, one of them padded.
         model = model.with_layers(is_linear.__getitem__, mixer=replace(block, chunk=3))
     model = Transformer(replace(model, norm=norm or model.norm))
-    stages = make_stages(model, model.checked(TrainingSetup.read(**options)))
+    stages = model.stages(model.checked(TrainingSetup.read(**options)))
     return [stage.unfolded for stage in stages]
 
 

@@ -5,6 +5,8 @@ import pytest
 import liverange as lr
 from liverange.frontends.transformer.config import UnknownFamily, presets, read_architecture
 
+from support.textbook import train
+
 LLAMA = {
     "model_type": "llama",
     "num_hidden_layers": 2,
@@ -101,7 +103,7 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encode):
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, cause):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(lr.LiverangeError, match=cause):
-        lr.train(tmp_path)
+        train(tmp_path)
 
 
 @pytest.mark.parametrize("key", [k for k in LLAMA if k != "num_key_value_heads"])

@@ -19,12 +19,14 @@ def test_a_job_takes_what_it_is_planned_to(job):
     # A few stray blocks of 20 MiB are a large share of a small model's memory.
     tolerance = 0.055 if plan.parameters < 2e9 else 0.03
     for figure, real in job["measured"].items():
-        assert getattr(plan, figure) == pytest.approx(real, rel=tolerance), figure
+        allowance = plan.allowance_bytes if figure == "required_bytes" else 0
+        assert getattr(plan, figure) - allowance == pytest.approx(real, rel=tolerance), figure
+    assert plan.required_bytes >= job["measured"].get("required_bytes", 0)
 
 
 def test_autocast_takes_a_masked_losss_softmax_in_16_bits():
     """PyTorch 2.14's CUDA build saves that softmax's result, and an fp32 copy for `nll_loss`."""
-    step = {"batch": 2, "seq": 64, "precision": "autocast"}
+    step = {"batch": 2, "seq": 64, "precision": "autocast", "framework": "textbook"}
     small, large = (lr.train("bert-base", set={"vocab_size": n}, **step) for n in (1024, 2048))
     tables_copy = 2 * 768
     assert (large.saved_bytes - small.saved_bytes) / 1024 == tables_copy + (2 + 4) * 2 * 64

@@ -8,13 +8,15 @@ import pytest
 import liverange as lr
 from liverange.frontends.transformer.families.base import known_families
 
+from support.textbook import train
+
 CASES = json.loads(Path(__file__).with_name("measured_peaks.json").read_text("utf-8"))["cases"]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["config"]["model_type"])
 def test_the_peaks_are_those_that_were_measured(case):
     step = {"batch": 2, "seq": 160, "precision": "bf16", "attention": case["attention"]}
-    trained = lr.train(case["config"], **step, optimizer_impl="loop")
+    trained = train(case["config"], **step, optimizer_impl="loop")
     assert trained.peak_bytes == pytest.approx(case["train_peak_bytes"], rel=0.01)
     served = lr.serve(case["config"], **step)
     assert served.peak_bytes == pytest.approx(case["prefill_peak_bytes"], rel=0.035)
@@ -28,5 +30,5 @@ def test_no_family_is_left_unmeasured():
 def test_what_gemma_4_keeps_beyond_the_plan_is_noted():
     config = next(c["config"] for c in CASES if c["config"]["model_type"] == "gemma4_text")
     for recompute in ("none", "full"):
-        notes = " ".join(lr.train(config, recompute=recompute).warnings)
+        notes = " ".join(train(config, recompute=recompute).warnings)
         assert ("two layers' keys and values" in notes) == (recompute == "full")

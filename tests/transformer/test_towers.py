@@ -5,6 +5,8 @@ import pytest
 import liverange as lr
 from liverange.frontends.transformer.config import presets
 
+from support.textbook import train
+
 TEXT = presets()["tiny"]
 
 
@@ -35,8 +37,8 @@ def test_towers_are_in_the_weights_and_not_in_the_parameters(keys, count):
 
 def test_training_holds_a_tower_without_gradients_or_state():
     config = {"model_type": "novel", "text_config": TEXT, "vision_config": {}}
-    alone = lr.train(TEXT, batch=1, seq=8)
-    both = lr.train(config, batch=1, seq=8, set={"vision_parameters": 1000})
+    alone = train(TEXT, batch=1, seq=8)
+    both = train(config, batch=1, seq=8, set={"vision_parameters": 1000})
     assert (
         both.peak_bytes - alone.peak_bytes == both.parameter_bytes - alone.parameter_bytes == 2000
     )

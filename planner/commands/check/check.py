@@ -36,9 +36,10 @@ from liverange.support.protection import keeping_inputs
 
 _Figures = Mapping[str, int | None]
 _Stage = tuple[_Figures, Mapping[str, Estimate]]
+_FRAMEWORK = "textbook"
+"""The one that the closed forms are of."""
 _TOWERS = "the vision and audio towers"
 _WITHOUT_TERMS: dict[str, tuple[str, ...]] = {
-    "framework": ("textbook",),
     **dict.fromkeys(("expert_tp", "lora_dropout", "lora_dtype", "unquantised"), ("",)),
     **{"loss": ("liger", "fused"), "optimizer": ("paged",)},
     "precision": ("fp16",),
@@ -60,6 +61,7 @@ def check(model: Config, *, serve: bool = False, **setup: Any) -> CrossCheck:
         return check_by_trace(model, serve, setup)
     given = _with_closed_forms(setup, Switch().read("--serve", serve))
     given, notes = _with_files(given)
+    given |= {} if serve else {"framework": _FRAMEWORK}
     options = (serving.ServeOptions if serve else training.TrainOptions).read(model, **given)
     if not isinstance(options.subject(), Architecture):
         raise UsageError("this model is of no built-in family, so there is nothing to check.")
@@ -156,6 +158,8 @@ def _with_closed_forms(setup: Mapping[str, Any], serve: bool) -> dict[str, Any]:
 
 
 def _lacks_terms(name: str, value: object) -> bool:
+    if name == "framework":
+        return str(value).lower() != _FRAMEWORK
     return name in _WITHOUT_TERMS and str(value).lower().startswith(_WITHOUT_TERMS[name])
 
 
@@ -171,7 +175,7 @@ def _with_files(given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
             "files' layout without what is particular to that code. `train` has that too."
         )
     if found.get("precision") == "fp16":  # It has the same sizes.
-        found["precision"] = "autocast" if framework == "trainer" else "mixed"
+        found["precision"] = "autocast" if find_framework(str(framework)).autocasts else "mixed"
     return own | {n: v for n, v in found.items() if not _lacks_terms(n, v)}, notes
 
 

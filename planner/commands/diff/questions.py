@@ -75,7 +75,8 @@ def _settings(side: Side, command: str) -> Keywords:
     if stray := sorted(settings.keys() - setup.declared().keys() - _OF_A_TRACE):
         raise UsageError(f"this version has no setting {stray[0]!r:.60}. Save the plan again.")
     if command == "train":
-        usual = setup.read(framework=settings.get("framework")).values() | {"framework": None}
+        settings["framework"] = settings.get("framework") or "textbook"  # As plans once had it.
+        usual = setup.read(framework=settings["framework"]).values() | {"framework": None}
         if "backend" in settings:  # A traced module's usual precision is its own.
             del usual["precision"]
         return {name: value for name, value in settings.items() if value != usual.get(name)}

@@ -41,7 +41,7 @@ def training_launch(
     overrides = {key: typed(value) for key, value in (set or {}).items()}
     launch = Launch(checkpoint_of(config), overrides, model, setup, seq, batch, allocator, per_node)
     if setup.code.is_real_code:
-        return _noted(launch, setup.framework)
+        return _noted(launch, str(setup.framework))
     real = [name for name in reversed(NAMES) if find_framework(name).is_real_code]
     gaps = {name: _gaps(setup, name, module_of(name).write(launch)) for name in real}
     lacks = {

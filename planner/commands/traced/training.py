@@ -1,27 +1,139 @@
-"""A training step of a traced model."""
+"""A traced model as `train` sees it. Its passes are what autograd really ran."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
-from liverange.analysis.analyzer import Analyzer
-from liverange.analysis.binding import Dims
-from liverange.analysis.usage import Usage
-from liverange.commands.traced.subjects import attention_of
-from liverange.commands.traced.trainable import TracedStage, TracedTrainable
-from liverange.commands.train.run import TrainingRun
-from liverange.commands.train.stages import Stage
+from liverange.commands.traced.subjects import attention_of, context_of, refuse
+from liverange.commands.train import notes
+from liverange.commands.train.stages import Stage, Trainable
 from liverange.frameworks.training_setup import TrainingSetup
-from liverange.frontends.torch.request import Request, Sizes, Subject, read_backend
-from liverange.ir.blocks import Blocks
-from liverange.results.training import CurvePoint, Recomputed, StageUsage, TrainingPlan
-from liverange.support.bisection import bisect_last
-from liverange.support.progress import report_progress
-from liverange.transforms.training.recompute import repeated_fraction
+from liverange.frontends.torch.graphs import Traced
+from liverange.frontends.torch.model import TracedModel
+from liverange.frontends.torch.request import Request, Subject, read_backend
+from liverange.ir.symbolic.dims import Dim
+from liverange.results.plan import Context
+from liverange.support.errors import UsageError
+from liverange.support.options import flag
+from liverange.transforms.training.step import Passes, TrainingStep
 
 _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+_SPLITS = "Only a built-in family can be split. Shard it with --dp N --zero 3."
+_ADAPTERS = "Add adapters with peft in a function, and give it as FILE.py:FUNCTION."
+_LOSS = "The loss is the model's own."
+_KERNELS = "It runs its own kernels."
+# What rewrites the inside of a layer, which only a built-in family declares.
+_REMEDIES = {
+    **dict.fromkeys(("tp", "pp", "ep", "cp", "expert_tp", "sequence_parallel"), _SPLITS),
+    **dict.fromkeys(("interleave", "schedule", "imbalance"), _SPLITS),
+    **dict.fromkeys(("lora", "weights"), _ADAPTERS),
+    **dict.fromkeys(("loss", "loss_chunks"), _LOSS),
+    "kernels": _KERNELS,
+    "offload": "Only a built-in family is offloaded. Try --recompute full or --dp N --zero 3.",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class TracedTrainable(Trainable):
+    subject: Subject
+    request: Request
+    """What no setup changes."""
+    named: tuple[str, ...] = ()
+    """Patterns of the modules to checkpoint. Without any, they are the repeated blocks."""
+    chosen: frozenset[str] | None = None
+    """Those of them that `auto` took."""
+    _models: dict[Request, TracedModel] = field(default_factory=dict)
+
+    @property
+    def depth(self) -> int:
+        return 1
+
+    @property
+    def context(self) -> Context | None:
+        return context_of(self.subject)
+
+    def checked(self, setup: TrainingSetup) -> TrainingSetup:
+        usual = TrainingSetup()
+        changed = {n: v for n, v in vars(setup).items() if v != getattr(usual, n)}
+        if setup.code.stack:
+            refuse(changed, {"framework": _KERNELS}, self.subject)
+        refuse(changed, _REMEDIES, self.subject)
+        if setup.recompute == "selective":
+            refuse(changed, {"recompute": "Name the modules with --checkpoint."}, self.subject)
+        if setup.recompute != "none" and not self.checkpointable:
+            remedy = "It has no repeated blocks. Name the modules with --checkpoint."
+            if self.outline.tracer.first.is_exported:
+                remedy = "An export has no modules to wrap. Give the model as FILE.py:FUNCTION."
+            changed |= {"checkpoint": self.named} if self.named else {}
+            refuse(changed, dict.fromkeys(("checkpoint", "recompute"), remedy), self.subject)
+        return setup.checked()
+
+    @cached_property
+    def outline(self) -> TracedModel:
+        return self._model(self.request)
+
+    @cached_property
+    def checkpointable(self) -> list[str]:
+        """The modules that may be checkpointed."""
+        return self.outline.modules(self.named, flag("checkpoint"))
+
+    def traced(self, setup: TrainingSetup) -> TracedModel:
+        stored, compute = setup.formats()
+        wrapped = () if setup.recompute == "none" else self.checkpointable
+        return self._model(
+            replace(
+                self.request,
+                dtype=stored.name,
+                autocast=compute.name if setup.autocasts or stored != compute else None,
+                checkpointed=frozenset(wrapped) if self.chosen is None else self.chosen,
+            )
+        )
+
+    def _model(self, request: Request) -> TracedModel:
+        if request not in self._models:
+            self._models[request] = TracedModel(self.subject, request)
+        return self._models[request]
+
+    def passes(self, setup: TrainingSetup, blocks: range, folded: bool) -> Passes:
+        return passes_of(self.traced(setup).general)
+
+    def stages(self, setup: TrainingSetup) -> list[Stage]:
+        return [TracedStage(self, setup, 0, [range(1)])]
+
+    def checkpointing(self, modules: Sequence[str]) -> Self:
+        return replace(self, chosen=frozenset(modules))
+
+    def settings(self, setup: TrainingSetup) -> dict[str, Any]:
+        own = {
+            "backend": self.request.backend,
+            "freeze": list(self.request.frozen),
+            "checkpoint": list(self.named),
+            "trace": self.subject.is_config,
+        }
+        return setup.values() | {name: value for name, value in own.items() if value}
+
+    def text_parameters(self, setup: TrainingSetup) -> int | None:
+        return self.traced(setup).text_parameters if self.subject.is_config else None
+
+    def described(self, setup: TrainingSetup) -> str:
+        text = notes.described(setup).replace(f"{setup.kernels} kernels", self._kernels)
+        attention = f"{self.request.attention} attention, " if self.request.attention else ""
+        return text.replace(f"{setup.attention} attention, ", attention)
+
+    @property
+    def _kernels(self) -> str:
+        frozen = f", {','.join(self.request.frozen)} frozen" if self.request.frozen else ""
+        return f"traced for {self.request.backend}{frozen}"
+
+    def notes(self, setup: TrainingSetup, dims: Mapping[str, object]) -> Iterator[str]:
+        yield from notes.setup_notes(setup)
+        model = self.traced(setup)
+        if wrapped := [name for name in self.checkpointable if name in model.request.checkpointed]:
+            span = wrapped[0] + f" to {wrapped[-1]}" * (len(wrapped) > 1)
+            yield f"torch.utils.checkpoint is around {len(wrapped):,} of the modules: {span}."
+        if setup.zero == 3 and setup.dp > 1 and not model.general.program.blocks.names:
+            yield "the model has no repeated blocks, so all its weights are gathered at once."
 
 
 def trainable(
@@ -42,101 +154,40 @@ def trainable(
     return model, model.checked(setup)
 
 
+def passes_of(traced: Traced) -> Passes:
+    if not traced.gradients:
+        raise UsageError("no parameter gets a gradient. Leave some unfrozen.")
+    return Passes(traced.program, traced.program.graph, traced.gradients)
+
+
 @dataclass(frozen=True, eq=False)
-class TracedTrainingRun(TrainingRun):
+class TracedStage(Stage):
+    """Each trace of the passes gives a step of its own. Recomputation is in them already."""
+
     model: TracedTrainable
+    _steps: dict[Traced, TrainingStep] = field(default_factory=dict)
 
     @cached_property
-    def stages(self) -> list[Stage]:
-        return [self._stage]
+    def step(self) -> TrainingStep:
+        return self.step_of(self.model.traced(self.setup).general)
 
-    @cached_property
-    def _stage(self) -> TracedStage:
-        return TracedStage(self.model, self.setup, 0, [range(1)])
+    def step_at(self, dims: Mapping[str, Dim]) -> TrainingStep:
+        sizes = {name: size for name, size in dims.items() if isinstance(size, int)}
+        is_bound = sizes.keys() >= self.model.subject.sizes.keys()
+        return self.step_of(self.model.traced(self.setup).at(sizes)) if is_bound else self.step
 
-    def plan_at(self, dims: Dims) -> TrainingPlan:
-        if self.setup.recompute == "auto":
-            return self._with_least_wrapped(dims)
-        plan, model = super().plan_at(dims), self.model
-        own: dict[str, Any] = {
-            "backend": model.request.backend,
-            "freeze": list(model.request.frozen),
-        }
-        own |= {"checkpoint": list(model.named), "trace": model.subject.is_config}
-        own = {name: value for name, value in own.items() if value}
-        counted = model.subject.is_config and model.traced(self.setup).text_parameters
-        settings = {**plan.basis.settings, **own}
-        basis = replace(plan.basis, settings=settings, parameters=counted or plan.parameters)
-        return replace(plan, basis=basis)
+    def quick_step(self, sizes: Mapping[str, int]) -> TrainingStep:
+        return self.step_of(self.model.traced(self.setup).concrete(sizes, whole=True))
 
-    def quickly(self, sizes: Mapping[str, int]) -> list[tuple[Stage, Usage]]:
-        """From one trace, with no search for formulas."""
-        return [(self._stage, self._at(sizes).usage)]
-
-    def _at(self, sizes: Sizes) -> StageUsage:
-        step = self._stage.step_of(self.model.traced(self.setup).concrete(sizes, whole=True))
-        return StageUsage(0, [0], 1, step, Analyzer(step.graph, self.target).usage(sizes))
-
-    def _wrapping(self, names: Sequence[str]) -> "TracedTrainingRun":
-        setup = replace(self.setup, recompute="full" if names else "none")
-        return replace(self, model=replace(self.model, chosen=frozenset(names)), setup=setup)
-
-    def _with_least_wrapped(self, dims: Dims) -> TrainingPlan:
-        """The modules that save most go first, and a bisection finds how many it takes."""
-        binding, names = self.analyzers[0].binding(dims), self.model.candidates
-        if binding.open:
-            return self._wrapping(names).plan_at(dims)
-        sizes = {n: size for n, size in binding.values.items() if isinstance(size, int)}
-        wrapped = _Wrapped(names, _by_saving(self._wrapping(())._at(sizes), names))
-
-        def fits(count: int) -> bool:
-            report_progress(f"Choosing what to recompute: trying {count} of {len(names)} modules")
-            run = self._wrapping(wrapped.order[:count])
-            wrapped.tried[count] = run._at(sizes).usage
-            return run._fits([(run._stage, wrapped.tried[count])])
-
-        if fits(0):
-            wrapped.count = 0
-        elif fits(len(names)):
-            wrapped.count = bisect_last(lambda count: not fits(count), 0, len(names) - 1) + 1
-        else:
-            wrapped.count = min(wrapped.tried, key=lambda count: wrapped.tried[count].peak or 0)
-        plan = self._wrapping(wrapped.order[: wrapped.count]).plan_at(dims)
-        basis = replace(
-            plan.basis,
-            fullest=replace(plan.basis.fullest, auto=wrapped),
-            settings={**plan.basis.settings, "recompute": "auto"},
-            described=self.model.described(self.setup),
-            plan_at=self.plan_at,
-        )
-        return replace(plan, basis=basis)
-
-
-def _by_saving(stage: StageUsage, names: Sequence[str]) -> list[str]:
-    block_of, saved = Blocks(tuple(names)).of, Counter[str]()
-    for buffer, module in stage.saved:
-        saved[block_of(module)] += stage.usage.number(buffer.size) or 0
-    return sorted(names, key=lambda name: -saved[name])
-
-
-@dataclass
-class _Wrapped:
-    """A `Recomputation` by whole modules."""
-
-    names: Sequence[str]
-    order: Sequence[str]
-    count: int = 0
-    tried: dict[int, Usage] = field(default_factory=dict)
-
-    def recomputed(self) -> list[Recomputed]:
-        chosen = [
-            (i, name) for i, name in enumerate(self.names) if name in self.order[: self.count]
-        ]
-        return [Recomputed([i for i, _ in chosen], [name for _, name in chosen])] if chosen else []
-
-    def curve(self) -> list[CurvePoint]:
-        usages = (self.tried[count] for count in sorted(self.tried))
-        return [
-            CurvePoint(repeated_fraction(u.lifetimes.graph, u.number) or 0.0, u.peak or 0)
-            for u in usages
-        ]
+    def step_of(self, traced: Traced) -> TrainingStep:
+        if traced not in self._steps:
+            step, graph = self._step([passes_of(traced)], {}), traced.program.graph
+            model, origin = self.model.traced(self.setup), graph.traced
+            assert origin is not None, "the tracer gives every graph its origin"
+            graph = replace(
+                step.graph,
+                origin=replace(origin, at=lambda sizes: self.step_at(sizes).graph),
+                unfolded=graph.unfolded and (lambda: self.step_of(model.whole(origin.sizes)).graph),
+            )
+            self._steps[traced] = replace(step, graph=graph)
+        return self._steps[traced]

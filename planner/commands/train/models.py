@@ -1,11 +1,11 @@
-"""What `train` asks of a model, and how a transformer of a built-in family answers."""
+"""A transformer of a built-in family, as `train` sees it."""
 
 import math
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Protocol
 
 from liverange.commands.train import notes
+from liverange.commands.train.stages import Trainable
 from liverange.commands.transformers import (
     context_of,
     divisors,
@@ -23,30 +23,8 @@ from liverange.support.errors import UsageError
 from liverange.transforms.training.step import Passes
 
 
-class Trainable(Protocol):
-    @property
-    def depth(self) -> int:
-        """How many blocks a pipeline has to divide."""
-
-    @property
-    def context(self) -> Context | None: ...
-
-    def checked(self, setup: TrainingSetup) -> TrainingSetup:
-        """The setup as this model runs it. An option that cannot apply is a `UsageError`."""
-
-    def passes(self, setup: TrainingSetup, blocks: range, folded: bool) -> Passes:
-        """One micro-batch through these blocks, before any recomputation."""
-
-    def kind(self, blocks: range) -> Hashable:
-        """Equal for ranges whose passes differ only in names."""
-
-    def described(self, setup: TrainingSetup) -> str: ...
-
-    def notes(self, setup: TrainingSetup, dims: Mapping[str, object]) -> Iterator[str]: ...
-
-
 @dataclass(frozen=True, eq=False)
-class Transformer:
+class Transformer(Trainable):
     architecture: Architecture
     _built: dict[Hashable, Passes] = field(default_factory=dict)
     """The folded passes so far. Most changes to a setup leave them as they are."""

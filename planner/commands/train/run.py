@@ -1,8 +1,9 @@
 """A model and a setup, to be planned at any dimensions."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import Any
 
 from liverange.analysis.analyzer import Analyzer
 from liverange.analysis.binding import Dims
@@ -11,9 +12,10 @@ from liverange.analysis.target import Target
 from liverange.analysis.usage import Usage
 from liverange.commands.plan import order_name
 from liverange.commands.train import alternatives
+from liverange.commands.train.auto_checkpoint import AutoCheckpoint
 from liverange.commands.train.auto_recompute import AutoRecompute
-from liverange.commands.train.models import Trainable
-from liverange.commands.train.stages import Stage, make_stages, parameter_counts
+from liverange.commands.train.stages import Stage, Trainable, parameter_counts
+from liverange.frameworks.base import default_framework
 from liverange.frameworks.training_setup import TrainingSetup
 from liverange.ir.graph import Graph
 from liverange.ir.tensors import Role
@@ -31,16 +33,20 @@ class TrainingRun:
     order: Order | None
     time_limit: float
     limit: MemoryLimit
+    given: Mapping[str, Any] = field(default_factory=dict)
+    """The options that the user gave."""
 
     @cached_property
     def stages(self) -> list[Stage]:
-        return make_stages(self.model, self.setup)
+        return self.model.stages(self.setup)
 
     @cached_property
     def analyzers(self) -> list[Analyzer]:
         return [self._analyzer(stage.step.graph) for stage in self.stages]
 
     def plan_at(self, dims: Dims) -> TrainingPlan:
+        if self.setup.recompute == "auto" and self.model.checkpointable:
+            return self._with_fewest_checkpoints(dims)
         stages = [self._stage_usage(stage, dims) for stage in self.stages]
         fullest = max(stages, key=lambda stage: stage.usage.peak or 0)
         peak, (parameters, trained) = fullest.usage.peak, parameter_counts(self.stages)
@@ -56,9 +62,9 @@ class TrainingRun:
             plan_at=self.plan_at,
             stages=stages,
             fullest=fullest,
-            settings=self.setup.values(),
+            settings=self.model.settings(self.setup),
             described=self.model.described(self.setup),
-            parameters=parameters,
+            parameters=self.model.text_parameters(self.setup) or parameters,
             trained_parameters=trained,
             schedules=lambda: alternatives.schedules(self.setup, attempt) if peak else [],
             suggestions=lambda: (
@@ -66,6 +72,34 @@ class TrainingRun:
             ),
         )
         return TrainingPlan(basis, order_name(self.analyzers[0]))
+
+    def _checkpointing(self, modules: Sequence[str]) -> "TrainingRun":
+        setup = replace(self.setup, recompute="full" if modules else "none")
+        return replace(self, model=self.model.checkpointing(modules), setup=setup)
+
+    def _with_fewest_checkpoints(self, dims: Dims) -> TrainingPlan:
+        binding = self.analyzers[0].binding(dims)
+        if binding.open:
+            return self._checkpointing(self.model.checkpointable).plan_at(dims)
+        sizes = {name: size for name, size in binding.values.items() if isinstance(size, int)}
+
+        def attempt(modules: Sequence[str]) -> tuple[StageUsage, bool]:
+            run = self._checkpointing(modules)
+            ((stage, usage),) = run.quickly(sizes)
+            return StageUsage(0, [0], 1, stage.quick_step(sizes), usage), run._fits(
+                [(stage, usage)]
+            )
+
+        auto = AutoCheckpoint(self.model.checkpointable, attempt)
+        plan = self._checkpointing(auto.chosen).plan_at(dims)
+        basis = replace(
+            plan.basis,
+            fullest=replace(plan.basis.fullest, auto=auto),
+            settings=self.model.settings(self.setup),
+            described=self.model.described(self.setup),
+            plan_at=self.plan_at,
+        )
+        return replace(plan, basis=basis)
 
     def _attempt(self, dims: Dims, changes: alternatives.Changes) -> Alternative:
         """The fullest device under a changed setup."""
@@ -75,6 +109,9 @@ class TrainingRun:
         run = self if setup == self.setup else replace(self, setup=setup)
         usages = list(run.quickly({name: changes.get(name, n) for name, n in dims.items()}))
         peak = max(usage.peak or 0 for _, usage in usages)
+        is_default = self.given and "framework" not in self.given
+        if is_default and default_framework({**self.given, **changes}) != setup.framework:
+            changes = {**changes, "framework": setup.framework}  # Or it would bring another.
         return Alternative(alternatives.as_flags(changes), peak, run.footprint(usages).fits)
 
     def quickly(self, sizes: Mapping[str, int]) -> Iterable[tuple[Stage, Usage]]:
@@ -82,7 +119,7 @@ class TrainingRun:
         distinct = {stage.kind: stage for stage in reversed(self.stages)}.values()
         order = self.order if isinstance(self.order, str) and self.order != "best" else None
         for stage in sorted(distinct, key=lambda stage: (stage.index + 1) % self.setup.pp):
-            yield stage, Analyzer(stage.step_at(sizes).graph, self.target, order).usage(sizes)
+            yield stage, Analyzer(stage.quick_step(sizes).graph, self.target, order).usage(sizes)
 
     def footprint(self, usages: Sequence[tuple[Stage, Usage]], at_least: int = 0) -> Footprint:
         """Of the stages that are alike, only the fullest is replayed."""

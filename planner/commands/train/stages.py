@@ -1,14 +1,16 @@
-"""The graph of each pipeline stage of a training run. Without a pipeline there is one stage."""
+"""What `train` asks of a model, and the graph of each pipeline stage. There may be just one."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from typing import Any, Self
 
 from liverange.analysis.usage import Usage
-from liverange.commands.train.models import Trainable
 from liverange.frameworks.training_setup import TrainingSetup
 from liverange.ir.symbolic.dims import Dim, Substitution
 from liverange.jobs.job import Job, Pass, Run, steps_by_pass
+from liverange.results.plan import Context
 from liverange.support.errors import UsageError
 from liverange.support.progress import report_progress
 from liverange.transforms.training.pipeline import in_flight, split_layers, turns
@@ -17,6 +19,58 @@ from liverange.transforms.training.step import Passes, TrainingStep, training_st
 
 _USUAL_SIZE = {"batch": 1, "seq": 4096}
 """At which a stage's chunks are weighed while the dimensions have no values."""
+
+
+class Trainable(ABC):
+    """A model that is built from its config, or one that is traced."""
+
+    @property
+    @abstractmethod
+    def depth(self) -> int:
+        """How many blocks a pipeline has to divide."""
+
+    @property
+    @abstractmethod
+    def context(self) -> Context | None: ...
+
+    @abstractmethod
+    def checked(self, setup: TrainingSetup) -> TrainingSetup:
+        """The setup as this model runs it. An option that cannot apply is a `UsageError`."""
+
+    @abstractmethod
+    def passes(self, setup: TrainingSetup, blocks: range, folded: bool) -> Passes:
+        """One micro-batch through these blocks, before any recomputation."""
+
+    @abstractmethod
+    def described(self, setup: TrainingSetup) -> str: ...
+
+    @abstractmethod
+    def notes(self, setup: TrainingSetup, dims: Mapping[str, object]) -> Iterator[str]: ...
+
+    def kind(self, blocks: range) -> Hashable:
+        """Equal for ranges whose passes differ only in names."""
+        return blocks
+
+    def stages(self, setup: TrainingSetup) -> list["Stage"]:
+        layers = split_layers(self.depth, setup.pp, setup.interleave)
+        return [Stage(self, setup, index, parts) for index, parts in enumerate(layers)]
+
+    def settings(self, setup: TrainingSetup) -> dict[str, Any]:
+        """Every option in force."""
+        return setup.values()
+
+    def text_parameters(self, setup: TrainingSetup) -> int | None:
+        """Its count of parameters, where the graph has more than the text model's."""
+        return None
+
+    @property
+    def checkpointable(self) -> Sequence[str]:
+        """Its modules that can be checkpointed, if it can recompute only whole ones."""
+        return ()
+
+    def checkpointing(self, modules: Sequence[str]) -> Self:
+        """The same model with just these of them checkpointed."""
+        return self
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +111,10 @@ class Stage:
         sizes = _USUAL_SIZE | {name: size for name, size in dims.items() if isinstance(size, int)}
         is_usual = self._held(self._passes, sizes) == self._held(self._passes, _USUAL_SIZE)
         return self.step if is_usual else self._usual_step(sizes)
+
+    def quick_step(self, sizes: Mapping[str, int]) -> TrainingStep:
+        """For a search, which needs figures at these sizes and no formula."""
+        return self.step_at(sizes)
 
     def passes_without(self, chosen: Dropped, recompute: str = "none") -> list[Passes]:
         chunks = [chunk.recomputing(recompute, chosen) for chunk in self.chunks]
@@ -111,11 +169,6 @@ class Stage:
         if len(chunks) == 1:
             return self.in_flight
         return self._in_flight([_saved_bytes(chunk, sizes) for chunk in chunks])
-
-
-def make_stages(model: Trainable, setup: TrainingSetup) -> list[Stage]:
-    layers = split_layers(model.depth, setup.pp, setup.interleave)
-    return [Stage(model, setup, index, parts) for index, parts in enumerate(layers)]
 
 
 def parameter_counts(stages: Sequence[Stage]) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import cast
+from typing import Any, Self, cast
 
 from liverange.analysis.binding import Dims
 from liverange.analysis.largest_value import LARGEST_TRIED
@@ -11,9 +11,11 @@ from liverange.commands.options.files import FileOptions
 from liverange.commands.plan import with_options
 from liverange.commands.train.models import Transformer
 from liverange.commands.train.run import TrainingRun
+from liverange.commands.train.stages import Trainable
 from liverange.commands.transformers import ConfigOptions
 from liverange.frameworks.training_setup import TrainingSetup
 from liverange.frontends.loading import Inputs
+from liverange.frontends.torch.loading import is_pytorch
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.results.layouts import Remedy
 from liverange.results.plan import Largest
@@ -36,6 +38,15 @@ class TrainOptions(FileOptions, TrainingSetup, ConfigOptions):
         None, Patterns(), "Modules that are not trained, named in the same way."
     )
 
+    @classmethod
+    def read(cls, *args: Any, **given: Any) -> Self:
+        """One's own module is trained in a plain loop, where a config would take the Trainer."""
+        options = super().read(*args, **given)
+        plain = options.code.for_modules
+        if plain and "framework" not in options.asked and is_pytorch(options.model):
+            return cls.read(*args, **given | {"framework": plain})
+        return options
+
     def run(self) -> TrainingRun:
         budget, subject = self.question().budget, self.subject(self.inputs)
         setup, target = self.part(TrainingSetup), self.stateful_target()
@@ -44,19 +55,20 @@ class TrainOptions(FileOptions, TrainingSetup, ConfigOptions):
                 "--recompute auto needs something to fit in. Add --budget or --device."
             )
         setup.expect_host(budget)
-        if not isinstance(subject, Architecture):
-            from liverange.commands.traced.training import TracedTrainingRun, trainable
+        model: Trainable
+        if isinstance(subject, Architecture):
+            for name in ("checkpoint", "freeze"):
+                if name in self.asked:
+                    words = f"--{name} names the modules of a traced model. Add --trace."
+                    raise UsageError(words, name)
+            model = Transformer(subject)
+            setup = model.checked(setup)
+        else:
+            from liverange.commands.traced.training import trainable
 
-            traced, setup = trainable(subject, setup, self.asked)
-            limit = self.limit(target, setup.devices)
-            return TracedTrainingRun(traced, setup, target, self.order, self.time_limit, limit)
-        for name in sorted(self.asked.keys() & {"checkpoint", "freeze"}):
-            raise UsageError(f"--{name} names the modules of a traced model. Add --trace.")
-        model = Transformer(subject)
-        setup = model.checked(setup)
-        return TrainingRun(
-            model, setup, target, self.order, self.time_limit, self.limit(target, setup.devices)
-        )
+            model, setup = trainable(subject, setup, self.asked)
+        limit = self.limit(target, setup.devices)
+        return TrainingRun(model, setup, target, self.order, self.time_limit, limit, self.asked)
 
 
 @taking(TrainOptions)

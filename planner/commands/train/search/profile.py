@@ -17,7 +17,7 @@ from liverange.analysis.saved_activations import forward_ends, is_saved
 from liverange.analysis.target import Target
 from liverange.analysis.trace import Buffer
 from liverange.analysis.usage import Usage
-from liverange.commands.train.models import Trainable
+from liverange.commands.train.stages import Trainable
 from liverange.frameworks.training_setup import TrainingSetup
 from liverange.ir.blocks import Blocks
 from liverange.ir.graph import Node
