@@ -60,6 +60,10 @@ def _model_and_size(name: str) -> tuple[str, str | None]:
     return _NO_MODEL.sub("", _SIZE.sub("", words)).replace(" ", ""), size[1] if size else None
 
 
+def _either(names: list[str]) -> str:
+    return " or ".join(map(repr, names))
+
+
 def find_device(name: str) -> Device:
     """A device by our name or by nvidia-smi's. The size may be left out where there is one."""
     name, known = _AS_LISTED.sub("", str(name)), known_devices()
@@ -74,12 +78,10 @@ def find_device(name: str) -> Device:
     if size is None and len(names) == 1 and not _table()[names[0]].get("other_sizes"):
         return known[names[0]]
     if size is None and len(names) > 1:
-        raise UsageError(f"{name} comes in several sizes. Write {' or '.join(names)}.", "device")
+        raise UsageError(f"{name} has several sizes. Did you mean {_either(names)}?", "device")
     # A name that is spelt alike may be a card of twice the memory, so none such is offered.
     near = [n for n in known if n in names or n.replace("-", "") in (f"{bare}gb", f"{bare}b")]
-    hint = (
-        f"Did you mean {' or '.join(map(repr, near))}?" if near else f"Known: {', '.join(known)}."
-    )
+    hint = f"Did you mean {_either(near)}?" if near else f"Known: {', '.join(known)}."
     raise UsageError(
         f"unknown device {name!r:.60}. For any card, give its memory with --budget. {hint}",
         "device",

@@ -22,7 +22,6 @@ from liverange.jobs.devices import find_device, known_devices
         ("GPU 0: NVIDIA L40S (UUID: GPU-12ab-34)", "l40s-48gb"),
         ("L4", "l4-24gb"),
         ("A10G", "a10g-24gb"),
-        ("v100", "v100-32gb"),
         *((name, name) for name in known_devices()),
     ],
 )

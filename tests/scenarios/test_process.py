@@ -102,7 +102,7 @@ def test_softmaxs_temporary_is_in_every_peak_on_cuda(framework):
     job = {"batch": 4, "seq": 2048, "attention": "eager", "recompute": "full", "precision": "bf16"}
     job |= {"set": {"num_attention_heads": 4}, "framework": framework}
     steps = lr.train("tiny", **job).steps
-    before, during = next(pair for pair in pairwise(steps) if pair[1].op == "SoftmaxGrad")
+    before, during = [pair for pair in pairwise(steps) if pair[1].op == "SoftmaxGrad"][-1]
     scores = 4 * 4 * 4 * 2048**2
     # The step adds its result and the temporary, and the 16-bit gradient before it has gone.
     assert during.live_bytes - before.live_bytes == 2 * scores - scores // 2
