@@ -46,7 +46,7 @@ class ConfigOptions(SharedOptions):
         object.__setattr__(options, "asked", {name: getattr(options, name) for name in names})
         return options
 
-    def sizes(self) -> dict[str, int | str]:
+    def given_dims(self) -> dict[str, int | str]:
         """`--batch` and `--seq` are dimensions like any other."""
         if not isinstance(self.dims or {}, Mapping):
             example = '{"seq": 512}'
@@ -58,7 +58,7 @@ class ConfigOptions(SharedOptions):
         return merged
 
     def question(self) -> Question:
-        return Question(self.sizes(), self.found_budget, self.max, self.sweep)
+        return Question(self.given_dims(), self.found_budget, self.max, self.sweep)
 
     def limits(self, host: int | None = None) -> Limits:
         """For a search of other layouts."""
@@ -71,7 +71,7 @@ class ConfigOptions(SharedOptions):
             error.option = error.option or "model"
             raise
         if isinstance(model, Architecture):
-            _expect_context(model, self.sizes(), self.sweep)
+            _expect_context(model, self.given_dims(), self.sweep)
         return model
 
     def stateful_target(self) -> Target:

@@ -65,7 +65,7 @@ def check(model: Config, *, serve: bool = False, **setup: Any) -> CrossCheck:
     options = (serving.ServeOptions if serve else training.TrainOptions).read(model, **given)
     if not isinstance(options.subject(), Architecture):
         raise UsageError("this model is of no built-in family, so there is nothing to check.")
-    _expect_numbers(options.sizes(), options.max)
+    _expect_numbers(options.given_dims(), options.max)
     plan: ServingPlan | TrainingPlan
     if isinstance(options, serving.ServeOptions):
         plan = serving.answer(options, served := options.run())

@@ -61,7 +61,7 @@ def built_in(question: ConfigOptions) -> Architecture:
 def given_sizes(question: ConfigOptions, *needed: str) -> Mapping[str, int]:
     if is_pytorch(question.model):
         built_in(question)  # No size would help.
-    sizes = {name: parse_count(str(size)) for name, size in question.sizes().items()}
+    sizes = {name: parse_count(str(size)) for name, size in question.given_dims().items()}
     for name in (*sizes, *needed):
         if name not in ("batch", "seq"):
             raise UsageError(f"fit has the dimensions batch and seq, and no {name!r:.40}.")

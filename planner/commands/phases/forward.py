@@ -70,7 +70,7 @@ class ForwardOptions(ForwardSetup, ConfigOptions):
         """Of the fullest stage. On a trainer's weights, of the one with the most activations."""
         model, target = read_architecture(self.model, self.set), self.stateful_target()
         expect_layout(model, self.tp, self.pp)
-        recipe, sizes = self.recipe(model, trainer), self.sizes()
+        recipe, sizes = self.recipe(model, trainer), self.given_dims()
         stages = split_layers(len(model.layers), self.pp, 1)
         graphs = (build_forward(model, recipe, layers).graph for (layers,) in stages)
         analyzers = [Analyzer(graph, target, self.order, self.time_limit) for graph in graphs]

@@ -28,7 +28,7 @@ def check_by_trace(model: Model, serve: bool, given: Mapping[str, Any]) -> Cross
         raise UsageError("this model is of no built-in family, so there is nothing to check.")
     if {"max", "sweep"} & given.keys() or given.get("recompute") == "auto":
         raise UsageError("a cross-check is of one plan. Leave out --max, --sweep and auto.")
-    if not options.sizes().keys() >= {"batch", "seq"}:
+    if not options.given_dims().keys() >= {"batch", "seq"}:
         raise UsageError("the cross-check compares numbers of bytes. Give --batch N and --seq N.")
     usual = {"attention": "sdpa" if family.has_sdpa else "eager"}
     if serve:
