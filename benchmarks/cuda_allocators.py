@@ -10,12 +10,12 @@ import argparse
 import json
 import os
 import sys
-from importlib import import_module
 from pathlib import Path
 
 from cuda_runs import in_child, start, torch
 
-from liverange.runtimes.pytorch.allocator import EMPTY_CACHE, Requests
+from liverange.runtimes.pytorch.replay import EMPTY_CACHE
+from liverange.runtimes.registry import ALLOCATORS
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.random_requests import random_requests
@@ -49,8 +49,7 @@ def cases(allocator: str, seed: int) -> list[list]:
 
 def agrees(allocator: str, seed: int, capacity: int | None, figures: list[int] | None) -> bool:
     """Within a capacity, reserved bytes are left out: a mapping that fails can count in them."""
-    replay = import_module(f"liverange.runtimes.pytorch.{allocator}").replay
-    found = replay(Requests(random_requests(seed), []), capacity)
+    found = ALLOCATORS[allocator].replay([random_requests(seed)]).within(capacity or float("inf"))
     compared = 1 if capacity else 2
     return (found and list(found[:compared])) == (figures and figures[:compared])
 

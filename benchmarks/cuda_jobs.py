@@ -14,18 +14,18 @@ import random
 import statistics
 from collections.abc import Iterator
 from dataclasses import asdict
-from importlib import import_module
 from pathlib import Path
 
 from cuda_runs import Job, Measured, in_child, measure
 
 import liverange
 from liverange.frontends.transformer.config import presets
-from liverange.runtimes.pytorch.allocator import Requests, least_capacity
+from liverange.runtimes.registry import ALLOCATORS
 
 CLASSIC = ("gpt2", "bert-base", "pythia-1.4b")
 LLAMA_LIKE = ("llama-3.2-1b", "llama-3-8b", "mistral-7b", "qwen2.5-7b", "qwen3-8b", "gemma-2-9b")
 FIGURES = {"peak_bytes": "Live tensors", "reserved_bytes": "Reserved", "required_bytes": "Required"}
+FIXED = {"sizes": "fixed"}
 ALL_LINEAR = ("q", "k", "v", "o", "gate", "up", "down")
 
 
@@ -82,12 +82,11 @@ KINDS = {"train": training_job, "offload": offloading_job, "serve": serving_job}
 
 
 def least(real: Measured, allocator: str) -> int:
-    replay, requests = (
-        import_module(f"liverange.runtimes.pytorch.{allocator}").replay,
-        real.requests,
-    )
-    whole = Requests(requests, [])
-    return least_capacity(lambda size: replay(whole, size) is not None, replay(whole, None))
+    """The highest of 100 capacities at which it runs out, since a job can be lucky at a lower."""
+    replay = ALLOCATORS[allocator].replay([real.requests])
+    edge, reserved = replay.least_capacity(), replay.unlimited.reserved
+    sizes = (reserved - (reserved - edge) * part // 100 for part in range(100))
+    return next((size + 1 for size in sizes if not replay.within(size)), edge)
 
 
 def measured(job: Job) -> dict[str, int]:
@@ -101,7 +100,7 @@ def measured(job: Job) -> dict[str, int]:
 
 def errors(job: Job, real: dict[str, int]) -> dict[str, float]:
     """Planned over measured, less one."""
-    plan = getattr(liverange, job.command)(job.config, **job.options, overhead=0)
+    plan = getattr(liverange, job.command)(job.config, **job.options | FIXED, overhead=0)
     return {FIGURES[key]: getattr(plan, key) / size - 1 for key, size in real.items()}
 
 

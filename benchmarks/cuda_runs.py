@@ -46,7 +46,7 @@ class Measured:
     allocated: int
     reserved: int
     requests: list[tuple[int, int, int]]
-    """As `liverange.runtimes.pytorch.allocator` has them."""
+    """As `liverange.runtimes.pytorch.replay` has them."""
 
 
 def in_child(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -95,13 +95,6 @@ class TracedModel:
 
     def _notes(self, recording: Recording, has_formulas: bool) -> list[str]:
         notes: list[str] = []
-        if self.request.backend == "cuda" and any(c.op == "convolution" for c in recording.calls):
-            notes.append(
-                Note(
-                    "cudnn-workspace",
-                    "cuDNN's workspaces are not counted, and a convolution's can be large.",
-                )
-            )
         found = self._sampler.formulas if has_formulas else None
         if found and found.multiples:
             rules = " and ".join(

@@ -27,6 +27,8 @@ class Recipe:
     flash: bool = True
     masks_windows: bool = False
     """Whether flash attention is sdpa, which takes a sliding window as a mask."""
+    capability: float | None = None
+    """The CUDA compute capability, if it is known."""
     stored: DType = dtypes.BFLOAT16
     """The parameters' dtype."""
     compute: DType = dtypes.BFLOAT16
@@ -62,6 +64,12 @@ class Recipe:
     """Rows that reach the fullest expert-parallel rank, over the mean."""
     embeddings_want_gradient: bool = False
     """Whether the embeddings' output requires a gradient although their table is frozen."""
+
+    @property
+    def falls_back_on_math(self) -> bool:
+        """Before Ampere, neither of sdpa's fused kernels takes bf16."""
+        is_old = self.capability is not None and self.capability < 8
+        return is_old and self.kernels == "transformers" and self.compute == dtypes.BFLOAT16
 
     @property
     def autocasts(self) -> bool:

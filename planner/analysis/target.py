@@ -105,3 +105,15 @@ def _dequantises(graph: Graph) -> bool:
         node.op.name == "DequantizeLinear" or any(map(_dequantises, node.bodies))
         for node in graph.nodes
     )
+
+
+EAGER = Target(
+    "pytorch",
+    "eager PyTorch, with its views and what autograd and variables keep",
+    leaves_out="tensors that your own code keeps",
+    views=frozenset(View),
+    overwrites=True,
+    holds_inputs=True,
+    holds_variables=True,
+)
+"""How PyTorch aliases and keeps tensors, whatever its kernels. It decides what autograd saves."""

@@ -12,6 +12,7 @@ from liverange.analysis.target import Target
 from liverange.commands.options.shared import SharedOptions
 from liverange.commands.plan import Question
 from liverange.commands.search_budget import Limits
+from liverange.frameworks.layout_options import AttentionOptions
 from liverange.frontends.loading import Inputs, read_model
 from liverange.frontends.torch.request import Subject
 from liverange.frontends.transformer.architecture import Architecture
@@ -21,7 +22,7 @@ from liverange.results.plan import Context
 from liverange.runtimes.registry import find_target, placed
 from liverange.support.errors import LiverangeError, UsageError
 from liverange.support.option_kinds import Count, Switch
-from liverange.support.options import flag, option
+from liverange.support.options import Some, flag, option
 from liverange.support.units import parse_count
 
 
@@ -45,6 +46,13 @@ class ConfigOptions(SharedOptions):
         names = (name for name in cls.declared() if given.get(name) is not None)
         object.__setattr__(options, "asked", {name: getattr(options, name) for name in names})
         return options
+
+    def part(self, kind: type[Some]) -> Some:
+        """A setup takes its compute capability from the device, unless one was given."""
+        setup = super().part(kind)
+        if isinstance(setup, AttentionOptions) and self.card and setup.capability is None:
+            return dataclasses.replace(setup, capability=self.card.capability)
+        return setup
 
     def given_dims(self) -> dict[str, int | str]:
         """`--batch` and `--seq` are dimensions like any other."""

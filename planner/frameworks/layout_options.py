@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from liverange.support.option_kinds import Choice, Count
+from liverange.support.option_kinds import Choice, Count, Number
 from liverange.support.options import Options, option
 
 
@@ -14,6 +14,12 @@ class AttentionOptions(Options):
         "flash",
         Choice(("eager", "flash", "sdpa")),
         "The attention implementation. sdpa builds a mask for a sliding window.",
+    )
+    capability: float | None = option(
+        None,
+        Number("a compute capability such as 7.5", lambda x: 3 <= x < 100),
+        "The card's CUDA compute capability, which decides its kernels. Default: the device's, "
+        "or with --budget 8.0 or later.",
     )
 
 

@@ -42,6 +42,13 @@ class Run:
     """Whether the KV cache is allocated as it is written, and freed when the run ends."""
 
 
+class Allowance(NamedTuple):
+    """A bound on memory that no run's graph has, such as that of uneven routing."""
+
+    size: int
+    what: str
+
+
 @dataclass(frozen=True)
 class Job:
     runs: tuple[Run, ...]
@@ -52,6 +59,7 @@ class Job:
     """Above 1, each block's weights are loaded whole, and then cut into so many shards."""
     concurrency: int = 1
     """How many of its runs may be under way at one time."""
+    allowances: tuple[Allowance, ...] = ()
 
     @classmethod
     def repeating(cls, run: Run, **settings: Any) -> Self:

@@ -5,13 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from liverange.runtimes.pytorch.process import CACHING, EXPANDABLE
+from liverange.runtimes.pytorch.process import Caching, Expandable
 from liverange.runtimes.pytorch.replay import MIB
 
 from support.random_requests import random_requests
 
 # From `benchmarks/cuda_allocators.py --seeds 20 --record`, with torch 2.14.1.
 RECORDED = json.loads(Path(__file__).with_name("recorded.json").read_text())
+CACHING, EXPANDABLE = Caching(), Expandable()
 REPLAYS = {"caching": CACHING.replay, "expandable": EXPANDABLE.replay}
 TOO_SMALL_A_HOLE = [[(0, 100 * MIB, 0), (0, 0, 0), (1, 60 * MIB, 0), (2, 60 * MIB, 0)]]
 

@@ -47,6 +47,6 @@ def test_a_card_of_several_sizes_needs_its_size(typed):
         find_device(typed)
 
 
-def test_the_released_name_without_a_size_says_which_it_is():
-    assert "v100-32gb" in lr.serve("tiny", device="V100").warnings[0]
-    assert lr.serve("tiny", device="v100-32gb").warnings == []
+def test_a_v100_may_have_either_size():
+    with pytest.raises(lr.UsageError, match="'v100-16gb' or 'v100-32gb'"):
+        lr.serve("tiny", device="V100")

@@ -46,11 +46,23 @@ def test_a_model_may_turn_on_cudas_autocast_itself_and_the_process_keeps_its_own
         assert torch.ones(2, dtype=torch.bfloat16).softmax(0).dtype == torch.bfloat16
 
 
-def test_a_convolution_brings_a_note_and_the_cpu_no_allocator():
+def test_a_convolution_holds_its_tensors_again_in_cudnns_layout():
+    model, x = nn.Conv2d(8, 16, 1, bias=False), torch.zeros(1, 8, 32, 32)
+    cuda, cpu = (lr.plan(model, inputs=x, backend=name).peak_bytes for name in ("cuda", "cpu"))
+    assert (cuda, cpu) == (2 * cpu, 4 * (8 * 16 + (8 + 16) * 32 * 32))
+
+
+def test_a_huge_3d_convolution_unfolds_its_input():
+    """Number 132300 of pytorch/pytorch reports 9.26 GiB for this call."""
+    model = nn.Conv3d(3, 128, 3, padding=1).bfloat16()
+    x = torch.zeros(1, 3, 24, 740, 1316, dtype=torch.bfloat16, device="meta")
+    assert 9.26 <= lr.plan(model, inputs=x).peak_bytes / 2**30 <= 11.5
+
+
+def test_the_cpu_has_no_allocator_and_does_not_speak_for_a_card():
     cuda, cpu = (
         lr.plan(models.convolutions, backend=name, device="t4-16gb") for name in ("cuda", "cpu")
     )
-    assert any("cuDNN" in note for note in cuda.warnings)
     assert (cuda.allocator, cuda.fits, cpu.allocator, cpu.fits) == ("caching", True, "none", None)
 
 

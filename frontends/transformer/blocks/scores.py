@@ -73,6 +73,9 @@ class Scores:
             with net.inside("scores"):
                 net.cheap.add(net.scope)
                 return self._eager(net, q, k, v, *sinks)
+        if net.recipe.falls_back_on_math:
+            with net.inside("math"):
+                return self._math(net, q, k, v)
         with net.inside("flash"):
             carried = self._for_mask(net, q, k, v)
             op = FlashAttention(causal=net.model.causal, window=self.window, carried=len(carried))
@@ -86,6 +89,21 @@ class Scores:
         """Whether rotation leaves each head of the query and the key contiguous."""
         is_rebuilt = self.rotary is not None and self.rotary.layout != "whole"
         return is_rebuilt and net.kernels.needs_contiguous_heads
+
+    def _math(self, net: Net, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """sdpa's last resort, which takes all the scores in fp32 and saves the probabilities."""
+        carried, factor = self._for_mask(net, q, k, v), self.head_dim**-0.25
+        wide = [net.cast(x, dtypes.FLOAT32) for x in (q, k, v)]
+        query = net.scale(wide[0], factor)
+        keys, values = (_for_each_head(net, net.whole_context(x), q, True)[0] for x in wide[1:])
+        scores = net.apply(Einsum(equation="bshd,bthd->bhst"), query, net.scale(keys, factor))
+        weights = net.apply("Softmax", scores)
+        net.workspace(dtypes.BOOL, scores.shape, scores)  # It looks for rows that are all masked.
+        weights = net.dropout(weights, self.dropout)
+        mixed = net.apply(Einsum(equation="bhst,bthd->bshd"), weights, values)
+        result = net.cast(mixed, net.recipe.compute)
+        net.hold(*wide, keys, *carried)
+        return result
 
     def _eager(self, net: Net, q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> Tensor:
         is_ready = self._is_head_by_head(net)

@@ -57,6 +57,7 @@ class ForwardSetup(LayoutOptions):
         return replace(
             base,
             flash=self.attention != "eager",
+            capability=self.part(ForwardSetup).capability,
             masks_windows=self.attention == "sdpa" and base.kernels == "transformers",
             all_logits=self.output != "last",
             scores=self.output == "logprobs",

@@ -117,6 +117,7 @@ class ServingSetup(LayoutOptions):
         return Recipe(
             kernels=self.kernels,
             flash=self.attention != "eager",
+            capability=self.capability,
             masks_windows=self.attention == "sdpa" and self.kernels == "transformers",
             stored=dtype,
             compute=dtype,

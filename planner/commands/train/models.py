@@ -4,7 +4,9 @@ import math
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+from liverange.analysis.usage import Usage
 from liverange.commands.train import notes
+from liverange.commands.train.allowances import allowances
 from liverange.commands.train.stages import Trainable
 from liverange.commands.transformers import (
     context_of,
@@ -18,6 +20,7 @@ from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.builder import build_forward
 from liverange.frontends.transformer.recipe import Recipe
 from liverange.ir import dtypes
+from liverange.jobs.job import Allowance
 from liverange.results.plan import Context
 from liverange.support.errors import UsageError
 from liverange.transforms.training.step import Passes
@@ -64,6 +67,7 @@ class Transformer(Trainable):
         return Recipe(
             kernels=setup.code.stack or setup.kernels,
             flash=setup.attention != "eager",
+            capability=setup.capability,
             masks_windows=setup.attention == "sdpa" and is_transformers,
             stored=stored,
             compute=compute,
@@ -100,6 +104,9 @@ class Transformer(Trainable):
 
     def kind(self, blocks: range) -> Hashable:
         return self.architecture.layers[blocks.start : blocks.stop]
+
+    def allowances(self, setup: TrainingSetup, usage: Usage) -> tuple[Allowance, ...]:
+        return tuple(allowances(self.architecture, setup, usage))
 
     def described(self, setup: TrainingSetup) -> str:
         return notes.described(setup, self.recipe(setup).weights)

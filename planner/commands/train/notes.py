@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from liverange.commands.train.allowances import ASSUMED_IMBALANCE
 from liverange.frameworks.libraries import has_liger
 from liverange.frameworks.training_setup import TrainingSetup
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.blocks.experts import Experts
-from liverange.frontends.transformer.blocks.gemma4 import SharingAttention
 from liverange.frontends.transformer.quantization import WeightFormat
 from liverange.frontends.transformer.recipe import Recipe
 
@@ -70,8 +70,8 @@ def setup_notes(setup: TrainingSetup) -> Iterator[str]:
         yield "tensor, pipeline and expert parallelism are planned as Megatron-LM does them."
     if setup.ep > 1 and setup.imbalance == 1:
         yield (
-            "routing is taken to be even. In a published Mixtral run it moved the peak by 3.5%, "
-            "so leave room, or add --imbalance 1.3."
+            "the peak is that of even routing. The required memory allows for a rank that gets "
+            f"{ASSUMED_IMBALANCE} times the mean. If yours gets more, give that with --imbalance."
         )
     if setup.cp > 1:
         yield (
@@ -105,11 +105,6 @@ def model_notes(setup: TrainingSetup, model: Architecture, recipe: Recipe) -> It
         yield (
             "adapters take 16 bits here. peft makes them fp32, and each then saves a copy of its "
             "input: add --framework pytorch or --framework trainer."
-        )
-    if is_transformers and setup.recompute == "full" and model.blocks_of(SharingAttention):
-        yield (
-            "transformers also keeps two layers' keys and values through the backward pass, with "
-            "what made them. That is not counted."
         )
     if setup.loss == "liger" and not has_liger(model):
         yield f"Liger does not patch {model.family} models, so call its loss in your own code."

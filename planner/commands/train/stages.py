@@ -9,7 +9,7 @@ from typing import Any, Self
 from liverange.analysis.usage import Usage
 from liverange.frameworks.training_setup import TrainingSetup
 from liverange.ir.symbolic.dims import Dim, Substitution
-from liverange.jobs.job import Job, Pass, Run, steps_by_pass
+from liverange.jobs.job import Allowance, Job, Pass, Run, steps_by_pass
 from liverange.results.plan import Context
 from liverange.support.errors import UsageError
 from liverange.support.progress import report_progress
@@ -58,6 +58,9 @@ class Trainable(ABC):
     def settings(self, setup: TrainingSetup) -> dict[str, Any]:
         """Every option in force."""
         return setup.values()
+
+    def allowances(self, setup: TrainingSetup, usage: Usage) -> tuple[Allowance, ...]:
+        return ()
 
     def text_parameters(self, setup: TrainingSetup) -> int | None:
         """Its count of parameters, where the graph has more than the text model's."""
@@ -129,6 +132,7 @@ class Stage:
         return Job.repeating(
             self._run(usage),
             lazy_gradients=not (setup.keeps_gradient_buffer or setup.fp32_gradients),
+            allowances=self.model.allowances(setup, usage),
             loading_shards=setup.replicas if setup.has_fsdp else 1,
         )
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from liverange.ir import dtypes
 from liverange.ir.graph import Node
 from liverange.ir.symbolic.dims import Dim, Shape, ceil_divide, maximum, minimum, product
 from liverange.ir.tensors import Tensor, TensorType
@@ -13,20 +14,46 @@ _THREADS_OF_AN_A100 = 108 * 2048
 def cuda_scratch(node: Node) -> Sequence[Dim]:
     if node.op.domain == "aten":
         return [node.reads[i].type.nbytes or 0 for i in node.op.attrs["copied"]] + _aten(node)
+    if node.op.name in ("Conv", "ConvTranspose"):
+        return _convolution(node.reads[0], node.reads[1], node.writes[0])
     if node.op.name == "SoftmaxGrad" and node.op.attrs["of"].name == "Softmax":
         return [node.writes[0].type.nbytes or 0]  # It computes `grad * output` first.
     return _flash_backward(*node.reads[3:6]) if node.op.name == "FlashAttentionGrad" else ()
+
+
+def is_fused_bf16_attention(node: Node) -> bool:
+    is_fused = node.op.name == "FlashAttention" or node.op.name.startswith("_scaled_dot_product")
+    return is_fused and node.reads[0].dtype == dtypes.BFLOAT16
 
 
 def _aten(node: Node) -> list[Dim]:
     name, result = node.op.name, node.writes[0].type if node.writes else None
     if name.startswith("_scaled_dot_product"):
         return _attention(node)
+    if name == "convolution":
+        return _convolution(node.reads[0], node.reads[1], node.writes[0])
+    if name == "convolution_backward":
+        return _convolution(node.reads[1], node.reads[2], node.reads[0])
     if name == "_safe_softmax" and result:
         return [result.size]  # Where the scores are -inf.
     if name in ("sum", "mean") and result:
         return _column_sums(node.reads[0].shape, result.shape)
     return []
+
+
+def _convolution(x: Tensor, weight: Tensor, y: Tensor) -> list[Dim]:
+    """cuDNN's workspace, for the forward pass or for either gradient.
+
+    Its fastest kernels take channels last, so it holds all three tensors in that layout too. Where
+    one sample is too large for 32-bit indices, PyTorch may instead unfold the input itself.
+    docs/pytorch.md has the measurements of both.
+    """
+    transposed = sum(tensor.type.nbytes or 0 for tensor in (x, weight, y))
+    is_huge = minimum(maximum(product(x.shape[1:]), product(y.shape[1:])) // 2**31, 1)
+    unfolded = x.dtype.nbytes(x.shape[1] * product(weight.shape[2:]) * product(y.shape[2:]))
+    if len(x.shape) < 5 or is_huge == 0:
+        return [transposed]
+    return [maximum(transposed, is_huge * unfolded)]
 
 
 def _attention(node: Node) -> list[Dim]:

@@ -9,10 +9,13 @@ from liverange.jobs.job import Job
 from liverange.jobs.runtime import Allocator, Cure, Process
 from liverange.runtimes.pytorch.caching import CachingState
 from liverange.runtimes.pytorch.expandable import ExpandableState
+from liverange.runtimes.pytorch.kernels import is_fused_bf16_attention
 from liverange.runtimes.pytorch.replay import MIB, AllocatorState, Replay, Request
 from liverange.runtimes.pytorch.requests import requests_of
+from liverange.support.notes import Note
 
 _ALLOWANCE = 0.03
+_CUBLAS_BEFORE_HOPPER, _CUBLAS_FROM_HOPPER = 8 * MIB + 128 * 2**10, 32 * MIB
 
 
 @dataclass(frozen=True)
@@ -20,11 +23,18 @@ class Caching(Allocator):
     name = "caching"
     is_replayed = True
 
+    capability: float | None = None
+
+    @property
+    def cublas_workspace(self) -> int:
+        is_large = self.capability is not None and self.capability >= 9
+        return _CUBLAS_FROM_HOPPER if is_large else _CUBLAS_BEFORE_HOPPER
+
     def process(self, job: Job) -> Process:
         return CudaProcess(job, self)
 
     def alternatives(self) -> tuple[Allocator, ...]:
-        return (EXPANDABLE,)
+        return (Expandable(self.capability),)
 
     def replay(self, runs: Sequence[Sequence[Request]]) -> Replay:
         return Replay(self._start(runs), runs)
@@ -46,9 +56,6 @@ class Expandable(Caching):
         return ExpandableState()
 
 
-CACHING, EXPANDABLE = Caching(), Expandable()
-
-
 class CudaProcess(Process):
     reserved_adds = "rounding, cached blocks and cuBLAS's workspace"
     allowance_is = "fragmentation that differs from the replay's"
@@ -59,7 +66,7 @@ class CudaProcess(Process):
 
     @cached_property
     def replay(self) -> Replay:
-        return self._allocator.replay(requests_of(self.job))
+        return self._allocator.replay(requests_of(self.job, self._allocator.cublas_workspace))
 
     @cached_property
     def reserved(self) -> int:
@@ -81,7 +88,19 @@ class CudaProcess(Process):
         """With room for all that it ever reserves, the least capacity need not be searched for."""
         return self.reserved * (1 + _ALLOWANCE) <= capacity or super().is_within(capacity)
 
+    def doubts(self) -> Iterator[Note]:
+        """Only a built-in family's graph is made for its card."""
+        capability = self._allocator.capability
+        nodes = self.job.usages[0].lifetimes.graph.nodes
+        if capability is not None and capability < 8 and any(map(is_fused_bf16_attention, nodes)):
+            yield Note(
+                "no-bf16-attention",
+                "this card has no fused attention for bf16, and its fallback keeps all the "
+                "scores. Plan the model in fp16, or with eager attention.",
+                "precision",
+            )
+
     def cures(self) -> Iterator[Cure]:
-        if self._allocator == CACHING:
+        for allocator in self._allocator.alternatives():
             setting = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True (--allocator expandable)"
-            yield Cure(setting, EXPANDABLE.process(self.job))
+            yield Cure(setting, allocator.process(self.job))

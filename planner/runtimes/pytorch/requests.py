@@ -19,15 +19,15 @@ from liverange.ir.tensors import Role
 from liverange.jobs.job import Job, Run, resident_name, steps_by_pass
 from liverange.runtimes.pytorch.replay import EMPTY_CACHE, ROUNDING, Request
 
-# What PyTorch gives cuBLAS on each thread that multiplies. From the H100 on it is 32 MiB.
-_CUBLAS_WORKSPACE = 8 * 2**20 + 128 * 2**10
+_CUBLAS_WORKSPACE = 1
+"""Its index among a template's sizes. PyTorch gives one to each thread that multiplies."""
 _PRODUCTS = re.compile(r"Linear|MatMul|Gemm|Einsum|mm\b")
 _THREADS = {"": "main", "forward": "main", "backward": "autograd", "recompute": "autograd"}
 
 _templates: WeakKeyDictionary[Lifetimes, dict[Hashable, "_Template"]] = WeakKeyDictionary()
 
 
-def requests_of(job: Job) -> list[Sequence[Request]]:
+def requests_of(job: Job, cublas_workspace: int) -> list[Sequence[Request]]:
     """Those of loading, and then of each run. Runs that ask for the same share one list."""
     loading: list[Request] = []
     runs: list[Sequence[Request]] = []
@@ -37,8 +37,8 @@ def requests_of(job: Job) -> list[Sequence[Request]]:
     for run in job.runs:
         template = _template(job, run)
         if (run, is_odd) not in known:
-            loading += template.bound(template.loading(loaded), run)
-            known[run, is_odd] = template.bound(template.requests(is_odd), run)
+            loading += template.bound(template.loading(loaded), run, cublas_workspace)
+            known[run, is_odd] = template.bound(template.requests(is_odd), run, cublas_workspace)
         runs.append(known[run, is_odd])
         is_odd ^= template.swaps_losses
     return [loading, *runs]
@@ -61,7 +61,7 @@ class _Template:
     def __init__(self, job: Job, run: Run) -> None:
         self._trace, self._blocks = run.usage.trace, run.usage.lifetimes.graph.blocks
         self._passes, self._shards = run.passes, job.loading_shards
-        self._sizes: dict[Dim, int] = {0: 0}
+        self._sizes: dict[Dim, int] = {0: 0, -1: _CUBLAS_WORKSPACE}
         self._requests: dict[bool, list[Request]] = {}
         lazy = {Role.OPTIMIZER: True, Role.GRADIENT: job.lazy_gradients}
         lazy[Role.KV_CACHE] = run.grows_cache
@@ -76,9 +76,10 @@ class _Template:
         self.swaps_losses = bool(self._kept_by_loss) and forwards % 2 == 1
         """Two losses are alive for a while, so forward passes use two sets of slots in turn."""
 
-    def bound(self, requests: Iterable[Request], run: Run) -> list[Request]:
+    def bound(self, requests: Iterable[Request], run: Run, workspace: int) -> list[Request]:
         requests = list(requests)
         numbers = [run.usage.number(size) or 0 for size in self._sizes]
+        numbers[_CUBLAS_WORKSPACE] = workspace
         return [(slot, numbers[size], stream) for slot, size, stream in requests]
 
     def _index(self, size: Dim) -> int:
@@ -142,7 +143,7 @@ class _Template:
                     (slot, sizes.get(buffer.size) or self._index(buffer.size), op.stream)
                 )
             if node.phase in threads and buffers and _multiplies(op.name):
-                workspace = f"cublas:{threads.pop(node.phase)}", self._index(_CUBLAS_WORKSPACE), 0
+                workspace = f"cublas:{threads.pop(node.phase)}", _CUBLAS_WORKSPACE, 0
                 requests.insert(start + 1, workspace)
             for buffer in freed[step]:
                 requests.append((buffer, 0, 0))

@@ -1,31 +1,34 @@
 """The target `pytorch`: eager PyTorch, on CUDA unless the CPU is asked for."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from liverange.analysis.target import Target
+from liverange.analysis.target import EAGER
 from liverange.ir.graph import Node
-from liverange.ir.ops.base import View
 from liverange.ir.symbolic.dims import Dim
 from liverange.jobs.devices import Device
 from liverange.jobs.runtime import Allocator, Overhead, Runtime, cuda_overhead
 from liverange.runtimes.pytorch.kernels import cuda_scratch
-from liverange.runtimes.pytorch.process import CACHING, EXPANDABLE
+from liverange.runtimes.pytorch.process import Caching, Expandable
 
 
 @dataclass(frozen=True)
 class PyTorchOnCuda(Runtime):
+    capability: float | None = None
+
     def scratch(self, node: Node) -> Sequence[Dim]:
         return cuda_scratch(node)
 
     def allocators(self) -> tuple[Allocator, ...]:
-        return CACHING, EXPANDABLE
+        return Caching(self.capability), Expandable(self.capability)
 
     def overhead(self, device: Device | None, ranks: int) -> Overhead:
         return cuda_overhead(ranks)
 
     def placed_on(self, device: Device | None, backend: str | None) -> Runtime:
-        return PyTorchOnCpu() if backend == "cpu" else self
+        if backend == "cpu":
+            return PyTorchOnCpu()
+        return PyTorchOnCuda(device.capability) if device else self
 
 
 @dataclass(frozen=True)
@@ -39,13 +42,4 @@ class PyTorchOnCpu(Runtime):
         return False
 
 
-PYTORCH = Target(
-    "pytorch",
-    "eager PyTorch, with its views and what autograd and variables keep",
-    leaves_out="the workspaces of cuDNN and of custom kernels",
-    views=frozenset(View),
-    overwrites=True,
-    holds_inputs=True,
-    holds_variables=True,
-    runtime=PyTorchOnCuda(),
-)
+PYTORCH = replace(EAGER, runtime=PyTorchOnCuda())

@@ -11,11 +11,11 @@ from dataclasses import replace
 from itertools import groupby
 
 from liverange.analysis.aliasing import Storage
+from liverange.analysis.target import EAGER
 from liverange.ir.graph import Graph, Node
 from liverange.ir.ops.kernels.collectives import Transfer
 from liverange.ir.ops.kernels.fused import types_of
 from liverange.ir.tensors import Role, Space, Tensor
-from liverange.runtimes.pytorch.runtime import PYTORCH
 
 
 def offload_activations(graph: Graph, shared: Collection[str]) -> Graph:
@@ -25,7 +25,7 @@ def offload_activations(graph: Graph, shared: Collection[str]) -> Graph:
 
 class _Rewrite:
     def __init__(self, graph: Graph, shared: Collection[str]) -> None:
-        self._graph, self._storage = graph, Storage(graph, PYTORCH)
+        self._graph, self._storage = graph, Storage(graph, EAGER)
         self._forward = [node for node in graph.nodes if node.phase == "forward"]
         self._backward = [node for node in graph.nodes if node.phase != "forward"]
         self._saved = self._saved_by_block(shared)

@@ -7,6 +7,7 @@ from functools import cached_property
 from liverange.analysis.aliasing import Storage
 from liverange.analysis.liveness import Lifetimes
 from liverange.analysis.saved_activations import WAITING, forward_ends, saved_after
+from liverange.analysis.target import EAGER
 from liverange.analysis.trace import Trace
 from liverange.ir.blocks import Blocks
 from liverange.ir.builder import GraphBuilder
@@ -14,7 +15,6 @@ from liverange.ir.graph import Graph, Node
 from liverange.ir.ops.kernels.fused import Release, Workspace
 from liverange.ir.program import Parameter, Program
 from liverange.ir.tensors import Tensor
-from liverange.runtimes.pytorch.runtime import PYTORCH
 from liverange.transforms.training.autodiff import differentiate
 from liverange.transforms.training.data_parallel import DataParallel, RankStep
 from liverange.transforms.training.fsdp import FullyShardedStep
@@ -69,7 +69,7 @@ class Passes:
     @cached_property
     def saved(self) -> list[Tensor]:
         """The owner of each buffer that waits for the backward pass, under the module it is for."""
-        lifetimes = Lifetimes(Storage(self.graph, PYTORCH))
+        lifetimes = Lifetimes(Storage(self.graph, EAGER))
         trace = Trace(lifetimes.steps, lifetimes.buffers)
         found = saved_after(trace, forward_ends(trace)[0], self.program.shared)
         return [replace(buffer.tensors[0], scope=module) for buffer, module in found]
