@@ -76,6 +76,10 @@ class Framework:
             and (self.has_fused_loss or given.get("loss") != "fused")
         )
 
+    def is_common_for(self, given: Mapping[str, Any]) -> bool:
+        """Whether someone who gives these options, and names no framework, may well mean it."""
+        return self.is_real_code and self.runs(given)
+
     def fsdp(self, precision: str) -> Fsdp:
         """Its mixed-precision policy under FSDP2."""
         return Fsdp(dtypes.FLOAT32, dtypes.FLOAT32) if precision == "mixed" else Fsdp()

@@ -17,6 +17,9 @@ class DeepSpeed(Framework):
     def runs(self, given: Mapping[str, Any]) -> bool:
         return super().runs(given) and given.get("cp", 1) == 1
 
+    def is_common_for(self, given: Mapping[str, Any]) -> bool:
+        return bool(given.get("zero")) and self.runs(given)
+
     def keeps_gradient_buffer(self, zero: int) -> bool:
         return zero == 3
 

@@ -17,6 +17,10 @@ class Megatron(Framework):
         is_gpipe = given.get("schedule") == "gpipe"
         return super().runs(given) and not (is_foreign or given.get("lora") or is_gpipe)
 
+    def is_common_for(self, given: Mapping[str, Any]) -> bool:
+        """Where it is meant, it is the default."""
+        return False
+
 
 FRAMEWORK = Megatron(
     "Megatron-LM",

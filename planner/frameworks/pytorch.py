@@ -1,6 +1,7 @@
 """A plain PyTorch loop, with DDP or FSDP2."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from liverange.frameworks.base import Framework
 from liverange.frameworks.launch.loading import call, half, model_lines
@@ -8,7 +9,15 @@ from liverange.frameworks.launch.script import Launch, Script
 from liverange.frameworks.launch.snippet import Snippet
 from liverange.frameworks.libraries import FSDP_OFFERS, PEFT_DEFAULTS
 
-FRAMEWORK = Framework(
+
+class PlainLoop(Framework):
+    def runs(self, given: Mapping[str, Any]) -> bool:
+        """FSDP2 shards everything, and offloads the optimizer only with the parameters."""
+        is_partial = given.get("zero") in (1, 2) or given.get("offload") == ("optimizer",)
+        return super().runs(given) and not is_partial and given.get("precision") != "mixed"
+
+
+FRAMEWORK = PlainLoop(
     "a plain loop",
     {"precision": "bf16", "attention": "sdpa", **PEFT_DEFAULTS},
     FSDP_OFFERS._replace(by_hand=()),

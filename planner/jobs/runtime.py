@@ -123,6 +123,8 @@ NO_ALLOCATOR = Allocator()
 class Runtime(KernelRules):
     """These defaults are of a runtime that plans ahead, and runs on any device."""
 
+    title = ""
+    """As in "It fits under TITLE"."""
     has_own_arena = False
     """Whether it places buffers by a rule of its own, so that a packed arena would mislead."""
 

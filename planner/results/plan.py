@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar, cast
@@ -20,6 +20,7 @@ from liverange.ir.tensors import Role, Tensor, TensorType
 from liverange.jobs.devices import Budget
 from liverange.jobs.footprint import Footprint
 from liverange.jobs.memory_limit import MemoryLimit
+from liverange.jobs.runtime import runtime_of
 from liverange.jobs.verdict import Verdict
 from liverange.results.base import FORMAT, Result, as_dict
 from liverange.results.layouts import Remedy
@@ -79,6 +80,17 @@ class Largest:
         return [] if self.is_certain else [Note("max-uncertain", note, "max")]
 
 
+@dataclass(frozen=True, slots=True)
+class SecondOpinion:
+    """The opposite verdict, under other code than the one that was assumed."""
+
+    options: str
+    """As on the command line."""
+    runs_under: str
+    required_bytes: int | None
+    fits: bool
+
+
 class Context(NamedTuple):
     """The longest sequence that a model is made for."""
 
@@ -110,6 +122,10 @@ class Basis:
     plan_at: Callable[[Dims], Plan] | None = None
     """The same question at other dimensions."""
     remedy: Callable[[], Remedy | None] | None = None
+    framework: str = ""
+    """The title of the code that runs the job, where that says more than the runtime's."""
+    other_code: Callable[[], Iterator[tuple[str, Plan]]] | None = None
+    """Where none was named: the same question under each other common one, after its flag."""
 
     @property
     def budget(self) -> Budget | None:
@@ -310,6 +326,22 @@ class Plan(Result):
         """None without a budget, and where what is known does not settle it."""
         return self.verdict.fits
 
+    @property
+    def runs_under(self) -> str:
+        """The framework or runtime that the verdict speaks of."""
+        target = self.basis.target
+        return self.basis.framework or runtime_of(target).title or f"target {target.name}"
+
+    @cached_property
+    def second_opinion(self) -> SecondOpinion | None:
+        """If no framework was named, and another common one gives the opposite verdict."""
+        if self.fits is None or self.peak_bytes is None or self.basis.other_code is None:
+            return None
+        for options, other in self.basis.other_code():
+            if other.fits is (not self.fits):
+                return SecondOpinion(options, other.runs_under, other.required_bytes, not self.fits)
+        return None
+
     @cached_property
     def best_fit(self) -> Remedy | None:
         """If a step of `train` or `serve` does not fit: what a short search for a layout finds."""
@@ -340,6 +372,8 @@ class Plan(Result):
             "options": self.options,
             "unbound_dims": self.unbound_dims,
             **self._figures(),
+            "runs_under": self.runs_under,
+            "second_opinion": self.second_opinion and as_dict(self.second_opinion),
             "arena_bytes": self.arena_bytes,
             "activation_peak_formula": self.activation_peak_formula,
             "peak_formula": self.peak_formula,

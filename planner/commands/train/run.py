@@ -59,6 +59,7 @@ class TrainingRun:
             footprint=self.footprint(usages, _state_bytes(stages) if peak is None else 0),
             notes=list(self._notes(fullest)),
             context=self.model.context,
+            framework=self.setup.code.title,
             plan_at=self.plan_at,
             stages=stages,
             fullest=fullest,

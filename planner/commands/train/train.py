@@ -1,6 +1,7 @@
 """`train`: what one training step needs on each device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self, cast
@@ -13,12 +14,13 @@ from liverange.commands.train.models import Transformer
 from liverange.commands.train.run import TrainingRun
 from liverange.commands.train.stages import Trainable
 from liverange.commands.transformers import ConfigOptions
+from liverange.frameworks.base import NAMES, find_framework
 from liverange.frameworks.training_setup import TrainingSetup
 from liverange.frontends.loading import Inputs
 from liverange.frontends.torch.loading import is_pytorch
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.results.layouts import Remedy
-from liverange.results.plan import Largest
+from liverange.results.plan import Largest, Plan
 from liverange.results.training import TrainingPlan
 from liverange.support.bisection import last_true
 from liverange.support.errors import ShapeError, UsageError
@@ -83,7 +85,22 @@ def train(options: TrainOptions) -> TrainingPlan:
     plan = with_options(answer(options, run), vars(options))
     offer = partial(_remedy, options, run, plan.dims)
     notes = [*options.file_notes, *plan.basis.notes]
-    return replace(plan, basis=replace(plan.basis, remedy=offer, notes=notes))
+    others = partial(_under_other_frameworks, options, run, plan.dims)
+    return replace(plan, basis=replace(plan.basis, remedy=offer, notes=notes, other_code=others))
+
+
+def _under_other_frameworks(
+    options: TrainOptions, run: TrainingRun, dims: Dims
+) -> Iterator[tuple[str, Plan]]:
+    """A traced model is left out, since each would cost another trace."""
+    if "framework" in options.asked or not isinstance(run.model, Transformer):
+        return
+    given = dict(options.asked)
+    for name in NAMES:
+        if name != options.framework and find_framework(name).is_common_for(given):
+            with suppress(UsageError):  # It lacks one of the options.
+                other = TrainOptions.read(options.model, **given | {"framework": name}).run()
+                yield f"--framework {name}", other.plan_at(dims)
 
 
 def _remedy(options: TrainOptions, run: TrainingRun, dims: Dims) -> Remedy | None:

@@ -31,6 +31,7 @@ class SessionArena(Allocator):
 
 @dataclass(frozen=True)
 class OnnxRuntime(Runtime):
+    title = "ONNX Runtime on the CPU"
     has_own_arena = True
 
     block: int = 8

@@ -14,6 +14,8 @@ from liverange.runtimes.pytorch.process import Caching, Expandable
 
 @dataclass(frozen=True)
 class PyTorchOnCuda(Runtime):
+    title = "PyTorch on CUDA"
+
     capability: float | None = None
 
     def scratch(self, node: Node) -> Sequence[Dim]:
@@ -34,6 +36,8 @@ class PyTorchOnCuda(Runtime):
 @dataclass(frozen=True)
 class PyTorchOnCpu(Runtime):
     """Its tensors come straight from `malloc`."""
+
+    title = "PyTorch on the CPU"
 
     def overhead(self, device: Device | None, ranks: int) -> Overhead:
         return Overhead()
