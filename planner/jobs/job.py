@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Self
 
 from liverange.analysis.trace import Buffer, Trace
 from liverange.analysis.usage import Usage
+from liverange.ir.tensors import Role
 
 REPEATS = 3
 """The first run makes lazy state, the second finds its free blocks, and the third the second's."""
@@ -59,6 +60,10 @@ class Job:
     """Above 1, each block's weights are loaded whole, and then cut into so many shards."""
     concurrency: int = 1
     """How many of its runs may be under way at one time."""
+    held: tuple[int, ...] = ()
+    """The bytes of further tensors that stay on the device, and that no run's graph has."""
+    borrows_weights: bool = False
+    """Whether the runs read weights that are among those, in the place of their graphs' own."""
     allowances: tuple[Allowance, ...] = ()
 
     @classmethod
@@ -77,7 +82,11 @@ class Job:
         peaks = [usage.peak for usage in self.usages]
         if None in peaks:
             return None
-        return max((usage.peak or 0) + self.resident_beside(usage) for usage in self.usages)
+        return sum(self.held) + max(map(self._peak_of, self.usages), default=0)
+
+    def _peak_of(self, usage: Usage) -> int:
+        borrowed = usage.bytes_with_role(Role.WEIGHT) if self.borrows_weights else 0
+        return (usage.peak or 0) - (borrowed or 0) + self.resident_beside(usage)
 
     def resident_beside(self, usage: Usage) -> int:
         """What other runs keep on the device during this one, such as the optimizer's state."""

@@ -90,8 +90,8 @@ def test_a_phase_requires_its_allocator_and_every_tenants_overhead():
     tenants = {"trainer": {"train": trainer}, "engine": {"serve": engine}}
     file = {"tenants": tenants, "phases": phases}
     plan = lr.phases(file, device="t4-16gb")
-    assert plan.phases[0].required_bytes == step().required_bytes + 3 * GIB
-    assert plan.peak_bytes < plan.budget_bytes < plan.required_bytes
+    assert plan.phases[0].required_bytes == step(device="t4-16gb").required_bytes + 3 * GIB
+    assert step().peak_bytes < plan.budget_bytes < plan.required_bytes
     assert plan.fits is False
     assert lr.phases(file, budget=plan.budget_bytes).fits is False
 

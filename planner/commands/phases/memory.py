@@ -1,11 +1,13 @@
 """Where each part of each tenant is during a phase, and what moves between two phases."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from liverange.commands.phases.file import Part, Turn
 from liverange.commands.phases.tenants import Planned
+from liverange.jobs.job import Job
 from liverange.results.phases import Handoff, Phase
 
 _LASTING = ("weights", "optimizer")
@@ -14,20 +16,48 @@ _LASTING = ("weights", "optimizer")
 
 @dataclass(frozen=True)
 class Memory:
-    """Sums of the tenants' planned parts."""
+    """In a phase, each process has a job: the running tenant's, or only to hold some tensors."""
 
     tenants: Mapping[str, Planned]
     unified: bool
 
     def phase(self, turn: Turn, seconds: float | None = None) -> Phase:
-        held = self._held(turn)
-        running = self.tenants[turn.run.name].own_peak_bytes if turn.run else 0
-        device, host = self._totals(running + self._bytes(held), self._lasting - self._first(turn))
-        run = turn.run.name if turn.run else None
+        held, jobs = self._held(turn), self._jobs(turn)
+        live = sum(job.peak or 0 for _, job in jobs)
+        device, host = self._totals(live, self._lasting - self._first(turn))
         # A tenant that waits keeps its process, and so its overhead.
-        more = sum(t.overhead_bytes for t in self.tenants.values())
-        more += self.tenants[run].slack_bytes if run else 0
-        return Phase(turn.name, run, self._names(held), device, host, seconds, device + more)
+        required = sum(tenant.required(job) for tenant, job in jobs) + device - live
+        required += sum(tenant.overhead_bytes for tenant in self.tenants.values())
+        run = turn.run.name if turn.run else None
+        required += 0 if run else self._for_weight_update(held)
+        return Phase(turn.name, run, self._names(held), device, host, seconds, required)
+
+    def _jobs(self, turn: Turn) -> list[tuple[Planned, Job]]:
+        """A tenant that shares weights is in their owner's process."""
+        held: dict[str, list[int]] = defaultdict(list)
+        parts = self._held(turn)
+        for name, found in self.tenants.items():
+            for part in filter(parts.__contains__, found.tensors):
+                held[found.tenant.shares or name] += found.tensors[part]
+        jobs = []
+        if turn.run:
+            running = self.tenants[turn.run.name]
+            job, beside = running.job, held.pop(turn.run.shares or turn.run.name, [])
+            jobs.append((running, replace(job, held=(*beside, *job.held)) if beside else job))
+        return jobs + [(self.tenants[name], Job((), held=tuple(own))) for name, own in held.items()]
+
+    def _for_weight_update(self, held: set[Part]) -> int:
+        """An update gathers one tensor at a time in fp32, and casts it for the other tenant."""
+        owners = [self.tenants[part.tenant] for part in held if part.name == "weights"]
+        if all(owner.tenant.kind != "train" for owner in owners):
+            return 0
+        takers = (owner for owner in owners if owner.tenant.kind != "train")
+        whole = (
+            max(t.tensors[t.tenant.weights], default=0) * t.plan.settings["tp"] * (t.shards or 1)
+            for t in takers
+            if not t.tenant.shares
+        )
+        return 3 * max(whole, default=0)
 
     def handoff(self, after: Turn, before: Turn, bandwidth: int | None) -> Handoff:
         old, new, lasting = self._last(after), self._first(before), self._lasting

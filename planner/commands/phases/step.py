@@ -46,7 +46,7 @@ class Step:
     def _tenant(self, found: Planned) -> TenantPlan:
         tenant, parts = found.tenant, {part.name: size for part, size in found.parts.items()}
         shared = self.memory.tenants[tenant.shares].parts[tenant.weights] if tenant.shares else 0
-        peak = found.own_peak_bytes + shared
+        peak = (found.job.peak or 0) + shared
         return TenantPlan(tenant.kind, found.plan, parts, peak, tenant.shares)
 
     @cached_property

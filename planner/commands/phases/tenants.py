@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,9 @@ from liverange.commands.serve.serve import serve
 from liverange.commands.serve.setup import ServingSetup
 from liverange.commands.train.train import train
 from liverange.frameworks.training_setup import TrainingSetup
+from liverange.ir.tensors import Role
 from liverange.jobs.devices import Budget
+from liverange.jobs.job import Job
 from liverange.jobs.runtime import CUDA_CONTEXT
 from liverange.results.phases import ForwardPlan
 from liverange.results.serving import ServingPlan
@@ -46,24 +48,33 @@ _OF_THE_WEIGHTS = ("model", "set", "weights", "tp", "pp", "dp", "zero")
 """The keys that a tenant takes from the one whose weights it shares."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Planned:
     tenant: Tenant
     plan: ServingPlan | TrainingPlan | ForwardPlan
     shards: int = 0
     """Of a forward pass: the ranks that divide weights which it gathers as it goes, or 0."""
-
-    @property
-    def peak_bytes(self) -> int:
-        return self.plan.peak_bytes or 0
+    _required: dict[Job, int] = field(default_factory=dict)
 
     @cached_property
-    def own_peak_bytes(self) -> int:
-        """Without any weights that are another tenant's."""
+    def job(self) -> Job:
+        """What it does when it runs. Shared or sharded weights are not its graph's."""
+        job = self.plan.basis.footprint.jobs[0]
         if not (self.shards or self.tenant.shares):
-            return self.peak_bytes
+            return job
         gathered = gathered_bytes(self.plan) if self.shards else 0
-        return self.peak_bytes - (self.plan.weight_bytes or 0) + self._weight_bytes + gathered
+        own = self.tensors[Part(self.tenant.name, "weights")]
+        return replace(job, held=(*own, gathered), borrows_weights=True)
+
+    def required(self, job: Job) -> int:
+        """For a job in this tenant's process, without the overhead."""
+        footprint = self.plan.basis.footprint
+        if job is footprint.jobs[0]:  # Another of its ranks may need more than the fullest.
+            return (footprint.required or 0) - self.plan.overhead_bytes
+        if job not in self._required:
+            process = footprint.limit.allocator.process(job)
+            self._required[job] = process.least + process.allowance
+        return self._required[job]
 
     @property
     def overhead_bytes(self) -> int:
@@ -77,24 +88,26 @@ class Planned:
             return size
         return max(size - CUDA_CONTEXT, 0) if isinstance(self.plan, ServingPlan) else 0
 
-    @property
-    def slack_bytes(self) -> int:
-        """What its allocator needs beyond the tensors."""
-        return (self.plan.required_bytes or 0) - self.plan.overhead_bytes - self.peak_bytes
+    @cached_property
+    def tensors(self) -> dict[Part, list[int]]:
+        """The bytes of each tensor of each part."""
+        usage = self.plan.basis.usage
+
+        def resident(role: Role) -> list[int]:
+            return usage.sizes([b for b in usage.trace.buffers if b.resident and b.role is role])
+
+        weights = [] if self.tenant.shares else resident(Role.WEIGHT)
+        sizes = [[-(-size // (self.shards or 1)) for size in weights]]
+        if isinstance(self.plan, ServingPlan):
+            sizes += [resident(Role.KV_CACHE) or [self.plan.kv_cache_bytes or 0]]
+        elif isinstance(self.plan, TrainingPlan):
+            gradients = self.plan.basis.fullest.gradient_sizes
+            sizes += [[usage.number(size) or 0 for size in gradients], resident(Role.OPTIMIZER)]
+        return dict(zip(self.tenant.parts, sizes, strict=True))
 
     @property
     def parts(self) -> dict[Part, int]:
-        plan = self.plan
-        sizes: list[int | None] = [self._weight_bytes]
-        if isinstance(plan, ServingPlan):
-            sizes += [plan.kv_cache_bytes]
-        elif isinstance(plan, TrainingPlan):
-            sizes += [plan.gradient_bytes, plan.optimizer_bytes]
-        return {part: size or 0 for part, size in zip(self.tenant.parts, sizes, strict=True)}
-
-    @property
-    def _weight_bytes(self) -> int:
-        return 0 if self.tenant.shares else -(-(self.plan.weight_bytes or 0) // (self.shards or 1))
+        return {part: sum(sizes) for part, sizes in self.tensors.items()}
 
 
 def plan_tenant(file: PhaseFile, tenant: Tenant, budget: Budget | None, **changes: Any) -> Planned:

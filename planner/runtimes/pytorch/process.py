@@ -91,7 +91,7 @@ class CudaProcess(Process):
     def doubts(self) -> Iterator[Note]:
         """Only a built-in family's graph is made for its card."""
         capability = self._allocator.capability
-        nodes = self.job.usages[0].lifetimes.graph.nodes
+        nodes = (node for usage in self.job.usages for node in usage.lifetimes.graph.nodes)
         if capability is not None and capability < 8 and any(map(is_fused_bf16_attention, nodes)):
             yield Note(
                 "no-bf16-attention",

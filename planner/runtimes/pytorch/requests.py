@@ -29,7 +29,7 @@ _templates: WeakKeyDictionary[Lifetimes, dict[Hashable, "_Template"]] = WeakKeyD
 
 def requests_of(job: Job, cublas_workspace: int) -> list[Sequence[Request]]:
     """Those of loading, and then of each run. Runs that ask for the same share one list."""
-    loading: list[Request] = []
+    loading: list[Request] = [(object(), size, 0) for size in job.held if size]
     runs: list[Sequence[Request]] = []
     loaded: set[Hashable] = set()
     known: dict[tuple[Run, bool], list[Request]] = {}
@@ -46,7 +46,8 @@ def requests_of(job: Job, cublas_workspace: int) -> list[Sequence[Request]]:
 
 def _template(job: Job, run: Run) -> "_Template":
     own = _templates.setdefault(run.usage.lifetimes, {})
-    key = (run.passes, run.kept_by_loss, run.grows_cache, job.lazy_gradients, job.loading_shards)
+    style = job.lazy_gradients, job.loading_shards, job.borrows_weights
+    key = run.passes, run.kept_by_loss, run.grows_cache, style
     if key not in own:
         own[key] = _Template(job, run)
     return own[key]
@@ -66,6 +67,8 @@ class _Template:
         lazy = {Role.OPTIMIZER: True, Role.GRADIENT: job.lazy_gradients}
         lazy[Role.KV_CACHE] = run.grows_cache
         resident = [buffer for buffer in self._trace.buffers if buffer.resident]
+        if job.borrows_weights:
+            resident = [buffer for buffer in resident if buffer.role is not Role.WEIGHT]
         self._loaded = [buffer for buffer in resident if not lazy.get(buffer.role)]
         self._lazy = [buffer for buffer in resident if lazy.get(buffer.role)]
         """What the trace has as resident, but a job makes only when it first needs it."""
