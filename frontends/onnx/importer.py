@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import gc
 import io
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -25,6 +23,7 @@ from liverange.ir.symbolic.dims import Dim
 from liverange.ir.tensors import Role
 from liverange.support.errors import FileError, UsageError
 from liverange.support.files import PathLike
+from liverange.support.garbage import collector_paused
 from liverange.support.protection import note_input, note_inputs
 
 if TYPE_CHECKING:
@@ -66,7 +65,7 @@ class OnnxOrigin:
 
     def reload(self, dims: Mapping[str, Dim], inputs: Mapping[str, Sequence[int]]) -> Graph:
         origin = replace(self, dims={**self.dims, **dims}, inputs={**self.inputs, **inputs})
-        with _collector_paused():
+        with collector_paused():
             return _import(origin)
 
 
@@ -85,18 +84,6 @@ def _expect_complete(model: onnx.ModelProto, name: str) -> None:
             f"{name} names no operator set, so it is truncated or was put together without "
             "`opset_import`. Download or export it again."
         )
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Pause the garbage collector, which adds a third to an import and finds nothing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _import(origin: OnnxOrigin, trusts_declared: bool = True, evaluates: bool = False) -> Graph:

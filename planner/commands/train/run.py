@@ -22,6 +22,7 @@ from liverange.ir.tensors import Role
 from liverange.jobs.footprint import Footprint
 from liverange.jobs.memory_limit import MemoryLimit
 from liverange.results.training import Alternative, StageUsage, TrainingBasis, TrainingPlan
+from liverange.support.garbage import collector_paused
 from liverange.support.progress import report_progress
 
 
@@ -41,6 +42,7 @@ class TrainingRun:
         return self.model.stages(self.setup)
 
     @cached_property
+    @collector_paused()
     def analyzers(self) -> list[Analyzer]:
         return [self._analyzer(stage.step.graph) for stage in self.stages]
 

@@ -10,13 +10,14 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Self
 
 from liverange.support.bisection import bisect_last
+from liverange.support.garbage import collector_paused
 
 MIB = 2**20
 ROUNDING = 512
 SMALL = MIB
 """Requests up to this size have pools of their own."""
 EMPTY_CACHE = -1
-_CHECKPOINT_INTERVAL = 512
+_CHECKPOINT_INTERVAL = 1024
 
 Request = tuple[Hashable, int, int]
 """A slot, its bytes and its stream. 0 bytes free the slot, or all that is cached: `EMPTY_CACHE`.
@@ -84,6 +85,7 @@ class Replay:
         assert peaks, "only a capacity can make a job fail"
         return peaks
 
+    @collector_paused()
     def within(self, capacity: float) -> Peaks | None:
         """None if the job runs out of memory."""
         if any(_shares_course(state, capacity) for state in self._failures):

@@ -18,6 +18,7 @@ from liverange.ir.symbolic.dims import Dim
 from liverange.ir.tensors import Role
 from liverange.jobs.job import Job, Run, resident_name, steps_by_pass
 from liverange.runtimes.pytorch.replay import EMPTY_CACHE, ROUNDING, Request
+from liverange.support.garbage import collector_paused
 
 _CUBLAS_WORKSPACE = 1
 """Its index among a template's sizes. PyTorch gives one to each thread that multiplies."""
@@ -27,6 +28,7 @@ _THREADS = {"": "main", "forward": "main", "backward": "autograd", "recompute": 
 _templates: WeakKeyDictionary[Lifetimes, dict[Hashable, "_Template"]] = WeakKeyDictionary()
 
 
+@collector_paused()
 def requests_of(job: Job, cublas_workspace: int) -> list[Sequence[Request]]:
     """Those of loading, and then of each run. Runs that ask for the same share one list."""
     loading: list[Request] = [(object(), size, 0) for size in job.held if size]
@@ -69,6 +71,7 @@ class _Template:
         resident = [buffer for buffer in self._trace.buffers if buffer.resident]
         if job.borrows_weights:
             resident = [buffer for buffer in resident if buffer.role is not Role.WEIGHT]
+        self._names = {buffer: resident_name(buffer) for buffer in resident}
         self._loaded = [buffer for buffer in resident if not lazy.get(buffer.role)]
         self._lazy = [buffer for buffer in resident if lazy.get(buffer.role)]
         """What the trace has as resident, but a job makes only when it first needs it."""
@@ -89,11 +92,11 @@ class _Template:
         return self._sizes.setdefault(size, len(self._sizes))
 
     def _make(self, buffer: Buffer, stream: int = 0) -> Request:
-        return resident_name(buffer), self._index(buffer.size), stream
+        return self._names[buffer], self._index(buffer.size), stream
 
     def loading(self, loaded: set[Hashable]) -> Iterator[Request]:
         """Of what is not yet among the `loaded` slots, to which it adds."""
-        named = [(resident_name(buffer), buffer) for buffer in self._loaded]
+        named = [(self._names[buffer], buffer) for buffer in self._loaded]
         new = [buffer for name, buffer in named if name not in loaded]
         loaded.update(name for name, _ in named)
         weights = [buffer for buffer in new if buffer.role in (Role.WEIGHT, Role.KV_CACHE)]
@@ -141,7 +144,7 @@ class _Template:
             if op.random:  # Dropout allocates its mask before its result.
                 buffers = sorted(buffers, key=lambda b: b.tensors[0].dtype != dtypes.BOOL)
             for buffer in buffers:
-                slot = resident_name(buffer) if buffer.resident else buffer
+                slot = self._names[buffer] if buffer.resident else buffer
                 requests.append(
                     (slot, sizes.get(buffer.size) or self._index(buffer.size), op.stream)
                 )
@@ -168,7 +171,7 @@ class _Template:
         """Each step reallocates the KV cache, and the larger block cannot reuse the freed one."""
         for cache in caches:
             yield cache, self._index(cache.size + ROUNDING), 0
-            yield resident_name(cache), 0, 0
+            yield self._names[cache], 0, 0
         yield from ((cache, 0, 0) for cache in caches)
 
     @cached_property
