@@ -7,6 +7,7 @@ from time import monotonic
 
 from liverange.jobs.memory_limit import MemoryLimit
 from liverange.solvers.schedule.deadline import OutOfTime
+from liverange.support.notes import Note
 
 MOST_DEVICES = 2**17
 MOST_SERVING = 64
@@ -53,7 +54,7 @@ class Effort:
 
     def notes(self) -> list[str]:
         note = "the search was cut short, so it may have missed something. Raise --time-limit."
-        return [note] * (self.ran_out or self.hurried)
+        return [Note("cut-short", note, "time_limit")] if self.ran_out or self.hurried else []
 
     @contextmanager
     def lasting(self) -> Iterator[None]:

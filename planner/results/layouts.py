@@ -109,6 +109,11 @@ class Layouts(Result):
         return False if self.is_complete else None
 
     @property
+    def best(self) -> Layout | None:
+        """The first that fits, or else the nearest."""
+        return self.layouts[0] if self.layouts else self.nearest and self.nearest.layout
+
+    @property
     def budget_bytes(self) -> int | None:
         return self.budget.size if self.budget else None
 

@@ -19,6 +19,7 @@ def test_the_fewest_devices_are_those_of_brute_force(family):
     rng = random.Random(family)
     config = random_config(rng, family, most_layers=4)
     question = {"batch": rng.randint(1, 8), "seq": 2048, "kernels": "transformers"}
+    question |= {"allocator": "none", "overhead": 0}
     least = {}
     for tp, pp, chunk in itertools.product((1, 2, 4), (1, 2, 3, 4), (None, 256)):
         try:
@@ -68,13 +69,6 @@ def test_serve_ends_with_a_smaller_step_or_with_more_devices():
     assert str(plan).split("\n\n")[-1].startswith("The best combination that fits on one device")
     plan = lr.serve("llama-3-70b", weights="int4", **sizes)
     assert "No combination fits on one device. It fits on 3" in str(plan)
-
-
-def test_a_pool_that_barely_holds_the_sequences_is_narrow():
-    question = {"seq": 1024, "device": "l4-24gb", **POOLED}
-    fullest = lr.serve("llama-3-8b", max="batch", **question)
-    assert "That is narrow" in " ".join(str(fullest).split())
-    assert "narrow" not in str(lr.serve("llama-3-8b", batch=1, **question))
 
 
 def test_a_pools_figures_are_explained_and_the_page_has_the_options_beside_them(tmp_path):

@@ -19,6 +19,7 @@ SMALL = {
     "num_attention_heads": 2,
     "vocab_size": 512,
 }
+TENSORS_ONLY = {"allocator": "none", "overhead": 0}
 EIGHT_B = {"seq": 4096, "device": "h100-80gb"}
 
 
@@ -61,7 +62,7 @@ def test_the_least_peak_of_brute_force_is_found_and_nothing_below_it(seed):
     question = {name: rng.choice(values[:2]) for name, values in AXES.items() if name != searched}
     question |= {"interleave": 1} if searched != "interleave" else {}
     question |= {"seq": rng.choice([8, 256]), "kernels": rng.choice(["megatron", "transformers"])}
-    question |= {"optimizer_impl": "fused", "ep": 1}
+    question |= {"optimizer_impl": "fused", "ep": 1, **TENSORS_ONLY}
     devices, sequences = rng.choice([(2, 4), (3, 2), (4, 2)])
     layouts = every_layout(devices, sequences, {searched: AXES[searched]})
     least = min(peaks(config, question, layouts))
@@ -77,9 +78,9 @@ def test_the_least_peak_of_brute_force_is_found_and_nothing_below_it(seed):
 
 def test_the_first_layout_is_the_cheapest_of_those_that_fit():
     question = {"seq": 512, "framework": "megatron", "offload": "none", "loss_chunks": 1}
-    question |= {"devices": 2, "global_batch": 2, "interleave": 1, "zero": 1}
+    question |= {"devices": 2, "global_batch": 2, "interleave": 1, "zero": 1, **TENSORS_ONLY}
     each = [
-        lr.fit(SMALL, budget="1GB", **question, **layout).layouts[0]
+        lr.fit(SMALL, budget="8GB", **question, **layout).layouts[0]
         for layout in every_layout(2, 2, {"recompute": ("none", "full")})
     ]
     for budget in sorted({layout.peak_bytes for layout in each})[::3]:
@@ -108,7 +109,7 @@ def test_each_listed_layout_is_the_plan_that_its_options_give(framework):
 def costs_of(**layout):
     fixed = {"tp": 1, "cp": 1, "pp": 1, "dp": 1, "zero": 0, "batch": 1, "interleave": 1}
     fixed |= {"recompute": "none", "offload": "none", "loss_chunks": 1, "node_size": 2}
-    found = lr.fit(SMALL, devices=8, global_batch=8, seq=32, budget="1GB", **fixed | layout)
+    found = lr.fit(SMALL, devices=8, global_batch=8, seq=32, budget="8GB", **fixed | layout)
     return found.layouts[0].costs
 
 
@@ -141,6 +142,7 @@ def test_the_bubble_of_equal_stages_is_megatrons():
 def test_what_does_not_fit_gets_the_fewest_devices_and_other_numerics():
     question = {"framework": "pytorch", "offload": "none", "seq": 256, "global_batch": 8}
     question |= {"set": {"num_hidden_layers": 8, "vocab_size": 1024}, "budget": "2GiB"}
+    question |= TENSORS_ONLY
     found = lr.fit("llama-3.2-1b", devices=1, **question)
     assert found.fits is False and not found.layouts
     assert lr.fit("llama-3.2-1b", devices=found.fewest.devices, **question).fits
@@ -153,6 +155,7 @@ def test_what_does_not_fit_gets_the_fewest_devices_and_other_numerics():
 def test_the_hosts_memory_is_a_limit_too():
     count = lr.train(SMALL).parameters
     question = {"devices": 1, "global_batch": 1, "seq": 8, "budget": 8 * count, "tp": 1, "cp": 1}
+    question |= TENSORS_ONLY
     assert lr.fit(SMALL, **question).layouts[0].host_bytes > 12 * count
     assert lr.fit(SMALL, host_budget=12 * count, **question).fits is False
 
@@ -169,13 +172,13 @@ def test_ctrl_c_ends_it_with_the_layouts_so_far():
             raise KeyboardInterrupt
 
     with listening(interrupt):
-        found = lr.fit(SMALL, devices=2, global_batch=2, seq=32, budget="1GB")
+        found = lr.fit(SMALL, devices=2, global_batch=2, seq=32, budget="8GB")
     assert (len(found.layouts), found.fits, found.is_complete) == (1, True, False)
 
 
 def test_a_lower_bound_does_not_vouch():
     config = {"model_type": "unheard_of", "text_config": SMALL, "vision_config": {"depth": 2}}
-    found = lr.fit(config, devices=1, global_batch=1, seq=32, budget="1GB")
+    found = lr.fit(config, devices=1, global_batch=1, seq=32, budget="8GB")
     assert found.layouts and found.fits is None
     assert "lower bounds" in found.warnings[0] + found.warnings[1]
 
@@ -210,7 +213,7 @@ def test_a_deepspeed_file_is_where_the_search_starts(tmp_path):
     ],
 )
 def test_a_question_without_an_answer_is_refused(options, message):
-    question = {"devices": 2, "global_batch": 4, "seq": 32, "budget": "1GB"}
+    question = {"devices": 2, "global_batch": 4, "seq": 32, "budget": "8GB"}
     with pytest.raises(lr.UsageError, match=message):
         lr.fit(SMALL, **question | options)
 
@@ -236,10 +239,10 @@ def test_train_says_when_no_combination_fits():
 
 def test_the_command_writes_its_table_and_its_page(tmp_path, capsys):
     table, page = tmp_path / "layouts.csv", tmp_path / "layouts.html"
-    question = shlex.split("fit tiny --devices 2 --global-batch 4 --seq 64 --budget 1GB --json")
+    question = shlex.split("fit tiny --devices 2 --global-batch 4 --seq 64 --budget 8GB --json")
     assert main([*question, "--csv", str(table), "--html", str(page)]) == 0
     layouts = json.loads(capsys.readouterr().out)["layouts"]
     assert "recompute" not in layouts[0]["options"]
     assert len(table.read_text().splitlines()) == len(layouts) + 1
-    assert f'value="{layouts[0]["peak_bytes"]}"' in page.read_text()
+    assert f'value="{layouts[0]["required_bytes"]}"' in page.read_text()
     assert 'class="point"' in page.read_text()

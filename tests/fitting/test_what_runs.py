@@ -17,7 +17,8 @@ SMALL = {
     "vocab_size": 4096,
 }
 GPT2 = {"model_type": "gpt2", "n_embd": 64, "n_layer": 2, "n_head": 2, "vocab_size": 4096}
-ONE_SEQUENCE = {"devices": 2, "global_batch": 1, "seq": 512, "budget": "1GB"}
+TENSORS_ONLY = {"allocator": "none", "overhead": 0}
+ONE_SEQUENCE = {"devices": 2, "global_batch": 1, "seq": 512, "budget": "8GB"}
 
 
 def used(found, name):
@@ -54,7 +55,7 @@ def test_a_given_context_split_gets_fsdp():
 
 def test_deepspeed_does_not_offload_at_a_given_stage_of_zero_0():
     question = {"framework": "deepspeed", "zero": 0, "seq": 8, "devices": 1, "global_batch": 1}
-    question["budget"] = 12 * lr.train(SMALL).parameters
+    question |= {"budget": 12 * lr.train(SMALL).parameters, **TENSORS_ONLY}
     assert lr.fit(SMALL, **question).fits is False
     assert used(lr.fit(SMALL, **question | {"framework": None}), "offload") >= {"optimizer"}
 
@@ -62,6 +63,7 @@ def test_deepspeed_does_not_offload_at_a_given_stage_of_zero_0():
 def test_other_numerics_keep_the_options_that_are_given():
     question = {"seq": 8, "devices": 1, "global_batch": 1, "offload": "none", "dp": 1}
     question |= {"tp": 1, "cp": 1, "pp": 1, "budget": 14 * lr.train(SMALL).parameters}
+    question |= TENSORS_ONLY
 
     def changed(**given):
         return {n for x in lr.fit(SMALL, **question, **given).numerics for n in x.numerics}
@@ -76,12 +78,12 @@ def test_serving_keeps_a_given_format():
     assert found.layouts and not found.numerics
 
 
-def test_a_smaller_step_is_taken_before_a_narrow_fit():
+def test_a_smaller_step_is_taken_only_below_what_the_usual_one_requires():
     question = {"batch": 4, "seq": 8192, "set": {"num_hidden_layers": 2}, "allocator": "caching"}
-    question["budget"] = lr.serve("llama-3.2-1b", **question).required_bytes + 1
-    assert "That is narrow" in " ".join(str(lr.serve("llama-3.2-1b", **question)).split())
-    (best,) = lr.fit("llama-3.2-1b", serve=True, devices=1, **question).layouts
-    assert "chunk" in best.options and not best.is_narrow
+    required = lr.serve("llama-3.2-1b", **question).required_bytes
+    for budget, options in ((required, set()), (required - 1, {"chunk"})):
+        (best,) = lr.fit("llama-3.2-1b", serve=True, devices=1, budget=budget, **question).layouts
+        assert best.options.keys() == options
 
 
 def test_given_options_that_need_more_devices_are_refused_for_the_whole_table():
@@ -101,7 +103,7 @@ def test_a_card_without_bf16_is_named(job):
 
 def test_a_combination_names_the_replicas_that_the_experts_implied():
     config = SMALL | {"model_type": "mixtral", "num_local_experts": 2, "num_experts_per_tok": 1}
-    question = {"ep": 2, "batch": 8, "seq": 256, "kernels": "megatron"}
+    question = {"ep": 2, "batch": 8, "seq": 256, "kernels": "megatron", **TENSORS_ONLY}
     question["budget"] = lr.train(config, **question).peak_bytes - 1
     layout = lr.train(config, **question).best_fit.layout
     plan = lr.train(config, **question | layout.options)
@@ -110,7 +112,7 @@ def test_a_combination_names_the_replicas_that_the_experts_implied():
 
 
 def test_files_give_the_devices_without_a_batch_and_no_note_about_ranks():
-    question = {"seq": 8, "budget": "1GB"}
+    question = {"seq": 8, "budget": "8GB"}
     launcher = {"distributed_type": "MULTI_GPU", "num_processes": 2, "mixed_precision": "bf16"}
     assert lr.fit(SMALL, accelerate_config=launcher, global_batch=2, **question).devices == 2
     settings = {"train_batch_size": 4, "bf16": {"enabled": True}}
@@ -135,7 +137,7 @@ def test_progress_is_of_the_search_and_not_of_one_plans_parts():
 
 def test_qlora_is_offered_16_bits_for_what_is_not_quantised():
     question = {"framework": "trainer", "lora": 4, "weights": "nf4", "offload": "none", "seq": 8}
-    question |= {"zero": 0, "devices": 1, "global_batch": 1}
+    question |= {"zero": 0, "devices": 1, "global_batch": 1, **TENSORS_ONLY}
     embeddings_in_fp32 = 2 * 4096 * 64 * 4
     found = lr.fit(SMALL, budget=embeddings_in_fp32, cp=1, dp=1, **question)
     assert found.fits is False
@@ -147,16 +149,8 @@ def test_the_table_names_the_devices_that_there_was_no_time_for():
     assert found.warnings[0].startswith("no time was left for") and "l4-24gb" in found.warnings[0]
 
 
-def test_the_table_shows_the_figure_that_the_budget_limits():
-    def head(**options):
-        found = lr.fit(SMALL, devices=1, global_batch=1, seq=8, budget="1GB", **options)
-        return next(line for line in str(found).splitlines() if "to spare" in line).split()[1]
-
-    assert (head(), head(allocator="caching")) == ("peak", "required")
-
-
 def test_auto_does_not_say_that_nothing_fits_above_a_combination_that_does():
-    question = {"batch": 8, "seq": 512, "set": {"vocab_size": 64}}
+    question = {"batch": 8, "seq": 512, "set": {"vocab_size": 64}, **TENSORS_ONLY}
     budget = lr.train(SMALL, recompute="full", **question).peak_bytes // 4
     words = " ".join(str(lr.train(SMALL, recompute="auto", budget=budget, **question)).split())
     assert "Recomputation is not enough" in words and "combination that fits" in words

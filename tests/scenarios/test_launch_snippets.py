@@ -8,10 +8,11 @@ import subprocess
 
 import pytest
 
-from liverange.commands.fit.serving_launch import serving_launch
 from liverange.commands.fit.training_launch import training_launch
-from liverange.commands.serve.setup import ServingSetup
 from liverange.frameworks.config_files.options import options_from_files
+from liverange.frameworks.engine import Loading, Server
+from liverange.frameworks.launch.checkpoint import checkpoint_of
+from liverange.frameworks.serving_setup import ServingSetup
 from liverange.frameworks.training_setup import TrainingSetup
 from liverange.frontends.transformer.config import presets, read_architecture
 
@@ -21,7 +22,10 @@ def training(config="llama-3-8b", allocator=None, **options):
 
 
 def serving(config="llama-3-8b", **options):
-    return serving_launch(config, ServingSetup.read(kernels="vllm", **options), 4096, 8)[0]
+    model = read_architecture("tiny" if "://" in config else config)
+    setup = ServingSetup.read(kernels="vllm", **options).checked(model)
+    loading = Loading(checkpoint_of(config), {}, None, 8)
+    return setup.engine.launch(Server(model, setup, None, 8, 4096), loading)
 
 
 def line(snippet):
@@ -178,8 +182,7 @@ def test_vllm_does_not_make_4_bit_weights():
 
 
 def test_a_hub_id_gives_its_name_and_revision():
-    model, setup = read_architecture("tiny"), ServingSetup.read(kernels="vllm")
-    [snippet] = serving_launch("https://hf.co/acme/tiny/tree/v2", setup, 8, 1, model=model)
+    snippet = serving("https://hf.co/acme/tiny/tree/v2")
     assert line(snippet).startswith("vllm serve acme/tiny ")
     assert line(snippet).endswith("--revision v2")
 

@@ -69,7 +69,6 @@ def check(model: Config, *, serve: bool = False, **setup: Any) -> CrossCheck:
     plan: ServingPlan | TrainingPlan
     if isinstance(options, serving.ServeOptions):
         plan = serving.answer(options, served := options.run())
-        assert isinstance(served, ServingRun)
         architecture, gaps = served.model, list(coverage.serving_gaps(served))
         stages = list(_serving(plan, served))
     else:

@@ -13,6 +13,7 @@ from liverange.frontends.transformer.blocks.base import Kept
 from liverange.frontends.transformer.blocks.latent import LatentAttention
 from liverange.frontends.transformer.blocks.sparse import SparseAttention
 from liverange.frontends.transformer.quantization import WeightFormat
+from liverange.frontends.transformer.stacks import STACKS
 
 _VALUE_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1}
 _POOLED = ("kv_cache",)
@@ -33,7 +34,7 @@ def serving_gaps(run: ServingRun) -> Iterator[Gap]:
     yield from format_gaps(weights, bool(pooled))
     if pooled and model.towers:
         yield pooled, "a pool beside a tower"
-    if setup.kernels != "vllm":
+    if not STACKS[setup.kernels].pages_cache:
         return
     if any(block.keeps not in (None, Kept()) for block in model.blocks):
         yield ("kv_cache",), "vLLM's groups of layers"
@@ -52,7 +53,7 @@ def is_split_as_usual(run: ServingRun) -> bool:
 
 
 def tower_bytes(model: Architecture, setup: Setup, stage: int) -> int:
-    if stage and setup.kernels != "vllm":
+    if stage and not STACKS[setup.kernels].towers_on_every_stage:
         return 0
     ranks = 1 if setup.kernels == "transformers" else setup.tp
     shards = setup.dp if isinstance(setup, Training) and setup.zero == 3 else 1
@@ -78,10 +79,8 @@ def serving_bytes(run: ServingRun, setup: Serving, stage: int) -> dict[str, int]
         found["weights"] = _weight_bytes(
             model, setup, stage, [layers], ep, 1 if ep > 1 else setup.tp
         )
-        found["weights"] += table * setup.stored.bits // 8 * (setup.kernels == "vllm")
-    has_index = setup.kernels == "vllm" and any(
-        isinstance(mixer, SparseAttention) for mixer in mixers
-    )
+        found["weights"] += table * setup.stored.bits // 8 * setup.is_paged
+    has_index = setup.is_paged and any(isinstance(mixer, SparseAttention) for mixer in mixers)
     if setup.pool_room is None and not has_index:
         each = sum(
             by_block.sequence_bytes(mixer, setup.tp, setup.stored.bits // 8) for mixer in mixers

@@ -7,8 +7,8 @@ from typing import Any
 
 from liverange.commands.plan import KEPT_OPTIONS, PlanOptions, plan, with_options
 from liverange.commands.serve.serve import ServeOptions, serve
-from liverange.commands.serve.setup import ServingSetup
 from liverange.commands.train.train import TrainOptions, train
+from liverange.frameworks.serving_setup import ServingSetup
 from liverange.frameworks.training_setup import TrainingSetup
 from liverange.frontends.loading import Model, load
 from liverange.frontends.transformer.quantization import WEIGHT_FORMATS

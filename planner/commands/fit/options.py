@@ -2,8 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any, Self
 
 from liverange.commands.search_budget import MOST_DEVICES, NODE_SIZE, Effort, Limits
+from liverange.commands.serve.serve import ServeOptions
+from liverange.commands.train.train import TrainOptions
 from liverange.commands.transformers import ConfigOptions
 from liverange.frontends.torch.loading import is_pytorch
 from liverange.frontends.transformer.architecture import Architecture
@@ -15,7 +18,6 @@ from liverange.support.units import parse_count, parse_size
 
 NOT_FOR_A_SEARCH = ("max", "sweep", "order", "trace", "checkpoint", "freeze", "backend")
 TIME_LIMIT = 60.0
-LISTED = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +42,22 @@ class FitOptions(Options):
         Seconds("0 seconds or more", lambda x: x >= 0, metavar="SECONDS"),
         "For the search. Ctrl-C also ends it with the best so far.",
     )
+
+    @classmethod
+    def apart(cls, given: Mapping[str, Any]) -> tuple[Self, dict[str, Any]]:
+        """The search's own options, and those of the job."""
+        own = cls.read(**{name: given.get(name) for name in cls.declared()})
+        job = {
+            n: value for n, value in given.items() if value is not None and n not in cls.declared()
+        }
+        training, serving = TrainOptions.declared().keys(), ServeOptions.declared().keys()
+        for name in job:
+            if name in NOT_FOR_A_SEARCH:
+                raise UsageError(f"fit does not take {flag(name)}. It is an option of train.", name)
+            if name in (training - serving if own.serve else serving - training):
+                what = "training. Leave out --serve" if own.serve else "serving. Add --serve"
+                raise UsageError(f"{flag(name)} is for {what}, or leave out {flag(name)}.", name)
+        return own, job
 
     def effort(self) -> Effort:
         return Effort(self.time_limit)

@@ -2,25 +2,29 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import islice
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
+from liverange.commands.fit.answer import searched
 from liverange.commands.fit.options import (
-    LISTED,
     FitOptions,
     bf16_notes,
     built_in,
     given_sizes,
     sequences_text,
 )
-from liverange.commands.fit.serving_launch import serving_launch
-from liverange.commands.search_budget import MOST_DEVICES, MOST_SERVING, Effort
-from liverange.commands.serve.search import ServingSearch
+from liverange.commands.layout_search import cheapest, nearest, with_other_numerics
+from liverange.commands.search_budget import MOST_SERVING
+from liverange.commands.serve.models import BuiltModel
+from liverange.commands.serve.run import ServingRun
+from liverange.commands.serve.search import ServingProblem
 from liverange.commands.serve.serve import ServeOptions
+from liverange.frameworks.engine import Loading
+from liverange.frameworks.launch.checkpoint import checkpoint_of
 from liverange.frameworks.launch.snippet import Snippet
-from liverange.frontends.transformer.config import Config
+from liverange.frontends.transformer.config import Config, typed
 from liverange.jobs.devices import known_devices
-from liverange.results.layouts import Layout, Layouts, Nearest
+from liverange.results.layouts import Layout, Layouts
 from liverange.support.errors import UsageError
 
 _POOL = "what is required has the whole pool in it, and what is to spare is the pool's unused part."
@@ -32,104 +36,88 @@ def fit_serving(model: Config, own: FitOptions, given: Mapping[str, Any]) -> Lay
             "--global-batch and --host-budget are for training. To serve, give the sequences "
             "with --batch."
         )
-    question, effort = ServeOptions.read(model, **given), own.effort()
-    if question.budget is None and question.device is None:
-        return _on_each_device(question, own, given, effort)
-    search, most = _search(question, own, given, effort), own.devices or MOST_SERVING
-    layouts, numerics = list[Layout](), list[Layout]()
-    nearest: Nearest | None = None
-    fewest: Layout | None = None
-    with effort.lasting():
-        layouts.extend(islice(search.fewest(1, most), LISTED))
-    is_complete = not effort.ran_out
-    with effort.lasting():
-        if not layouts and (nearest := search.nearest(most)) is None:
-            raise _why_no_layout(search, most)
-        numerics.extend(search.with_other_numerics(layouts[0].devices - 1 if layouts else most))
-        fewest = None if layouts else next(search.fewest(most + 1, MOST_DEVICES), None)
-    found = _result(search, most, layouts, is_complete)
-    launch = _launch(question, search, layouts[0]) if layouts else ()
-    return replace(found, numerics=numerics, nearest=nearest, fewest=fewest, launch=launch)
-
-
-def _why_no_layout(search: ServingSearch, most: int) -> UsageError:
-    return search.refusal or UsageError(f"the options given need more than --devices {most}.")
-
-
-def _launch(question: ServeOptions, search: ServingSearch, layout: Layout) -> tuple[Snippet, ...]:
-    options, run = dict(layout.options), search.run
-    allocator = options.pop("allocator", question.allocator)
-    return serving_launch(
-        cast(Config, question.model),
-        replace(run.asked, **options),
-        search.sizes["seq"],
-        search.sizes["batch"],
-        device=run.budget.device if run.budget else None,
-        allocator=allocator,
-        set=question.set,
-        model=run.model,
-        per_node=search.node_size,
+    question, most = ServeOptions.read(model, **given), own.devices or MOST_SERVING
+    sizes, devices = given_sizes(question, "batch", "seq"), _largest_first()
+    is_open = question.found_budget is None
+    question = replace(question, device=devices[0]) if is_open else question
+    run = question.run_of(BuiltModel(built_in(question)))
+    problem = ServingProblem(
+        run, {*given}, sizes, own.limits(question), own.effort(), own.node_size
     )
+    if is_open:
+        return _on_each_device(problem, question, most)
+
+    def other_numerics(best: Layout | None) -> Iterator[Layout]:
+        return with_other_numerics(problem, best.devices - 1 if best else most)
+
+    fields = searched(problem, most, other_numerics, partial(_why_no_layout, problem, most))
+    found = _result(problem, fields)
+    launch = (_launch(question, problem, found.layouts[0]),) if found.layouts else ()
+    return replace(found, launch=launch)
 
 
-def _search(
-    question: ServeOptions, own: FitOptions, given: Mapping[str, Any], effort: Effort
-) -> ServingSearch:
-    sizes, limits = given_sizes(question, "batch", "seq"), own.limits(question)
-    return ServingSearch(
-        question.run_of(built_in(question)), {*given}, sizes, limits, effort, own.node_size
-    )
+def _largest_first() -> list[str]:
+    """They are the quickest to search."""
+    return sorted(known_devices(), key=lambda name: -known_devices()[name].memory_bytes)
 
 
-def _on_each_device(
-    question: ServeOptions, own: FitOptions, given: Mapping[str, Any], effort: Effort
-) -> Layouts:
-    """The largest come first, since they are the quickest to search."""
-    devices = sorted(known_devices().values(), key=lambda device: -device.memory_bytes)
-    most, layouts, without = own.devices or MOST_SERVING, list[Layout](), list[str]()
-    first = _search(replace(question, device=devices[0].name), own, given, effort)
+def _why_no_layout(problem: ServingProblem, most: int) -> UsageError:
+    return problem.refusal or UsageError(f"the options given need more than --devices {most}.")
 
-    def searches() -> Iterator[tuple[str, ServingSearch]]:
-        for device in devices:
-            limits = own.limits(replace(question, device=device.name))
-            run = replace(first.run, asked_limit=limits.on(1))
-            yield device.name, replace(first, run=run, limits=limits)
 
+def _run_of(problem: ServingProblem, layout: Layout) -> ServingRun:
+    options = {n: v for n, v in layout.options.items() if n not in ("allocator", "device")}
+    return problem.run_with(options) or problem.run
+
+
+def _launch(question: ServeOptions, problem: ServingProblem, layout: Layout) -> Snippet:
+    overrides = {key: typed(value) for key, value in (question.set or {}).items()}
+    allocator = layout.options.get("allocator", question.allocator)
+    loading = Loading(checkpoint_of(question.model), overrides, allocator, problem.node_size)
+    run = _run_of(problem, layout)
+    return run.setup.engine.launch(run.server(problem.sizes), loading)
+
+
+def _on_each_device(first: ServingProblem, question: ServeOptions, most: int) -> Layouts:
+    devices, effort = _largest_first(), first.effort
+    layouts, without = list[Layout](), list[str]()
     with effort.lasting():
-        for name, search in searches():
-            if layout := next(search.fewest(1, most), None):
+        for name in devices:
+            limits = replace(question, device=name).limits()
+            problem = replace(
+                first, run=replace(first.run, asked_limit=limits.on(1)), limits=limits
+            )
+            if layout := next(cheapest(problem, most), None):
                 layouts.append(replace(layout, options={"device": name, **layout.options}))
-            elif not effort.plans and not search.nearest(most):
-                raise _why_no_layout(search, most)
+            elif not effort.plans and not nearest(problem, most):
+                raise _why_no_layout(problem, most)
             else:
                 without.append(name)
-    layouts.sort(key=lambda layout: (layout.devices, layout.spare_bytes))
-    found = _result(first, most, layouts, not effort.ran_out)
-    untried = [device.name for device in devices[len(layouts) + len(without) :]]
     lists = {
         f"within --devices {most}, no layout fits on": without,
-        "no time was left for": untried,
+        "no time was left for": devices[len(layouts) + len(without) :],
     }
     missing = [f"{words}: {', '.join(names)}." for words, names in lists.items() if names]
+    progress = {"is_complete": not effort.ran_out, "ran_out": effort.ran_out, "plans": effort.plans}
+    found = _result(first, {"devices": most, "layouts": layouts, **progress})
+    layouts.sort(key=lambda layout: (layout.devices, layout.spare_bytes))
     return replace(found, budget=None, warnings=[*missing, *found.warnings])
 
 
-def _result(search: ServingSearch, most: int, layouts: list[Layout], is_complete: bool) -> Layouts:
-    sizes, plans = search.sizes, search.plans[:1]
-    notes = [note for plan in plans for note in plan.warnings]
-    notes += [_POOL] * any(plan.basis.has_pool for plan in plans)
-    notes += bf16_notes(search.run.budget, any(p.settings["precision"] == "bf16" for p in plans))
+def _result(problem: ServingProblem, fields: Mapping[str, Any]) -> Layouts:
+    sizes, budget, notes, can_confirm = problem.sizes, problem.run.budget, [], True
+    if fields["layouts"]:
+        plan = _run_of(problem, fields["layouts"][0]).plan_at(sizes)
+        notes = [*plan.warnings, *([_POOL] if plan.basis.has_pool else [])]
+        notes += bf16_notes(budget, plan.settings["precision"] == "bf16")
+        can_confirm = plan.accuracy != "lower_bound" and not plan.basis.footprint.doubts()
     return Layouts(
-        name=search.run.model.name,
+        **fields,
+        name=problem.run.model.name,
         command="serve",
         question=sequences_text(sizes["batch"], sizes["seq"]),
-        budget=search.run.budget,
-        devices=most,
-        layouts=layouts,
-        is_complete=is_complete,
-        ran_out=search.effort.ran_out,
-        can_confirm_fit=all(plan.fits for plan in plans),
-        plans=search.effort.plans,
-        considered=max(search.considered, search.effort.plans),
-        warnings=[*notes, *search.effort.notes()],
+        budget=budget,
+        can_confirm_fit=can_confirm,
+        considered=max(problem.considered, problem.effort.plans),
+        warnings=[*notes, *problem.effort.notes()],
     )

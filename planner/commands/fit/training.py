@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
+from liverange.commands.fit.answer import searched
 from liverange.commands.fit.options import (
-    LISTED,
     FitOptions,
     bf16_notes,
     built_in,
@@ -13,65 +14,48 @@ from liverange.commands.fit.options import (
     sequences_text,
 )
 from liverange.commands.fit.training_launch import training_launch
+from liverange.commands.layout_search import with_other_numerics
 from liverange.commands.options.files import FILES
 from liverange.commands.train.models import Transformer
 from liverange.commands.train.search.costs import Cluster
-from liverange.commands.train.search.numerics import with_other_numerics
-from liverange.commands.train.search.search import Search
+from liverange.commands.train.search.problem import TrainingProblem
 from liverange.commands.train.search.space import Space
-from liverange.commands.train.search.tree import Tree
 from liverange.commands.train.train import TrainOptions
+from liverange.commands.train.tree import Tree
 from liverange.commands.transformers import context_of
 from liverange.frameworks.config_files.options import ONE_RANK
 from liverange.frameworks.launch.snippet import Snippet
 from liverange.frameworks.training_setup import TrainingSetup
 from liverange.frontends.transformer.config import Config
 from liverange.ir import dtypes
-from liverange.results.layouts import Layout, Layouts, Nearest
+from liverange.results.layouts import Layout, Layouts
 from liverange.support.errors import UsageError
 from liverange.support.units import format_size
 
 
 def fit_training(model: Config, own: FitOptions, given: Mapping[str, Any]) -> Layouts:
     question = TrainOptions.read(model, **given)
-    search = training_search(question, own, given)
-    effort, tree, layouts, numerics = search.effort, search.tree, list[Layout](), list[Layout]()
-    nearest: Nearest | None = None
-    fewest: Layout | None = None
-    with effort.lasting():
-        layouts.extend(search.cheapest(LISTED))
-    is_complete = not (effort.ran_out or (layouts and effort.hurried))
-    with effort.lasting():
-        if not layouts and (nearest := search.nearest()) is None:
-            raise _why_no_layout(search)
-        if not layouts or _pays_for_memory(layouts[0]):
-            others = with_other_numerics(search)
-            numerics.extend(o for o in others if not layouts or _cost(o) < 0.95 * _cost(layouts[0]))
-        fewest = None if layouts else search.on_more_devices()
-    space, limit = tree.space, search.limits.on(tree.devices)
-    best = layouts[0] if layouts else nearest.layout if nearest else None
-    file_notes = (note for note in question.file_notes if not note.endswith(ONE_RANK))
-    return Layouts(
+    tree = training_tree(question, own, given)
+    problem, space, limit = TrainingProblem(tree), tree.space, tree.limits.on(tree.devices)
+    numerics, why_none = partial(_other_numerics, problem), partial(_why_no_layout, tree)
+    found = Layouts(
+        **searched(problem, tree.devices, numerics, why_none),
         name=space.model.architecture.name,
         command="train",
         question=f"{sequences_text(space.global_batch, space.seq)} a step",
         budget=limit.budget,
-        devices=tree.devices,
-        layouts=layouts,
-        numerics=numerics,
-        nearest=nearest,
-        fewest=fewest,
-        is_complete=is_complete,
-        ran_out=effort.ran_out,
         can_confirm_fit=not (limit.doubts or tree.omissions),
-        plans=effort.plans,
         considered=tree.leaves,
-        launch=_launch(question, search, layouts[0]) if layouts else (),
-        warnings=[*file_notes, *limit.notes, *_notes(search, best), *effort.notes()],
+    )
+    file_notes = (note for note in question.file_notes if not note.endswith(ONE_RANK))
+    return replace(
+        found,
+        launch=_launch(question, tree, found.layouts[0]) if found.layouts else (),
+        warnings=[*file_notes, *limit.notes, *_notes(tree, found.best), *tree.effort.notes()],
     )
 
 
-def training_search(question: TrainOptions, own: FitOptions, given: Collection[str]) -> Search:
+def training_tree(question: TrainOptions, own: FitOptions, given: Collection[str]) -> Tree:
     """What comes from a DeepSpeed or Accelerate file is where it starts, and is not fixed."""
     if question.budget is None and question.device is None:
         raise UsageError("fit needs something to fit in. Add --device NAME or --budget SIZE.")
@@ -93,12 +77,12 @@ def training_search(question: TrainOptions, own: FitOptions, given: Collection[s
     if not model.architecture.expert_count and setup.imbalance > 1:
         raise UsageError("--imbalance is about experts, and this model has none. Leave it out.")
     space = Space(model, setup, fixed, sizes["seq"], sequences, batch, limits.has_host, has_files)
-    tree = Tree(space, question.stateful_target(), Cluster(own.node_size), devices, own.effort())
-    return Search(tree, limits)
+    cluster = Cluster(own.node_size)
+    return Tree(space, question.stateful_target(), cluster, devices, own.effort(), limits)
 
 
-def _launch(question: TrainOptions, search: Search, layout: Layout) -> tuple[Snippet, ...]:
-    space = search.tree.space
+def _launch(question: TrainOptions, tree: Tree, layout: Layout) -> tuple[Snippet, ...]:
+    space = tree.space
     return training_launch(
         cast(Config, question.model),
         setup_of(space, layout),
@@ -107,7 +91,7 @@ def _launch(question: TrainOptions, search: Search, layout: Layout) -> tuple[Sni
         allocator=layout.options.get("allocator", question.allocator),
         set=question.set,
         model=space.model.architecture,
-        per_node=search.tree.cluster.node_size,
+        per_node=tree.cluster.node_size,
     )
 
 
@@ -115,14 +99,16 @@ def _cost(layout: Layout) -> float:
     return layout.costs.relative_cost if layout.costs else 0
 
 
-def _pays_for_memory(layout: Layout) -> bool:
-    return bool(layout.host_bytes) or layout.options.get("recompute") == "full"
+def _other_numerics(problem: TrainingProblem, best: Layout | None) -> Iterator[Layout]:
+    """They are of interest if nothing fits, or if they spare recomputation or offloading."""
+    if best is None or best.host_bytes or best.options.get("recompute") == "full":
+        others = with_other_numerics(problem, problem.tree.devices)
+        yield from (other for other in others if not best or _cost(other) < 0.95 * _cost(best))
 
 
-def _why_no_layout(search: Search) -> UsageError:
+def _why_no_layout(tree: Tree) -> UsageError:
     """The options that are fixed leave none, whatever the memory."""
-    tree = search.tree
-    if tree.leaves and search.limits.host is not None:
+    if tree.leaves and tree.limits.host is not None:
         return UsageError("what --offload moves is more than --host-budget. Change one of them.")
     return tree.refusal or UsageError(
         f"with the options that are given, no layout has --global-batch {tree.space.global_batch} "
@@ -131,10 +117,10 @@ def _why_no_layout(search: Search) -> UsageError:
     )
 
 
-def _notes(search: Search, best: Layout | None) -> Iterator[str]:
-    space, limit = search.tree.space, search.limits.on(1)
+def _notes(tree: Tree, best: Layout | None) -> Iterator[str]:
+    space, limit = tree.space, tree.limits.on(1)
     architecture = space.model.architecture
-    yield from search.tree.omissions
+    yield from tree.omissions
     yield from (*architecture.notes, *context_of(architecture).notes({"seq": space.seq}))
     if best is None:
         return
@@ -146,7 +132,7 @@ def _notes(search: Search, best: Layout | None) -> Iterator[str]:
             f"--framework {setup.framework} has no setting for a loss in chunks or for offloaded "
             "activations, so this layout takes some code of your own."
         )
-    if best.host_bytes and search.limits.host is None:
+    if best.host_bytes and tree.limits.host is None:
         yield (
             f"the host needs {format_size(best.host_bytes)} for each device. If it has less, give "
             "that with --host-budget."
@@ -156,4 +142,4 @@ def _notes(search: Search, best: Layout | None) -> Iterator[str]:
 def setup_of(space: Space, layout: Layout) -> TrainingSetup:
     declared = TrainingSetup.declared()
     options = {n: declared[n].kind.read(n, v) for n, v in layout.options.items() if n in declared}
-    return space.model.checked(replace(space.setup, **options))
+    return space.setup_of(options)

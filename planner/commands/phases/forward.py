@@ -6,7 +6,6 @@ from itertools import pairwise
 
 from liverange.analysis.analyzer import Analyzer
 from liverange.commands.plan import order_name
-from liverange.commands.serve.setup import FLOATS
 from liverange.commands.train.models import Transformer
 from liverange.commands.transformers import (
     ConfigOptions,
@@ -15,6 +14,7 @@ from liverange.commands.transformers import (
     window_notes,
 )
 from liverange.frameworks.layout_options import LayoutOptions
+from liverange.frameworks.serving_setup import FLOATS
 from liverange.frameworks.training_options import MAX_LOSS_CHUNKS
 from liverange.frameworks.training_setup import TrainingSetup
 from liverange.frontends.transformer.architecture import Architecture

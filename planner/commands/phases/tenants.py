@@ -9,8 +9,8 @@ from typing import Any
 from liverange.commands.phases.file import Part, PhaseFile, Tenant
 from liverange.commands.phases.forward import ForwardOptions, ForwardSetup, gathered_bytes
 from liverange.commands.serve.serve import serve
-from liverange.commands.serve.setup import ServingSetup
 from liverange.commands.train.train import train
+from liverange.frameworks.serving_setup import ServingSetup
 from liverange.frameworks.training_setup import TrainingSetup
 from liverange.ir.tensors import Role
 from liverange.jobs.devices import Budget

@@ -1,9 +1,10 @@
 """A served model and a setup, to be planned at any dimensions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cache, cached_property, partial
+from typing import Any
 
 from liverange.analysis import kv_cache
 from liverange.analysis.analyzer import Analyzer
@@ -13,30 +14,22 @@ from liverange.analysis.orders import Order
 from liverange.analysis.target import Target
 from liverange.analysis.usage import Usage
 from liverange.commands.plan import order_name
-from liverange.commands.serve import vllm
-from liverange.commands.serve.notes import described, vllm_notes
-from liverange.commands.serve.setup import FLOATS, ServingSetup
-from liverange.commands.transformers import context_of, window_notes
+from liverange.commands.serve import tables
+from liverange.commands.serve.models import Servable
+from liverange.frameworks.engine import Server
+from liverange.frameworks.serving_setup import ServingSetup
 from liverange.frontends.transformer.architecture import Architecture
-from liverange.frontends.transformer.blocks.base import Kept
-from liverange.frontends.transformer.builder import build_forward
 from liverange.frontends.transformer.stacks import STACKS
-from liverange.ir.graph import Graph
 from liverange.ir.program import Program
 from liverange.jobs.devices import Budget
 from liverange.jobs.footprint import Footprint
 from liverange.jobs.job import Job, Run
 from liverange.jobs.memory_limit import MemoryLimit
-from liverange.jobs.runtime import NO_ALLOCATOR, Overhead
-from liverange.results.serving import FrontierPoint, PrecisionRow, ServingBasis, ServingPlan
+from liverange.jobs.runtime import NO_ALLOCATOR
+from liverange.results.serving import ServingBasis, ServingPlan
 from liverange.support.errors import UsageError
 from liverange.support.notes import Note
-from liverange.support.progress import checkpoint, report_progress
-
-_TABLE_FORMATS = ("fp32", "bf16", "fp8", "int8", "int4")
-_USUAL_CHUNK = 2048
-"""For the frontier's comparison, where no chunk is given."""
-_LARGEST_BATCH = 4096
+from liverange.support.progress import checkpoint
 
 
 def _numbers(usage: Usage) -> dict[str, int]:
@@ -50,7 +43,7 @@ def _own(analyzer: Analyzer, sizes: Dims) -> Dims:
 
 @dataclass(frozen=True, eq=False)
 class ServingRun:
-    model: Architecture
+    source: Servable
     asked: ServingSetup
     target: Target
     order: Order | None
@@ -61,9 +54,21 @@ class ServingRun:
     def budget(self) -> Budget | None:
         return self.asked_limit.budget
 
+    @property
+    def model(self) -> Architecture:
+        """Only of a source that has one."""
+        assert self.source.architecture
+        return self.source.architecture
+
     @cached_property
     def setup(self) -> ServingSetup:
-        return self.asked.checked(self.model, self.budget.device if self.budget else None)
+        return self.source.checked(self.asked, self.budget)
+
+    def changed(self, **options: Any) -> "ServingRun":
+        return replace(self, asked=replace(self.asked, **options))
+
+    def server(self, sizes: Mapping[str, int]) -> Server:
+        return Server(self.model, self.setup, self.budget, sizes.get("batch"), sizes.get("seq"))
 
     @cached_property
     def limit(self) -> MemoryLimit:
@@ -71,15 +76,9 @@ class ServingRun:
         limit, setup = self.asked_limit, self.setup
         if setup.utilization is not None:
             limit = replace(limit, allocator=NO_ALLOCATOR)
-        if setup.overhead is not None:
-            return limit
-        size, what = limit.overhead
-        if setup.utilization is not None:
-            size, what = vllm.outside_pytorch(limit.device, setup.ranks), "memory outside PyTorch"
-        # Before 0.21 the graphs come out of what --utilization leaves of the device.
-        if setup.kernels == "vllm" and (setup.accounting.is_current or not setup.utilization):
-            size, what = size + vllm.cuda_graphs(self.model, setup.pp), f"{what}, and CUDA graphs"
-        return replace(limit, overhead=Overhead(size, what))
+        if setup.overhead is None and self.source.architecture:
+            limit = replace(limit, overhead=setup.engine.overhead(self.server({}), limit))
+        return limit
 
     @property
     def tensor_limit(self) -> MemoryLimit:
@@ -97,18 +96,18 @@ class ServingRun:
     @cached_property
     def programs(self) -> list[Program]:
         """Each stage, with a cache of `batch` sequences of `seq` tokens."""
-        return list(self._build(pooled=False))
+        return self.source.stages(self.setup, pooled=False)
 
     @cached_property
     def analyzers(self) -> list[Analyzer]:
-        return [self._analyzer(program.graph) for program in self.programs]
+        return [self._analyzer(program) for program in self.programs]
 
     def plan_at(self, dims: Dims) -> ServingPlan:
         needs = [analyzer.usage(dims) for analyzer in self.analyzers]
         new, seq = map(needs[0].binding.values.get, ("new_tokens", "seq"))
         if isinstance(new, int) and isinstance(seq, int) and new > seq:
             raise UsageError(f"seq counts the new tokens too, so new_tokens can be up to {seq:,}.")
-        return self._plan(needs, self._pools(needs) if self.setup.utilization else needs)
+        return self.plan_of(needs, self.pools(needs) if self.setup.utilization else needs)
 
     def largest(self, name: str, dims: Dims) -> int | None:
         """The largest value of a dimension at which every stage fits, or None for no limit."""
@@ -128,7 +127,8 @@ class ServingRun:
         return self._footprint(usages).fits is not False
 
     def _footprint(self, usages: Sequence[Usage]) -> Footprint:
-        grows = STACKS[self.setup.kernels].grows_cache
+        # A trace has the allocations of its own cache.
+        grows = bool(self.source.architecture) and STACKS[self.setup.kernels].grows_cache
         fullest_first = sorted(usages, key=lambda usage: -(usage.peak or 0))
         jobs = [Job.repeating(Run(usage, grows_cache=grows)) for usage in fullest_first]
         return Footprint(jobs, self.limit)
@@ -143,84 +143,68 @@ class ServingRun:
         if not has_room or max(peak or 0 for peak in peaks) > self.allowance.size:
             yield Note("pool-too-small", "the KV cache's pool is too small.", "utilization")
 
-    def _plan(self, needs: Sequence[Usage], usages: Sequence[Usage]) -> ServingPlan:
-        model, setup = self.model, self.setup
+    def plan_of(self, needs: Sequence[Usage], usages: Sequence[Usage]) -> ServingPlan:
+        """`needs` have the cache of the sequences, and `usages` the one that is allocated."""
+        source, setup, model = self.source, self.setup, self.source.architecture
         stage = max(range(len(usages)), key=lambda index: usages[index].peak or 0)
         sizes = {n: size for n, size in _numbers(needs[stage]).items() if n in ("batch", "seq")}
-        counts = {p.tensor.name: own.count(p) for own in self.programs for p in own.parameters}
         basis = ServingBasis(
             graph=usages[stage].lifetimes.graph,
             usage=usages[stage],
             footprint=self._footprint(usages),
             refusals=list(self._refusals(needs, usages)),
             notes=list(self._notes(usages[stage], sizes)),
-            context=context_of(model),
+            context=source.context,
             plan_at=self.plan_at,
             stage=stage,
             needs=needs,
             usages=usages,
-            settings=setup.values()
-            | {"weights": self._format, "overhead": self.limit.overhead.size},
-            described=described(setup, model),
-            parameters=sum(counts.values()),
+            settings=source.settings(setup) | {"overhead": self.limit.overhead.size},
+            described=source.described(setup),
+            parameters=source.parameters(self.programs),
             allowance=self.allowance.size if self.allowance else None,
-            has_windows=any(model.windows),
-            frontier_chunk=self._frontier_chunk,
-            bytes_per_token=lambda: kv_cache.bytes_per_token(self._pooled(needs, {})[stage]),
+            has_windows=bool(model and any(model.windows)),
+            frontier_chunk=tables.frontier_chunk(self),
+            bytes_per_token=partial(self._bytes_per_token, needs, stage),
             capacity=partial(self._logged_capacity, needs, usages),
             concurrency=partial(self._concurrency, needs, usages),
             decode_peak=partial(self._decode_peak, sizes),
-            precisions=cache(partial(self._precisions, sizes)),
-            frontier=lambda: list(self._frontier()),
+            precisions=cache(partial(tables.precisions, self, sizes)),
+            frontier=lambda: list(tables.frontier(self)),
         )
         return ServingPlan(basis, order_name(self.analyzers[0]))
 
-    def _notes(self, usage: Usage, sizes: Dims) -> Iterator[str]:
-        yield from window_notes(self.model, self.setup.recipe(self.model), sizes.get("seq"))
-        yield from vllm_notes(self.model, self.setup, sizes, self.budget)
-        if not self.model.causal and self.setup.logits == "last":
-            yield (
-                "this encoder's head is planned on one token, as for embeddings or a classifier. "
-                "A masked language model makes logits for all of them: add --logits all."
-            )
+    def _notes(self, usage: Usage, sizes: Mapping[str, int]) -> Iterator[str]:
+        yield from self.source.notes(self.setup, sizes)
+        if self.source.architecture:
+            yield from self.setup.engine.notes(self.server(sizes))
         if self.setup.pp > 1 and usage.peak is None:
             yield "which stage is fullest depends on the dimensions. This is the first."
 
-    @property
-    def _format(self) -> str:
-        weights = self.setup.recipe(self.model).weights
-        return weights.name if weights else str(self.setup.precision)
-
-    def _build(self, pooled: bool) -> Iterator[Program]:
-        recipe, sizes = (
-            self.setup.recipe(self.model, pooled),
-            self.setup.step_sizes(self.setup.chunk),
-        )
-
-        def build(layers: range, folded: bool) -> Program:
-            program = build_forward(self.model, recipe, layers, folded)
-            dims = {name: size for name, size in sizes.items() if name in program.graph.symbols}
-            if not {"batch", "seq"} & program.graph.symbols.keys():  # A pool takes them as numbers.
-                dims = {name: size for name, size in dims.items() if isinstance(size, int)}
-            whole = cache(lambda: build(layers, False).graph) if program.blocks.repeats else None
-            return replace(program, graph=replace(program.graph, dims=dims, unfolded=whole))
-
-        for layers in self.setup.stage_layers(self.model):
-            yield build(layers, True)
-
-    def _analyzer(self, graph: Graph) -> Analyzer:
-        return Analyzer(graph, self.target, self.order, self.time_limit / self.setup.pp)
+    def _analyzer(self, program: Program) -> Analyzer:
+        return Analyzer(program.graph, self.target, self.order, self.time_limit / self.setup.pp)
 
     @cached_property
     def _pool_analyzers(self) -> list[Analyzer]:
-        return [self._analyzer(program.graph) for program in self._build(pooled=True)]
+        return list(map(self._analyzer, self.source.stages(self.setup, pooled=True)))
+
+    def _bytes_per_token(self, needs: Sequence[Usage], stage: int) -> int:
+        """Without a pool to ask, it is what the second half of a sequence of 16 tokens adds."""
+        if self.source.architecture:
+            return kv_cache.bytes_per_token(self._pooled(needs, {})[stage])
+        analyzer = self.analyzers[0]
+        if "seq" not in analyzer.graph.symbols:
+            return 0
+        usages = (analyzer.usage({"batch": 2, "seq": seq}) for seq in (16, 8))
+        longer, shorter = (kv_cache.cache_bytes(usage) or 0 for usage in usages)
+        return (longer - shorter) // 16
 
     def _pooled(self, needs: Sequence[Usage], pool: Dims) -> list[Usage]:
         """Each stage with a pool, at the dimensions of these needs. No order is searched for."""
         pairs = zip(self._pool_analyzers, needs)
         return [a.unchecked(_own(a, {**_numbers(need), **pool})) for a, need in pairs]
 
-    def _pools(self, needs: Sequence[Usage]) -> list[Usage]:
+    def pools(self, needs: Sequence[Usage]) -> list[Usage]:
         """Each stage with as many pages as the tightest of them has room for."""
 
         def usages(pool: Dims) -> list[Usage]:
@@ -232,7 +216,7 @@ class ServingRun:
         return usages({} if tokens is None else {kv_cache.POOL: tokens})
 
     def _capacity(self, needs: Sequence[Usage], usages: Sequence[Usage]) -> int | None:
-        if self.allowance is None:
+        if not (self.allowance and self.source.architecture):
             return None
         pools = list(map(kv_cache.pool_size, self._pooled(needs, {})))
         return kv_cache.token_capacity(
@@ -241,7 +225,7 @@ class ServingRun:
 
     def _concurrency(self, needs: Sequence[Usage], usages: Sequence[Usage]) -> Fraction | None:
         """As vLLM logs it, for sequences of `seq` tokens, or else of the model's longest."""
-        tokens = self._capacity(needs, usages) if self.setup.kernels == "vllm" else None
+        tokens = self._capacity(needs, usages) if self.setup.engine.counts_concurrency else None
         if tokens is None:
             return None
         one = {"batch": 1, "seq": self._length(needs)}
@@ -254,60 +238,15 @@ class ServingRun:
         return next((n["seq"] for n in map(_numbers, needs) if "seq" in n), self.model.context)
 
     def _logged_capacity(self, needs: Sequence[Usage], usages: Sequence[Usage]) -> int | None:
-        """Today's vLLM counts whole sequences' tokens, of which some layers keep only part."""
-        keeps_all = all(block.keeps in (None, Kept()) for block in self.model.blocks)
-        if keeps_all or not (self.setup.vllm_version and self.setup.accounting.is_current):
+        if not (
+            self.source.architecture and self.setup.engine.logs_whole_sequences(self.server({}))
+        ):
             return self._capacity(needs, usages)
         times = self._concurrency(needs, usages)
         return None if times is None else int(times * self._length(needs))
 
     def _decode_peak(self, sizes: Dims) -> int | None:
-        if self.setup.utilization or not self.model.causal:
+        if self.setup.utilization or not (self.source.architecture and self.model.causal):
             return None
         dims = {**sizes, **self.setup.decode_sizes()}
         return max(a.unchecked(_own(a, dims)).peak or 0 for a in self.analyzers)
-
-    def _precisions(self, sizes: Dims) -> list[tuple[PrecisionRow, Sequence[Usage]]]:
-        if self.budget is None:
-            return []
-        runs = {name: self._with_weights(name) for name in _TABLE_FORMATS} | {self._format: self}
-        return [run._row(name, sizes) for name, run in runs.items()]
-
-    def _with_weights(self, weights: str) -> "ServingRun":
-        """The same in another format, in which a plain float sets the precision too."""
-        precision = weights if weights in FLOATS else self.setup.precision
-        return replace(self, asked=replace(self.asked, weights=weights, precision=precision))
-
-    def _row(self, name: str, dims: Dims) -> tuple[PrecisionRow, Sequence[Usage]]:
-        report_progress(f"Planning {name} weights")
-        needs = [analyzer.unchecked(dims) for analyzer in self.analyzers]
-        plan = self._plan(needs, needs)
-        pooled = self._plan(needs, self._pools(needs)) if self.setup.utilization else plan
-        row = PrecisionRow(
-            name,
-            plan.weight_bytes,
-            plan.kv_cache_bytes,
-            plan.activation_peak_bytes,
-            plan.peak_bytes,
-            pooled.fits,
-            plan.kv_bytes_per_token,
-            self.largest("batch", dims) if "seq" in dims else None,
-            self.largest("seq", dims) if "batch" in dims else None,
-            pooled.kv_capacity_tokens,
-        )
-        return row, needs
-
-    @property
-    def _frontier_chunk(self) -> int | None:
-        return self.setup.chunk or _USUAL_CHUNK if self.model.causal else None
-
-    def _frontier(self) -> Iterator[FrontierPoint]:
-        batch = 1
-        while self.budget and batch <= _LARGEST_BATCH:
-            report_progress(f"Finding the longest sequences at batch {batch}")
-            sizes = (self.setup.step_sizes(chunk) for chunk in (None, self._frontier_chunk))
-            whole, chunked = (self.largest("seq", {**size, "batch": batch}) for size in sizes)
-            if whole == chunked == 0:
-                return
-            yield FrontierPoint(batch, whole, chunked)
-            batch *= 2

@@ -1,29 +1,37 @@
-"""The search for the fewest devices that serve some sequences, with their layout and the chunk."""
+"""Serving as a problem for the layout search. A candidate is a mesh, and costs its devices."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from itertools import chain, islice, product
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import product
 
+from liverange.commands.layout_search import (
+    Branch,
+    Candidate,
+    Choice,
+    Evaluation,
+    LayoutProblem,
+    Node,
+    cheapest,
+    first_that_fits,
+)
 from liverange.commands.search_budget import MOST_SERVING, NODE_SIZE, Effort, Limits, batch_and_seq
 from liverange.commands.serve.run import ServingRun
-from liverange.commands.serve.setup import FLOATS
 from liverange.commands.transformers import tensor_parallel_sizes
+from liverange.frameworks.serving_setup import FLOATS
 from liverange.ir.program import CACHE_PADDING
 from liverange.ir.tensors import Role
-from liverange.results.layouts import Layout, Nearest, Remedy
+from liverange.jobs.runtime import NO_ALLOCATOR
+from liverange.results.layouts import Remedy
 from liverange.results.serving import ServingPlan
 from liverange.support.errors import UsageError
 from liverange.support.progress import report_progress
 
-Choice = Mapping[str, Any]
-_CHUNKS = (8192, 4096, 2048, 1024, 512, 256)
-_NEAREST_TRIES = 4
+_ONE_DEVICE = {"tp": 1, "pp": 1, "ep": 1}
 
 
 @dataclass(eq=False)
-class ServingSearch:
+class ServingProblem(LayoutProblem):
     run: ServingRun
     """The question's own. A layout is a choice of changes to it."""
     fixed: Collection[str]
@@ -31,160 +39,104 @@ class ServingSearch:
     limits: Limits
     effort: Effort
     node_size: int = NODE_SIZE
-    considered: int = 0
-    refusal: UsageError | None = None
-    """Why the first layout that could not be was refused."""
-    plans: list[ServingPlan] = field(default_factory=list)
-    """Those of the layouts that were found."""
+    nearest_tries = 4
 
-    def fewest(self, least: int, most: int) -> Iterator[Layout]:
-        """The layouts that fit within these numbers of devices, from the fewest to twice that."""
-        for mesh in self._meshes(least, most):
-            if _devices(mesh) > most:
-                return
-            self.effort.check()
-            self.considered += 1
-            run = self._run(mesh)
-            if run and run.allowance and self._floor <= run.allowance.size * _devices(mesh):
-                for layout in self._best_step(mesh):
-                    most = min(most, 2 * layout.devices)
-                    yield layout
-
-    def nearest(self, most: int) -> Nearest | None:
-        """Of the layouts on most devices, the one that needs least with its smallest step."""
-        meshes = [mesh for mesh in self._meshes(1, most) if self._run(mesh)]
-        meshes.sort(key=lambda mesh: -_devices(mesh))
-        choices = [{**mesh, **self._steps[-1]} for mesh in meshes[:_NEAREST_TRIES]]
-        planned = [(choice, plan) for choice in choices if (plan := self._plan(choice))]
-        if not planned:
-            return None
-        choice, plan = max(planned, key=lambda pair: _spare(pair[1]))
-        sizes = (plan.weight_bytes, plan.kv_needed_bytes, plan.activation_peak_bytes)
-        parts = {n: size or 0 for n, size in zip(("weights", "cache", "activations"), sizes)}
-        return Nearest(
-            self._layout(choice, plan), parts, plan.peak_step.node if plan.peak_step else ""
-        )
-
-    def with_other_numerics(self, most: int) -> Iterator[Layout]:
-        """For each smaller format, from the mildest on, its layout on the fewest devices."""
-        for change in (c for c in self._formats() if c.keys().isdisjoint(self.fixed)):
-            run = replace(self.run, asked=replace(self.run.asked, **change))
-            other = ServingSearch(
-                run, self.fixed, self.sizes, self.limits, self.effort, self.node_size
-            )
-            for layout in islice(other.fewest(1, most), 1):
-                yield replace(layout, options={**change, **layout.options}, numerics=change)
-
-    def _formats(self) -> Iterator[Choice]:
-        asked, model = self.run.asked, self.run.model
-        is_wide = model.causal and "fp8" not in (asked.kv_dtype, model.cache_dtype)
-        cache = {"kv_dtype": "fp8"} if is_wide and asked.kernels == "vllm" else {}
-        yield from [cache] if cache else []
-        if asked.weights in FLOATS or not (asked.weights or model.stored_as):
-            for weights in ("fp8", "int4"):
-                yield {"weights": weights}
-                yield from [{"weights": weights, **cache}] if cache else []
-
-    def _values(self, name: str, searched: Collection[int]) -> Collection[int]:
-        return [getattr(self.run.asked, name)] if name in self.fixed else searched
-
-    def _meshes(self, least: int, most: int) -> list[Choice]:
-        """At each number of devices, tensor parallelism first as far as a node goes."""
-        model, asked = self.run.model, self.run.asked
-        tps = tensor_parallel_sizes(model)
-        pps = self._values("pp", range(1, len(model.layers) + 1))
-        has_experts = asked.kernels == "vllm" and model.expert_count
-        meshes: list[Choice] = [
+    def roots(self, least: int, most: int) -> Iterator[Branch]:
+        """At each number of devices, tensor parallelism comes first, as far as a node goes."""
+        model, engine = self.run.model, self.run.asked.engine
+        tps = self._values("tp", tensor_parallel_sizes(model))
+        pps = self._values("pp", range(1, min(len(model.layers), most) + 1))
+        has_experts = engine.splits_experts and model.expert_count
+        meshes = [
             {"tp": tp, "pp": pp, "ep": ep}
-            for tp, pp in product(self._values("tp", tps), pps)
+            for tp, pp in product(tps, pps)
             for ep in self._values("ep", sorted({1, tp if has_experts else 1}))
         ]
-        meshes.sort(key=lambda mesh: (_devices(mesh), mesh["tp"] > self.node_size, mesh["pp"]))
-        return [mesh for mesh in meshes if least <= _devices(mesh) <= most]
+        for mesh in sorted(meshes, key=lambda mesh: (mesh["tp"] > self.node_size, mesh["pp"])):
+            if least <= (count := _devices(mesh)) <= most:
+                bound = self._least_bytes // count
+                candidate = Candidate(count, bound, count, mesh, tuple(mesh.values()))
+                yield Branch(count, bound, count, partial(self._if_possible, candidate))
 
-    @cached_property
-    def _steps(self) -> list[Choice]:
-        """The question's own step, and then ever smaller ones."""
-        asked, batch = self.run.asked, self.sizes["batch"]
-        if not self.run.model.causal:
-            return [{}]
-        budget = self.run.budget
-        usual, _ = asked.accounting.limits(budget.device if budget else None)
-        own = asked.chunk or (usual if asked.kernels == "vllm" else batch * self.sizes["seq"])
-        chunks = [own, *(chunk for chunk in _CHUNKS if chunk < own and "chunk" not in self.fixed)]
-        if asked.kernels != "vllm" or "max_seqs" in self.fixed:
-            return [{}, *({"chunk": c} for c in chunks[1:] if c >= (asked.max_seqs or 1))]
-        return [{}, *({"chunk": chunk, "max_seqs": min(batch, chunk)} for chunk in chunks)]
+    def may_fit(self, node: Node) -> bool:
+        run = self.run_with(node.choice) if isinstance(node, Candidate) else None
+        return not (run and run.allowance) or node.lower_bound <= run.allowance.size
 
-    @cached_property
-    def _floor(self) -> int:
-        """The weights and the cache on one device. Any layout has at least these among its own."""
-        run = self._run({"tp": 1, "pp": 1, "ep": 1, **self._steps[-1]})
-        if run is None:
-            return 0
-        usage = run.analyzers[0].usage(self.sizes)
-        kept = (b for b in usage.trace.buffers if b.resident and b.scope != CACHE_PADDING)
-        return usage.bytes_of(b for b in kept if b.role in (Role.WEIGHT, Role.KV_CACHE)) or 0
+    def evaluations(self, candidate: Candidate) -> Iterator[Evaluation]:
+        """From the largest step down. If the smallest has no room, none has."""
+        own, *smaller = self._steps
+        if (found := self._evaluated({**candidate.choice, **own})) is None:
+            return
+        yield found
+        if smaller and (least := self.leanest(candidate, None)) and _has_room(least):
+            others = (self._evaluated({**candidate.choice, **step}) for step in smaller[:-1])
+            yield from filter(None, others)
+            yield least
 
-    def _run(self, choice: Choice) -> ServingRun | None:
-        limit = self.limits.on(_devices(choice))
-        run = replace(self.run, asked=replace(self.run.asked, **choice), asked_limit=limit)
+    def leanest(self, candidate: Candidate, most: int | None) -> Evaluation | None:
+        return self._evaluated({**candidate.choice, **self._steps[-1]})
+
+    def other_numerics(self) -> Iterator[tuple[Choice, LayoutProblem]]:
+        asked, model = self.run.asked, self.run.model
+        is_wide = model.causal and "fp8" not in (asked.kv_dtype, model.cache_dtype)
+        caches = [{}, {"kv_dtype": "fp8"}] if is_wide and asked.engine.quantises_cache else [{}]
+        is_plain = asked.weights in FLOATS or not (asked.weights or model.stored_as)
+        formats = [{}, {"weights": "fp8"}, {"weights": "int4"}] if is_plain else [{}]
+        for change in (weights | cache for weights, cache in product(formats, caches)):
+            if change and change.keys().isdisjoint(self.fixed):
+                yield change, replace(self, run=self.run.changed(**change))
+
+    def run_with(self, choice: Choice) -> ServingRun | None:
+        run = self.run.changed(**choice)
+        run = replace(run, asked_limit=self.limits.on(run.asked.ranks * run.asked.pp))
         try:
             return run if run.setup else None
         except UsageError as error:
             self.refusal = self.refusal or error
             return None
 
-    def _plan(self, choice: Choice) -> ServingPlan | None:
+    def _values(self, name: str, searched: Collection[int]) -> Collection[int]:
+        return [getattr(self.run.asked, name)] if name in self.fixed else searched
+
+    def _if_possible(self, candidate: Candidate) -> list[Candidate]:
+        self.considered += 1
+        return [candidate] if self.run_with(candidate.choice) else []
+
+    @cached_property
+    def _steps(self) -> list[Choice]:
+        """The question's own step, and then ever smaller ones."""
+        run = self.run_with(_ONE_DEVICE)
+        if not (run and run.model.causal):
+            return [{}]
+        return [{}, *run.setup.engine.smaller_steps(run.server(self.sizes), self.fixed)]
+
+    @cached_property
+    def _least_bytes(self) -> int:
+        """The weights and the cache on one device. Any layout has at least these among its own."""
+        if (run := self.run_with({**_ONE_DEVICE, **self._steps[-1]})) is None:
+            return 0
+        usage = run.analyzers[0].usage(self.sizes)
+        kept = (b for b in usage.trace.buffers if b.resident and b.scope != CACHE_PADDING)
+        return usage.bytes_of(b for b in kept if b.role in (Role.WEIGHT, Role.KV_CACHE)) or 0
+
+    def _evaluated(self, choice: Choice) -> Evaluation | None:
         self.effort.spend()
         report_progress(f"Planning {_devices(choice):,} devices: layout {self.effort.plans}")
+        if (run := self.run_with(choice)) is None:
+            return None
         try:
-            run = self._run(choice)
-            return run.plan_at(self.sizes) if run else None
+            plan = run.plan_at(self.sizes)
         except UsageError as error:  # Such as a model that cannot be cut there.
             self.refusal = self.refusal or error
             return None
-
-    def _best_step(self, mesh: Choice) -> Iterator[Layout]:
-        """The largest with which a mesh fits."""
-        for layout, plan in islice(self._fitting(mesh), 1):
-            self.plans.append(plan)
-            yield layout
-
-    def _fitting(self, mesh: Choice) -> Iterator[tuple[Layout, ServingPlan]]:
-        """From the largest step down. If the smallest has no room, none has."""
-        for step in self._steps:
-            if (plan := self._plan({**mesh, **step})) is None:
-                return
-            for limit in self.limits.with_each_allocator(plan.basis.limit):
-                judged = replace(
-                    plan, basis=replace(plan.basis, footprint=plan.basis.footprint.under(limit))
-                )
-                if judged.fits is not False:
-                    yield self._layout({**mesh, **step}, judged), judged
-            if (
-                not step
-                and len(self._steps) > 1
-                and not self._has_room({**mesh, **self._steps[-1]})
-            ):
-                return
-
-    def _has_room(self, choice: Choice) -> bool:
-        plan = self._plan(choice)
-        if plan is None or plan.basis.has_pool:
-            return plan is not None and plan.fits is not False
-        return (plan.peak_bytes or 0) <= (plan.basis.allowance or 0)
-
-    def _layout(self, choice: Choice, plan: ServingPlan) -> Layout:
-        asked = self.run.asked
-        options = {n: v for n, v in choice.items() if v != 1 or getattr(asked, n) != 1}
-        return Layout(
-            options=options
-            | ({} if plan.basis.has_pool else self.limits.options_for(plan.basis.limit)),
-            devices=_devices(choice),
-            peak_bytes=plan.peak_bytes or 0,
-            required_bytes=plan.required_bytes or 0,
-            spare_bytes=_spare(plan),
+        basis, asked = plan.basis, self.run.asked
+        return Evaluation(
+            {name: v for name, v in choice.items() if v != 1 or getattr(asked, name) != 1},
+            basis.footprint,
+            basis.usage,
+            partial(_at_peak, plan),
+            refusals=basis.refusals,
+            pool_spare=basis.pool_spare if basis.has_pool else None,
         )
 
 
@@ -192,19 +144,9 @@ def remedy(run: ServingRun, limits: Limits, dims: Mapping[str, object]) -> Remed
     """The best combination on a plan's own devices, or else on the fewest that do."""
     if (sizes := batch_and_seq(dims)) is None:
         return None
-    search, own = (
-        ServingSearch(run, (), sizes, limits, Effort()),
-        run.asked.ranks * run.asked.pp,
-    )
-    ways = (
-        search.fewest(1, own),
-        search.with_other_numerics(own),
-        search.fewest(own + 1, MOST_SERVING),
-    )
-    found = None
-    with search.effort.lasting():
-        found = next(chain(*ways), None)
-    return Remedy(found, not search.effort.ran_out, own)
+    problem, own = ServingProblem(run, (), sizes, limits, Effort()), run.asked.ranks * run.asked.pp
+    found = first_that_fits(problem, own, cheapest(problem, MOST_SERVING, own + 1))
+    return Remedy(found, not problem.effort.ran_out, own)
 
 
 def _devices(mesh: Choice) -> int:
@@ -212,7 +154,12 @@ def _devices(mesh: Choice) -> int:
     return count
 
 
-def _spare(plan: ServingPlan) -> int:
-    if plan.basis.has_pool:
-        return plan.basis.pool_spare
-    return plan.verdict.spare or 0
+def _has_room(found: Evaluation) -> bool:
+    """For its tensors, whatever the allocator adds."""
+    limit = replace(found.footprint.limit, allocator=NO_ALLOCATOR)
+    return found.footprint.under(limit).judged(found.refusals).fits is not False
+
+
+def _at_peak(plan: ServingPlan) -> dict[str, int]:
+    sizes = (plan.weight_bytes, plan.kv_needed_bytes, plan.activation_peak_bytes)
+    return {name: size or 0 for name, size in zip(("weights", "cache", "activations"), sizes)}

@@ -2,47 +2,34 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
 
-from liverange.analysis.target import Target
 from liverange.commands.plan import with_options
+from liverange.commands.serve.models import BuiltModel, Servable
 from liverange.commands.serve.run import ServingRun
 from liverange.commands.serve.search import remedy
-from liverange.commands.serve.setup import ServingSetup
 from liverange.commands.transformers import ConfigOptions
+from liverange.frameworks.serving_setup import ServingSetup
 from liverange.frontends.transformer.architecture import Architecture
-from liverange.jobs.devices import find_budget
-from liverange.jobs.memory_limit import MemoryLimit
 from liverange.results.serving import ServingPlan
 from liverange.support.errors import UsageError
 from liverange.support.options import taking
 
-if TYPE_CHECKING:
-    from liverange.commands.traced.serving import TracedServingRun
-
 
 @dataclass(frozen=True, kw_only=True)
 class ServeOptions(ServingSetup, ConfigOptions):
-    def run(self) -> "ServingRun | TracedServingRun":
-        if isinstance(model := self.subject(), Architecture):
-            return self.run_of(model)
-        from liverange.commands.traced.serving import TracedServingRun, served
+    def run(self) -> ServingRun:
+        if isinstance(subject := self.subject(), Architecture):
+            return self.run_of(BuiltModel(subject))
+        from liverange.commands.traced.serving import servable
 
-        target, limit = self._surroundings()
-        traced, setup = served(model, self.part(ServingSetup), self.asked)
-        return TracedServingRun(traced, setup, target, self.order, self.time_limit, limit)
+        return self.run_of(servable(subject, self.part(ServingSetup), self.asked))
 
-    def run_of(self, model: Architecture) -> ServingRun:
-        target, limit = self._surroundings()
-        return ServingRun(
-            model, self.part(ServingSetup), target, self.order, self.time_limit, limit
-        )
-
-    def _surroundings(self) -> tuple[Target, MemoryLimit]:
-        if self.utilization and find_budget(self.budget, self.device) is None:
+    def run_of(self, source: Servable) -> ServingRun:
+        if self.utilization and self.found_budget is None:
             raise UsageError("--utilization is a fraction of something. Add --device or --budget.")
-        target = self.stateful_target()
-        return target, self.limit(target, self.ranks * self.pp)
+        setup, target = self.part(ServingSetup), self.stateful_target()
+        limit = self.limit(target, setup.ranks * setup.pp)
+        return ServingRun(source, setup, target, self.order, self.time_limit, limit)
 
 
 @taking(ServeOptions)
@@ -54,13 +41,13 @@ def serve(options: ServeOptions) -> ServingPlan:
     """
     run = options.run()
     plan = answer(options, run)
-    if isinstance(run, ServingRun):
+    if run.source.architecture:
         offer = partial(remedy, run, options.limits(), plan.dims)
         plan = replace(plan, basis=replace(plan.basis, remedy=offer))
     return with_options(plan, vars(options))
 
 
-def answer(options: ServeOptions, run: "ServingRun | TracedServingRun") -> ServingPlan:
+def answer(options: ServeOptions, run: ServingRun) -> ServingPlan:
     question = options.question()
     name, sizes = question.max, question.dims
     if name in ("new_tokens", "step_tokens", "sampled"):

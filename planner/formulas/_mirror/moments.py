@@ -36,7 +36,7 @@ class Prefill:
         self.holds = not setup.fused
         """Whether Python variables keep tensors past their last consumer, as in transformers."""
         chunk, is_pooled = setup.chunk or setup.batch * setup.seq, setup.pool_room is not None
-        if setup.kernels == "vllm":  # Its steps are one flat row of tokens.
+        if setup.is_paged:  # Its steps are one flat row of tokens.
             self.rows, self.length = 1, chunk if is_pooled else min(setup.batch * setup.seq, chunk)
             self.sequences = min(
                 setup.max_seqs or chunk, chunk, chunk if is_pooled else setup.batch
@@ -52,7 +52,7 @@ class Prefill:
 
     def visible(self, window: int | None) -> int:
         """How many keys attention is given. vLLM's kernels walk the pages themselves."""
-        if self.setup.kernels == "vllm":
+        if self.setup.is_paged:
             return self.length
         return min(self.setup.seq, window - 1 + self.length) if window else self.setup.seq
 

@@ -59,6 +59,11 @@ class Setup:
     def fused(self) -> bool:
         return self.kernels != "transformers"
 
+    @property
+    def is_paged(self) -> bool:
+        """Whether these are the kernels of an engine with a paged cache, as vLLM is."""
+        return self.kernels not in ("transformers", "megatron")
+
     def format_of(self, kind: str) -> Format:
         """`kind` is `matrix`, `expert`, `table` (embeddings and the head) or `small`."""
         weights = self.weights
@@ -81,7 +86,7 @@ class Setup:
         """Megatron-LM pads a rank's part to a multiple of 128, and vLLM the whole to one of 64."""
         if self.kernels == "megatron" and self.tp > 1:
             return 128 * part(vocab, 128 * self.tp)
-        return part(64 * part(vocab, 64) if self.kernels == "vllm" else vocab, self.tp)
+        return part(64 * part(vocab, 64) if self.is_paged else vocab, self.tp)
 
 
 @dataclass(frozen=True, kw_only=True)

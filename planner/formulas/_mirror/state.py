@@ -150,10 +150,9 @@ def _trained(stage: _Stage, size: int, ranks: int, is_eight_bit: bool = False) -
 
 
 def serving_state(model: Design, setup: Serving, index: int) -> Estimate:
-    is_vllm = setup.kernels == "vllm"
-    loaded = replace(model, fused_gate=model.fused_gate or is_vllm)
+    loaded = replace(model, fused_gate=model.fused_gate or setup.is_paged)
     terms = _Stage(loaded, setup, index).weight_terms(1)
-    if is_vllm:
+    if setup.is_paged:
         (layers,) = stage_layers(model.layers, setup.pp, 1, index)
         values = model.tables(set(map(model.window, layers))) * model.context * model.rotary_dim
         terms.add("vLLM's rotary table of every position", values * setup.stored.bits // 8)

@@ -1,8 +1,8 @@
 """Bytes below which a layout's peak cannot be. They only spare plans: no figure comes from here.
 
-A floor counts what is surely there at one of two moments. When a backward pass starts, that is the
-state, what the micro-batches in flight have saved, and the last part's own tensors. In the
-optimizer's step it is the state and the gradients. A seeded test holds floors to planned peaks.
+A lower bound counts what is surely there at one of two moments. When a backward pass starts, that
+is the state, what the micro-batches in flight have saved, and the last part's own tensors. In the
+optimizer's step it is the state and the gradients. A seeded test holds them to planned peaks.
 """
 
 from typing import NamedTuple
@@ -65,7 +65,7 @@ class Sharing:
         return part.weights + part.expert_weights if self.layout.zero == 3 else 0
 
 
-def floor(sized: Sized, sharing: Sharing) -> int:
+def lower_bound(sized: Sized, sharing: Sharing) -> int:
     stages = sized.stages(sharing.setup.pp, sharing.setup.interleave)
     return int(max(_of_stage(sized, sharing, stage) for stage in stages))
 
@@ -83,7 +83,7 @@ def _of_stage(sized: Sized, sharing: Sharing, stage: StageSum) -> float:
     return max(in_passes + working, in_step)
 
 
-def floor_at_any_size(smallest: Sized, sharing: Sharing) -> int:
+def at_any_size(smallest: Sized, sharing: Sharing) -> int:
     """Whatever the micro-batches and the chunks: some stage has at least the mean of the state."""
     in_passes, in_step = (size / sharing.setup.pp for size in sharing.on_device(smallest.whole))
     needs = {n: size + sharing.gathered(smallest, n) for n, size in smallest.working.items()}

@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import chain
 
+from liverange.commands.layout_search import first_that_fits
 from liverange.commands.search_budget import Effort, Limits, batch_and_seq
 from liverange.commands.train.models import Transformer
 from liverange.commands.train.run import TrainingRun
 from liverange.commands.train.search.costs import Cluster
-from liverange.commands.train.search.numerics import with_other_numerics
-from liverange.commands.train.search.search import Search
+from liverange.commands.train.search.problem import TrainingProblem
 from liverange.commands.train.search.space import Space
 from liverange.commands.train.search.tree import Tree
 from liverange.results.layouts import Remedy
@@ -19,19 +18,16 @@ _IMPLY_DP = ("ep", "expert_tp", "tp", "cp", "pp")
 
 
 def remedy(run: TrainingRun, limits: Limits, dims: Mapping[str, object]) -> Remedy | None:
-    setup, found = run.setup, None
+    setup, effort = run.setup, Effort()
     if not isinstance(run.model, Transformer) or (sizes := batch_and_seq(dims)) is None:
         return None
     sequences = sizes["batch"] * setup.microbatches * setup.dp
     space = Space(run.model, setup, (), sizes["seq"], sequences, has_host=limits.has_host)
-    search = Search(Tree(space, run.target, Cluster(), setup.devices, Effort()), limits)
-    with search.effort.lasting():
-        found = next(chain(search.cheapest(1), with_other_numerics(search)), None)
+    tree = Tree(space, run.target, Cluster(), setup.devices, effort, limits)
+    found = first_that_fits(TrainingProblem(tree), setup.devices)
     if found:  # Only what changes.
         own = {**setup.values(), **sizes}
         if any(found.options.get(name, own[name]) != own[name] for name in _IMPLY_DP):
             del own["dp"]
         found = replace(found, options={n: v for n, v in found.options.items() if own.get(n) != v})
-    return Remedy(
-        found, not (search.effort.ran_out or (found and search.effort.hurried)), setup.devices
-    )
+    return Remedy(found, not (effort.ran_out or (found and effort.hurried)), setup.devices)

@@ -1,23 +1,24 @@
 """The layouts that a model and a framework allow. An option that is fixed has its one value."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from typing import Any
 
+from liverange.commands.layout_search import Choice
 from liverange.commands.train.models import Transformer
 from liverange.commands.transformers import divisors, tensor_parallel_sizes
 from liverange.frameworks.base import LIGER_LOSS, Offers
 from liverange.frameworks.libraries import has_liger, torch_splits_context
 from liverange.frameworks.training_setup import TrainingSetup
 
-Choice = Mapping[str, Any]
 MESH = ("tp", "cp", "pp", "dp")
 
 _DERIVED = ("dp", "microbatches")
 """What a file can work out from the other options."""
 _INTERLEAVES = (1, 2, 3, 4)
+_LORA_RANK = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +38,27 @@ class Space:
     @cached_property
     def offers(self) -> Offers:
         return self.setup.code.offers
+
+    def setup_of(self, choice: Choice) -> TrainingSetup:
+        changes = {name: value for name, value in choice.items() if name != "batch"}
+        return self.model.checked(replace(self.setup, **changes))
+
+    def other_numerics(self) -> Iterator[Choice]:
+        setup, changes = self.setup, list[Choice]()
+        if setup.precision in ("mixed", "autocast", "fp32") and not setup.lora:
+            changes.append({"precision": "bf16"})
+        if setup.optimizer == "adamw" and not setup.lora:
+            changes.append({"optimizer": "adamw8bit"})
+        if not setup.lora:
+            changes.append({"lora": _LORA_RANK})
+        if not (setup.weights or self.model.architecture.stored_as):
+            changes.append({"lora": setup.lora or _LORA_RANK, "weights": "nf4"})
+        frozen = self.model.recipe(setup).weights
+        if setup.unquantised == "fp32" and frozen and frozen.is_bitsandbytes(True):
+            changes.append({"unquantised": "bf16"})
+        for change in changes if self.offers.other_numerics else ():
+            if all(n not in self.fixed or getattr(setup, n) == v for n, v in change.items()):
+                yield change
 
     def _values(self, name: str, searched: Iterable[Any]) -> list[Any]:
         own = getattr(self.setup, name)

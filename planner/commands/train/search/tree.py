@@ -1,26 +1,23 @@
-"""The space as a tree, which is opened only where a search looks.
+"""The space of training layouts as a tree.
 
-A branch promises that no layout under it costs less than `cost`, has a peak below `floor`, or takes
-fewer than `devices`. At the top are the recipes, each of which takes one analysis of the passes.
-Under a recipe are the grids of stages and replicas, then ZeRO's stages, and then the layouts.
+At the top are the recipes, each of which takes one analysis of the passes. Under a recipe are the
+grids of stages and replicas, then ZeRO's stages, and then the candidates.
 """
 
-import heapq
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import count
 from operator import le
-from typing import Any, NamedTuple
+from typing import Any
 
 from liverange.analysis.target import Target
-from liverange.commands.search_budget import Effort
+from liverange.commands.layout_search import Branch, Candidate, Choice
+from liverange.commands.search_budget import Effort, Limits
 from liverange.commands.train.search import costs
-from liverange.commands.train.search.lower_bounds import Sharing, floor, floor_at_any_size
+from liverange.commands.train.search.lower_bounds import Sharing, at_any_size, lower_bound
 from liverange.commands.train.search.profile import Part, Profile, Sized
-from liverange.commands.train.search.space import Choice, Space
+from liverange.commands.train.search.space import MESH, Space
 from liverange.frameworks.training_setup import TrainingSetup
-from liverange.results.layouts import Costs
 from liverange.support.errors import UsageError
 from liverange.support.progress import report_progress
 
@@ -31,47 +28,6 @@ _PUT_OFF = 1e3
 _RECOMPUTES = ("none", "selective", "full")
 
 
-class Branch(NamedTuple):
-    cost: float
-    floor: int
-    devices: int
-    open: Callable[[], Iterable["Branch | Leaf"]]
-
-
-class Leaf(NamedTuple):
-    cost: float
-    floor: int
-    devices: int
-    choice: Choice
-    setup: TrainingSetup
-    costs: Costs
-    host_floor: int
-
-
-def best_first(
-    roots: Iterable[Branch], key: Callable[[Branch | Leaf], Any], check: Callable[[], None]
-) -> Iterator[Leaf]:
-    """The leaves in the order of a key, which is None for what is ruled out."""
-    heap: list[tuple[Any, int, Branch | Leaf]] = []
-    numbers = count()
-
-    def add(nodes: Iterable[Branch | Leaf]) -> None:
-        for node in nodes:
-            if (rank := key(node)) is not None:
-                heapq.heappush(heap, (rank, next(numbers), node))
-
-    add(roots)
-    while heap:
-        check()
-        *_, node = heapq.heappop(heap)
-        if key(node) is None:  # A search can rule out more as it goes.
-            continue
-        if isinstance(node, Leaf):
-            yield node
-        else:
-            add(node.open())
-
-
 @dataclass(eq=False)
 class Tree:
     space: Space
@@ -80,16 +36,17 @@ class Tree:
     devices: int
     """Costs are relative to the FLOPs alone on so many."""
     effort: Effort
+    limits: Limits
     sequence_seconds: float = 0
     """The time of one sequence's FLOPs, from the first recipe that is opened."""
-    leaves: int = 0
-    refusal: UsageError | None = None
+    leaves: int = field(default=0, init=False)
+    refusal: UsageError | None = field(default=None, init=False)
     """Why a layout could not be: the first of those that came furthest."""
-    _refused_at: int = 0
-    _profiles: dict[tuple[Any, ...], Profile | None] = field(default_factory=dict)
-    _least_state: int = 0
+    _refused_at: int = field(default=0, init=False)
+    _profiles: dict[tuple[Any, ...], Profile | None] = field(default_factory=dict, init=False)
+    _least_state: int = field(default=0, init=False)
     """What all devices together keep of the state, with as much on the host as can be."""
-    _known_costs: dict[tuple[int, ...], float] = field(default_factory=dict)
+    _known_costs: dict[tuple[int, ...], float] = field(default_factory=dict, init=False)
 
     @property
     def omissions(self) -> tuple[str, ...]:
@@ -184,7 +141,7 @@ class Tree:
             if not (setup := self._checked({**choice, "interleave": 1, "microbatches": 1}, 1)):
                 continue
             own, sharing = self._as_held(profile, setup), Sharing(setup)
-            least = floor_at_any_size(own.at(batches[0], space.seq), sharing)
+            least = at_any_size(own.at(batches[0], space.seq), sharing)
             one, sequences = own.at(1, space.seq), space.global_batch // dp
             seconds = costs.least_seconds(one, sharing, self.cluster, batches, sequences, chunks)
             cost = seconds / self._ideal + BY_HAND * space.is_by_hand(choice)
@@ -212,11 +169,11 @@ class Tree:
                 sharing = Sharing(setup)
                 found = costs.step_costs(sized, sharing, self.cluster, self._ideal)
                 cost = found.relative_cost + BY_HAND * space.is_by_hand(choice)
-                host = int(sharing.on_host(sized.whole) / setup.pp)
-                leaf = Leaf(
-                    cost, least, setup.devices, choice | {"batch": batch}, setup, found, host
-                )
-                yield Branch(cost, least, setup.devices, partial(_with_floor, leaf, sized, sharing))
+                if not self.limits.host_holds(int(sharing.on_host(sized.whole) / setup.pp)):
+                    continue
+                mesh = tuple(choice[name] for name in (*MESH, "ep"))
+                leaf = Candidate(cost, least, setup.devices, choice | {"batch": batch}, mesh, found)
+                yield Branch(cost, least, setup.devices, partial(_bounded, leaf, sized, sharing))
 
     @property
     def _ideal(self) -> float:
@@ -224,7 +181,7 @@ class Tree:
 
     def _checked(self, choice: Choice, depth: int = 0) -> TrainingSetup | None:
         try:
-            setup = self.space.model.checked(replace(self.space.setup, **choice))
+            setup = self.space.setup_of(choice)
         except UsageError as error:
             if depth > self._refused_at or not self.refusal:
                 self.refusal, self._refused_at = error, depth
@@ -232,9 +189,9 @@ class Tree:
         return setup if setup.dp == choice["dp"] else None
 
 
-def _with_floor(leaf: Leaf, sized: Sized, sharing: Sharing) -> Iterator[Leaf]:
-    """Most leaves are never reached, so this waits."""
-    yield leaf._replace(floor=max(floor(sized, sharing), leaf.floor))
+def _bounded(leaf: Candidate, sized: Sized, sharing: Sharing) -> Iterator[Candidate]:
+    """Most candidates are never reached, so their own lower bound waits."""
+    yield leaf._replace(lower_bound=max(lower_bound(sized, sharing), leaf.lower_bound))
 
 
 def _plainness(recipe: Choice) -> tuple[int, tuple[int, ...]]:

@@ -5,10 +5,10 @@ docs/serving.md has the sources.
 
 import re
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.jobs.devices import Device
+from liverange.jobs.runtime import Overhead
 from liverange.support.errors import UsageError
 from liverange.support.units import parse_size
 
@@ -56,20 +56,13 @@ def accounting(version: object) -> Accounting:
     return CURRENT if number >= (0, 21) else RELEASED
 
 
-def outside_pytorch(device: Device | None, ranks: int) -> int:
+def outside_pytorch(device: Device | None, ranks: int) -> Overhead:
     """What its profiling run finds beyond the CUDA context. Most of it is NCCL's."""
     has_buffers = ranks > 1 and not (device and device.name.startswith(_WITHOUT_NVLINK))
-    return _WITH_NVLINK if has_buffers else _OUTSIDE_PYTORCH
+    return Overhead(_WITH_NVLINK if has_buffers else _OUTSIDE_PYTORCH, "memory outside PyTorch")
 
 
 def cuda_graphs(model: Architecture, stages: int) -> int:
     """A line above nearly all of the sizes that it has logged."""
     layers = -(-len(model.layers) // stages)
     return _GRAPHS + layers * _GRAPHS_A_LAYER + bool(model.expert_count) * _GRAPHS_OF_EXPERTS
-
-
-def stage_layers(layers: int, stages: int) -> list[range]:
-    """The spare layers go to the stages just before the last."""
-    each, spare = divmod(layers, stages)
-    counts = (each + (stages - 1 - spare <= stage < stages - 1) for stage in range(stages))
-    return [range(*ends) for ends in pairwise(accumulate(counts, initial=0))]

@@ -2,48 +2,31 @@
 
 import json
 import shlex
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
-from liverange.commands.search_budget import NODE_SIZE
-from liverange.commands.serve import vllm
-from liverange.commands.serve.setup import FLOATS, ServingSetup
-from liverange.frameworks.launch.checkpoint import checkpoint_of
+from liverange.frameworks.engine import Loading, Server
 from liverange.frameworks.launch.shell import command, environment
 from liverange.frameworks.launch.snippet import Snippet
+from liverange.frameworks.serving_setup import FLOATS, ServingSetup
+from liverange.frameworks.vllm.accounting import BLOCK
 from liverange.frontends.transformer.architecture import Architecture
-from liverange.frontends.transformer.config import Config, read_architecture, typed
-from liverange.jobs.devices import Device
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp8": "fp8"}
 
 
-def serving_launch(
-    config: Config,
-    setup: ServingSetup,
-    seq: int,
-    batch: int,
-    *,
-    device: Device | None = None,
-    allocator: str | None = None,
-    set: Mapping[str, Any] | None = None,
-    model: Architecture | None = None,
-    per_node: int = NODE_SIZE,
-) -> tuple[Snippet, ...]:
-    """`device` gives the limits that the setup leaves open, and `model` saves a reading."""
-    model = model or read_architecture(config, set)
-    setup = setup.part(ServingSetup).checked(model, device)
-    name, revision = checkpoint_of(config)
+def write(server: Server, loading: Loading) -> Snippet:
+    model, setup, batch, seq = server.model, server.setup, server.batch or 1, server.seq or 1
+    (name, revision), overrides, allocator, per_node = loading
     flags = [*_layout(setup), *_limits(setup, seq, batch), *_formats(setup, model)]
     flags += [("--revision", revision)] if revision else []
-    if set:
-        flags.append(("--hf-overrides", json.dumps({k: typed(v) for k, v in set.items()})))
+    if overrides:
+        flags.append(("--hf-overrides", json.dumps(overrides)))
     notes = [*_unexpressed(setup, model), *_remarks(setup, model, seq, batch, per_node)]
     if name is None:
         notes.append(f"set MODEL to the folder or hub id of {model.name}'s weights.")
     served = shlex.quote(name) if name else '"$MODEL"'
     text = command(f"{environment(allocator)}vllm serve {served}", flags)
-    return (Snippet("vLLM", text, tuple(notes)),)
+    return Snippet("vLLM", text, tuple(notes))
 
 
 def _layout(setup: ServingSetup) -> Iterator[tuple[object, ...]]:
@@ -62,7 +45,7 @@ def _limits(setup: ServingSetup, seq: int, batch: int) -> Iterator[tuple[object,
     yield "--max-num-batched-tokens", chunk
     if setup.utilization:
         yield "--gpu-memory-utilization", f"{setup.utilization:g}"
-    if setup.kernels == "vllm" and setup.block_size != vllm.BLOCK:
+    if setup.block_size not in (1, BLOCK):
         yield "--block-size", setup.block_size
 
 
@@ -75,8 +58,6 @@ def _formats(setup: ServingSetup, model: Architecture) -> Iterator[tuple[object,
 
 
 def _unexpressed(setup: ServingSetup, model: Architecture) -> Iterator[str]:
-    if setup.kernels != "vllm":
-        yield "the plan is of transformers' kernels. Add --kernels vllm for what vLLM needs."
     stored = getattr(model.stored_as, "name", model.stored_as)
     made = (None, stored) if stored else (None, "fp8", setup.precision)
     if setup.weights not in made:

@@ -1,11 +1,11 @@
-"""The search prunes by floors, so a floor above a peak would hide a layout that fits."""
+"""The search prunes by lower bounds, so one above a peak would hide a layout that fits."""
 
 import random
 
 import pytest
 
 import liverange as lr
-from liverange.commands.train.search.lower_bounds import Sharing, floor, floor_at_any_size
+from liverange.commands.train.search.lower_bounds import Sharing, at_any_size, lower_bound
 from liverange.commands.train.search.profile import Profile
 from liverange.commands.train.train import TrainOptions
 
@@ -26,7 +26,7 @@ def random_job(rng, family):
 
 
 @pytest.mark.parametrize("family", mostly_slow(FAMILIES))
-def test_no_floor_is_above_its_peak(family):
+def test_no_lower_bound_is_above_its_peak(family):
     rng, shares = random.Random(f"{family} floors"), []
     for _ in range(4):
         config, options = random_job(rng, family)
@@ -36,17 +36,19 @@ def test_no_floor_is_above_its_peak(family):
             profile.at(options["batch"], options["seq"]),
             lr.train(config, **options).peak_bytes,
         )
-        assert floor(sized, sharing) <= peak, (config, options)
-        assert floor_at_any_size(sized, sharing) <= peak, (config, options)
-        shares.append(floor(sized, sharing) / peak)
+        assert lower_bound(sized, sharing) <= peak, (config, options)
+        assert at_any_size(sized, sharing) <= peak, (config, options)
+        shares.append(lower_bound(sized, sharing) / peak)
     assert max(shares) > 0.2
 
 
-def test_a_large_models_floor_is_near_its_peak():
+def test_a_large_models_lower_bound_is_near_its_peak():
     options = {"framework": "megatron", "tp": 4, "pp": 4, "dp": 4, "zero": 1, "microbatches": 16}
     options |= {"sequence_parallel": True, "batch": 1, "seq": 4096}
     run = TrainOptions.read("llama-3-70b", **options).run()
     sized = Profile(run.model, run.setup, run.target).at(1, 4096)
     assert (
-        0.97 < floor(sized, Sharing(run.setup)) / lr.train("llama-3-70b", **options).peak_bytes <= 1
+        0.97
+        < lower_bound(sized, Sharing(run.setup)) / lr.train("llama-3-70b", **options).peak_bytes
+        <= 1
     )

@@ -1,0 +1,86 @@
+"""What `serve` and `fit --serve` ask of the code that serves. docs/serving.md has the sources.
+
+An engine is a module of this package with an `ENGINE`. Nothing outside it tests its name.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from liverange.frameworks.launch.checkpoint import Checkpoint
+from liverange.frameworks.launch.snippet import Snippet
+from liverange.frontends.transformer.architecture import Architecture
+from liverange.frontends.transformer.recipe import Recipe
+from liverange.jobs.devices import Budget
+from liverange.jobs.memory_limit import MemoryLimit
+from liverange.jobs.runtime import Overhead
+
+if TYPE_CHECKING:
+    from liverange.frameworks.serving_setup import ServingSetup
+
+ENGINES = {"transformers": "transformers", "vllm": "vllm.engine"}
+"""The module of each value of `--kernels`."""
+CHUNKS = (8192, 4096, 2048, 1024, 512, 256)
+"""The tokens in a step that a search tries."""
+
+
+class Server(NamedTuple):
+    """A model with its checked setup, and the requests that it is to serve."""
+
+    model: Architecture
+    setup: ServingSetup
+    budget: Budget | None
+    batch: int | None = None
+    seq: int | None = None
+
+
+class Loading(NamedTuple):
+    """How a process gets its model and its allocator."""
+
+    checkpoint: Checkpoint
+    overrides: Mapping[str, Any]
+    allocator: str | None
+    per_node: int
+
+
+class Engine:
+    splits_experts = False
+    quantises_cache = False
+    counts_concurrency = False
+    """Whether it logs how many sequences its cache holds."""
+
+    def checked(self, asked: Server) -> ServingSetup:
+        """The setup with this engine's defaults. An option that it lacks is a `UsageError`."""
+        raise NotImplementedError
+
+    def stage_layers(self, layers: int, stages: int) -> list[range]:
+        raise NotImplementedError
+
+    def recipe(self, setup: ServingSetup, common: Recipe) -> Recipe:
+        """`common` has what the options mean under any engine."""
+        raise NotImplementedError
+
+    def overhead(self, server: Server, limit: MemoryLimit) -> Overhead:
+        """`limit` has that of a plain PyTorch process."""
+        raise NotImplementedError
+
+    def smaller_steps(self, server: Server, fixed: Collection[str]) -> Iterator[dict[str, Any]]:
+        """Changes to the step's limits that a search may try, from the mildest on."""
+        raise NotImplementedError
+
+    def launch(self, server: Server, loading: Loading) -> Snippet:
+        raise NotImplementedError
+
+    def logs_whole_sequences(self, server: Server) -> bool:
+        """Whether it gives the cache's capacity as its concurrency times the sequences' length."""
+        return False
+
+    def notes(self, server: Server) -> Iterator[str]:
+        return iter(())
+
+
+def find_engine(name: str) -> Engine:
+    engine: Engine = import_module(f"liverange.frameworks.{ENGINES[name]}").ENGINE
+    return engine
