@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, count, islice
+from math import inf
 from typing import Any, NamedTuple
 
 from liverange.analysis.usage import Usage
@@ -103,16 +104,18 @@ class LayoutProblem:
         return False
 
 
-def cheapest(problem: LayoutProblem, devices: int, least: int = 1) -> Iterator[Layout]:
+def cheapest(
+    problem: LayoutProblem, devices: int, least: int = 1, dearest: float = inf
+) -> Iterator[Layout]:
     """Layouts that fit, from the least cost up. If none is given, no candidate fits."""
     listed: dict[Hashable, int] = {}
-    dearest, misses = float("inf"), 0
+    misses = 0
 
     def cost(node: Node) -> float | None:
         return node.cost if node.cost <= dearest and problem.may_fit(node) else None
 
     for candidate in _likely_first(problem, _best_first(problem, least, devices, cost)):
-        is_leaner = candidate.lower_bound < _LEANER * listed.get(candidate.mesh, float("inf"))
+        is_leaner = candidate.lower_bound < _LEANER * listed.get(candidate.mesh, inf)
         if candidate.cost > dearest or not is_leaner:
             continue
         if layout := _fitting(problem, candidate):
@@ -161,10 +164,12 @@ def on_more_devices(problem: LayoutProblem, devices: int) -> Layout | None:
     return None
 
 
-def with_other_numerics(problem: LayoutProblem, devices: int) -> Iterator[Layout]:
+def with_other_numerics(
+    problem: LayoutProblem, devices: int, dearest: float = inf
+) -> Iterator[Layout]:
     """For each change, the best layout that fits with it. These are offered, and never chosen."""
     for change, other in problem.other_numerics():
-        for layout in islice(cheapest(other, devices), 1):
+        for layout in islice(cheapest(other, devices, 1, dearest), 1):
             yield replace(layout, options={**change, **layout.options}, numerics=change)
 
 

@@ -111,7 +111,7 @@ class Layouts(Result):
     @property
     def best(self) -> Layout | None:
         """The first that fits, or else the nearest."""
-        return self.layouts[0] if self.layouts else self.nearest and self.nearest.layout
+        return self.layouts[0] if self.layouts else self.nearest.layout if self.nearest else None
 
     @property
     def budget_bytes(self) -> int | None:

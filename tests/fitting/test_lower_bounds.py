@@ -22,7 +22,7 @@ def random_job(rng, family):
         options["cp"] = rng.choice([1, 2])
     frameworks = ["pytorch", "trainer", "deepspeed"]
     frameworks = ["megatron"] if options["kernels"] == "megatron" else frameworks
-    return config, options | {"framework": rng.choice([None, *frameworks])}
+    return config, options | {"framework": rng.choice(["textbook", *frameworks])}
 
 
 @pytest.mark.parametrize("family", mostly_slow(FAMILIES))

@@ -11,6 +11,8 @@ import liverange as lr
 from liverange.cli.main import main
 from liverange.support.progress import listening
 
+from support.textbook import TENSORS_ONLY, fit, train
+
 SMALL = {
     "model_type": "llama",
     "hidden_size": 64,
@@ -19,7 +21,6 @@ SMALL = {
     "num_attention_heads": 2,
     "vocab_size": 512,
 }
-TENSORS_ONLY = {"allocator": "none", "overhead": 0}
 EIGHT_B = {"seq": 4096, "device": "h100-80gb"}
 
 
@@ -36,7 +37,7 @@ def every_layout(devices, sequences, axes):
 def peaks(config, question, layouts):
     for layout in layouts:
         try:
-            yield lr.train(config, **question, **layout).peak_bytes
+            yield train(config, **question, **layout).peak_bytes
         except lr.UsageError:
             continue
 
@@ -68,9 +69,9 @@ def test_the_least_peak_of_brute_force_is_found_and_nothing_below_it(seed):
     least = min(peaks(config, question, layouts))
 
     job = {"devices": devices, "global_batch": sequences, **question}
-    found = lr.fit(config, budget=least, **job)
+    found = fit(config, budget=least, **job)
     assert [layout.peak_bytes for layout in found.layouts[:1]] == [least]
-    short = lr.fit(config, budget=least - 1, **job)
+    short = fit(config, budget=least - 1, **job)
     assert short.fits is False
     assert short.nearest.layout.peak_bytes == least
     assert sum(short.nearest.at_peak.values()) == least
@@ -80,12 +81,12 @@ def test_the_first_layout_is_the_cheapest_of_those_that_fit():
     question = {"seq": 512, "framework": "megatron", "offload": "none", "loss_chunks": 1}
     question |= {"devices": 2, "global_batch": 2, "interleave": 1, "zero": 1, **TENSORS_ONLY}
     each = [
-        lr.fit(SMALL, budget="8GB", **question, **layout).layouts[0]
+        fit(SMALL, budget="8GB", **question, **layout).layouts[0]
         for layout in every_layout(2, 2, {"recompute": ("none", "full")})
     ]
     for budget in sorted({layout.peak_bytes for layout in each})[::3]:
         fitting = [layout.costs.relative_cost for layout in each if layout.peak_bytes <= budget]
-        best = lr.fit(SMALL, budget=budget, **question).layouts[0]
+        best = fit(SMALL, budget=budget, **question).layouts[0]
         assert best.costs.relative_cost == pytest.approx(min(fitting), rel=0.05)
 
 
@@ -93,10 +94,10 @@ def test_the_first_layout_is_the_cheapest_of_those_that_fit():
 def test_each_listed_layout_is_the_plan_that_its_options_give(framework):
     question = {"framework": framework, "seq": 4096, "device": "t4-16gb"}
     question["set"] = {"num_hidden_layers": 4}
-    found = lr.fit("llama-3.2-3b", devices=2, global_batch=4, **question)
+    found = fit("llama-3.2-3b", devices=2, global_batch=4, **question)
     assert found.fits
     for layout in (*found.layouts, *found.numerics):
-        plan = lr.train("llama-3.2-3b", **question, **layout.options)
+        plan = train("llama-3.2-3b", **question, **layout.options)
         assert plan.fits
         assert (plan.peak_bytes, plan.required_bytes) == (layout.peak_bytes, layout.required_bytes)
         assert plan.host_bytes == layout.host_bytes
@@ -109,12 +110,12 @@ def test_each_listed_layout_is_the_plan_that_its_options_give(framework):
 def costs_of(**layout):
     fixed = {"tp": 1, "cp": 1, "pp": 1, "dp": 1, "zero": 0, "batch": 1, "interleave": 1}
     fixed |= {"recompute": "none", "offload": "none", "loss_chunks": 1, "node_size": 2}
-    found = lr.fit(SMALL, devices=8, global_batch=8, seq=32, budget="8GB", **fixed | layout)
+    found = fit(SMALL, devices=8, global_batch=8, seq=32, budget="8GB", **fixed | layout)
     return found.layouts[0].costs
 
 
 def test_costs_are_the_textbooks_counts():
-    weights = 2 * lr.train(SMALL).parameters
+    weights = 2 * train(SMALL).parameters
     hidden = 2 * 32 * 64
     # A ring sends each byte 2 (n - 1) / n times, and ZeRO 3 half as much again, each micro-batch.
     assert costs_of(dp=2).inside_node_bytes == weights
@@ -128,7 +129,7 @@ def test_costs_are_the_textbooks_counts():
     assert costs_of(offload="optimizer").to_host_bytes == 2 * weights
     assert costs_of(pp=2).inside_node_bytes == 8 * 2 * hidden
     assert costs_of(recompute="full").repeated_flops_fraction == pytest.approx(
-        lr.train(SMALL, batch=1, seq=32, recompute="full").recompute_flops_fraction
+        train(SMALL, batch=1, seq=32, recompute="full").recompute_flops_fraction
     )
 
 
@@ -143,25 +144,25 @@ def test_what_does_not_fit_gets_the_fewest_devices_and_other_numerics():
     question = {"framework": "pytorch", "offload": "none", "seq": 256, "global_batch": 8}
     question |= {"set": {"num_hidden_layers": 8, "vocab_size": 1024}, "budget": "2GiB"}
     question |= TENSORS_ONLY
-    found = lr.fit("llama-3.2-1b", devices=1, **question)
+    found = fit("llama-3.2-1b", devices=1, **question)
     assert found.fits is False and not found.layouts
-    assert lr.fit("llama-3.2-1b", devices=found.fewest.devices, **question).fits
-    assert lr.fit("llama-3.2-1b", devices=found.fewest.devices - 1, **question).fits is False
+    assert fit("llama-3.2-1b", devices=found.fewest.devices, **question).fits
+    assert fit("llama-3.2-1b", devices=found.fewest.devices - 1, **question).fits is False
     assert {"lora": 16} in [layout.numerics for layout in found.numerics]
     assert f"are {found.fewest.devices} devices" in " ".join(str(found).split())
 
 
 @pytest.mark.slow
 def test_the_hosts_memory_is_a_limit_too():
-    count = lr.train(SMALL).parameters
+    count = train(SMALL).parameters
     question = {"devices": 1, "global_batch": 1, "seq": 8, "budget": 8 * count, "tp": 1, "cp": 1}
     question |= TENSORS_ONLY
-    assert lr.fit(SMALL, **question).layouts[0].host_bytes > 12 * count
-    assert lr.fit(SMALL, host_budget=12 * count, **question).fits is False
+    assert fit(SMALL, **question).layouts[0].host_bytes > 12 * count
+    assert fit(SMALL, host_budget=12 * count, **question).fits is False
 
 
 def test_a_search_without_time_does_not_say_that_nothing_fits():
-    found = lr.fit("llama-3-8b", devices=8, global_batch=8, time_limit=0, **EIGHT_B)
+    found = fit("llama-3-8b", devices=8, global_batch=8, time_limit=0, **EIGHT_B)
     assert (found.fits, found.is_complete) == (None, False)
     assert "--time-limit" in found.warnings[-1]
 
@@ -172,15 +173,15 @@ def test_ctrl_c_ends_it_with_the_layouts_so_far():
             raise KeyboardInterrupt
 
     with listening(interrupt):
-        found = lr.fit(SMALL, devices=2, global_batch=2, seq=32, budget="8GB")
+        found = fit(SMALL, devices=2, global_batch=2, seq=32, budget="8GB")
     assert (len(found.layouts), found.fits, found.is_complete) == (1, True, False)
 
 
 def test_a_lower_bound_does_not_vouch():
     config = {"model_type": "unheard_of", "text_config": SMALL, "vision_config": {"depth": 2}}
-    found = lr.fit(config, devices=1, global_batch=1, seq=32, budget="8GB")
+    found = fit(config, devices=1, global_batch=1, seq=32, budget="8GB")
     assert found.layouts and found.fits is None
-    assert "lower bounds" in found.warnings[0] + found.warnings[1]
+    assert "lower bounds" in found.warnings[0]
 
 
 def test_a_deepspeed_file_is_where_the_search_starts(tmp_path):
@@ -215,31 +216,35 @@ def test_a_deepspeed_file_is_where_the_search_starts(tmp_path):
 def test_a_question_without_an_answer_is_refused(options, message):
     question = {"devices": 2, "global_batch": 4, "seq": 32, "budget": "8GB"}
     with pytest.raises(lr.UsageError, match=message):
-        lr.fit(SMALL, **question | options)
+        fit(SMALL, **question | options)
 
 
 def test_train_ends_with_a_combination_where_no_single_change_fits(capsys):
-    command = shlex.split("train llama-3-8b --batch 1 --seq 4096 --device h100-80gb")
+    command = shlex.split(
+        "train llama-3-8b --batch 1 --seq 4096 --device h100-80gb --framework textbook"
+    )
     assert main([*command, "--json"]) == 1
     plan = json.loads(capsys.readouterr().out)
     assert plan["suggestions"] and not any(change["fits"] for change in plan["suggestions"])
     options = plan["best_fit"]["layout"]["options"]
     assert len(options) > 1
-    assert lr.train("llama-3-8b", batch=1, **EIGHT_B, **options).fits
+    assert train("llama-3-8b", batch=1, **EIGHT_B, **options).fits
     main(command)
     assert capsys.readouterr().out.split("\n\n")[-1].startswith("The best combination that fits")
 
 
 def test_train_says_when_no_combination_fits():
-    plan = lr.train("llama-3-70b", batch=1, seq=4096, budget="1GiB")
+    plan = train("llama-3-70b", batch=1, seq=4096, budget="1GiB")
     assert (plan.best_fit.layout, plan.best_fit.is_complete) == (None, True)
     assert "No combination fits on one device" in str(plan)
-    assert lr.train("tiny", batch=1, seq=8, budget="1GiB").best_fit is None
+    assert train("tiny", batch=1, seq=8, budget="1GiB").best_fit is None
 
 
 def test_the_command_writes_its_table_and_its_page(tmp_path, capsys):
     table, page = tmp_path / "layouts.csv", tmp_path / "layouts.html"
-    question = shlex.split("fit tiny --devices 2 --global-batch 4 --seq 64 --budget 8GB --json")
+    question = shlex.split(
+        "fit tiny --devices 2 --global-batch 4 --seq 64 --budget 8GB --framework textbook --json"
+    )
     assert main([*question, "--csv", str(table), "--html", str(page)]) == 0
     layouts = json.loads(capsys.readouterr().out)["layouts"]
     assert "recompute" not in layouts[0]["options"]

@@ -7,6 +7,8 @@ import pytest
 import liverange as lr
 from liverange.support.progress import listening
 
+from support.textbook import TENSORS_ONLY, fit, train
+
 SMALL = {
     "model_type": "llama",
     "hidden_size": 64,
@@ -17,7 +19,6 @@ SMALL = {
     "vocab_size": 4096,
 }
 GPT2 = {"model_type": "gpt2", "n_embd": 64, "n_layer": 2, "n_head": 2, "vocab_size": 4096}
-TENSORS_ONLY = {"allocator": "none", "overhead": 0}
 ONE_SEQUENCE = {"devices": 2, "global_batch": 1, "seq": 512, "budget": "8GB"}
 
 
@@ -27,9 +28,9 @@ def used(found, name):
 
 def test_liger_is_offered_only_for_a_family_that_it_patches():
     question = {"framework": "trainer", "cp": 1, **ONE_SEQUENCE}
-    assert "liger" in used(lr.fit(SMALL, **question), "loss")
-    assert "liger" not in used(lr.fit(GPT2, **question), "loss")
-    given = lr.fit(GPT2, loss="liger", **question)
+    assert "liger" in used(fit(SMALL, **question), "loss")
+    assert "liger" not in used(fit(GPT2, **question), "loss")
+    given = fit(GPT2, loss="liger", **question)
     assert "use_liger_kernel" not in given.launch[0].text
     assert any("Liger does not patch gpt2" in note for note in given.warnings)
 
@@ -45,28 +46,28 @@ def test_liger_is_offered_only_for_a_family_that_it_patches():
     ],
 )
 def test_the_trainer_splits_only_full_causal_sdpa_under_fsdp(config, options, splits):
-    found = lr.fit(config, framework="trainer", loss_chunks=1, **options, **ONE_SEQUENCE)
+    found = fit(config, framework="trainer", loss_chunks=1, **options, **ONE_SEQUENCE)
     assert (2 in used(found, "cp")) == splits
 
 
 def test_a_given_context_split_gets_fsdp():
-    assert used(lr.fit(SMALL, framework="trainer", cp=2, **ONE_SEQUENCE), "zero") == {3}
+    assert used(fit(SMALL, framework="trainer", cp=2, **ONE_SEQUENCE), "zero") == {3}
 
 
 def test_deepspeed_does_not_offload_at_a_given_stage_of_zero_0():
     question = {"framework": "deepspeed", "zero": 0, "seq": 8, "devices": 1, "global_batch": 1}
-    question |= {"budget": 12 * lr.train(SMALL).parameters, **TENSORS_ONLY}
-    assert lr.fit(SMALL, **question).fits is False
-    assert used(lr.fit(SMALL, **question | {"framework": None}), "offload") >= {"optimizer"}
+    question |= {"budget": 12 * train(SMALL).parameters, **TENSORS_ONLY}
+    assert fit(SMALL, **question).fits is False
+    assert used(fit(SMALL, **question | {"framework": "textbook"}), "offload") >= {"optimizer"}
 
 
 def test_other_numerics_keep_the_options_that_are_given():
     question = {"seq": 8, "devices": 1, "global_batch": 1, "offload": "none", "dp": 1}
-    question |= {"tp": 1, "cp": 1, "pp": 1, "budget": 14 * lr.train(SMALL).parameters}
+    question |= {"tp": 1, "cp": 1, "pp": 1, "budget": 14 * train(SMALL).parameters}
     question |= TENSORS_ONLY
 
     def changed(**given):
-        return {n for x in lr.fit(SMALL, **question, **given).numerics for n in x.numerics}
+        return {n for x in fit(SMALL, **question, **given).numerics for n in x.numerics}
 
     assert changed() == {"precision", "optimizer", "lora", "weights"}
     assert changed(precision="mixed", optimizer="adamw") == {"lora", "weights"}
@@ -104,9 +105,9 @@ def test_a_card_without_bf16_is_named(job):
 def test_a_combination_names_the_replicas_that_the_experts_implied():
     config = SMALL | {"model_type": "mixtral", "num_local_experts": 2, "num_experts_per_tok": 1}
     question = {"ep": 2, "batch": 8, "seq": 256, "kernels": "megatron", **TENSORS_ONLY}
-    question["budget"] = lr.train(config, **question).peak_bytes - 1
-    layout = lr.train(config, **question).best_fit.layout
-    plan = lr.train(config, **question | layout.options)
+    question["budget"] = train(config, **question).peak_bytes - 1
+    layout = train(config, **question).best_fit.layout
+    plan = train(config, **question | layout.options)
     assert (plan.settings["ep"], plan.settings["dp"]) == (1, 2)
     assert plan.peak_bytes == layout.peak_bytes
 
@@ -123,7 +124,7 @@ def test_files_give_the_devices_without_a_batch_and_no_note_about_ranks():
 
 
 def test_a_search_that_ran_out_does_not_say_that_no_number_would_do():
-    found = lr.fit(SMALL, devices=1, global_batch=1, seq=8, budget=1, tp=1, cp=1, pp=1)
+    found = fit(SMALL, devices=1, global_batch=1, seq=8, budget=1, tp=1, cp=1, pp=1)
     assert "No number of these devices" in str(found)
     assert "Time ran out before the fewest" in str(replace(found, ran_out=True))
 
@@ -131,7 +132,7 @@ def test_a_search_that_ran_out_does_not_say_that_no_number_would_do():
 def test_progress_is_of_the_search_and_not_of_one_plans_parts():
     said = []
     with listening(said.append):
-        lr.fit(SMALL, **ONE_SEQUENCE)
+        fit(SMALL, **ONE_SEQUENCE)
     assert {text.split()[0] for text in said if text} == {"Weighing", "Planning"}
 
 
@@ -139,7 +140,7 @@ def test_qlora_is_offered_16_bits_for_what_is_not_quantised():
     question = {"framework": "trainer", "lora": 4, "weights": "nf4", "offload": "none", "seq": 8}
     question |= {"zero": 0, "devices": 1, "global_batch": 1, **TENSORS_ONLY}
     embeddings_in_fp32 = 2 * 4096 * 64 * 4
-    found = lr.fit(SMALL, budget=embeddings_in_fp32, cp=1, dp=1, **question)
+    found = fit(SMALL, budget=embeddings_in_fp32, cp=1, dp=1, **question)
     assert found.fits is False
     assert [layout.numerics for layout in found.numerics] == [{"unquantised": "bf16"}]
 
@@ -151,6 +152,6 @@ def test_the_table_names_the_devices_that_there_was_no_time_for():
 
 def test_auto_does_not_say_that_nothing_fits_above_a_combination_that_does():
     question = {"batch": 8, "seq": 512, "set": {"vocab_size": 64}, **TENSORS_ONLY}
-    budget = lr.train(SMALL, recompute="full", **question).peak_bytes // 4
-    words = " ".join(str(lr.train(SMALL, recompute="auto", budget=budget, **question)).split())
+    budget = train(SMALL, recompute="full", **question).peak_bytes // 4
+    words = " ".join(str(train(SMALL, recompute="auto", budget=budget, **question)).split())
     assert "Recomputation is not enough" in words and "combination that fits" in words

@@ -7,3 +7,7 @@ TENSORS_ONLY = {"allocator": "none", "overhead": 0}
 
 def train(model, **options):
     return lr.train(model, **{"framework": "textbook"} | options)
+
+
+def fit(model, **options):
+    return lr.fit(model, **{"framework": "textbook"} | options)

@@ -20,8 +20,8 @@ from liverange.commands.train.models import Transformer
 from liverange.commands.train.search.costs import Cluster
 from liverange.commands.train.search.problem import TrainingProblem
 from liverange.commands.train.search.space import Space
+from liverange.commands.train.search.tree import Tree
 from liverange.commands.train.train import TrainOptions
-from liverange.commands.train.tree import Tree
 from liverange.commands.transformers import context_of
 from liverange.frameworks.config_files.options import ONE_RANK
 from liverange.frameworks.launch.snippet import Snippet
@@ -95,15 +95,13 @@ def _launch(question: TrainOptions, tree: Tree, layout: Layout) -> tuple[Snippet
     )
 
 
-def _cost(layout: Layout) -> float:
-    return layout.costs.relative_cost if layout.costs else 0
-
-
 def _other_numerics(problem: TrainingProblem, best: Layout | None) -> Iterator[Layout]:
     """They are of interest if nothing fits, or if they spare recomputation or offloading."""
-    if best is None or best.host_bytes or best.options.get("recompute") == "full":
-        others = with_other_numerics(problem, problem.tree.devices)
-        yield from (other for other in others if not best or _cost(other) < 0.95 * _cost(best))
+    if best is None:
+        yield from with_other_numerics(problem, problem.tree.devices)
+    elif best.costs and (best.host_bytes or best.options.get("recompute") == "full"):
+        dearest = 0.95 * best.costs.relative_cost
+        yield from with_other_numerics(problem, problem.tree.devices, dearest)
 
 
 def _why_no_layout(tree: Tree) -> UsageError:

@@ -1,6 +1,7 @@
 """Pipeline schedules in plain integers: which layers a stage has, and what waits on it."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 
 SCHEDULES = ("1f1b", "gpipe")
@@ -34,7 +35,7 @@ def in_flight(
         return sum(held * size for held, size in zip(state, chunks)), state[0]
 
     worst = [(0,) * len(chunks)] * len(chunks)
-    for chunk, state in _interleaved(len(chunks), stage, stages, microbatches):
+    for chunk, state in _distinct(len(chunks), stage, stages, min(microbatches, 5 * stages)):
         worst[chunk] = max(worst[chunk], state, key=weight)
     return worst
 
@@ -65,6 +66,11 @@ def turns(
         if step >= warm_up:
             chunk, microbatch = turn(step - warm_up)
             yield chunks - 1 - chunk, microbatch, True
+
+
+@lru_cache(4096)
+def _distinct(*schedule: int) -> list[tuple[int, tuple[int, ...]]]:
+    return list(dict.fromkeys(_interleaved(*schedule)))
 
 
 def _interleaved(

@@ -8,7 +8,7 @@ then a sum of parts: the front (the embedding), its layers, and the head.
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ from liverange.ir.tensors import Role, Tensor
 from liverange.transforms.training.pipeline import split_layers
 
 FRONT, HEAD = "<front>", "<head>"
+Names = tuple[str, ...]
 
 
 class Part(NamedTuple):
@@ -55,7 +56,7 @@ class StageSum(NamedTuple):
 
 
 def total(parts: Sequence[Part]) -> Part:
-    return Part(*map(sum, zip(*parts)))
+    return parts[0] if len(parts) == 1 else Part._make(map(sum, zip(*parts)))
 
 
 class Profile:
@@ -65,7 +66,7 @@ class Profile:
         self.setup = setup
         self.passes = model.passes(setup, range(model.depth), True).recomputing(setup.recompute, {})
         blocks = self.passes.graph.blocks
-        self.layers = list(_standing_for(blocks))
+        self.layers = tuple(_standing_for(blocks))
         """For each of the model's layers, the one like it that the passes have."""
         graph = replace(self.passes.graph, blocks=Blocks(blocks.names), unfolded=None)
         self._analyzer = Analyzer(graph, target, "file")
@@ -93,7 +94,8 @@ class Sized:
         self._profile, self._usage, self._trace = profile, usage, usage.trace
         self._places = list(_places(self._trace.steps, profile.passes.graph.blocks))
         self._stages: dict[tuple[int, int], list[StageSum]] = {}
-        self.names = [FRONT, *profile.layers, HEAD]
+        self.names = (FRONT, *profile.layers, HEAD)
+        self._sums: dict[Names, Part] = {}
 
     @cached_property
     def parts(self) -> Mapping[str, Part]:
@@ -104,20 +106,15 @@ class Sized:
 
     @cached_property
     def whole(self) -> Part:
-        return total([self.parts[name] for name in self.names])
+        return self._sum(self.names)
 
     def stages(self, count: int, interleave: int) -> list[StageSum]:
         """Of stages that are alike only the earliest, which has the most in flight."""
         if (count, interleave) not in self._stages:
-            layers, distinct = self._profile.layers, dict[object, StageSum]()
-            for number, ranges in enumerate(split_layers(len(layers), count, interleave)):
-                names = [layers[part.start : part.stop] for part in ranges]
-                names[0][:0] = [FRONT] * (number == 0)
-                names[-1] += [HEAD] * (number == count - 1)
-                if (kind := tuple(map(tuple, names))) not in distinct:
-                    chunks = tuple(total([self.parts[name] for name in own]) for own in names)
-                    distinct[kind] = StageSum(number, chunks, total(chunks), names[-1][-1])
-            self._stages[count, interleave] = list(distinct.values())
+            self._stages[count, interleave] = [
+                StageSum(number, sums := tuple(map(self._sum, chunks)), total(sums), chunks[-1][-1])
+                for number, chunks in _distinct_stages(self._profile.layers, count, interleave)
+            ]
         return self._stages[count, interleave]
 
     @cached_property
@@ -151,6 +148,11 @@ class Sized:
         made = {t for place, node in forward if place == first for t in node.writes}
         handed = {t for place, node in forward if place != first for t in node.reads if t in made}
         return max(map(self._tensor_bytes, handed), default=0)
+
+    def _sum(self, names: Names) -> Part:
+        if names not in self._sums:
+            self._sums[names] = total([self.parts[name] for name in names])
+        return self._sums[names]
 
     def _work(self) -> Iterator[tuple[str, str, int]]:
         setup = self._profile.setup
@@ -186,6 +188,20 @@ class Sized:
 
     def _tensor_bytes(self, tensor: Tensor) -> int:
         return self._usage.number(tensor.type.nbytes or 0) or 0
+
+
+@lru_cache(4096)
+def _distinct_stages(layers: Names, count: int, chunks: int) -> list[tuple[int, tuple[Names, ...]]]:
+    """Each one's number, and the parts in each of its chunks."""
+    found: dict[tuple[Names, ...], int] = {}
+    for number, ranges in enumerate(split_layers(len(layers), count, chunks)):
+        names = [layers[part.start : part.stop] for part in ranges]
+        if number == 0:
+            names[0] = (FRONT, *names[0])
+        if number == count - 1:
+            names[-1] += (HEAD,)
+        found.setdefault(tuple(names), number)
+    return [(number, names) for names, number in found.items()]
 
 
 def _places(nodes: Sequence[Node], blocks: Blocks) -> Iterator[str]:

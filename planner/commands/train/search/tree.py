@@ -4,7 +4,7 @@ At the top are the recipes, each of which takes one analysis of the passes. Unde
 grids of stages and replicas, then ZeRO's stages, and then the candidates.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from operator import le
@@ -37,6 +37,8 @@ class Tree:
     """Costs are relative to the FLOPs alone on so many."""
     effort: Effort
     limits: Limits
+    _shared: dict[Hashable, Profile] = field(default_factory=dict)
+    """The profiles so far, also of the same search with other numerics."""
     sequence_seconds: float = 0
     """The time of one sequence's FLOPs, from the first recipe that is opened."""
     leaves: int = field(default=0, init=False)
@@ -126,11 +128,9 @@ class Tree:
 
     def _profile(self, recipe: Choice) -> Profile | None:
         if (key := tuple(recipe.values())) not in self._profiles:
-            self.effort.analyses += 1
-            report_progress(f"Weighing ways to run a layer: {self.effort.analyses} so far")
             alone = {"pp": 1, "interleave": 1, "dp": recipe["ep"], "offload": ()}
             setup = self._checked({**recipe, **alone})
-            self._profiles[key] = Profile(self.space.model, setup, self.target) if setup else None
+            self._profiles[key] = self._as_held(setup) if setup else None
         return self._profiles[key]
 
     def _shardings(self, profile: Profile, grid: Choice) -> Iterator[Branch]:
@@ -140,21 +140,20 @@ class Tree:
             choice = {**grid, "zero": zero}
             if not (setup := self._checked({**choice, "interleave": 1, "microbatches": 1}, 1)):
                 continue
-            own, sharing = self._as_held(profile, setup), Sharing(setup)
+            own, sharing = self._as_held(setup) if setup.has_fsdp else profile, Sharing(setup)
             least = at_any_size(own.at(batches[0], space.seq), sharing)
             one, sequences = own.at(1, space.seq), space.global_batch // dp
             seconds = costs.least_seconds(one, sharing, self.cluster, batches, sequences, chunks)
             cost = seconds / self._ideal + BY_HAND * space.is_by_hand(choice)
             yield Branch(cost, least, setup.devices, partial(self._batches, own, choice, least))
 
-    def _as_held(self, profile: Profile, setup: TrainingSetup) -> Profile:
-        """FSDP2 changes the dtypes of the passes."""
-        model = self.space.model
-        if not setup.code.has_fsdp or model.recipe(setup) == model.recipe(profile.setup):
-            return profile
-        if (key := (model.recipe(setup), setup.recompute)) not in self._profiles:
-            self._profiles[key] = Profile(model, setup, self.target)
-        return self._profiles[key] or profile
+    def _as_held(self, setup: TrainingSetup) -> Profile:
+        """A recipe has several, since FSDP2 changes the dtypes of the passes."""
+        if (key := (self.space.model.recipe(setup), setup.recompute)) not in self._shared:
+            self.effort.analyses += 1
+            report_progress(f"Weighing ways to run a layer: {self.effort.analyses} so far")
+            self._shared[key] = Profile(self.space.model, setup, self.target)
+        return self._shared[key]
 
     def _batches(self, profile: Profile, sharding: Choice, least: int) -> Iterator[Branch]:
         space = self.space
