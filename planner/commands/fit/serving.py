@@ -83,10 +83,8 @@ def _on_each_device(first: ServingProblem, question: ServeOptions, most: int) ->
     layouts, without = list[Layout](), list[str]()
     with effort.lasting():
         for name in devices:
-            limits = replace(question, device=name).limits()
-            problem = replace(
-                first, run=replace(first.run, asked_limit=limits.on(1)), limits=limits
-            )
+            there = replace(question, device=name)
+            problem = replace(first, run=there.run_of(first.run.source), limits=there.limits())
             if layout := next(cheapest(problem, most), None):
                 layouts.append(replace(layout, options={"device": name, **layout.options}))
             elif not effort.plans and not nearest(problem, most):
