@@ -105,7 +105,14 @@ def test_reports_read_nothing_private():
     for path in sources("planner/report"):
         nodes = (n for n in ast.walk(ast.parse(path.read_text("utf-8"))))
         reads = [ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)]
-        assert [text for text in reads if re.search(r"(?<!self)\._[a-z]", text)] == [], path
+        assert [text for text in reads if re.search(r"(?<!self)\._(?!replace)[a-z]", text)] == [], (
+            path
+        )
+
+
+def test_only_the_charts_of_a_report_reach_behind_a_result():
+    builders = (ROOT / "planner/report").glob("*.py")
+    assert [path.name for path in builders if ".basis" in path.read_text("utf-8")] == []
 
 
 def test_every_folder_of_source_is_a_listed_package():

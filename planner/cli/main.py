@@ -81,7 +81,7 @@ def main(args: Sequence[str] | None = None) -> int:
 
 
 def _complain(message: str) -> None:
-    from liverange.report.text import printable
+    from liverange.report.words import printable
 
     with suppress(OSError):
         click.echo("Error: " + "\n".join(map(printable, message.split("\n"))), err=True)

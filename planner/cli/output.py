@@ -106,7 +106,7 @@ def _progress_line() -> Iterator[None]:
     from rich.live import Live
     from rich.text import Text
 
-    from liverange.report.text import printable
+    from liverange.report.words import printable
 
     line, start = Text(overflow="ellipsis", no_wrap=True), time.monotonic()
 

@@ -125,6 +125,23 @@ class Question:
         self, analyzers: Sequence[Analyzer], plan_at: Callable[[Dims], AnyPlan], limit: MemoryLimit
     ) -> AnyPlan:
         """The plan, with its sweep and its largest value. All the analyzers' graphs must fit."""
+        found = self._with_sweep(analyzers, plan_at, limit)
+        largest = partial(self._largest, analyzers, plan_at, limit)
+        return replace(found, basis=replace(found.basis, largest=largest))
+
+    def _largest(
+        self,
+        analyzers: Sequence[Analyzer],
+        plan_at: Callable[[Dims], Plan],
+        limit: MemoryLimit,
+        name: str,
+        dims: Dims,
+    ) -> Largest | None:
+        return Question(dims, self.budget, name)._row(analyzers, plan_at, limit, dims).max
+
+    def _with_sweep(
+        self, analyzers: Sequence[Analyzer], plan_at: Callable[[Dims], AnyPlan], limit: MemoryLimit
+    ) -> AnyPlan:
         if not self.sweep:
             return self._row(analyzers, plan_at, limit, self.dims)
         rows: list[Plan] = []

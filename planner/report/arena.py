@@ -1,81 +1,100 @@
-"""An arena on one screen."""
+"""The report of `pack`."""
 
 import heapq
 from collections.abc import Sequence
+from functools import partial
 
 from liverange.analysis.binding import dim_flags
-from liverange.report import text
-from liverange.report.summary import growth, heading
-from liverange.report.verdict import fit_sentence, qualified
+from liverange.report.document import (
+    Answer,
+    Block,
+    Bytes,
+    Code,
+    Document,
+    Figure,
+    Lines,
+    Mark,
+    Section,
+    Table,
+    View,
+)
+from liverange.report.growth import growth
+from liverange.report.plan import at_sizes, facts
+from liverange.report.verdict import size_verdict
+from liverange.report.words import QUALIFIERS, budget_text, plural
 from liverange.results.arena import Arena
 from liverange.support.units import format_size
 
 _LARGEST_SHOWN = 8
+_MAP = (
+    "A buffer is as wide as its lifetime and as high as its size. The offsets hold only at these "
+    "dimensions, so there are no sliders."
+)
 
 
-def arena_text(arena: Arena) -> str:
-    return text.sections(
-        _heading(arena),
-        _without_sizes(arena) if arena.arena_bytes is None else _figures(arena),
-        text.paragraph(f"{verdict_text(arena)} {conclusion_text(arena)}".strip()),
-        _largest(arena),
-        _saved(arena),
-        text.warning_lines(arena.warnings),
+def arena_report(arena: Arena) -> Document:
+    plan, about = arena.plan, []
+    if arena.arena_bytes is not None:
+        about.append(plural(len(arena.buffers), "buffer"))
+    if arena.align > 1:
+        about.append(f"aligned to {arena.align:,} bytes")
+    at = at_sizes(plan) if plan else ""
+    sections = [Section("Saved", _saved(arena))]
+    if arena.buffers:
+        sections[:0] = [
+            Section("The arena", [View("arena", caption=_MAP)]),
+            Section("Buffers", [View("buffers", partial(_largest, arena))]),
+        ]
+    subtitle, heading = ", ".join(about) + at, ", ".join([arena.name, *about]) + at
+    assumed = facts(plan) if plan else []
+    return Document(
+        "pack", arena.name, subtitle, heading, _answer(arena), assumed, sections, arena.warnings
     )
 
 
-def _heading(arena: Arena) -> list[str]:
-    subject, count = arena.basis.contents.name, len(arena.buffers)
-    if arena.arena_bytes is not None:
-        subject += f", {count:,} buffer{'s' * (count != 1)}"
-    if arena.align > 1:
-        subject += f", aligned to {arena.align:,} bytes"
-    return heading(arena.plan, subject) if arena.plan else text.paragraph(subject)
+def _answer(arena: Arena) -> Answer:
+    def figure(key: str, label: str, what: str = "", qualifier: str = "") -> Figure:
+        size = getattr(arena, key)
+        note = "" if size is None else ", ".join(filter(None, [f"{size:,} bytes", what]))
+        return Figure(key, label, Bytes(size, qualifier), note)
 
-
-def _figures(arena: Arena) -> list[str]:
-    def row(name: str, size: int | None, what: str, hedged: bool = False) -> tuple[str, ...]:
-        shown = qualified(arena.plan, size) if arena.plan and hedged else format_size(size)
-        return name, shown, f"{size:,} bytes", what
-
-    rows = [
-        row("Arena", arena.arena_bytes, "", hedged=True),
-        row("Lower bound", arena.lower_bound_bytes, "no packing is smaller"),
-        row("Waste", arena.waste_bytes or 0, waste_text(arena)),
+    headline = figure("arena_bytes", "Arena", qualifier=QUALIFIERS[arena.accuracy])
+    verdicts = [Mark(arena.fits, text)] if (text := _verdict_text(arena)) else []
+    if arena.plan and arena.arena_bytes is None:
+        lead = "Offsets depend on the dimensions. The arena needs at least the activations' peak."
+        formulas = growth(arena.plan) or [f"Add {dim_flags(arena.plan.unbound_dims)}"]
+        return Answer(headline, verdicts, text=[lead, *formulas])
+    figures = [
+        figure("lower_bound_bytes", "Lower bound", "no packing is smaller"),
+        figure("waste_bytes", "Waste", _waste_text(arena)),
     ]
     if arena.resident_bytes:
-        rows.append(row("Resident", arena.resident_bytes, "such as weights, outside the arena"))
-    return text.table(rows, "<>><")
+        figures.append(figure("resident_bytes", "Resident", "such as weights, outside the arena"))
+    return Answer(headline, verdicts, _conclusion_text(arena), figures=figures)
 
 
-def waste_text(arena: Arena) -> str:
+def _waste_text(arena: Arena) -> str:
     waste, bound = arena.waste_bytes or 0, arena.lower_bound_bytes or 1
     share = f"{waste / bound:.2%}" if 10_000 * waste >= bound else "under 0.01%"
     return f"{share} above the bound" if waste else ""
 
 
-def _without_sizes(arena: Arena) -> list[str]:
-    assert arena.plan is not None
-    lead = "Offsets depend on the dimensions. The arena needs at least the activations' peak."
-    flags = dim_flags(arena.plan.unbound_dims)
-    return [*text.paragraph(lead), *(growth(arena.plan) or text.paragraph(f"Add {flags}"))]
-
-
-def verdict_text(arena: Arena) -> str:
-    capacity, budget = arena.capacity_bytes, arena.basis.limit.budget
+def _verdict_text(arena: Arena) -> str:
+    capacity, budget = arena.capacity_bytes, arena.limit.budget
     if capacity is None:
         return ""
     where = f"the capacity of {format_size(capacity)}"
-    if budget and capacity != arena.basis.limit.capacity:
-        where = text.budget_text(budget) + " beside what is resident" * bool(arena.resident_bytes)
+    if budget and capacity != arena.limit.capacity:
+        where = budget_text(budget)
         if capacity < 0:
-            return f"Does not fit in {text.budget_text(budget)}: the weights alone are larger."
-    spare = capacity - (arena.arena_bytes or 0)
+            return f"Does not fit in {where}: the weights alone are larger."
+        if arena.resident_bytes:
+            where += " beside what is resident"
     if arena.fits is None:
         return f"Whether it fits in {where} is not known, since some sizes are not."
     if arena.fits:
-        return fit_sentence(arena.arena_bytes or 0, capacity, where)
-    over = f"the best is {format_size(-spare)} over"
+        return size_verdict(arena.arena_bytes or 0, capacity, where).text
+    over = f"the best is {format_size((arena.arena_bytes or 0) - capacity)} over"
     if (arena.lower_bound_bytes or 0) <= capacity:
         return f"Found no packing that fits in {where}: {over}."
     if arena.accuracy == "upper_bound":
@@ -83,9 +102,7 @@ def verdict_text(arena: Arena) -> str:
     return f"Does not fit in {where}: no packing can, and {over}."
 
 
-def conclusion_text(arena: Arena) -> str:
-    if arena.arena_bytes is None:
-        return ""
+def _conclusion_text(arena: Arena) -> str:
     if arena.accuracy == "lower_bound":
         return "Some sizes are not known, so these offsets are not safe to use."
     if arena.optimal:
@@ -95,31 +112,23 @@ def conclusion_text(arena: Arena) -> str:
     return "The packing is not proven optimal. A longer --time-limit may find a smaller one."
 
 
-def _largest(arena: Arena) -> list[str]:
-    if not arena.buffers:
-        return []
+def _largest(arena: Arena) -> list[Block]:
     shown = heapq.nlargest(_LARGEST_SHOWN, arena.buffers, key=lambda buffer: buffer.size)
-    rows = [("offset", "size", "steps")]
-    rows += [(f"{b.offset:,}", format_size(b.size), f"[{b.lower}, {b.upper})") for b in shown]
-    room = max(text.page_width() - max(map(len, text.table(rows, ">>>"))) - 2, 12)
-    names = ["buffer", *(text.shortened(buffer.id, room) for buffer in shown)]
-    lines = text.table([(*row, name) for row, name in zip(rows, names)], ">>><")
-    if len(shown) == len(arena.buffers):
-        return lines
-    hint = "" if arena.basis.saved else " (--save FILE.csv or FILE.h has them all)"
-    return [f"The largest buffers{hint}:", *lines]
+    rows = [(f"{b.offset:,}", Bytes(b.size), f"[{b.lower}, {b.upper})", Code(b.id)) for b in shown]
+    hint = "" if arena.saved_paths else " (--save FILE.csv or FILE.h has them all)"
+    title = "" if len(shown) == len(arena.buffers) else f"The largest buffers{hint}:"
+    return [title, Table(("offset", "size", "steps", "buffer"), ">>><", rows)]
 
 
-def _saved(arena: Arena) -> list[str]:
-    if not arena.basis.saved:
+def _saved(arena: Arena) -> list[Block]:
+    if not arena.saved_paths:
         return []
-    lines = [text.printable(f"Saved to {arena.basis.saved[-1]}.")]
-    if arena.plan and arena.plan.order != "file":
-        lines += text.paragraph(
-            f"The offsets hold only in the {arena.plan.order} order, whose nodes are the `steps` "
-            "of the JSON."
+    blocks: list[Block] = [Lines([f"Saved to {arena.saved_paths[-1]}."])]
+    if arena.plan and (order := arena.plan.order) != "file":
+        blocks.append(
+            f"The offsets hold only in the {order} order, whose nodes are the `steps` of the JSON."
         )
-    return lines
+    return blocks
 
 
 def buffer_table(arena: Arena) -> list[Sequence[object]]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from liverange.report.summary import given_sizes
+from liverange.report.plan import given_sizes
 from liverange.results.arena import Arena, PlacedBuffer
 from liverange.support.errors import LimitError
 
@@ -67,11 +67,9 @@ def c_header(arena: Arena, stem: str) -> str:
 
 def _assumptions(arena: Arena) -> str:
     if (plan := arena.plan) is None:
-        return arena.basis.contents.name
+        return arena.name
     dims = given_sizes(plan)
-    return ", ".join(
-        [arena.basis.contents.name, f"target {plan.target}", f"{plan.order} order", *dims]
-    )
+    return ", ".join([arena.name, f"target {plan.target}", f"{plan.order} order", *dims])
 
 
 def _entry(name: str, buffer: PlacedBuffer) -> str:

@@ -1,65 +1,73 @@
-"""A cross-check on the terminal: each row as a sum from the formula to the graph."""
+"""The report of `check`: each row as a sum from the formula to the graph."""
 
-import textwrap
 from collections.abc import Iterator, Sequence
 
-from liverange.report import text
+from liverange.report.document import (
+    Answer,
+    Bytes,
+    Cell,
+    Document,
+    Fact,
+    Figure,
+    Mark,
+    Section,
+    Table,
+    change,
+)
+from liverange.report.words import dims_text
 from liverange.results.check import CheckRow, CrossCheck
 from liverange.results.training import TrainingPlan
-from liverange.support.units import format_size
 
 
-def check_text(result: CrossCheck) -> str:
-    plan = result.plan
+def check_report(result: CrossCheck) -> Document:
+    plan, has_stages = result.plan, result.plan.settings["pp"] > 1
     subject = "training" if isinstance(plan, TrainingPlan) else "serving"
-    settings = plan.basis.described
-    dims = text.dims_text({name: plan.dims[name] for name in ("batch", "seq")})
-    title = f"Cross-check of {subject} {plan.basis.name}, at {dims}"
-    stages = plan.settings["pp"]
-    cells = [line for row in result.rows for line in _cells(row, stages > 1)]
-    return text.sections(
-        [*text.paragraph(title), *text.paragraph(f"Settings: {settings}")],
-        text.table([("", "graph", result.peer, "difference"), *cells], "<>>>"),
-        text.paragraph(verdict_text(result, stages)),
-        text.warning_lines(result.warnings),
+    at = f"at {dims_text({name: plan.dims[name] for name in ('batch', 'seq')})}"
+    unexplained = sum(abs(row.unexplained_bytes) for row in result.rows)
+    answer = Answer(
+        Figure("unexplained_bytes", "Unexplained", Bytes(unexplained)),
+        [Mark(result.agrees, _verdict_text(result, has_stages))],
+        figures=[Figure("peak_bytes", "Peak", Bytes(plan.peak_bytes), "of the checked plan")],
+        text=(),
+    )
+    rows = [line for row in result.rows for line in _lines(row, has_stages)]
+    table = Table(("", "graph", result.peer, "difference"), "<>>>", rows)
+    sections = [Section(f"The graph beside {_peer_text(result)}", [table], place="opening")]
+    heading, facts = (
+        f"Cross-check of {subject} {plan.name}, {at}",
+        [Fact("Settings", plan.described)],
+    )
+    return Document(
+        "check", plan.name, f"{subject}, {at}", heading, answer, facts, sections, result.warnings
     )
 
 
-def row_label(row: CheckRow, has_stages: bool) -> str:
+def _lines(row: CheckRow, has_stages: bool) -> Iterator[Sequence[Cell]]:
+    """The row, and under it the named terms by which the graph differs."""
     name = row.name.rpartition(".")[2].replace("_", " ").replace("kv", "KV")
-    return f"stage {row.stage}: {name}" if has_stages else name
+    label = f"stage {row.stage}: {name}" if has_stages else name
+    graph, formula = row.graph_bytes, row.formula_bytes
+    yield label, Bytes(graph), Bytes(formula), change(graph - formula)
+    for term in row.differences:
+        yield f"  {term.what}", "", "", change(term.bytes)
+    if row.unexplained_bytes:
+        yield "  UNEXPLAINED", "", "", Mark(False, f"{row.unexplained_bytes:+,} B")
 
 
-def _cells(row: CheckRow, has_stages: bool) -> list[tuple[str, ...]]:
-    label = row_label(row, has_stages)
-    sizes = format_size(row.graph_bytes), format_size(row.formula_bytes)
-    lines: list[tuple[str, ...]] = [(label, *sizes, _signed(row.graph_bytes - row.formula_bytes))]
-    terms = [(difference.what, _signed(difference.bytes)) for difference in row.differences]
-    terms += [("UNEXPLAINED", f"{row.unexplained_bytes:+,} B")] if row.unexplained_bytes else []
-    for what, size in terms:
-        *leading, last = textwrap.wrap(what, text.page_width() - 46, subsequent_indent="  ")
-        lines += [(f"  {line}", "", "", "") for line in leading] + [(f"  {last}", "", "", size)]
-    return lines
-
-
-def _signed(size: int) -> str:
-    return f"{'+' * (size > 0)}{format_size(size)}" if size else "none"
-
-
-def verdict_text(result: CrossCheck, stages: int) -> str:
+def _verdict_text(result: CrossCheck, has_stages: bool) -> str:
     if result.agrees and result.peer == "trace":
         return "The graph agrees with a trace of transformers' own code."
     if result.agrees:
-        where = ", on every stage" if stages > 1 else ""
+        where = ", on every stage" if has_stages else ""
         return f"The graph and the closed forms agree to the byte{where}."
     failed = ", ".join(row.name for row in result.rows if row.unexplained_bytes)
     return (
-        f"The graph and {peer_text(result)} disagree in {failed}. One of the two is wrong, "
+        f"The graph and {_peer_text(result)} disagree in {failed}. One of the two is wrong, "
         "so this plan may be off by the unexplained bytes."
     )
 
 
-def peer_text(result: CrossCheck) -> str:
+def _peer_text(result: CrossCheck) -> str:
     return "the trace" if result.peer == "trace" else "the closed forms"
 
 

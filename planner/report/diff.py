@@ -1,76 +1,94 @@
-"""A diff, and a saved plan, on the terminal and as a table."""
+"""The reports of `diff` and of a saved plan."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from liverange.ir.tensors import shape_text
-from liverange.report import text
-from liverange.results.diff import FIGURES, Change, Diff, ModuleChange, Side, TensorChange
+from liverange.report.document import (
+    Answer,
+    Bytes,
+    Code,
+    Document,
+    Fact,
+    Figure,
+    Mark,
+    Section,
+    Table,
+    change,
+)
+from liverange.report.plan import label_of
+from liverange.report.words import QUALIFIERS, dims_text, sentences, shortened
+from liverange.results.diff import FIGURES, Change, Diff, Side, TensorChange
 from liverange.results.plan import TensorPlan
 from liverange.results.saved import SavedPlan
 from liverange.support.units import format_size
 
 Row = TypeVar("Row")
 
-LABELS = {
+_LABELS = {
     **{"peak_bytes": "Peak", "weight_bytes": "  weights", "gradient_bytes": "  gradients"},
     **{"optimizer_bytes": "  optimizer", "kv_cache_bytes": "  KV cache"},
     **{"activation_peak_bytes": "  activations", "saved_bytes": "  saved for backward"},
     **{"reserved_bytes": "Reserved", "touched_bytes": "Touched", "required_bytes": "Required"},
     "host_bytes": "Host",
 }
-NO_MODULE = "(no module)"
 _SHOWN = 8
 
 
-def diff_text(diff: Diff) -> str:
-    figures = [
-        (LABELS[key], *map(format_size, change), signed(change.growth), percent(change))
-        for key, change in shown_figures(diff).items()
+def diff_report(diff: Diff) -> Document:
+    before, after = diff.names
+    rows = [
+        (
+            _LABELS[key],
+            *(_size(side, key) for side in (diff.before, diff.after)),
+            change(sizes.growth),
+            _percent(sizes),
+        )
+        for key, sizes in diff.figures.items()
+        if key == "peak_bytes" or _says_more(key, sizes, diff.peak_bytes)
     ]
-    return text.sections(
-        [line for side in sides(diff) for line in text.paragraph(": ".join(side))],
-        text.table([("", "before", "after", "change", ""), *figures], "<>>>>"),
-        text.paragraph(" ".join(filter(None, (verdict_text(diff), fit_text(diff))))),
-        _modules(diff),
-        _tensors(diff),
-        text.warning_lines(diff.warnings),
+    figures = Table(("", "before", "after", "change", ""), "<>>>>", rows)
+    sections = [
+        Section("Figures", [figures], place="opening"),
+        Section("Modules that changed", [_modules(diff)]),
+        Section("Tensors that changed", [_tensors(diff)]),
+    ]
+    holds = False if diff.after.fits is False else diff.within_tolerance
+    answer = Answer(
+        Figure("growth", "Change of the peak", Bytes(diff.peak_bytes.growth, signed=True)),
+        [Mark(holds, sentences(_verdict_text(diff), _fit_text(diff)))],
+        text=(),
     )
+    facts = [
+        Fact("Before", f"{before}, {_described(diff.before)}"),
+        Fact("After", f"{after}, {_described(diff.after)}"),
+    ]
+    return Document("diff", after, f"against {before}", "", answer, facts, sections, diff.warnings)
 
 
-def sides(diff: Diff) -> list[tuple[str, str]]:
-    pairs = zip(("Before", "After"), diff.basis.names, (diff.before, diff.after))
-    return [(side, f"{name}, {_described(plan)}") for side, name, plan in pairs]
+def _says_more(key: str, sizes: Change, peak: Change) -> bool:
+    """Zeros say nothing, and nor does a process that adds nothing to the peak."""
+    return any(sizes) and (_LABELS[key].startswith(" ") or sizes != peak)
+
+
+def _size(plan: Side, key: str) -> Bytes:
+    return Bytes(getattr(plan, key), "" if key == "weight_bytes" else QUALIFIERS[plan.accuracy])
 
 
 def _described(plan: Side) -> str:
     saved = "a saved plan, " if isinstance(plan, SavedPlan) else ""
-    return f"{saved}for {plan.target}" + (f" at {text.dims_text(plan.dims)}" if plan.dims else "")
+    return f"{saved}for {plan.target}" + (f" at {dims_text(plan.dims)}" if plan.dims else "")
 
 
-def shown_figures(diff: Diff) -> dict[str, Change]:
-    """Without those that say nothing: zeros, and a process that adds nothing to the peak."""
-    return {
-        key: change
-        for key, change in diff.figures.items()
-        if key == "peak_bytes"
-        or (any(change) and (LABELS[key].startswith(" ") or change != diff.peak_bytes))
-    }
-
-
-def signed(size: int) -> str:
-    return f"{'+' * (size > 0)}{format_size(size)}" if size else "none"
-
-
-def percent(change: Change) -> str:
-    if not (change.before and change.growth):
+def _percent(sizes: Change) -> str:
+    if not (sizes.before and sizes.growth):
         return ""
-    tenths = (2000 * abs(change.growth) // change.before + 1) // 2
-    return f"{'+-'[change.growth < 0]}{tenths // 10:,}.{tenths % 10}%"
+    tenths = (2000 * abs(sizes.growth) // sizes.before + 1) // 2
+    return f"{'-' if sizes.growth < 0 else '+'}{tenths // 10:,}.{tenths % 10}%"
 
 
-def verdict_text(diff: Diff) -> str:
+def _verdict_text(diff: Diff) -> str:
     growth, allowed = diff.peak_bytes.growth, diff.tolerance_bytes
     if growth <= 0:
         said = f"The peak fell by {format_size(-growth)}." if growth else "The peak is the same."
@@ -78,110 +96,66 @@ def verdict_text(diff: Diff) -> str:
         side = "within" if growth <= allowed else "more than"
         limit = f", {side} the tolerance of {format_size(allowed)}" if allowed else ""
         said = f"The peak grew by {format_size(growth)}{limit}."
-    return said + " That does not settle it: see the note." * (diff.within_tolerance is None)
+    if diff.within_tolerance is None:
+        return f"{said} That does not settle it: see the note."
+    return said
 
 
-def fit_text(diff: Diff) -> str:
+def _fit_text(diff: Diff) -> str:
     if (budget := diff.after.budget_bytes) is None or diff.after.fits is None:
         return ""
     no = "no longer fits" if diff.before.fits else "does not fit"
     return f"It {'fits' if diff.after.fits else no} in {format_size(budget)}."
 
 
-def _alike(
+def _grouped(
     rows: Iterable[Row], key: Callable[[Row], tuple[object, ...]]
-) -> list[tuple[str, Row, int]]:
+) -> Iterator[tuple[Code, Row, int]]:
     """Rows that differ only in a layer's number stand once: a name, the first, and how many."""
-    groups: dict[object, list[Row]] = {}
+    groups: dict[tuple[object, ...], list[Row]] = {}
     for row in rows:
         name, *figures = key(row)
-        groups.setdefault((_starred(str(name)), *figures), []).append(row)
-    names = (str(key(rows[0])[0]) for rows in groups.values())
-    return [
-        (_starred(name) if rows[1:] else name, rows[0], len(rows))
-        for name, rows in zip(names, groups.values())
-    ]
+        starred = re.sub(r"(?<![^\W_])\d+(?![^\W_])", "*", str(name))
+        groups.setdefault((starred, *figures), []).append(row)
+    for (pattern, *_), (first, *others) in groups.items():
+        name = f"{pattern} ×{1 + len(others):,}" if others else key(first)[0]
+        yield Code(str(name) or "(no module)"), first, 1 + len(others)
 
 
-def _starred(name: str) -> str:
-    return re.sub(r"(?<![^\W_])\d+(?![^\W_])", "*", name)
-
-
-def module_groups(diff: Diff) -> list[tuple[str, ModuleChange, int]]:
+def _modules(diff: Diff) -> Table:
     """The most growth first, or if the peak fell, the most saved."""
-    groups = _alike(diff.modules, lambda r: (r.module, r.peak_bytes.growth, r.total_bytes.growth))
-    sign = 1 if diff.peak_bytes.growth < 0 else -1
-    return sorted(
-        groups,
-        key=lambda g: [sign * g[2] * size.growth for size in (g[1].peak_bytes, g[1].total_bytes)],
-    )
+    groups = _grouped(diff.modules, lambda r: (r.module, r.peak_bytes.growth, r.total_bytes.growth))
+    sums = [(n * r.peak_bytes.growth, n * r.total_bytes.growth, name) for name, r, n in groups]
+    sums.sort(key=lambda row: row[:2], reverse=diff.peak_bytes.growth >= 0)
+    rows = [(change(at_peak), change(in_all), name) for at_peak, in_all, name in sums]
+    return Table(("at the peak", "in all", "module"), ">><", rows, _SHOWN)
 
 
-def tensor_groups(diff: Diff) -> list[tuple[str, TensorChange, int]]:
+def _tensors(diff: Diff) -> Table:
     """Without views and results made in place, which take no memory of their own."""
     own = (r for r in diff.tensors if any(t and t.buffer == t.name for t in (r.before, r.after)))
-    groups = _alike(own, lambda row: (_label(row), kind_text(row.before), kind_text(row.after)))
-    sign = 1 if diff.peak_bytes.growth < 0 else -1
-    return sorted(groups, key=lambda group: sign * group[2] * group[1].bytes.growth)
+    groups = _grouped(own, lambda row: (label_of(row.name, row.module), _became(row)))
+    sums = [(count * row.bytes.growth, name, row) for name, row, count in groups]
+    sums.sort(key=lambda row: row[0], reverse=diff.peak_bytes.growth >= 0)
+    rows = [(change(size), name, shortened(_became(row), 56)) for size, name, row in sums]
+    return Table(("change", "tensor", ""), "><<", rows, _SHOWN)
 
 
-def _label(row: TensorChange) -> str:
-    if row.name.startswith(row.module):
-        return row.name
-    return f"{row.module}: {row.name.rpartition('/')[2]}"
-
-
-def counted(name: str, count: int, width: int) -> str:
-    times = f" ×{count:,}" if count > 1 else ""
-    return text.shortened(name or NO_MODULE, width - len(times)) + times
-
-
-def kind_text(tensor: TensorPlan | None) -> str:
-    return f"{tensor.dtype or '?'}{shape_text(tensor.shape)}" if tensor else "-"
-
-
-def _modules(diff: Diff) -> list[str]:
-    groups, width = module_groups(diff), text.page_width() - 32
-    rows = [
-        (
-            signed(n * row.peak_bytes.growth),
-            signed(n * row.total_bytes.growth),
-            counted(name, n, width),
-        )
-        for name, row, n in groups[:_SHOWN]
-    ]
-    rest = sum(count for *_, count in groups[_SHOWN:])
-    return _listed([("at the peak", "in all", "module"), *rows], ">><", rest)
-
-
-def _tensors(diff: Diff) -> list[str]:
-    groups, rows = tensor_groups(diff), []
-    for name, row, count in groups[:_SHOWN]:
-        rows.append(
-            (signed(count * row.bytes.growth), text.shortened(_became(row), 56), name, count)
-        )
-    width = max(text.page_width() - 18 - max((len(row[1]) for row in rows), default=0), 24)
-    cells = [(size, counted(name, count, width), change) for size, change, name, count in rows]
-    rest = sum(count for *_, count in groups[_SHOWN:])
-    return _listed([("change", "tensor", ""), *cells], "><<", rest)
+def _type_text(tensor: TensorPlan | None) -> str:
+    return f"{tensor.dtype or '?'}{shape_text(tensor.shape)}" if tensor else ""
 
 
 def _became(row: TensorChange) -> str:
     """As in `float32[8, 64→128]`."""
     old, new = row.before, row.after
     if not (old and new):
-        return f"{'new' if new else 'gone'}: {kind_text(new or old)}"
+        return f"{'new' if new else 'gone'}: {_type_text(new or old)}"
     if old.dtype != new.dtype or not (old.shape and new.shape) or len(old.shape) != len(new.shape):
-        return f"{kind_text(old)} → {kind_text(new)}"
+        return f"{_type_text(old)} → {_type_text(new)}"
     sizes = (
         ["?" if size is None else str(size) for size in axis] for axis in zip(old.shape, new.shape)
     )
     return f"{new.dtype}[{', '.join('→'.join(dict.fromkeys(axis)) for axis in sizes)}]"
-
-
-def _listed(rows: Sequence[Sequence[str]], align: str, rest: int) -> list[str]:
-    more = [f"  And {rest:,} more, which --csv and --json have."] if rest else []
-    return [*text.table(rows, align), *more] if rows[1:] else []
 
 
 def diff_table(diff: Diff) -> Iterator[Sequence[object]]:
@@ -191,24 +165,25 @@ def diff_table(diff: Diff) -> Iterator[Sequence[object]]:
         return kind, name, module, *size, size.growth, *(types or ("", ""))
 
     yield "kind", "name", "module", "before", "after", "growth", "type_before", "type_after"
-    yield from (line("figure", key, "", change) for key, change in diff.figures.items())
+    yield from (line("figure", key, "", sizes) for key, sizes in diff.figures.items())
     for module in diff.modules:
         yield line("module", "peak_bytes", module.module, module.peak_bytes)
         yield line("module", "total_bytes", module.module, module.total_bytes)
     for row in diff.tensors:
-        types = (kind_text(tensor) if tensor else "" for tensor in (row.before, row.after))
+        types = map(_type_text, (row.before, row.after))
         yield line("tensor", row.name, row.module, row.bytes, *types)
 
 
-def saved_figures(plan: SavedPlan) -> dict[str, int]:
-    return {key: size for key in FIGURES if (size := getattr(plan, key)) is not None}
-
-
-def saved_text(plan: SavedPlan) -> str:
-    rows = [(LABELS[key], format_size(size)) for key, size in saved_figures(plan).items()]
-    bound = "" if plan.accuracy == "exact" else f" ({plan.accuracy.replace('_', ' ')})"
-    return text.sections(
-        text.paragraph(f"{plan.name}, {_described(plan)}{bound}"),
-        text.table(rows, "<>"),
-        text.warning_lines(map(str, plan.warnings)),
-    )
+def saved_report(plan: SavedPlan) -> Document:
+    keys = (key for key in FIGURES if getattr(plan, key) is not None)
+    figures = Table([], "<>", [(_LABELS[key], _size(plan, key)) for key in keys])
+    largest = sorted(plan.tensors, key=lambda tensor: -(tensor.bytes or 0))
+    rows = [(Code(tensor.name), _type_text(tensor), Bytes(tensor.bytes)) for tensor in largest]
+    tensors = Table(("tensor", "type", "size"), "<<>", rows, most_rows=0)
+    sections = [Section("Figures", [figures]), Section("Tensors", [tensors])]
+    answer = Answer(Figure("peak_bytes", "Peak", _size(plan, "peak_bytes")), text=())
+    about, notes = _described(plan), list(map(str, plan.warnings))
+    if plan.accuracy != "exact":
+        about += f" ({plan.accuracy.replace('_', ' ')})"
+    heading = f"{plan.name}, {about}"
+    return Document("saved plan", plan.name, about, heading, answer, (), sections, notes)

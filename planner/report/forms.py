@@ -1,62 +1,71 @@
-"""Each kind of result as text, as a table and as a page. A module is imported when it is needed."""
+"""Each kind of result as text, as CSV and as a page. A module is imported when it is needed."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
+from liverange.report import text
 from liverange.report.csv_table import csv_text
+from liverange.report.document import Document
 from liverange.results.base import Result
 from liverange.support.progress import report_progress
 
+
+class _Report(NamedTuple):
+    """Paths within this package."""
+
+    document: str
+    csv: str = "csv_table.tensor_table"
+    charts: str = "charts.base.Charts"
+
+
 _REPORTS = {
-    "Plan": ("summary.plan_text", "csv_table.tensor_table", "html.plan.plan_page"),
-    "TrainingPlan": (
-        "training.training_text",
-        "csv_table.tensor_table",
-        "html.training.training_page",
+    "Plan": _Report("plan.plan_report", charts="charts.plan.PlanCharts"),
+    "TrainingPlan": _Report("training.training_report", charts="charts.training.TrainingCharts"),
+    "ServingPlan": _Report("serving.serving_report", charts="charts.serving.ServingCharts"),
+    "Comparison": _Report(
+        "comparison.comparison_report", "comparison.order_table", "charts.comparison.OrderCharts"
     ),
-    "ServingPlan": ("serving.serving_text", "csv_table.tensor_table", "html.serving.serving_page"),
-    "Comparison": (
-        "comparison.comparison_text",
-        "comparison.order_table",
-        "html.comparison.comparison_page",
-    ),
-    "Arena": ("arena.arena_text", "arena.buffer_table", "html.arena.arena_page"),
-    "PhasePlan": ("phases.phases_text", "phases.phase_table", "html.phases.phases_page"),
-    "Layouts": ("layouts.layouts_text", "layouts.layout_table", "html.layouts.layouts_page"),
-    "Diff": ("diff.diff_text", "diff.diff_table", "html.diff.diff_page"),
-    "SavedPlan": ("diff.saved_text", "csv_table.tensor_table", "html.diff.saved_page"),
-    "CrossCheck": ("check.check_text", "check.check_table", "html.check.check_page"),
+    "Arena": _Report("arena.arena_report", "arena.buffer_table", "charts.arena.ArenaCharts"),
+    "PhasePlan": _Report("phases.phases_report", "phases.phase_table"),
+    "Layouts": _Report("layouts.layouts_report", "layouts.layout_table"),
+    "Diff": _Report("diff.diff_report", "diff.diff_table"),
+    "SavedPlan": _Report("diff.saved_report"),
+    "CrossCheck": _Report("check.check_report", "check.check_table"),
 }
-_TEXT, _TABLE, _PAGE = range(3)
 _FRAME_STYLE = "width:100%;height:760px;border:1px solid #8884;border-radius:6px;resize:vertical"
 
 
-def _function(path: str) -> Callable[..., Any]:
+def _imported(path: str) -> Any:
     module, _, name = path.rpartition(".")
-    found: Callable[..., Any] = getattr(import_module(f"liverange.report.{module}"), name)
-    return found
+    return getattr(import_module(f"liverange.report.{module}"), name)
 
 
-def report(result: Result, form: int, **options: object) -> Any:
-    kind = next(kind.__name__ for kind in type(result).__mro__ if kind.__name__ in _REPORTS)
-    return _function(_REPORTS[kind][form])(result, **options)
+def _report(result: Result) -> _Report:
+    return next(_REPORTS[k.__name__] for k in type(result).__mro__ if k.__name__ in _REPORTS)
 
 
-def live_page(result: Result, early: Callable[[Any], None]) -> Any:
-    """The `Page` for the calculator: without sliders, and with what is slow left for later."""
-    return report(result, _PAGE, live=early)
+def document_of(result: Result) -> Document:
+    document: Document = _imported(_report(result).document)(result)
+    return document
+
+
+def charts_of(result: Result, chosen: Mapping[str, int], is_live: bool = False) -> Any:
+    return _imported(_report(result).charts)(result, chosen, is_live)
 
 
 def shown(result: Result, form: str, *details: str) -> str:
     if form == "text":
-        return str(report(result, _TEXT))
+        return text.render(document_of(result))
     if form == "csv":
-        return csv_text(report(result, _TABLE))
+        return csv_text(_imported(_report(result).csv)(result))
     if form == "header":
-        return str(_function("c_header.c_header")(result, *details))
+        return str(_imported("c_header.c_header")(result, *details))
     report_progress("Making the page")
-    page = str(_function("html.render.render")(report(result, _PAGE), str(result)))
+    filled, chosen = result.with_numbers()
+    page = str(
+        _imported("html.render")(document_of(filled), charts_of(filled, chosen), str(result))
+    )
     if form == "html":
         return page
     from html import escape

@@ -1,21 +1,99 @@
-"""The layouts that `fit` found, and what `train` and `serve` say of the best of them."""
+"""The report of `fit`, and what `train` and `serve` say of the best layout."""
 
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from liverange.frameworks.launch.snippet import Snippet
-from liverange.report import text
+from liverange.report.document import (
+    Answer,
+    Block,
+    Bytes,
+    Cell,
+    Document,
+    Figure,
+    Flags,
+    Mark,
+    Section,
+    Table,
+    View,
+)
+from liverange.report.layout_chart import layout_chart
+from liverange.report.words import budget_text, sentences
 from liverange.results.layouts import Costs, Layout, Layouts, Nearest, Remedy
+from liverange.results.plan import Plan
 from liverange.support.options import flag
 from liverange.support.units import format_size
 
-RANKING = (
-    "The cost turns these into time at an H100 node's nominal rates, over that of the FLOPs alone. "
-    "It is a ranking, and no promise of speed. Bytes are one device's, in a step."
+_RANKING = (
+    "The cost is the estimated time of a step on H100 nodes, relative to its FLOPs alone. It ranks "
+    "the layouts, and is no promise of speed. Bytes are what one device sends in a step."
 )
+_COSTS = ("cost", "repeated", "bubble", "in node", "between", "to host")
 TO_RUN = "To run the first layout"
-TRAINING_HEAD = ("cost", "repeated", "bubble", "in node", "between", "to host")
+
+
+def layouts_report(found: Layouts) -> Document:
+    best = found.layouts[0] if found.layouts else found.nearest.layout if found.nearest else None
+    label = f"Required by the {'best' if found.layouts else 'nearest'} layout"
+    answer = Answer(
+        Figure("required_bytes", label, Bytes(best.required_bytes if best else None)),
+        [Mark(found.fits, verdict_text(found))],
+        sentences(nearest_text(found.nearest) if found.nearest else "", _fewest_text(found)),
+        text=(),
+    )
+    first = {str(place): layout for place, layout in enumerate(found.layouts, 1)}
+    others = {f"N{place}": layout for place, layout in enumerate(found.numerics, 1)}
+    shown = first | others
+    effort = f"Layouts looked at: {found.considered:,}. Planned in full: {found.plans:,}."
+    sections = [
+        Section("Layouts", _listed(first)),
+        Section("With a change to the numerics", _listed(others), has_text_title=True),
+        Section("Memory against cost", _chart(found, shown)),
+        Section(TO_RUN, found.launch, has_text_title=True),
+        Section("The search", [effort]),
+    ]
+    subject = "Training" if found.command == "train" else "Serving"
+    kind = f": {budget_text(found.budget)}" if found.budget else " of each kind"
+    about = f"{found.question}, on {_at_most(found.devices)}{kind}"
+    heading = f"{subject} {found.name}, {about}"
+    return Document("fit", found.name, about, heading, answer, (), sections, found.warnings)
+
+
+def _listed(layouts: Mapping[str, Layout]) -> list[Block]:
+    """Beside the costs there is no room for the options, so they get a table of their own."""
+    head = ("", "devices", "required", "to spare")
+    rows: list[Sequence[Cell]] = [
+        (label, f"{x.devices:,}", Bytes(x.required_bytes), Bytes(x.spare_bytes), *_costs(x))
+        for label, x in layouts.items()
+    ]
+    options = [(label, Flags(flags(x.options))) for label, x in layouts.items()]
+    if any(layout.costs for layout in layouts.values()):
+        return [Table((*head, *_COSTS), ">" * 10, rows), Table([], "><", options)]
+    return [Table((*head, "options"), ">>>><", [(*r, o) for r, (_, o) in zip(rows, options)])]
+
+
+def _costs(layout: Layout) -> list[Cell]:
+    if (costs := layout.costs) is None:
+        return []
+    shares = (costs.repeated_flops_fraction, costs.bubble_fraction)
+    sizes = (costs.inside_node_bytes, costs.between_nodes_bytes, costs.to_host_bytes)
+    return [
+        f"{costs.relative_cost:,.2f}",
+        *(f"{share:.1%}" if share else "-" for share in shares),
+        *(Bytes(size) if size else "-" for size in sizes),
+    ]
+
+
+def _chart(found: Layouts, layouts: Mapping[str, Layout]) -> list[Block]:
+    blocks: list[Block] = [_RANKING] if any(layout.costs for layout in layouts.values()) else []
+    if layouts and found.budget:
+        caption = "Further left is cheaper, and lower requires less memory."
+        if found.numerics:
+            caption += " An N changes the numerics."
+        points = partial(layout_chart, layouts, found.budget)
+        blocks.append(View("layouts.html", caption=caption, content=points))
+    return blocks
 
 
 def flags(options: Mapping[str, Any]) -> str:
@@ -30,13 +108,8 @@ def devices_text(count: int) -> str:
     return "one device" if count == 1 else f"{count:,} devices"
 
 
-def subject(found: Layouts) -> str:
-    return f"{'Training' if found.command == 'train' else 'Serving'} {found.name}"
-
-
-def where(found: Layouts) -> str:
-    kind = f": {text.budget_text(found.budget)}" if found.budget else " of each kind"
-    return f"{'up to ' * (found.devices > 1)}{devices_text(found.devices)}{kind}"
+def _at_most(count: int) -> str:
+    return f"up to {devices_text(count)}" if count > 1 else devices_text(count)
 
 
 def verdict_text(found: Layouts) -> str:
@@ -46,19 +119,7 @@ def verdict_text(found: Layouts) -> str:
         return "These layouts may fit. The notes say why that is not settled."
     if found.fits is None:
         return "No layout was found in the time."
-    return f"No layout fits on {'up to ' * (found.devices > 1)}{devices_text(found.devices)}."
-
-
-def cost_cells(costs: Costs | None) -> list[str]:
-    if costs is None:
-        return []
-    shares = (costs.repeated_flops_fraction, costs.bubble_fraction)
-    sizes = (costs.inside_node_bytes, costs.between_nodes_bytes, costs.to_host_bytes)
-    return [
-        f"{costs.relative_cost:,.2f}",
-        *(f"{share:.1%}" if share else "-" for share in shares),
-        *(format_size(size) if size else "-" for size in sizes),
-    ]
+    return f"No layout fits on {_at_most(found.devices)}."
 
 
 def nearest_text(nearest: Nearest) -> str:
@@ -70,7 +131,7 @@ def nearest_text(nearest: Nearest) -> str:
     )
 
 
-def fewest_text(found: Layouts) -> str:
+def _fewest_text(found: Layouts) -> str:
     if found.fewest:
         count, options = devices_text(found.fewest.devices), flags(found.fewest.options)
         return f"The fewest that were found to do are {count}, with {options}."
@@ -79,11 +140,14 @@ def fewest_text(found: Layouts) -> str:
     return "No number of these devices was found that would do." if found.nearest else ""
 
 
-def effort_text(found: Layouts) -> str:
-    return f"Layouts looked at: {found.considered:,}. Planned in full: {found.plans:,}."
+def remedy_section(plan: Plan) -> Section:
+    def advice() -> list[Block]:
+        return [_remedy_text(plan.best_fit)]
+
+    return Section("How to make it fit", advice, place="closing", is_for_planned_dims=True)
 
 
-def remedy_text(remedy: Remedy | None) -> str:
+def _remedy_text(remedy: Remedy | None) -> str:
     if remedy is None:
         return ""
     layout, own = remedy.layout, devices_text(remedy.devices)
@@ -102,54 +166,6 @@ def remedy_text(remedy: Remedy | None) -> str:
         return f"On {own} it fits only with a change to the numerics: {how}."
     best = "The best combination" if remedy.is_complete else "A combination"
     return f"{best} that fits on {own} is {how}. liverange fit has others."
-
-
-def layouts_text(found: Layouts) -> str:
-    shown = [*found.layouts, *found.numerics]
-    others = list(_listed(found, found.numerics, "N"))
-    return text.sections(
-        text.paragraph(f"{subject(found)}, {found.question}, on {where(found)}"),
-        text.paragraph(verdict_text(found)),
-        list(_listed(found, found.layouts, "")),
-        text.paragraph(nearest_text(found.nearest)) if found.nearest else [],
-        text.paragraph(fewest_text(found)),
-        ["With a change to the numerics:", *others] if others else [],
-        text.paragraph(RANKING) if any(layout.costs for layout in shown) else [],
-        [TO_RUN + ":"] * bool(found.launch),
-        *map(_pasted, found.launch),
-        [effort_text(found)],
-        text.warning_lines(found.warnings),
-    )
-
-
-def _pasted(snippet: Snippet) -> list[str]:
-    """Not wrapped, since it is to be copied."""
-    lines = [f"  {text.printable(line)}" for line in snippet.text.splitlines()]
-    return [f"{snippet.title}:", *lines, *text.warning_lines(snippet.notes)]
-
-
-def _listed(found: Layouts, layouts: Sequence[Layout], mark: str) -> Iterator[str]:
-    if not layouts:
-        return
-    head = ("", "devices", "required", "to spare")
-    rows = [
-        (
-            f"{mark}{place}",
-            f"{x.devices:,}",
-            format_size(x.required_bytes),
-            format_size(x.spare_bytes),
-        )
-        for place, x in enumerate(layouts, 1)
-    ]
-    if layouts[0].costs is None:
-        with_options = ((*row, flags(x.options)) for row, x in zip(rows, layouts))
-        yield from text.table([(*head, "options"), *with_options], ">>>><")
-        return
-    costs = ((*row, *cost_cells(x.costs)) for row, x in zip(rows, layouts))
-    yield from text.table([(*head, *TRAINING_HEAD), *costs], ">" * 10)
-    yield ""
-    for row, layout in zip(rows, layouts):
-        yield from text.paragraph(flags(layout.options), f"  {row[0]}  ")
 
 
 def layout_table(found: Layouts) -> list[Sequence[object]]:

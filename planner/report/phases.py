@@ -1,30 +1,71 @@
-"""The phases of one step on one screen, and as CSV."""
+"""The report of `phases`."""
 
 import os
 from collections.abc import Iterator, Sequence
+from functools import partial
 
-from liverange.jobs.devices import Budget
-from liverange.report import text
-from liverange.report.phase_lanes import lanes
-from liverange.report.verdict import fit_sentence
+from liverange.report.document import (
+    Answer,
+    Bytes,
+    Cell,
+    Document,
+    Figure,
+    Mark,
+    Section,
+    Table,
+    View,
+)
+from liverange.report.phase_lanes import changes_text, lanes, lanes_text, time_text
+from liverange.report.verdict import size_verdict
+from liverange.report.words import budget_text, plural, sentences, shortened
 from liverange.results.phases import Handoff, Phase, PhasePlan
 from liverange.support.units import format_size
 
 _PARTS = ("weights", "kv_cache", "gradients", "optimizer")
 _NAME_WIDTH = 20
-REQUIRED_ADDS = "with the allocator and each tenant's overhead"
 
 
-def phases_text(plan: PhasePlan) -> str:
-    return text.sections(
-        _heading(plan),
-        _tenant_table(plan),
-        _phase_table(plan),
-        [line for sentence in _verdicts(plan) for line in text.paragraph(sentence)],
-        lanes(plan),
-        text.paragraph(" ".join(time_sentences(plan))),
-        text.warning_lines(plan.warnings),
-    )
+def phases_report(plan: PhasePlan) -> Document:
+    name, about = os.path.basename(plan.source), "one step, for each device"
+    if plan.unified:
+        about += ". Host and device are one memory, so offloading frees nothing"
+    chart = View("lanes.html", partial(lanes_text, plan), content=partial(lanes, plan))
+    sections = [
+        Section("Tenants", [_tenants(plan)], place="opening"),
+        Section("Phases and hand-offs", [_phases(plan)], place="opening"),
+        Section("One step, to scale" if plan.step_seconds else "One step, not to scale", [chart]),
+        Section("Time", [sentences(*_time_sentences(plan))]),
+    ]
+    heading = f"{name}: {about}."
+    return Document("phases", name, about, heading, _answer(plan), (), sections, plan.warnings)
+
+
+def _answer(plan: PhasePlan) -> Answer:
+    peak = Figure("peak_bytes", "Peak", Bytes(plan.peak_bytes), f"in {plan.peak_phase}")
+    neediest = max(plan.phases, key=lambda phase: phase.required_bytes)
+    adds = f"in {neediest.name}, with the allocator and each tenant's overhead"
+    required = Figure("required_bytes", "Required", Bytes(plan.required_bytes), adds)
+    size, resident = plan.resident_required_bytes, "required if no tenant left the device"
+    if plan.budget:
+        fits = size_verdict(size, plan.budget.size, "").holds
+        resident += ", which fits" if fits else ", which does not fit"
+    figures = [Figure("resident_required_bytes", "All resident", Bytes(size), resident)]
+    if not plan.unified:
+        host = Figure("host_peak_bytes", "Host", Bytes(plan.host_peak_bytes), "at its fullest")
+        figures.insert(0, host)
+    verdicts = sorted(_verdicts(plan), key=lambda mark: bool(mark.holds))
+    remark = sentences(*_utilization_sentences(plan))
+    return Answer(peak, verdicts, remark, bars=[required], budget=plan.budget, figures=figures)
+
+
+def _verdicts(plan: PhasePlan) -> Iterator[Mark]:
+    for name, engine in plan.starved.items():
+        has, needs = format_size(engine.kv_cache_bytes), format_size(engine.kv_needed_bytes)
+        yield Mark(False, f"Does not fit: {name}'s pool has {has}, and its batch needs {needs}.")
+    if plan.budget:
+        yield size_verdict(plan.required_bytes, plan.budget.size, budget_text(plan.budget))
+    if not plan.unified and (room := plan.host_budget_bytes) is not None:
+        yield size_verdict(plan.host_peak_bytes, room, f"the host's budget of {format_size(room)}")
 
 
 def phase_table(plan: PhasePlan) -> list[Sequence[object]]:
@@ -39,105 +80,44 @@ def phase_table(plan: PhasePlan) -> list[Sequence[object]]:
     return [["kind", "name", *columns], *rows]
 
 
-def _heading(plan: PhasePlan) -> list[str]:
-    subject = f"{os.path.basename(plan.basis.source)}: one step, for each device"
-    shared = ". Host and device are one memory, so offloading frees nothing" * plan.unified
-    return text.paragraph(f"{subject}{shared}.")
+def _tenants(plan: PhasePlan) -> Table:
+    rows: list[Sequence[Cell]] = []
+    for name, tenant in plan.tenant_plans.items():
+        sizes: list[Cell] = [Bytes(tenant.parts.get(part)) for part in _PARTS]
+        if tenant.shares:
+            sizes[0] = f"{_name(tenant.shares)}'s"
+        what = f"{tenant.kind} {_name(tenant.plan.name)}"
+        rows.append([_name(name), what, Bytes(tenant.peak_bytes), *sizes])
+    return Table(("tenant", "", "peak", *_PARTS), "<<>>>>>", rows)
 
 
-def _tenant_table(plan: PhasePlan) -> list[str]:
-    tenants = plan.basis.tenants
-    shown = [name for name in _PARTS if any(name in tenant.parts for tenant in tenants.values())]
-    rows = [["tenant", "", "peak", *shown]]
-    for name, (kind, own, parts, peak, shares) in tenants.items():
-        cells = [format_size(size) for size in (peak, *map(parts.get, shown))]
-        cells[1] = f"{_name(shares)}'s" if shares else cells[1]
-        rows.append([_name(name), f"{kind} {text.shortened(own.basis.name, _NAME_WIDTH)}", *cells])
-    return text.table(rows, "<<" + ">" * (1 + len(shown)))
+def _phases(plan: PhasePlan) -> Table:
+    def host(moment: Phase | Handoff) -> Cell:
+        return "" if plan.unified else Bytes(moment.host_bytes)
 
-
-def _phase_table(plan: PhasePlan) -> list[str]:
-    rows, actions = [["phase", "device", "host", "time"]], [""]
+    rows: list[Sequence[Cell]] = []
     for phase, handoff in zip(plan.phases, plan.handoffs):
-        rows.append([_name(phase.name), *_figures(phase)])
-        actions.append(doing_text(phase))
+        sizes = Bytes(phase.device_bytes), Bytes(phase.required_bytes), host(phase)
+        rows.append([_name(phase.name), *sizes, time_text(phase.seconds), _doing_text(phase)])
         for timer, seconds in phase.timers.items():
-            rows.append([f"  {_name(timer)}", "", "", time_text(seconds)])
-            actions.append(within_text(phase, seconds))
+            within = f"within {phase.name}{_of(seconds, phase.seconds)}"
+            rows.append([f"  {_name(timer)}", "", "", "", time_text(seconds), within])
         if changes := changes_text(handoff):
-            rows.append(["  hand-off", *_figures(handoff)])
-            actions.append(changes)
-    kept = [0, 1, *[2] * (not plan.unified), *[3] * any(row[3] for row in rows[1:])]
-    rows, align = [[row[column] for column in kept] for row in rows], "<>>>"[: len(kept)]
-    lines = text.table(rows, align)
-    width = max(map(text.cells_of, lines))
-    leads = (line + " " * (width + 2 - text.cells_of(line)) for line in lines)
-    wrapped = (text.paragraph(action, lead) or [lead] for action, lead in zip(actions, leads))
-    return [line.rstrip() for part in wrapped for line in part]
+            time = time_text(handoff.seconds)
+            if not time and plan.log and (handoff.to_host or handoff.to_device):
+                changes += "; timed within the phases"
+            rows.append(
+                ["  hand-off", Bytes(handoff.device_bytes), "", host(handoff), time, changes]
+            )
+    return Table(("phase", "peak", "required", "host", "time", ""), "<>>>><", rows)
 
 
-def _figures(moment: Phase | Handoff) -> list[str]:
-    return [
-        format_size(moment.device_bytes),
-        format_size(moment.host_bytes),
-        time_text(moment.seconds),
-    ]
-
-
-def doing_text(phase: Phase) -> str:
+def _doing_text(phase: Phase) -> str:
     parts = (phase.run and f"runs {phase.run}", phase.hold and f"holds {', '.join(phase.hold)}")
     return "; ".join(map(str, filter(None, parts))) or "holds nothing"
 
 
-def within_text(phase: Phase, seconds: float) -> str:
-    return f"within {phase.name}{_of(seconds, phase.seconds)}"
-
-
-def changes_text(handoff: Handoff) -> str:
-    parts = (
-        handoff.to_host and f"{format_size(handoff.to_host_bytes)} out",
-        handoff.dropped and f"drops {', '.join(handoff.dropped)}",
-        handoff.to_device and f"{format_size(handoff.to_device_bytes)} in",
-        handoff.allocated and f"makes {', '.join(handoff.allocated)}",
-    )
-    return "; ".join(map(str, filter(None, parts)))
-
-
-def _verdicts(plan: PhasePlan) -> Iterator[str]:
-    budget = plan.basis.budget
-    peak = f"The peak is {format_size(plan.peak_bytes)}, in {plan.peak_phase}."
-    peak += f" {format_size(plan.required_bytes)} is required, {REQUIRED_ADDS}."
-    yield f"{peak} {device_verdict(plan, budget)[1]}" if budget else peak
-    yield from starved_sentences(plan)
-    if not plan.unified:
-        host, room = plan.host_peak_bytes, plan.host_budget_bytes
-        fit = "" if room is None else fit_sentence(host, room, f"its budget of {format_size(room)}")
-        yield f"The host holds up to {format_size(host)}. {fit}"
-    resident = f"Keeping every tenant resident would need {format_size(resident_need(plan))}"
-    if budget:
-        resident += ", which fits" if resident_need(plan) <= budget.size else ", which does not fit"
-    yield f"{resident}."
-    yield from utilization_sentences(plan)
-
-
-def device_verdict(plan: PhasePlan, budget: Budget) -> tuple[bool, str]:
-    needed = plan.required_bytes
-    return needed <= budget.size, fit_sentence(needed, budget.size, text.budget_text(budget))
-
-
-def resident_need(plan: PhasePlan) -> int:
-    return plan.resident_required_bytes
-
-
-def starved_sentences(plan: PhasePlan) -> Iterator[str]:
-    for name, engine in plan.basis.starved.items():
-        yield (
-            f"Does not fit: {name}'s pool has {format_size(engine.kv_cache_bytes)}, and its batch "
-            f"needs {format_size(engine.kv_needed_bytes)}."
-        )
-
-
-def utilization_sentences(plan: PhasePlan) -> Iterator[str]:
+def _utilization_sentences(plan: PhasePlan) -> Iterator[str]:
     for name, share in plan.max_utilization.items():
         if share is None:
             yield f"No utilization of {name} both fits and has room for its batch."
@@ -149,8 +129,8 @@ def utilization_sentences(plan: PhasePlan) -> Iterator[str]:
             )
 
 
-def time_sentences(plan: PhasePlan) -> Iterator[str]:
-    log, link, step = plan.basis.log, plan.basis.bandwidth, plan.step_seconds
+def _time_sentences(plan: PhasePlan) -> Iterator[str]:
+    log, link, step = plan.log, plan.bandwidth, plan.step_seconds
     if step is not None:
         yield f"A step takes {time_text(step)}."
     if plan.handoff_seconds:
@@ -162,9 +142,9 @@ def time_sentences(plan: PhasePlan) -> Iterator[str]:
             share = _of(untimed, step)
             yield f"No timer covers {time_text(untimed)}{share}."
         if others := [f"{name} {time_text(s)}" for name, s in plan.other_timers.items()]:
-            yield f"Timers of no phase: {', '.join(others[:10])}{', ...' * (len(others) > 10)}."
+            yield f"Timers of no phase: {', '.join(others[:10])}{', ...' if others[10:] else ''}."
         left = [(log.incomplete, "incomplete"), (log.paused, "paused")]
-        yield f"These are medians over {_steps(log.used)}{_leaving(left)}."
+        yield f"These are medians over {plural(log.used, 'step')}{_leaving(left)}."
     elif step is None:
         link_hint = ", and --bandwidth for the hand-offs" if plan.handoff_seconds is None else ""
         yield f"For a step's time add --log FILE, or give running phases their seconds{link_hint}."
@@ -175,19 +155,9 @@ def _leaving(counts: Sequence[tuple[int, str]]) -> str:
     return f", leaving out {listed}" if listed else ""
 
 
-def _steps(count: int) -> str:
-    return f"{count:,} step{'s' * (count != 1)}"
-
-
 def _of(seconds: float, step: float | None) -> str:
     return f", {seconds / step:.1%} of it" if step else ""
 
 
-def time_text(seconds: float | None) -> str:
-    if seconds is None:
-        return ""
-    return f"{seconds * 1000:.2g} ms" if 0 < seconds < 0.01 else f"{seconds:,.2f} s"
-
-
 def _name(name: str) -> str:
-    return text.shortened(name, _NAME_WIDTH)
+    return shortened(name, _NAME_WIDTH)

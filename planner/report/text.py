@@ -1,34 +1,166 @@
-"""Pieces of plain-text reports: safe names, tables, bars and a small chart."""
+"""A `Document` as text for a terminal."""
 
+import re
 import shutil
 import textwrap
-import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Sequence
+from itertools import pairwise, zip_longest
 
-from liverange.jobs.devices import Budget
+from liverange.frameworks.launch.snippet import Snippet
+from liverange.report.document import (
+    Answer,
+    Bar,
+    Block,
+    Bytes,
+    Cell,
+    Code,
+    Document,
+    Figure,
+    Flags,
+    Lines,
+    Section,
+    Table,
+    View,
+)
+from liverange.report.words import printable, sentences, shortened
 from liverange.support.units import format_size
 
 _BLOCKS = " ▁▂▃▄▅▆▇█"
-_UNSAFE = ("Cc", "Cf", "Cs", "Zl", "Zp")
+_NARROWEST_COLUMN = 16
+
+
+def render(document: Document) -> str:
+    def sections(place: str) -> list[list[str]]:
+        return [_section(section) for section in document.sections if section.place == place]
+
+    facts = (f"{fact.label}{fact.separator}{fact.text}" for fact in document.facts)
+    parts = [
+        _blocks([document.heading, *facts]),
+        *sections("opening"),
+        *_answer(document.answer),
+        *sections("body"),
+        _notes(document.notes),
+        *sections("closing"),
+    ]
+    return "\n\n".join("\n".join(part) for part in parts if part)
+
+
+def _answer(answer: Answer) -> list[list[str]]:
+    def table(*figures: Figure) -> list[str]:
+        return _table(Table([], "<><", [(f.label, f.value, f.note) for f in figures]))
+
+    verdict = paragraph(sentences(*(mark.text for mark in answer.verdicts), answer.remark))
+    if answer.text is not None:
+        return [_blocks(answer.text), table(*answer.bars), verdict]
+    parts = (part._replace(label=f"  {part.label}") for part in answer.parts)
+    return [table(answer.headline, *parts, *answer.bars, *answer.figures), verdict]
+
+
+def _section(section: Section) -> list[str]:
+    lines = _blocks(section.blocks())
+    return [*paragraph(f"{section.title}:"), *lines] if lines and section.has_text_title else lines
+
+
+def _blocks(blocks: Iterable[Block]) -> list[str]:
+    """An empty line follows a table or a snippet, unless it is the last."""
+    lines: list[str] = []
+    gap: list[str] = []
+    for block in blocks:
+        if own := _block(block):
+            lines += [*gap, *own]
+            gap = [""] if isinstance(block, Table | Snippet) else []
+    return lines
+
+
+def _block(block: Block) -> list[str]:
+    match block:
+        case Table():
+            return _table(block)
+        case View():
+            return _blocks(block.text())
+        case Lines():
+            return list(map(printable, block.lines))
+        case Snippet():  # It is not wrapped, since it is to be copied.
+            lines = [f"  {printable(line)}" for line in block.text.splitlines()]
+            return [printable(f"{block.title}:"), *lines, *_notes(block.notes)]
+    return paragraph(block)
+
+
+def _notes(notes: Iterable[str]) -> list[str]:
+    return [line for note in notes for line in paragraph(note, "Note: ")]
+
+
+def cell_text(cell: Cell) -> str:
+    match cell:
+        case str():
+            return printable(cell)
+        case Bytes(size=None):
+            return "-"
+        case Bytes(size=int(size)):
+            sign = "+" if cell.signed and size > 0 else ""
+            return f"{cell.qualifier}{sign}{format_size(size)}"
+        case Bar():
+            return "█" * ((2 * cell.width * cell.size // (cell.whole or 1) + 1) // 2)
+    return printable(getattr(cell, "text", ""))
+
+
+def _table(whole: Table) -> list[str]:
+    """If it is wider than the terminal, its widest column of text gives way."""
+    table = whole._replace(rows=whole.rows[: whole.most_rows]).without_empty_columns()
+    if not table.rows:
+        return []
+    rows = [table.head, *table.rows] if table.head else table.rows
+    texts = [[[cell_text(cell)] for cell in row] for row in rows]
+    widths = _widths(texts)
+    excess = sum(widths) + 2 * len(widths) - page_width()
+    if excess > 0 and "<" in table.align:
+        column = max(
+            (i for i, side in enumerate(table.align) if side == "<"), key=widths.__getitem__
+        )
+        for row, cells in zip(rows, texts):
+            cells[column] = _narrowed(row[column], max(widths[column] - excess, _NARROWEST_COLUMN))
+        widths = _widths(texts)
+    lines = [
+        "  ".join(["", *map(_padded, cells, widths, table.align)]).rstrip()
+        for row in texts
+        for cells in zip_longest(*row, fillvalue="")
+    ]
+    if rest := len(whole.rows) - len(table.rows):
+        lines.append(f"  And {rest:,} more, which --csv and --json have.")
+    return lines
+
+
+def _widths(rows: Sequence[Sequence[list[str]]]) -> list[int]:
+    return [max(width_of(line) for cell in column for line in cell) for column in zip(*rows)]
+
+
+def _narrowed(cell: Cell, width: int) -> list[str]:
+    text = cell_text(cell)
+    if isinstance(cell, Code):
+        return [shortened(text, width)]
+    if isinstance(cell, Flags):
+        text = re.sub(" (?!--)", "\0", text)  # No line breaks there.
+    indent = " " * (len(text) - len(text.lstrip()))
+    lines = textwrap.wrap(text, width, subsequent_indent=indent, break_on_hyphens=False)
+    return [line.replace("\0", " ") for line in lines] or [""]
+
+
+def _padded(text: str, width: int, side: str) -> str:
+    padding = " " * (width - width_of(text))
+    return text + padding if side == "<" else padding + text
+
+
+def width_of(text: str) -> int:
+    """How many columns of a terminal the text takes."""
+    if text.isascii():  # Most reports are spared the import.
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
 
 
 def page_width() -> int:
     return min(max(shutil.get_terminal_size((100, 24)).columns, 60), 100)
-
-
-def printable(text: str) -> str:
-    """Text from a model, with whatever a terminal would act on spelled out."""
-    if text.isprintable():
-        return text
-    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in _UNSAFE else c for c in text)
-
-
-def shortened(text: str, width: int) -> str:
-    """Names differ at their ends, so the middle goes."""
-    text = printable(text)
-    head = (width - 1) // 3
-    return text if len(text) <= width else f"{text[:head]}…{text[head + 1 - width :]}"
 
 
 def paragraph(text: str, indent: str = "") -> list[str]:
@@ -41,33 +173,10 @@ def paragraph(text: str, indent: str = "") -> list[str]:
     )
 
 
-def cells_of(text: str) -> int:
-    """How many columns of a terminal the text takes."""
-    if text.isascii():
-        return len(text)
-    return sum(
-        1 + (unicodedata.east_asian_width(c) in "WF") - bool(unicodedata.combining(c)) for c in text
-    )
-
-
-def table(rows: Iterable[Sequence[object]], align: str) -> list[str]:
-    """Indented lines with a column for each `<` or `>` in `align`."""
-    texts = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(cells_of, column)) for column in zip(*texts)]
-    lines = []
-    for row in texts:
-        pads = [" " * (width - cells_of(text)) for text, width in zip(row, widths)]
-        cells = (t + pad if side == "<" else pad + t for t, pad, side in zip(row, pads, align))
-        lines.append(f"  {'  '.join(cells)}".rstrip())
-    return lines
-
-
-def bar(size: int, whole: int, width: int = 20) -> str:
-    return "█" * (2 * width * size // (whole or 1) + 1 >> 1)
-
-
-def chart(timeline: Sequence[int], height: int = 4) -> list[str]:
+def chart(timeline: Sequence[int] | None, height: int = 4) -> list[Block]:
     """Memory over the steps. A column shows the highest of its steps, so no peak is lost."""
+    if not timeline or len(timeline) == 1:
+        return []
     top, count = max(timeline), len(timeline)
     room = page_width() - 28
     width = room if count > room else room // count * count
@@ -80,22 +189,4 @@ def chart(timeline: Sequence[int], height: int = 4) -> list[str]:
         blocks = "".join(_BLOCKS[min(max(level - 8 * row, 0), 8)] for level in levels)
         lines.append(f"  {label:>12} │{blocks}".rstrip())
     last = f"step {count - 1:,}"
-    return [*lines, f"  {'':>12}  {'step 0':<{width - len(last)}}{last}"]
-
-
-def dims_text(dims: Mapping[str, object]) -> str:
-    return ", ".join(f"{printable(name)}={printable(str(value))}" for name, value in dims.items())
-
-
-def budget_text(budget: Budget) -> str:
-    size = format_size(budget.size)
-    return f"{budget.device.name} ({size})" if budget.device else f"the budget of {size}"
-
-
-def sections(*parts: Sequence[str]) -> str:
-    """The parts that have any lines, with an empty line between them."""
-    return "\n\n".join("\n".join(part) for part in parts if part)
-
-
-def warning_lines(warnings: Iterable[str]) -> list[str]:
-    return [line for warning in warnings for line in paragraph(warning, "Note: ")]
+    return [Lines([*lines, f"  {'':>12}  {'step 0':<{width - len(last)}}{last}"])]

@@ -1,133 +1,127 @@
-"""From tensors to what a process needs, and whether that fits, in the words of all reports."""
+"""What a process needs beyond its tensors, and whether that fits, in the words of all reports."""
 
-from typing import NamedTuple
-
-from liverange.report import text
-from liverange.results.plan import Plan
+from liverange.jobs.verdict import Demand, Verdict, judge
+from liverange.report.document import Bytes, Figure, Mark
+from liverange.report.words import QUALIFIERS, budget_text
+from liverange.results.plan import Largest, Plan
 from liverange.results.serving import ServingPlan
 from liverange.results.training import TrainingPlan
 from liverange.support.units import format_size
 
-QUALIFIERS = {"exact": "", "upper_bound": "at most ", "lower_bound": "at least "}
-WORDS = {
-    "fits": "Fits in {where}, with {spare} to spare.",
-    "over": "Does not fit in {where}: {over} over.",
-    "worst_case": "May not fit in {where}: the worst case is {over} over.",
-    "no_peak": "Whether it fits in {where} is not known, since the peak is not.",
-    "for_cpu": "Whether it fits in {where} is not known, since this plan is for a CPU.",
-    "pool_fits": "{pool} These sequences take {size}, and fit.",
-    "pool_over": "{pool} These sequences take {size}, and do not fit.",
-    # A page's sliders resize a plan. They cannot replay an allocator, or make a choice again.
-    "unplanned": "The tensors leave {spare} of {where}. Plan at these values to see if it runs.",
-    "revisable": "As it was planned, this is {over} over {where}. Planning again may fit.",
-    "beyond": "Does not fit in {where}: {over} over as planned, and no new plan can fit.",
-}
-"""Every report says it so. A page's script fills in the same sentences."""
 
-
-class Rung(NamedTuple):
-    key: str
-    label: str
-    size: int
-    adds: str
-
-
-def qualified(plan: Plan, size: int | None) -> str:
+def qualified(plan: Plan, size: int | None) -> Bytes:
     """A figure with "at least" or "at most" where it is a bound."""
-    return f"{QUALIFIERS[plan.accuracy]}{format_size(size)}"
+    return Bytes(size, "" if size is None else QUALIFIERS[plan.accuracy])
 
 
-def ladder(plan: Plan) -> list[Rung]:
-    """The figures above the peak, each with what it adds. None, if nothing is added."""
-    footprint, limit = plan.basis.footprint, plan.basis.limit
-    overhead, required = limit.overhead, footprint.required
-    if required is None or not (limit.allocator.is_replayed or overhead.size):
+def process_figures(plan: Plan) -> list[Figure]:
+    """The rows from the peak up to Required. There are none if a process adds nothing."""
+    allocator, overhead, required = plan.limit.allocator, plan.limit.overhead, plan.required_bytes
+    if required is None or not (allocator.is_replayed or overhead.size):
         return []
-    process, rungs = footprint.fullest, []
-    if limit.allocator.is_replayed:
-        adds = f"the {limit.allocator.name} allocator adds {process.reserved_adds}"
-        rungs.append(Rung("reserved_bytes", "Reserved", process.reserved, adds))
+    process, rows = plan.footprint.fullest, []
+    if allocator.is_replayed:
+        note = f"the {allocator.name} allocator adds {process.reserved_adds}"
+        if process.touched is not None or process.reserved < (plan.peak_bytes or 0):
+            note = f"held by the {allocator.name} allocator, without the weights"
+        elif process.reserved > required:
+            note += "; it frees some when memory is short"
+        rows.append(("reserved_bytes", "Reserved", process.reserved, note))
     if process.touched is not None:
-        rungs.append(Rung("touched_bytes", "Touched", process.touched, "its pages that are used"))
-    if footprint.allowance:
-        why = f"for {process.allowance_is}"
-        rungs.append(Rung("allowance_bytes", "Allowance", footprint.allowance, why))
-    meaning = "the least memory on which it runs"
+        rows.append(("touched_bytes", "Touched", process.touched, "its pages that are used"))
+    if allowance := plan.allowance_bytes:
+        rows.append(("allowance_bytes", "Allowance", allowance, f"for {process.allowance_is}"))
+    note = "the least that it runs in"
     if overhead.size:
-        meaning += f", with {format_size(overhead.size)} for {overhead.what}"
-    return [*rungs, Rung("required_bytes", "Required", required, meaning)]
+        note += f", with {format_size(overhead.size)} for {overhead.what}"
+    rows.append(("required_bytes", "Required", required, note))
+    return [Figure(key, label, qualified(plan, size), note) for key, label, size, note in rows]
 
 
-def ladder_rows(plan: Plan) -> list[tuple[str, str, str]]:
-    return [(rung.label, qualified(plan, rung.size), rung.adds) for rung in ladder(plan)]
+def worded(verdict: Verdict, where: str, gap: str = "") -> Mark:
+    """A verdict as a sentence. `gap` stands in for how much is spare or over."""
+    gap = gap or format_size(abs(verdict.spare or 0))
+    match verdict.reason:
+        case "fits":
+            text = f"Fits in {where}, with {gap} to spare."
+        case "over":
+            text = f"Does not fit in {where}: {QUALIFIERS[verdict.demand.accuracy]}{gap} over."
+        case "worst-case-over":
+            text = f"May not fit in {where}: the worst case is {gap} over."
+        case "refused":
+            text = f"Does not fit in {where}: {' Also, '.join(verdict.causes)}"
+        case "doubted":
+            text = f"Whether it fits in {where} is not known: {verdict.causes[0]}"
+        case _:
+            text = f"Whether it fits in {where} is not known, since the peak is not."
+    return Mark(verdict.fits, text)
 
 
-def fit_sentence(size: int, room: int, where: str) -> str:
-    gap = format_size(abs(room - size))
-    return WORDS["fits" if size <= room else "over"].format(where=where, spare=gap, over=gap)
+def size_verdict(size: int, limit: int, where: str) -> Mark:
+    return worded(judge(Demand(size), limit), where)
 
 
-def pool_sentence(plan: Plan) -> str:
-    """What a pool holds, if there is one of a known size."""
-    if not (isinstance(plan, ServingPlan) and plan.basis.has_pool and plan.basis.budget):
+def plan_verdicts(plan: Plan) -> list[Mark]:
+    """There is none without a budget, or where only the rows of a sweep have figures."""
+    if plan.budget is None or (plan.sweep and plan.peak_bytes is None and plan.fits is None):
+        return []
+    return [Mark(plan.fits, _verdict_text(plan))]
+
+
+def where_text(plan: Plan) -> str:
+    """The limit, and the code that the verdict speaks of. A bare target stands in the heading."""
+    where = budget_text(plan.budget) if plan.budget else ""
+    return (
+        where if plan.runs_under == f"target {plan.target}" else f"{where} under {plan.runs_under}"
+    )
+
+
+def second_opinion_text(plan: Plan) -> str:
+    if (other := plan.second_opinion) is None:
         return ""
-    if plan.fits is None:
+    outcome, size = "fits" if other.fits else "does not fit", format_size(other.required_bytes)
+    return f"Under {other.runs_under} ({other.options}) it {outcome}: it requires {size}."
+
+
+def _verdict_text(plan: Plan) -> str:
+    where = where_text(plan)
+    if isinstance(plan, ServingPlan) and (pool := _pool_verdict(plan)):
+        return pool
+    if plan.max and plan.max.value == 0:
+        which = "that the model allows fits" if plan.max.is_certain else "was found that fits"
+        return f"No {plan.max.name} {which} in {where}."
+    if plan.verdict.reason == "never":
+        return _never_fits(plan, where)
+    text = worded(plan.verdict, where).text
+    return text + _cause(plan) if plan.verdict.reason in ("over", "worst-case-over") else text
+
+
+def _pool_verdict(plan: ServingPlan) -> str:
+    """What vLLM's KV cache pool holds, if there is one of a known size."""
+    if not plan.has_pool or plan.fits is None or (tokens := plan.kv_capacity_tokens) is None:
         return ""
-    tokens, where = plan.kv_capacity_tokens, text.budget_text(plan.basis.budget)
-    share = plan.settings["utilization"]
-    return "" if tokens is None else f"The pool holds {tokens:,} tokens, at {share:g} of {where}."
-
-
-def _pool_verdict(plan: ServingPlan, pool: str) -> str:
-    if not plan.kv_capacity_tokens:
+    where = budget_text(plan.budget) if plan.budget else ""
+    pool = f"The pool holds {tokens:,} tokens, at {plan.settings['utilization']:g} of {where}."
+    if not tokens:
         return f"{pool} Weights, activations and overhead leave no room for a cache."
     if plan.kv_needed_bytes is None:
         return pool
-    words = WORDS["pool_fits" if plan.fits else "pool_over"]
-    return words.format(pool=pool, size=format_size(plan.kv_needed_bytes))
-
-
-def verdict_text(plan: Plan) -> str:
-    limit, verdict = plan.basis.limit, plan.verdict
-    if limit.budget is None:
-        return ""
-    where = text.budget_text(limit.budget)
-    if isinstance(plan, ServingPlan) and (pool := pool_sentence(plan)):
-        return _pool_verdict(plan, pool)
-    if plan.max and plan.max.value == 0 and not plan.max.is_certain:
-        return f"No {plan.max.name} was found that fits in {where}."
-    if plan.max and plan.max.value == 0:
-        return f"No {plan.max.name} that the model allows fits in {where}."
-    match verdict.reason:
-        case "fits":
-            return WORDS["fits"].format(where=where, spare=format_size(verdict.spare))
-        case "over":
-            over = qualified(plan, -(verdict.spare or 0))
-            return WORDS["over"].format(where=where, over=over) + _cause(plan)
-        case "worst-case-over":
-            over = format_size(-(verdict.spare or 0))
-            return WORDS["worst_case"].format(where=where, over=over) + _cause(plan)
-        case "never":
-            return _never_fits(plan, where)
-        case "refused":
-            return f"Does not fit in {where}: {' Also, '.join(verdict.causes)}"
-        case "doubted":
-            return f"Whether it fits in {where} is not known: {verdict.causes[0]}"
-    return WORDS["no_peak"].format(where=where)
+    outcome = "fit" if plan.fits else "do not fit"
+    return f"{pool} These sequences take {format_size(plan.kv_needed_bytes)}, and {outcome}."
 
 
 def _never_fits(plan: Plan, where: str) -> str:
     if isinstance(plan, TrainingPlan):
         state = "parameters, gradients and optimizer state"
         return f"Does not fit in {where} at any size: {state} alone are larger."
-    if (plan.weight_bytes or 0) > plan.basis.limit.for_tensors:
+    if (plan.weight_bytes or 0) > plan.limit.for_tensors:
         return f"Does not fit in {where}: the weights alone are larger."
     return f"Does not fit in {where}: at any size it is larger."
 
 
 def _cause(plan: Plan) -> str:
-    """Where the tensors themselves would fit."""
-    limit, footprint, peak = plan.basis.limit, plan.basis.footprint, plan.peak_bytes or 0
+    """Why it does not fit, where the tensors themselves would."""
+    limit, footprint, peak = plan.limit, plan.footprint, plan.peak_bytes or 0
     if peak > (plan.budget_bytes or 0):
         return ""
     if peak > limit.for_tensors:
@@ -137,3 +131,18 @@ def _cause(plan: Plan) -> str:
         return cause
     setting, required = footprint.cure
     return f"{cause} With {setting} it fits, in {format_size(required)}."
+
+
+def largest_text(plan: Plan, largest: Largest | None) -> str:
+    """The verdict itself says so if no value fits."""
+    if largest is None or largest.value == 0:
+        return ""
+    name, value = largest.name, largest.value
+    if value is None and plan.accuracy == "lower_bound":
+        return f"The sizes that are known set {name} no limit. The others may."
+    if value is None:
+        return f"Memory sets {name} no limit."
+    if not largest.is_certain:
+        return f"The largest {name} that was found is {value:,}."
+    hedge = {"exact": "", "lower_bound": "at most ", "upper_bound": "at least "}[plan.accuracy]
+    return f"The largest {name} is {hedge}{value:,}."

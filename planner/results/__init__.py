@@ -1,5 +1,5 @@
 """Read-only records of what was planned, with all that a report needs.
 
-A result's public attributes have the names of its JSON keys. Its `basis` is for reports, and is no
-part of the public interface. What is costly and seldom asked for stands there as a function.
+A result has an attribute for each of its JSON keys, and others for reports. Its `basis` is what the
+figures come from, and is no part of the public interface. Costly figures stand there as functions.
 """

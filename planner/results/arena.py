@@ -50,6 +50,18 @@ class Arena(Result):
     basis: ArenaBasis
 
     @property
+    def name(self) -> str:
+        return self.basis.contents.name
+
+    @property
+    def limit(self) -> ArenaLimit:
+        return self.basis.limit
+
+    @property
+    def saved_paths(self) -> list[Path]:
+        return self.basis.saved
+
+    @property
     def format(self) -> int:
         return FORMAT
 
@@ -117,6 +129,9 @@ class Arena(Result):
     @property
     def warnings(self) -> list[str]:
         return self.basis.contents.warnings
+
+    def with_numbers(self) -> tuple[Arena, dict[str, int]]:
+        return self.basis.with_numbers() if self.arena_bytes is None else (self, {})
 
     def save(self, path: PathLike) -> None:
         """Write the offsets as CSV, as JSON or as a C header, by the ending of the path."""

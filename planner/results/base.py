@@ -3,9 +3,10 @@
 import json
 from functools import cached_property
 from importlib import import_module
-from typing import Any
+from typing import Any, Self
 
 from liverange.support.files import PathLike, write_text
+from liverange.support.options import Call
 from liverange.support.protection import InputFiles, protecting
 
 FORMAT = 1
@@ -22,6 +23,14 @@ class Result:
     def input_files(self) -> InputFiles:
         """The files that it was made from, which no output may replace."""
         return InputFiles()
+
+    @cached_property
+    def call(self) -> Call | None:
+        return None
+
+    def with_numbers(self) -> tuple[Self, dict[str, int]]:
+        """For a page: itself with a value for every dimension, and the values that were chosen."""
+        return self, {}
 
     def to_dict(self) -> dict[str, Any]:
         raise NotImplementedError

@@ -41,6 +41,15 @@ class Comparison(Result):
         return self.plans.get("best")
 
     @property
+    def base(self) -> Plan:
+        """The plan that savings count from."""
+        return self.basis.base
+
+    @property
+    def saved_paths(self) -> list[Path]:
+        return [path for path, _ in self.basis.saved]
+
+    @property
     def format(self) -> int:
         return FORMAT
 

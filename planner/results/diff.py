@@ -70,6 +70,10 @@ class Diff(Result):
     basis: DiffBasis
 
     @property
+    def names(self) -> tuple[str, str]:
+        return self.basis.names
+
+    @property
     def format(self) -> int:
         return FORMAT
 

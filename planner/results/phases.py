@@ -130,6 +130,30 @@ class PhasePlan(Result):
     warnings: list[str]
 
     @property
+    def source(self) -> str:
+        return self.basis.source
+
+    @property
+    def budget(self) -> Budget | None:
+        return self.basis.budget
+
+    @property
+    def bandwidth(self) -> int | None:
+        return self.basis.bandwidth
+
+    @property
+    def log(self) -> LogCounts | None:
+        return self.basis.log
+
+    @property
+    def tenant_plans(self) -> Mapping[str, TenantPlan]:
+        return self.basis.tenants
+
+    @property
+    def starved(self) -> dict[str, ServingPlan]:
+        return self.basis.starved
+
+    @property
     def format(self) -> int:
         return FORMAT
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 from liverange.analysis.binding import Accuracy, Dims
 from liverange.analysis.notes import caveats
@@ -121,6 +121,8 @@ class Basis:
     context: Context | None = None
     plan_at: Callable[[Dims], Plan] | None = None
     """The same question at other dimensions."""
+    largest: Callable[[str, Dims], Largest | None] | None = None
+    """What `--max` finds for a dimension, with these values for the others."""
     remedy: Callable[[], Remedy | None] | None = None
     framework: str = ""
     """The title of the code that runs the job, where that says more than the runtime's."""
@@ -164,20 +166,6 @@ class Basis:
         return Step(index, trace.name_at(index), trace.steps[index].op.name, live, resident)
 
 
-def with_numbers(plan: AnyPlan) -> tuple[AnyPlan, dict[str, int]]:
-    """The plan with a value for every dimension, and the values that had to be chosen."""
-    basis, swept = plan.basis, plan.sweep[-1].dims if plan.sweep else {}
-    usual = {"seq": min(USUAL_SEQ, basis.context.tokens)} if basis.context else {}
-    usual |= {name: value for name, value in swept.items() if isinstance(value, int)}
-    start = start_values(basis.asked.binding, usual)
-    if not start or basis.plan_at is None:
-        return plan, start
-    try:
-        return cast(AnyPlan, basis.plan_at(dims_at(basis.asked.binding, start))), start
-    except (ShapeError, UsageError):  # A page then opens on the rule that these values break.
-        return plan, start
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan(Result):
     """How much memory one run needs. A figure is None if it needs a dimension with no value."""
@@ -186,6 +174,47 @@ class Plan(Result):
     order: str
     max: Largest | None = None
     sweep: list[Plan] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.basis.name
+
+    @property
+    def usage(self) -> Usage:
+        """The lifetimes at these dimensions."""
+        return self.basis.usage
+
+    @property
+    def footprint(self) -> Footprint:
+        return self.basis.footprint
+
+    @property
+    def limit(self) -> MemoryLimit:
+        return self.basis.limit
+
+    @property
+    def budget(self) -> Budget | None:
+        return self.basis.budget
+
+    @property
+    def target_rules(self) -> Target:
+        return self.basis.target
+
+    @property
+    def context(self) -> Context | None:
+        return self.basis.context
+
+    @property
+    def is_symbolic(self) -> bool:
+        return self.basis.is_symbolic
+
+    @property
+    def is_traced(self) -> bool:
+        return bool(self.basis.graph.traced)
+
+    @property
+    def resident_bytes(self) -> int | None:
+        return self.basis.resident_bytes
 
     @property
     def graph(self) -> Graph:
@@ -382,6 +411,34 @@ class Plan(Result):
             "steps": list(map(as_dict, self.steps)),
             "tensors": list(map(as_dict, self.tensors)),
         }
+
+    def at(self, dims: Dims) -> Self:
+        """The same question at other dimensions."""
+        if self.basis.plan_at is None:
+            raise UsageError("this plan holds only at its own dimensions.")
+        plan = self.basis.plan_at(dims)
+        basis = replace(plan.basis, largest=self.basis.largest, framework=self.basis.framework)
+        return cast(Self, replace(plan, basis=basis))
+
+    def largest(self, name: str, dims: Dims) -> Largest | None:
+        try:
+            return self.basis.largest(name, dims) if self.basis.largest else None
+        except (ShapeError, UsageError):
+            return None
+
+    def with_numbers(self) -> tuple[Self, dict[str, int]]:
+        binding, swept = self.basis.asked.binding, self.sweep[-1].dims if self.sweep else {}
+        usual = {"seq": min(USUAL_SEQ, self.context.tokens)} if self.context else {}
+        usual |= {name: value for name, value in swept.items() if isinstance(value, int)}
+        if not (start := start_values(binding, usual)):
+            return self, start
+        try:
+            plan = self.at(dims_at(binding, start))
+        except (ShapeError, UsageError):  # A page then opens on the rule that these values break.
+            return self, start
+        plan = replace(plan, max=self.max, sweep=self.sweep)
+        vars(plan)["call"] = self.call
+        return plan, start
 
     def save(self, path: PathLike) -> None:
         """Write the JSON, for `load_plan` and `diff`."""

@@ -105,6 +105,15 @@ class ServingPlan(Plan):
         return {**sizes, **super().dims}
 
     @property
+    def described(self) -> str:
+        """The settings in a sentence."""
+        return self.basis.described
+
+    @property
+    def has_pool(self) -> bool:
+        return self.basis.has_pool
+
+    @property
     def settings(self) -> dict[str, Any]:
         """Every option in force."""
         return dict(self.basis.settings)

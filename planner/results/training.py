@@ -25,6 +25,7 @@ class Alternative:
     """As on the command line."""
     peak_bytes: int
     fits: bool | None
+    required_bytes: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,6 +130,11 @@ class TrainingPlan(Plan):
     @property
     def trained_parameters(self) -> int:
         return self.basis.trained_parameters
+
+    @property
+    def described(self) -> str:
+        """The settings in a sentence."""
+        return self.basis.described
 
     @property
     def settings(self) -> dict[str, Any]:

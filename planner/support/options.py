@@ -33,6 +33,13 @@ class Option(NamedTuple):
     """The heading that it stands under in `--help`."""
 
 
+class Call(NamedTuple):
+    """How a result was asked for, so that a report can spell the same question as a command."""
+
+    options: "type[Options]"
+    given: Mapping[str, Any]
+
+
 def option(default: Value, kind: Kind, help: str) -> Value:
     declared = Option(default, kind, help)
     return dataclasses.field(default=default, metadata={"option": declared})
@@ -115,7 +122,11 @@ def taking(
         @keeping_inputs
         @functools.wraps(run)
         def call(*args: Keywords.args, **given: Keywords.kwargs) -> Answer:
-            return run(cast(type[Some], options).read(*args, **given))
+            kind = cast(type[Some], options)
+            answer = run(kind.read(*args, **given))
+            if hasattr(answer, "call"):
+                vars(answer)["call"] = Call(kind, signature.bind(*args, **given).arguments)
+            return answer
 
         returned = run.__annotations__["return"]
         signature = inspect.signature(options).replace(return_annotation=returned)

@@ -16,10 +16,10 @@ import liverange
 from liverange.analysis.analyzer import Analyzer
 from liverange.analysis.start_values import start_values
 from liverange.ir.graph import Graph
-from liverange.report import forms
-from liverange.report.html.page import Json, Page, Section
-from liverange.report.html.render import environment
-from liverange.report.text import printable
+from liverange.report import forms, html
+from liverange.report.charts.base import Charts
+from liverange.report.document import Document, Json, Section
+from liverange.report.words import printable
 from liverange.results.plan import USUAL_SEQ, Plan
 from liverange.results.serving import FrontierPoint, ServingPlan
 from liverange.runtimes.registry import PLAIN
@@ -66,13 +66,18 @@ class Calculator:
         question = self._question(settings)
         with _blaming(question.settings):
             plan = self._plan(question)
-            page: Page = forms.live_page(plan, lambda data: asker.send(tensors=data))
-            asker.send(answer=_answer_json(question, plan, page))
-            slow = [(index, s.later) for index, s in enumerate(page.sections) if s.later]
-            asker.wait(_PAUSE_SECONDS * bool(slow))
-            for index, make in slow:
-                made = make()
-                asker.send(part={"index": index, "html": _html(made), "data": page.data_for(made)})
+            charts = forms.charts_of(plan, {}, is_live=True)
+            asker.send(tensors=charts.tensors() | charts.expressions())
+            document = forms.document_of(plan)
+            sections = _shown_sections(document)
+            asker.send(answer=_answer_json(question, plan, document, charts, sections))
+            slow = [(index, s) for index, s in enumerate(sections) if callable(s.content)]
+            asker.wait(_PAUSE_SECONDS if slow else 0)
+            for index, section in slow:
+                markup, data = html.part(section, charts)
+                asker.send(
+                    part={"index": index, "html": markup, "data": data | charts.expressions()}
+                )
 
     def page(self, settings: Settings, asker: Asker) -> None:
         """The page that `--html` writes."""
@@ -121,27 +126,34 @@ def _usual_dims(graph: Graph, settings: Settings) -> dict[str, int]:
     return {f"dims.{name}": value for name, value in start_values(binding).items()}
 
 
-def _answer_json(question: Question, plan: Plan, page: Page) -> Json:
-    parts: Any = environment().get_template("parts.html").module
+def _shown_sections(document: Document) -> list[Section]:
+    """Advice has a button here. A table of a transformer's tensors would need its whole graph."""
+    left_out = "" if document.command == "analyze" else "tensors"
+    sections = (s for s in html.page_sections(document) if s.content and s.place != "closing")
+    return [section for section in sections if not left_out or html.view_of(section) != left_out]
+
+
+def _answer_json(
+    question: Question, plan: Plan, document: Document, charts: Charts, sections: list[Section]
+) -> Json:
     is_changed = any(name.partition(".")[0] == "set" for name in question.settings.texts)
+    parts = [
+        {
+            "title": section.title,
+            "view": html.view_of(section),
+            "html": None if callable(section.content) else html.part(section, charts)[0],
+        }
+        for section in sections
+    ]
     return {
-        "title": printable(page.title) + ", changed" * is_changed,
-        "subtitle": page.subtitle,
-        "data": page.data | page.data_for(page.sections),
-        "parts": [
-            {"title": s.title, "view": s.view, "html": None if s.later else _html([s])}
-            for s in page.sections
-        ],
-        "notes": str(parts.assumptions([], page.notes)),
-        "assumptions": str(parts.assumptions(page.assumptions, [])),
+        "title": printable(document.title) + (", changed" if is_changed else ""),
+        "subtitle": document.subtitle,
+        "data": charts.answers() | charts.expressions(),
+        "parts": parts,
+        "assumptions": html.macros().facts(document.facts),
         "command": question.settings.command_line(question.name),
         "in_force": _in_force(plan) | dict(question.settings.without("config").texts),
     }
-
-
-def _html(sections: list[Section]) -> str:
-    parts: Any = environment().get_template("parts.html").module
-    return "".join(map(parts.part, sections))
 
 
 def _in_force(plan: Plan) -> dict[str, str]:

@@ -12,9 +12,9 @@ from typing import Any
 import liverange
 from liverange.commands.fit.options import NOT_FOR_A_SEARCH, FitOptions
 from liverange.report import layouts as words
-from liverange.report.html.page import Json
-from liverange.report.html.render import environment
-from liverange.report.text import printable
+from liverange.report.document import Json
+from liverange.report.html import macros
+from liverange.report.words import printable
 from liverange.results.layouts import Layout, Layouts
 from liverange.support.options import flag
 from liverange.support.units import format_size
@@ -74,13 +74,12 @@ def _found_json(found: Layouts, fixed: Settings) -> Json:
         "On more devices": [found.fewest] if found.fewest else [],
     }
     nearest = [words.nearest_text(found.nearest)] if found.nearest else []
-    snippets = environment().get_template("snippets.html")
     return {
         "fits": found.fits,
         "verdict": words.verdict_text(found),
         "best": _settings(found.layouts[0], fixed) if found.layouts else None,
         "lists": [(t, [_layout_json(x, fixed) for x in xs]) for t, xs in lists.items() if xs],
-        "launch": found.launch and (words.TO_RUN, snippets.render(content=found.launch)),
+        "launch": found.launch and (words.TO_RUN, "".join(map(macros().snippet, found.launch))),
         "notes": list(map(printable, [*nearest, *found.warnings])),
     }
 

@@ -15,7 +15,7 @@ from liverange.commands.plan import plan
 from liverange.commands.serve.serve import ServeOptions
 from liverange.commands.train.train import TrainOptions
 from liverange.jobs.devices import known_devices
-from liverange.report.html.page import Json
+from liverange.report.document import Json
 from liverange.runtimes.registry import TARGETS
 from liverange.support.option_kinds import Choice, Count, Names, Pairs, Switch
 from liverange.support.options import Option, flag

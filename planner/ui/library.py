@@ -22,7 +22,7 @@ from liverange.frontends.transformer.families.base import ACTIVATIONS, known_fam
 from liverange.frontends.transformer.multimodal import text_keys
 from liverange.frontends.transformer.sources import Source, find, parse_json, presets
 from liverange.ir.graph import Graph
-from liverange.report.html.page import Json
+from liverange.report.document import Json
 from liverange.support.errors import LiverangeError, UsageError, unknown_name
 from liverange.ui.settings import Settings, mistakes_at
 

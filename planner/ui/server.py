@@ -16,7 +16,7 @@ from werkzeug import exceptions
 from werkzeug.serving import WSGIRequestHandler, make_server
 from werkzeug.wrappers import Request, Response
 
-from liverange.report.html import render
+from liverange.report import html as render
 from liverange.support.errors import UsageError
 from liverange.support.units import format_size
 from liverange.ui.answers import Calculator

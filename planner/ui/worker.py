@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 
-from liverange.report.html.page import Json
-from liverange.report.text import printable
+from liverange.report.document import Json
+from liverange.report.words import printable
 from liverange.support.progress import listening
 from liverange.ui.settings import Mistakes
 

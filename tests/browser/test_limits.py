@@ -123,7 +123,7 @@ def test_a_graph_without_nodes_or_dimensions(show):
 
 
 def test_the_compressed_data_of_a_large_graph_gives_the_same_figures(show, monkeypatch):
-    monkeypatch.setattr("liverange.report.html.render._LARGEST_UNPACKED", 0)
+    monkeypatch.setattr("liverange.report.html._LARGEST_UNPACKED", 0)
     report = show(lr.train("tiny", batch=1, seq=64))
     report.set(batch=3)
     assert report.figure("peak_bytes") == lr.train("tiny", batch=3, seq=64).peak_bytes

@@ -74,16 +74,16 @@ def test_where_the_tensors_fit_and_the_job_does_not_run(show):
 def test_the_ladder_has_a_line_for_each_step_and_only_at_the_planned_values(show, ask):
     plan = ask(batch=2, seq=256, device="t4-16gb")
     report = show(plan)
-    assert report.sizes(".rung .size") == [
+    assert report.sizes(".size-bar .size") == [
         plan.peak_bytes,
         plan.reserved_bytes,
         plan.required_bytes,
     ]
     assert report.sizes(".required") == [plan.required_bytes]
-    notes = report.page.locator(".rung .note").all_inner_texts()[1:]
+    notes = report.page.locator(".size-bar .note").all_inner_texts()[1:]
     assert notes == [rung.adds for rung in ladder(plan)]
     report.set(batch=3)
-    assert report.sizes(".rung .size") == [ask(batch=3, seq=256).peak_bytes]
+    assert report.sizes(".size-bar .size") == [ask(batch=3, seq=256).peak_bytes]
     assert report.sizes(".required") == []
     assert {"fits"}.isdisjoint(report.page.locator("main [data-view] .mark").all_inner_texts())
 
@@ -92,8 +92,8 @@ def test_phases_go_from_tensors_to_required_memory(show):
     tensors = lr.phases(pages.phase_file()).peak_bytes
     plan = lr.phases(pages.phase_file(device="t4-16gb"))
     report = show(plan)
-    assert report.sizes(".rung .size") == [tensors, plan.required_bytes]
-    assert "each tenant's overhead" in report.text(".rung .note")
+    assert report.sizes(".size-bar .size") == [tensors, plan.required_bytes]
+    assert "each tenant's overhead" in report.text(".size-bar .note")
     column = report.sizes("[aria-label='Phases and hand-offs'] [data-label=Required]")
     assert column == [phase.required_bytes for phase in plan.phases]
     assert report.fits is plan.fits is True

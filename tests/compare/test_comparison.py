@@ -62,7 +62,7 @@ def test_when_order_cannot_help_the_operator_at_the_floor_is_named():
     found = lr.compare(model_of(CHAIN), target="plain")
     assert (found.lower_bound_bytes, found.floor_step.node) == (32 + 32, "flip")
     assert "Order cannot help" in flat(found)
-    assert "The floor is set by Neg flip." in flat(found)
+    assert "The lower bound is set by Neg flip." in flat(found)
 
 
 def test_savings_count_from_what_the_target_runs_or_from_the_order_named():

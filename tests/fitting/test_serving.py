@@ -75,4 +75,4 @@ def test_a_pools_figures_are_explained_and_the_page_has_the_options_beside_them(
     found = lr.fit("llama-3.2-1b", serve=True, batch=1, seq=64, device="l4-24gb", tp=2, **POOLED)
     assert any("the pool's unused part" in note for note in found.warnings)
     found.write_html(page := tmp_path / "layouts.html")
-    assert "1. --tp 2" in page.read_text()
+    assert ">--tp 2<" in page.read_text()

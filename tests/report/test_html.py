@@ -111,7 +111,7 @@ def test_a_page_that_cannot_be_written_is_bad_input(tmp_path, capsys):
 
 
 def test_a_long_graph_takes_a_few_bytes_a_node(tmp_path, monkeypatch):
-    monkeypatch.setattr("liverange.report.html.render._LARGEST_UNPACKED", 0)  # As if it were long.
+    monkeypatch.setattr("liverange.report.html._LARGEST_UNPACKED", 0)  # As if it were long.
 
     def page_bytes(layers):
         b = lr.GraphBuilder()
@@ -147,5 +147,5 @@ def test_a_cross_check_that_fails_leads_with_what_is_unexplained(tmp_path):
     result = CrossCheck(lr.train(LLAMA, batch=1, seq=8), [row])
     page = Parsed(html_of(result, tmp_path))
     assert page.all("data")[0]["value"] == "1024"
-    assert all(words in page.text for words in ("disagree in parameters", "+24 B", "−1.00 KiB"))
+    assert all(words in page.text for words in ("disagree in parameters", "+24 B", "-1,024 B"))
     assert {"class": "verdict mark bad"} in page.all("p")

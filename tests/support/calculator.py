@@ -56,7 +56,7 @@ def use_command(*program):
             assert status == 200
             assert "class Calculator" in page
             answer = ask(port, {"mode": "train", "model": "tiny", "device": "t4-16gb"})["answer"]
-            assert answer["data"]["verdict"]["fits"]
+            assert answer["data"]["answers"][""]["verdict"]["fits"]
         finally:
             process.terminate()
     return process.returncode

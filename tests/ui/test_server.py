@@ -29,6 +29,7 @@ from support.pages import EXAMPLES, LLAMA
 
 TINY = {"mode": "train", "model": "tiny", "seq": "32"}
 PASTED = {"mode": "serve", "model": "config.json", "config": json.dumps(LLAMA)}
+TENSORS_ONLY = {"allocator": "none", "overhead": "0"}
 BODY = json.dumps({"asker": "test", "serial": 10**9, "settings": TINY})
 
 
@@ -77,9 +78,10 @@ def test_the_command_that_is_shown_gives_the_same_answer(port, settings, capsys)
     answer = ask(port, settings)["answer"]
     main([*shlex.split(answer["command"])[1:], "--json"])
     printed = json.loads(capsys.readouterr().out)
-    ladder = {rung["key"]: int(rung["size"]) for rung in answer["data"]["ladder"]}
-    assert ladder == {key: printed[key] for key in ("reserved_bytes", "required_bytes")}
-    assert (answer["data"]["verdict"] or {}).get("fits") == printed.get("fits")
+    shown = answer["data"]["answers"][""]
+    sizes = {row["key"]: int(row["bytes"]) for row in shown["bars"]}
+    assert sizes == {key: printed[key] for key in {*sizes, "reserved_bytes", "required_bytes"}}
+    assert (shown["verdict"] or {}).get("fits") == printed.get("fits")
 
 
 @pytest.mark.parametrize(
@@ -108,14 +110,30 @@ def test_a_mistake_is_laid_at_its_field(port, changes, field, words):
 @pytest.mark.parametrize(
     "settings",
     [
-        TINY | {"budget": "5MiB", "dp": "2", "batch": "8", "recompute": "none", "max": "seq"},
-        TINY | {"budget": "5MiB", "devices": "4", "global_batch": "8", "host_budget": "0"},
+        TINY
+        | {
+            "budget": "5MiB",
+            **TENSORS_ONLY,
+            "dp": "2",
+            "batch": "8",
+            "recompute": "none",
+            "max": "seq",
+        },
+        TINY
+        | {
+            "budget": "5MiB",
+            **TENSORS_ONLY,
+            "devices": "4",
+            "global_batch": "8",
+            "host_budget": "0",
+        },
         {
             "mode": "serve",
             "model": "tiny",
             "batch": "8",
             "seq": "512",
             "budget": "4MiB",
+            **TENSORS_ONLY,
             "devices": "4",
         },
     ],
@@ -127,12 +145,19 @@ def test_a_search_is_the_commands_and_each_layout_plans_as_it_says(port, setting
     assert found["best"] == listed[0]["settings"]
     assert [int(x["required"]) for x in listed] == [x["required_bytes"] for x in printed]
     for layout in listed:
-        data = ask(port, layout["settings"])["answer"]["data"]
-        assert (data["verdict"]["fits"], data["ladder"][-1]["size"]) == (True, layout["required"])
+        data = ask(port, layout["settings"])["answer"]["data"]["answers"][""]
+        assert (data["verdict"]["fits"], data["bars"][-1]["bytes"]) == (True, layout["required"])
 
 
 def test_a_search_keeps_the_devices_and_the_global_batch_unless_told(port):
-    now = TINY | {"budget": "9MiB", "dp": "2", "tp": "2", "batch": "3", "microbatches": "5"}
+    now = TINY | {
+        "budget": "9MiB",
+        **TENSORS_ONLY,
+        "dp": "2",
+        "tp": "2",
+        "batch": "3",
+        "microbatches": "5",
+    }
     assert ask(port, now, "/fit")["layouts"]["in_force"] == {"devices": "4", "global_batch": "30"}
     assert list(ask(port, now | {"devices": "0"}, "/fit")["errors"]) == ["devices"]
     assert "something to fit in" in ask(port, TINY, "/fit")["errors"][""]
@@ -206,7 +231,7 @@ def test_a_file_that_is_sent_cannot_refer_to_another(port, tmp_path, monkeypatch
     onnx.save(model, "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0)
     assert lr.plan("m.onnx").accuracy == "exact"
     key = send_file(port, "m.onnx", Path("m.onnx").read_bytes())
-    assert ask(port, {"mode": "analyze", "file": key})["tensors"]["accuracy"] == "lower_bound"
+    assert ask(port, {"mode": "analyze", "file": key})["tensors"]["qualifier"] == "at least "
 
 
 @pytest.mark.parametrize("name", ["encoder.onnx", "low_rank.einsum"])

@@ -17,7 +17,7 @@ from liverange.commands.plan import plan
 from liverange.frontends.loading import Model
 from liverange.ir.tensors import Role
 from liverange.results.arena import Arena, ArenaBasis, ArenaLimit, Contents
-from liverange.results.plan import Plan, with_numbers
+from liverange.results.plan import Plan
 from liverange.runtimes.registry import PLAIN, find_target
 from liverange.solvers.arena.problem import Block
 from liverange.solvers.arena.solve import search_packing
@@ -93,7 +93,7 @@ def _packed(contents: Contents, room: ArenaLimit, time_limit: float) -> Arena:
 
 def _example(contents: Contents, room: ArenaLimit) -> tuple[Arena, dict[str, int]]:
     assert contents.plan
-    planned, start = with_numbers(contents.plan)
+    planned, start = contents.plan.with_numbers()
     return _packed(_of_plan(planned), room, _EXAMPLE_SECONDS), start
 
 

@@ -115,7 +115,8 @@ class TrainingRun:
         is_default = self.given and "framework" not in self.given
         if is_default and default_framework({**self.given, **changes}) != setup.framework:
             changes = {**changes, "framework": setup.framework}  # Or it would bring another.
-        return Alternative(alternatives.as_flags(changes), peak, run.footprint(usages).fits)
+        footprint = run.footprint(usages)
+        return Alternative(alternatives.as_flags(changes), peak, footprint.fits, footprint.required)
 
     def quickly(self, sizes: Mapping[str, int]) -> Iterable[tuple[Stage, Usage]]:
         """The stages that can be the fullest, the two ends first. No best order is searched for."""

@@ -1,38 +1,28 @@
 // The top of the page: the peak, the verdict, and the steps from live tensors to required memory.
+// parts.html has the same markup, for results without sliders.
 
-const NEEDS_PLANNING = "does not follow the sliders: plan again at these values";
+const NEEDS_PLANNING = "not planned at these values";
 
 views.answer = (root, model) => {
-  const redraw = () => fill(root, model.violation ? refusal(model) : answer(model));
+  const redraw = () => {
+    fill(root, model.violation ? refusal(model) : answer(model));
+    const note = (text) => [html("dt", {}, "Note"), html("dd", {}, text)];
+    const notes = html("dl", { class: "assumptions" }, model.answer?.notes.map(note));
+    fill(document.getElementById("notes"), notes);
+  };
   return Object.assign(redraw, { evenIfForbidden: true });
 };
 
 function refusal(model) {
   const { reason, needs_planning: isOpen } = model.violation;
   const text = `${isOpen ? "Plan at" : "The model does not allow"} these values: ${reason}.`;
-  return leadRow(peakHeadline("Peak", "–"), markElement(isOpen ? null : false, text, "p"));
+  const peak = headline("headline", "Peak", "–", "peak_bytes");
+  return [leadRow(peak, markElement(isOpen ? null : false, text, "p")), isOpen && toPlan(model)];
 }
 
-function peakHeadline(label, value) {
-  const figure = html("strong", { "data-figure": "peak_bytes" }, value);
-  return html("p", { class: "headline" }, html("span", { class: "label" }, label), figure);
-}
-
-/** The figure to buy hardware on stands as large as the peak. */
-function requiredHeadline(model) {
-  const required = model.data.ladder.at(-1);
-  if (!required || model.moved) return null;
-  const label = html("span", { class: "label" }, "Memory to ask for");
-  const size = sizeElement(BigInt(required.size), model.qualifier);
-  return html("p", { class: "required" }, label, html("strong", {}, size));
-}
-
-/** So does the host's, since the verdict is about the device alone. */
-function hostHeadline({ hostBytes, qualifier }) {
-  if (!hostBytes) return null;
-  const label = html("span", { class: "label" }, "On the host, for each device");
-  const size = html("strong", { "data-figure": "host_bytes" }, sizeElement(hostBytes, qualifier));
-  return html("p", { class: "host" }, label, size);
+function headline(kind, label, value, key) {
+  const figure = html("strong", { "data-figure": key }, value);
+  return html("p", { class: kind }, html("span", { class: "label" }, label), figure);
 }
 
 function leadRow(headlines, verdict) {
@@ -45,24 +35,35 @@ function leadRow(headlines, verdict) {
 }
 
 function answer(model) {
-  const { fullest, data } = model;
+  const { fullest, qualifier, required } = model;
   const verdict = verdictOf(model);
-  const peak = peakHeadline(peakLabel(model), sizeElement(fullest.peak, model.qualifier));
-  const figures = model.runs[model.fullestStage].figures;
-  const planned = model.moved ? `At ${data.sizes.planned}: ` : "";
+  const figures = (model.answer ?? model.startAnswer).figures;
+  // The verdict is about the device alone, so the host's memory stands as large as the peak.
+  const host = figures.find(({ key }) => key === "host_bytes");
+  const headlines = [
+    headline("headline", peakLabel(model), sizeElement(fullest.peak, qualifier), "peak_bytes"),
+    required !== null && headline("required", "Required", sizeElement(required, qualifier)),
+    host && headline("host", "On the host, for each device", figureValue(host, model), host.key),
+  ];
+  const others = figures.filter((figure) => figure !== host);
   return [
-    leadRow(
-      [peak, requiredHeadline(model), hostHeadline(model)],
-      verdict && markElement(verdict.fits, verdict.text, "p"),
-    ),
-    data.remark && html("p", { class: "remark" }, planned, data.remark),
-    ladder(model),
+    leadRow(headlines, verdict && markElement(verdict.fits, verdict.text, "p")),
+    model.answer?.remark && html("p", { class: "remark" }, model.answer.remark),
+    !model.answer && toPlan(model),
+    sizeBars(model),
     html(
       "dl",
       { class: "figures" },
-      figures.map((figure) => figureElement(figure, model)),
+      others.map((figure) => figureElement(figure, model)),
     ),
   ];
+}
+
+function toPlan({ data, binding }) {
+  if (!data.command) return null;
+  const flags = data.sizes.sliders.map(({ flag }, index) => `${flag}${binding.values[index]}`);
+  const lead = "For all the figures and notes at these values, run:";
+  return [html("p", { class: "remark" }, lead), commandElement([data.command, ...flags].join(" "))];
 }
 
 function peakLabel(model) {
@@ -80,30 +81,30 @@ function peakLabel(model) {
   return `Peak ${parts.filter(Boolean).join(", ")}${isOurs ? " (this page's choice)" : ""}`.trim();
 }
 
-/** parts.html has the same markup, for pages without scripts. */
-function ladder(model) {
-  const { fullest, budget, data, moved, qualifier } = model;
+function sizeBars(model) {
+  const { fullest, budget, data, qualifier } = model;
   const parts = fullest.partsAt(fullest.peakStep);
-  const sizes = moved ? [] : data.ladder.map((rung) => BigInt(rung.size));
+  const sizes = (model.answer?.bars ?? []).map(({ bytes }) => BigInt(bytes));
   const whole = sizes.reduce(larger, larger(fullest.peak, budget ?? 0n));
-  const tensors = rungElement(
-    { label: "Live tensors", kind: "meter" },
+  const peak = sizeBar(
+    { label: "Peak", kind: "meter" },
     stackedBar(parts, whole, budget),
     sizeElement(fullest.peak, qualifier),
     legend(parts, budget !== null && limitKey(data.budget.text)),
   );
-  const above = data.ladder.map((rung, index) => {
+  // Rows keep their places without figures, so that the page does not jump under a slider.
+  const above = (model.answer ?? model.startAnswer).bars.map((row, index) => {
     const bar = plainBar(sizes[index] ?? 0n, whole, budget);
-    if (moved) return rungElement({ ...rung, kind: "stale" }, bar, "–", NEEDS_PLANNING);
-    return rungElement(rung, bar, sizeElement(sizes[index], qualifier), rung.adds);
+    if (!model.answer) return sizeBar({ ...row, kind: "stale" }, bar, "–", NEEDS_PLANNING);
+    return sizeBar(row, bar, sizeElement(sizes[index], qualifier), row.note);
   });
-  return html("dl", { class: "ladder" }, tensors, above);
+  return html("dl", { class: "size-bars" }, peak, above);
 }
 
-function rungElement({ label, key, kind = "" }, bar, size, note) {
+function sizeBar({ label, key, kind = "" }, bar, size, note) {
   return html(
     "div",
-    { class: `rung ${kind}` },
+    { class: `size-bar ${kind}` },
     html("dt", {}, label),
     html("dd", { class: "size", "data-figure": key }, size),
     html("dd", { class: "scale" }, bar),
@@ -112,30 +113,24 @@ function rungElement({ label, key, kind = "" }, bar, size, note) {
 }
 
 function figureElement(figure, model) {
-  const isStale = model.moved && ("bytes" in figure || "text" in figure);
-  const value = figure.text ?? sizeElement(figureBytes(figure, model.fullest), model.qualifier);
-  const note = figure.gradient_notes ? gradientNote(figure, model.fullest) : figure.note;
+  const value = figureValue(figure, model);
+  const isStale = value === "–";
   return html(
     "div",
     { class: isStale ? "stale" : null },
     html("dt", {}, figure.label),
-    html("dd", { "data-figure": figure.key }, isStale ? "–" : value),
-    html("dd", { class: "note" }, isStale ? NEEDS_PLANNING : note),
+    html("dd", { "data-figure": figure.key }, value),
+    html("dd", { class: "note" }, isStale ? NEEDS_PLANNING : model.answer && figure.note),
   );
 }
 
-function gradientNote(figure, usage) {
-  const [atPeak, inAll] = [
-    usage.timeline(["gradients"])[usage.peakStep],
-    figureBytes(figure, usage),
-  ];
-  if (!inAll) return figure.gradient_notes.none;
-  const more = usage.run.phaseAt(usage.peakStep) === "optimizer" ? "widened" : "more";
-  return figure.gradient_notes[atPeak > inAll ? more : atPeak < inAll ? "fewer" : "same"];
-}
-
-function figureBytes(figure, usage) {
-  if (figure.highest_of) return usage.timeline(figure.highest_of).reduce(larger);
-  if (figure.saved) return usage.saved.bytes;
-  return "size" in figure ? usage.binding.at(figure.size) : BigInt(figure.bytes);
+/** As it was planned, or else from its formula if it has one. */
+function figureValue({ key, bytes, text }, model) {
+  const { fullest, qualifier } = model;
+  if (model.answer && (text ?? bytes)) return text ?? sizeElement(BigInt(bytes), qualifier);
+  const formula = model.runs[model.fullestStage].formulas[key];
+  if (!formula) return "–";
+  if (formula.saved) return sizeElement(fullest.saved.bytes, qualifier);
+  const size = formula.highest_of && fullest.timeline(formula.highest_of).reduce(larger);
+  return sizeElement(size ?? model.binding.at(formula.size), qualifier);
 }

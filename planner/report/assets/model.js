@@ -64,9 +64,19 @@ class Model {
     matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.redraw());
   }
 
-  /** Whether Python judged these very values. */
-  get isPlanned() {
-    return !this.moved && Boolean(this.data.verdict);
+  /** What Python answered for these very values, if it planned them. */
+  get answer() {
+    const found = this.data.answers[this.binding.values.join()];
+    return found?.has_figures && !this.violation ? found : null;
+  }
+
+  get startAnswer() {
+    return this.data.answers[this.start.join()];
+  }
+
+  get required() {
+    const bytes = this.answer?.bars.find(({ key }) => key === "required_bytes")?.bytes;
+    return bytes ? BigInt(bytes) : null;
   }
 
   /** Of a comparison's rows, the one with the lowest peak here. The one on show wins a tie. */
@@ -79,11 +89,6 @@ class Model {
   /** What the headline is about. */
   get fullest() {
     return this.orders ? this.orderUsages[this.bestOrder.order] : this.usages[this.fullestStage];
-  }
-
-  get hostBytes() {
-    const { host = null } = this.data;
-    return host === null ? 0n : this.binding.at(host);
   }
 
   get shownStage() {

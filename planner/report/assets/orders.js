@@ -5,6 +5,7 @@ const LINE_STYLES = 6;
 views.orders = (root, model) => {
   const { rows, baseline, bound } = model.data.orders;
   const [run] = model.runs;
+  const hasRequired = rows.some((row) => row.required);
   // The best order gets the boldest line and the baseline the next. Orders that coincide share one.
   const ranked = [...new Set([rows.at(-1), rows[baseline], ...rows].map((row) => row.order))];
   const styleOf = (order) => Math.min(ranked.indexOf(order), LINE_STYLES - 1);
@@ -58,7 +59,7 @@ views.orders = (root, model) => {
     fill(chart, frame.draw(frame.yAxis(), frame.stepAxis(0.5), lines, levels));
   }
 
-  function cells({ name, order, fits }, index) {
+  function cells({ name, order, required, fits }, index) {
     const step = indexOfLargest(timelines[order]);
     const peak = timelines[order][step];
     const before = model.orderUsages[rows[baseline].order].peak;
@@ -70,8 +71,10 @@ views.orders = (root, model) => {
       html("label", {}, boxes[index], lineKey(`line line-${styleOf(order)}`), name),
       sizeElement(peak, model.qualifier),
       index === baseline ? "baseline" : saving,
+      ...(hasRequired ? [model.answer ? sizeElement(BigInt(required), model.qualifier) : "–"] : []),
       nameElement(`${node.op} ${node.name}`),
-      model.budget !== null && fitMark(model.isPlanned ? fits : tensorsFit(model, peak)),
+      model.budget !== null &&
+        fitMark(model.answer ? fits : (verdictByPeak(model, peak)?.fits ?? null)),
     ];
   }
 
@@ -79,6 +82,7 @@ views.orders = (root, model) => {
     { label: "Order" },
     { label: "Peak", number: true },
     { label: "Saving", number: true },
+    ...(hasRequired ? [{ label: "Required", number: true }] : []),
     { label: "Peak at" },
     { label: "" },
   ];

@@ -94,8 +94,8 @@ class Run {
     const module = isListed ? this.modules[this.tensors.module[tensor]] : "";
     const step = isListed ? this.tensors.first[tensor] : this.buffers.first[buffer];
     const role = isListed ? this.tensors.roles[this.tensors.role[tensor]] : this.category(buffer);
-    const maker = this.resident.has(buffer) || role === "input" ? {} : this.node(step);
-    const words = [Run.label(name, this.bufferModule(buffer)), module, maker.op, maker.name];
+    const producer = this.resident.has(buffer) || role === "input" ? {} : this.node(step);
+    const words = [Run.label(name, this.bufferModule(buffer)), module, producer.op, producer.name];
     return [...words, role, isListed && this.typeOf(tensor).dtype].filter(Boolean).join(" ");
   }
 
@@ -145,6 +145,12 @@ class Usage {
       if (categories.includes(category)) bytes.forEach((size, step) => (total[step] += size));
     }
     return total;
+  }
+
+  /** Every category that the timeline draws, also if it takes no memory at this step. */
+  bandsAt(step) {
+    this.drawnLayers ??= this.layers.filter(({ bytes }) => bytes.some(Boolean));
+    return this.drawnLayers.map(({ category, bytes }) => ({ category, bytes: bytes[step] }));
   }
 
   /** The categories that take any memory at a step. */

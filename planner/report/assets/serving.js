@@ -19,7 +19,7 @@ views.precisions = (root, model) => {
         { category: "activations", bytes: at(peak) - at(weights) - at(cache) },
       ],
       peak: at(peak),
-      fits: model.moved ? tensorsFit(model, at(peak), room) : fits,
+      fits: model.moved ? undefined : fits,
     };
   };
   const categories = ["weights", "kv_cache", "activations"].map((category) => ({ category }));

@@ -5,7 +5,7 @@ const LARGEST_STOP = 1n << 40n;
 const MOST_THAT_STICK = 3;
 const POOL_NOTE =
   "The pool is sized before any request comes, so the peak, the timeline and the treemap do " +
-  "not follow the sliders. The verdict and the bars do.";
+  "not follow the sliders.";
 
 views.sliders = (root, model) => {
   const { sliders, frozen, chosen } = model.data.sizes;
@@ -45,20 +45,22 @@ views.sliders = (root, model) => {
 function readoutOf(model) {
   if (model.violation?.needs_planning) return markElement(null, "not settled");
   if (model.violation) return markElement(false, "not allowed");
-  const verdict = verdictOf(model);
-  const peak = `${model.qualifier}${formatSize(model.fullest.peak)}`;
-  if (verdict === null) return peak;
-  const word = verdict.fits === null ? "not settled" : verdict.fits ? "fits" : "over";
-  return markElement(verdict.fits, model.data.pool ? word : `${peak}, ${word}`);
+  const [verdict, { required, qualifier }] = [verdictOf(model), model];
+  const [label, size] = required === null ? ["Peak", model.fullest.peak] : ["Required", required];
+  return [html("span", {}, `${label} ${qualifier}${formatSize(size)}`), " ", verdict && fitMark(verdict.fits)];
 }
 
-function remarks({ data, binding, moved }) {
+function remarks({ data, binding, moved, start }) {
+  // The largest value of a dimension was found with the others where they start.
+  const holds = (own) => start.every((value, at) => at === own || value === binding.values[at]);
+  const largest = data.stops.map(({ remark }, index) => holds(index) && remark).filter(Boolean);
   const ties = data.sizes.tied.map(({ name, formula, size }) =>
     html("p", { class: "hint" }, html("code", {}, `${name} = ${formula} = ${binding.at(size)}`)),
   );
-  const pool = data.pool && html("p", { class: "hint" }, POOL_NOTE);
+  const pool = data.has_pool && html("p", { class: "hint" }, POOL_NOTE);
   const cautions = [...binding.advice.map((rule) => rule.reason), ...(moved ? data.caveats : [])];
-  return [ties, pool, cautions.map((text) => html("p", { class: "notice" }, text))];
+  const limits = largest.length && html("p", { class: "largest" }, largest.join(" "));
+  return [limits, ties, pool, cautions.map((text) => html("p", { class: "notice" }, text))];
 }
 
 function repairs(model, controls) {
@@ -80,15 +82,29 @@ function stopsUpTo(low, high) {
   return stops.filter((stop) => low <= stop && stop <= high);
 }
 
+const merged = (...lists) => [...new Set(lists.flat())].sort(compare);
+
+/** A count as the commands read it, such as 4,096 or 8k. It is null for any other text. */
+function parseCount(text) {
+  const plain = text.replace(/[\s_]|,(?=\d{3})/g, "");
+  const [, whole, part = "", unit] = /^(\d{1,40})(?:\.(\d{1,9})(?=[km]))?([km]?)$/i.exec(plain) ?? [];
+  if (!whole) return null;
+  const scaled = BigInt(whole + part) << { "": 0n, k: 10n, m: 20n }[unit.toLowerCase()];
+  const tens = 10n ** BigInt(part.length);
+  return scaled % tens ? null : scaled / tens;
+}
+
 class Slider {
   constructor(model, { name, low, start }, index) {
     Object.assign(this, { model, name, index, low: BigInt(low) });
-    this.stops = stopsUpTo(this.low, larger(BigInt(start) * 32n, 256n));
+    const { values, are_all: areAll } = model.data.stops[index];
+    const usual = areAll ? [] : stopsUpTo(this.low, larger(BigInt(start) * 32n, 256n));
+    this.lasting = merged(usual, values.map(BigInt));
+    this.isPlanned = areAll;
     const id = `dimension-${index}`;
     this.range = html("input", { type: "range", id, oninput: () => this.slide() });
     this.field = html("input", {
       type: "text",
-      inputmode: "numeric",
       "aria-label": `${name}, exactly`,
       onchange: () => this.type(),
     });
@@ -108,19 +124,19 @@ class Slider {
   reachPastBudget() {
     const { model, index } = this;
     const others = String(model.binding.values.with(index, 0n));
-    if (model.budget === null || model.violation || others === this.others) return;
+    const { room, peaks } = model.data.by_peak;
+    if (this.isPlanned || !room || model.violation || others === this.others) return;
     this.others = others;
     const isPast = (value) => {
       const binding = model.binding.with(index, value);
-      return !binding.violation && isPastBudget(model, binding);
+      return !binding.violation && peaks.some((peak) => binding.at(peak) > BigInt(room));
     };
     const first = stopsUpTo(this.low, LARGEST_STOP).find(isPast) ?? 0n;
-    this.stops = [...new Set([...this.stops, ...stopsUpTo(this.low, first * 2n)])].sort(compare);
+    this.lasting = merged(this.lasting, stopsUpTo(this.low, first * 2n));
   }
 
   type() {
-    const digits = this.field.value.replace(/[\s_]|,(?=\d{3})/g, "");
-    const value = /^\d{1,40}$/.test(digits) ? BigInt(digits) : -1n;
+    const value = parseCount(this.field.value) ?? -1n;
     if (this.low <= value && value <= LARGEST_DIMENSION) return this.set(value);
     this.field.setAttribute("aria-invalid", true);
     const zero = value === 0n ? " This page's sizes do not hold at 0: plan that case itself." : "";
@@ -131,7 +147,7 @@ class Slider {
   update() {
     const value = this.model.binding.values[this.index];
     this.reachPastBudget();
-    if (!this.stops.includes(value)) this.stops = [...this.stops, value].sort(compare);
+    this.stops = merged(this.lasting, [value]);
     this.range.max = this.stops.length - 1;
     this.range.value = this.stops.indexOf(value);
     this.range.setAttribute("aria-valuetext", grouped(value));

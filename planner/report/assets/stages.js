@@ -16,10 +16,6 @@ views.stages = (root, model) => {
     html("div", { class: "toolbar pager" }, html("label", {}, "The views below show", select)),
   );
 
-  const fits = (usage) => {
-    const isSettled = usage === model.fullest || verdictOf(model).fits;
-    return isSettled ? verdictOf(model).fits : planFits(model, usage.peak);
-  };
   const row = (usage, stage) => ({
     name: html(
       "span",
@@ -29,7 +25,6 @@ views.stages = (root, model) => {
     ),
     parts: usage.partsAt(usage.peakStep),
     peak: usage.peak,
-    fits: model.budget === null || model.data.pool ? undefined : fits(usage),
   });
   return () => {
     const rows = model.usages.map(row);

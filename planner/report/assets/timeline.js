@@ -32,13 +32,14 @@ class Timeline {
     const toolbar = [
       html("label", {}, this.zeroBox, "Axis from zero"),
       this.axisNote,
+      button("Go to the peak", () => this.pin(null)),
       zoomButtons(
         (factor) => this.zoom(factor),
         () => this.zoom(Infinity),
       ),
     ];
     const hint =
-      "Point at a step, or click to keep it. " +
+      "Point at a step, or click or tap to keep it. " +
       "With the chart in focus: ← and → move, P goes to the peak, + and − zoom.";
     const below = [this.alive, html("p", { class: "hint" }, hint)];
     root.append(html("div", { class: "toolbar" }, toolbar), this.chart, ...below);
@@ -218,7 +219,7 @@ class Timeline {
         " ",
         html("code", { title: name }, `${op} ${name}`),
       ),
-      legend(usage.partsAt(step)),
+      legend(usage.bandsAt(step)),
       html(
         "ol",
         { "aria-label": "The largest buffers alive, of those that are not resident" },

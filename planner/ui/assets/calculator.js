@@ -60,7 +60,6 @@ class Calculator {
       save: () => this.isCurrent && this.save(),
     };
     for (const [id, action] of Object.entries(clicks)) byId(id).addEventListener("click", action);
-    byId("command").lastChild.addEventListener("click", ({ target }) => this.copy(target));
     byId("form").addEventListener("submit", (event) => event.preventDefault());
     addEventListener("popstate", () => this.readAddress());
     const hasFiles = (event) => event.dataTransfer.types.includes("Files");
@@ -331,16 +330,6 @@ class Calculator {
       errors: (errors) => this.failed(errors),
       lost: (text) => this.failed({ connection: text }),
     });
-  }
-
-  async copy(target) {
-    getSelection().selectAllChildren(byId("command").firstChild);
-    const copied = navigator.clipboard.writeText(this.results.answer.command);
-    target.textContent = await copied.then(
-      () => "Copied",
-      () => "Selected",
-    );
-    setTimeout(() => (target.textContent = "Copy"), 1500);
   }
 }
 

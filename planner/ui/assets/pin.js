@@ -29,7 +29,7 @@ class Pin {
     );
     const rows = [
       ...changes,
-      ...["parts", "totals", "elsewhere"].flatMap((kind) => this.sizeRows(kind)),
+      ...["parts", "totals", "host"].flatMap((kind) => this.sizeRows(kind)),
       ["Verdict", ...verdicts, ""],
     ];
     const unpin = () => {

@@ -10,12 +10,6 @@ function parsed(markup) {
   return [...new DOMParser().parseFromString(markup, "text/html").body.childNodes];
 }
 
-/** A command, which wraps only between its flags. */
-function flagSpans(command) {
-  const flags = command.split(/ (?=--)/);
-  return flags.map((flag, index) => [index > 0 && " ", html("span", { class: "word" }, flag)]);
-}
-
 class Results {
   /** `offer` may give a button that applies the flags in a row of alternatives. */
   constructor(offer) {
@@ -43,13 +37,12 @@ class Results {
   show(answer, subject) {
     const earlier = subject === this.subject ? this.slots : [];
     Object.assign(this, { answer, subject });
-    if (this.isDrawn) this.model.extend({ pool: null, ...answer.data });
+    if (this.isDrawn) this.model.extend(answer.data);
     else this.model.load({ ...this.tensors, ...answer.data });
     byId("shown").hidden = false;
     fill(byId("title"), answer.title, html("span", { class: "subtitle" }, answer.subtitle));
-    fill(byId("notes"), parsed(answer.notes));
     fill(byId("assumptions"), parsed(answer.assumptions));
-    fill(byId("command").firstChild, flagSpans(answer.command));
+    fill(byId("command"), commandElement(answer.command));
     this.slots = answer.parts.map((part) => {
       const slot = earlier.find(({ title }) => title === part.title);
       return this.refilled(slot ?? { title: part.title, element: html("div") }, part);
@@ -80,7 +73,7 @@ class Results {
   }
 
   addOffers(element) {
-    for (const flags of element.querySelectorAll("tbody td:first-child code")) {
+    for (const flags of element.querySelectorAll("td .flags")) {
       const offer = this.offer(flags.textContent);
       if (offer) flags.closest("tr").append(html("td", {}, offer));
     }
@@ -106,12 +99,13 @@ class Results {
 
   /** What a pinned result keeps, as plain data. */
   get summary() {
-    const { data, fullest, qualifier, hostBytes } = this.model;
+    const { fullest, qualifier, startAnswer: answer } = this.model;
+    const host = answer.figures.find(({ key }) => key === "host_bytes");
     const part = ({ category, bytes }) => [CATEGORIES[category].label, String(bytes)];
     return {
-      elsewhere: hostBytes ? [["On the host", String(hostBytes)]] : [],
+      host: host ? [["On the host", host.bytes]] : [],
       parts: fullest.partsAt(fullest.peakStep).map(part),
-      totals: [["Peak", String(fullest.peak)], ...data.ladder.map((r) => [r.label, r.size])],
+      totals: [["Peak", String(fullest.peak)], ...answer.bars.map((r) => [r.label, r.bytes])],
       verdict: verdictOf(this.model),
       qualifier,
     };

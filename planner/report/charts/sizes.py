@@ -8,6 +8,7 @@ Each size is an index into one list of expressions, whose operands are indices t
 Numbers are text, since they pass 2^53.
 """
 
+import shlex
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache, cached_property
@@ -16,8 +17,8 @@ from liverange.analysis.binding import Binding
 from liverange.analysis.start_values import bound_at, ties_of
 from liverange.ir.symbolic.dims import Dim, Expr, minimum, symbol, symbols_of
 from liverange.ir.symbolic.polynomial import Atom, from_atom
-from liverange.report import text
-from liverange.report.html.page import Json
+from liverange.report.document import Json
+from liverange.report.words import dims_text, printable
 
 _NEEDS_NUMBERS = "Some of this model's shapes follow only from numbers, so the page has no sliders."
 _ONE_TRACE = "This trace holds only at its own sizes, so the page has no sliders."
@@ -73,12 +74,6 @@ class Sizes:
     def sliders(self) -> list[str]:
         return [] if self.frozen else list(self.free)
 
-    @property
-    def fixed_note(self) -> str:
-        """For a view that stays as it was planned."""
-        at = text.dims_text(self.free)
-        return f"Planned at {at}. It does not follow the sliders." if self.sliders else ""
-
     def of(self, size: Dim) -> int:
         """The index of what `Binding.assumed` makes of this size."""
         if size not in self._known:
@@ -105,9 +100,7 @@ class Sizes:
     def require(self, zeros: Iterable[Dim], reason: str, is_advice: bool = False) -> None:
         """Unless one of these sizes is 0, the page gives the reason: with figures, if advice."""
         indices = [self._polynomial(zero) for zero in zeros]
-        self._rules.append(
-            {"zeros": indices, "reason": text.printable(reason), "advice": is_advice}
-        )
+        self._rules.append({"zeros": indices, "reason": printable(reason), "advice": is_advice})
 
     def limit(self, name: str, most: int, reason: str, is_advice: bool = False) -> None:
         if name in self.sliders:
@@ -122,7 +115,7 @@ class Sizes:
             self._require_assumptions()
             self._require_shapes()
         tied = [
-            {"name": text.printable(n), "formula": text.printable(str(size)), "size": self.of(size)}
+            {"name": printable(n), "formula": printable(str(size)), "size": self.of(size)}
             for n, size in ties.items()
         ]
         return {
@@ -130,8 +123,8 @@ class Sizes:
             "tied": tied,
             "rules": self._rules,
             "frozen": self.frozen,
-            "planned": text.dims_text(self.free),
-            "chosen": text.dims_text(self._start),
+            "planned": dims_text(self.free),
+            "chosen": dims_text(self._start),
             "expressions": list(self._expressions),
         }
 
@@ -160,7 +153,9 @@ class Sizes:
 
     def _slider(self, name: str) -> Json:
         low = self._least(name)
-        return {"name": text.printable(name), "low": str(low), "start": str(self._values[name])}
+        flag = printable(f"--dim {shlex.quote(f'{name}=')}")
+        start = str(self._values[name])
+        return {"name": printable(name), "flag": flag, "low": str(low), "start": start}
 
     def _least(self, name: str) -> int:
         return 0 if name in self.emptiable else int(self._symbols[name].low)

@@ -7,9 +7,9 @@ from typing import Generic, TypeVar
 from liverange.analysis.liveness import Lifetimes
 from liverange.analysis.trace import Buffer, Trace
 from liverange.ir.tensors import Role, Tensor, TensorType
-from liverange.report.html.page import Json
-from liverange.report.html.sizes import Sizes
-from liverange.report.text import printable
+from liverange.report.charts.sizes import Sizes
+from liverange.report.document import Json
+from liverange.report.words import printable
 
 Key = TypeVar("Key", bound=Hashable)
 Describe = Callable[[Trace, Buffer], tuple[str, str]]
@@ -86,14 +86,14 @@ def run_json(lifetimes: Lifetimes, sizes: Sizes, describe: Describe = by_role) -
 
 
 def _module_finder(lifetimes: Lifetimes) -> Callable[[Sequence[Tensor]], str]:
-    """ONNX gives a weight no module, so it goes with the first node that reads it."""
-    readers = {
+    """ONNX gives a weight no module, so it goes with the first node that consumes it."""
+    consumers = {
         t: node.scope for node in reversed(lifetimes.steps) for t in node.reads if node.scope
     }
 
     def module_of(tensors: Sequence[Tensor]) -> str:
         return next(
-            (t.scope or readers.get(t, "") * (t.role is not Role.INPUT) for t in tensors), ""
+            (t.scope or consumers.get(t, "") * (t.role is not Role.INPUT) for t in tensors), ""
         )
 
     return module_of
