@@ -48,8 +48,6 @@ class Process:
 
     reserved_adds = ""
     """In words, what `reserved` has beyond the live tensors."""
-    allowance_is = ""
-    """In words, what the allowance is for, with its evidence."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -72,6 +70,11 @@ class Process:
     def allowance(self) -> int:
         """By how much a real process may need more than `least`."""
         return 0
+
+    @property
+    def allowance_is(self) -> str:
+        """In words, what the allowance is for, with its evidence."""
+        return ""
 
     @property
     def failure(self) -> str:

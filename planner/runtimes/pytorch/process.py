@@ -14,7 +14,9 @@ from liverange.runtimes.pytorch.replay import MIB, AllocatorState, Replay, Reque
 from liverange.runtimes.pytorch.requests import requests_of
 from liverange.support.notes import Note
 
-_ALLOWANCE = 0.03
+# Real jobs have needed up to 2.2% more than the replay, and small ones six more segments of 20 MiB.
+# docs/benchmarks.md has the measurements.
+_SHARE, _STRAY_SEGMENTS, _MOST_STRAY_SHARE = 0.025, 128 * MIB, 0.05
 _CUBLAS_BEFORE_HOPPER, _CUBLAS_FROM_HOPPER = 8 * MIB + 128 * 2**10, 32 * MIB
 
 
@@ -58,7 +60,6 @@ class Expandable(Caching):
 
 class CudaProcess(Process):
     reserved_adds = "rounding, cached blocks and cuBLAS's workspace"
-    allowance_is = "fragmentation that differs from the replay's"
 
     def __init__(self, job: Job, allocator: Caching) -> None:
         super().__init__(job)
@@ -78,15 +79,30 @@ class CudaProcess(Process):
 
     @property
     def allowance(self) -> int:
-        return int(self.least * _ALLOWANCE)
+        return self._allowance_above(self.least)
+
+    @property
+    def allowance_is(self) -> str:
+        own = "fragmentation, which has cost real jobs up to 2.2% more"
+        return " and for ".join([own, *(each.what for each in self.job.allowances)])
+
+    def _allowance_above(self, least: int) -> int:
+        """It grows with `least`. A card that is not known may have the larger cuBLAS workspaces."""
+        size = int(least * _SHARE) + min(_STRAY_SEGMENTS, int(least * _MOST_STRAY_SHARE))
+        if self._allocator.capability is None and self.job.runs:
+            size += 2 * (_CUBLAS_FROM_HOPPER - _CUBLAS_BEFORE_HOPPER)
+        return size + sum(each.size for each in self.job.allowances)
 
     @property
     def failure(self) -> str:
         return "the allocator's memory is too fragmented"
 
     def is_within(self, capacity: int) -> bool:
-        """With room for all that it ever reserves, the least capacity need not be searched for."""
-        return self.reserved * (1 + _ALLOWANCE) <= capacity or super().is_within(capacity)
+        """The least capacity is searched for only where its two bounds disagree."""
+        if self.reserved + self._allowance_above(self.reserved) <= capacity:
+            return True
+        lowest = self.replay.lowest_capacity
+        return lowest + self._allowance_above(lowest) <= capacity and super().is_within(capacity)
 
     def doubts(self) -> Iterator[Note]:
         """Only a built-in family's graph is made for its card."""

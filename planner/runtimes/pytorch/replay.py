@@ -7,6 +7,7 @@ grants. So each replay leaves checkpoints, and a later one starts from the last 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
+from functools import cached_property
 from typing import NamedTuple, Self
 
 from liverange.support.bisection import bisect_last
@@ -79,7 +80,7 @@ class Replay:
         self._runs, self._checkpoints = runs, [_Checkpoint(0, 0, start, None)]
         self._failures: list[AllocatorState] = []
 
-    @property
+    @cached_property
     def unlimited(self) -> Peaks:
         peaks = self.within(math.inf)
         assert peaks, "only a capacity can make a job fail"
@@ -114,13 +115,18 @@ class Replay:
             following += 1
         return following
 
+    @property
+    def lowest_capacity(self) -> int:
+        """Blocks that are not split count as allocated, so a job can run in a little less."""
+        return self.unlimited.allocated * 98 // 100
+
     def least_capacity(self) -> int:
         """A capacity at which the job runs, within 0.5% of one at which it does not.
 
         Under pressure an allocator releases what it has cached, so a job can run in less than it
         reserves. That is not quite monotonic in the capacity, and this is one such edge.
         """
-        allocated, reserved = self.unlimited
+        reserved = self.unlimited.reserved
         running = [reserved]
 
         def fails(capacity: int) -> bool:
@@ -131,7 +137,7 @@ class Replay:
         def precision(_: int, high: int) -> int:
             return max(2 * MIB, (high + 1) // 200) - 1
 
-        bisect_last(fails, allocated * 98 // 100, reserved - 1, precision)
+        bisect_last(fails, self.lowest_capacity, reserved - 1, precision)
         return running[-1]
 
 
