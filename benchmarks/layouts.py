@@ -1,11 +1,13 @@
 """How fast `fit` searches, and how well its costs rank measured runs.
 
-    python benchmarks/layouts.py [RUNS.csv]
+    python benchmarks/layouts.py [--against OTHER/bin/liverange] [RUNS.csv]
 
+`--against` names another version's command, and times the largest search under both.
 The file is optional. It has a row for each run of the Ultra-Scale Playbook, with the columns that
 `ranking` reads.
 """
 
+import argparse
 import csv
 import json
 import os
@@ -31,6 +33,10 @@ SEARCHES = {
     "405B on 8,192": "llama-3.1-405b --framework megatron --seq 8192 --devices 8192 "
     "--global-batch 2048",
 }
+LARGEST = (
+    "fit deepseek-v3 --seq 4096 --device h100-80gb --devices 256 --global-batch 1024 "
+    "--time-limit 6000"
+)
 MODEL = ("layers", "hidden", "heads", "kv_heads", "ffn", "vocab", "tied", "seq")
 KEYS = (
     *("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads"),
@@ -38,9 +44,9 @@ KEYS = (
 )
 
 
-def timed(words: str) -> tuple[float, dict]:
+def timed(words: str, command: str = COMMAND) -> tuple[float, dict]:
     before = os.times()
-    done = subprocess.run([COMMAND, *words.split(), "--json"], capture_output=True, check=True)
+    done = subprocess.run([command, *words.split(), "--json"], capture_output=True, check=True)
     after = os.times()
     return sum(after[2:4]) - sum(before[2:4]), json.loads(done.stdout)
 
@@ -54,6 +60,14 @@ def speed() -> None:
         count = found["considered"]
         cells = f"{seconds / one:.1f} | {count:,} | {count / seconds:,.0f} | {found['plans']}"
         print(f"| {name} | {seconds:.1f} s | {cells} |")
+
+
+def against(other: str) -> None:
+    """A version without `--framework textbook` plans that accounting by default."""
+    usage = subprocess.run([other, "fit", "--help"], capture_output=True, text=True).stdout
+    theirs, _ = timed(LARGEST + (" --framework textbook" if "textbook" in usage else ""), other)
+    ours, _ = timed(f"{LARGEST} --framework textbook")
+    print(f"DeepSeek-V3 on 256: {ours:.1f} s of CPU time, {ours / theirs:.2f} of {theirs:.1f} s")
 
 
 def cost(row: dict[str, str], profiles: dict) -> float:
@@ -90,6 +104,12 @@ def ranking(path: str) -> None:
 
 
 if __name__ == "__main__":
-    for path in sys.argv[1:]:
-        ranking(path)
+    parser = argparse.ArgumentParser()
+    parser.add_argument("runs", nargs="?")
+    parser.add_argument("--against")
+    given = parser.parse_args()
+    if given.runs:
+        ranking(given.runs)
+    if given.against:
+        against(given.against)
     speed()

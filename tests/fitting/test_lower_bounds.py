@@ -5,7 +5,12 @@ import random
 import pytest
 
 import liverange as lr
-from liverange.commands.train.search.lower_bounds import Sharing, at_any_size, lower_bound
+from liverange.commands.train.search.lower_bounds import (
+    Sharing,
+    at_any_size,
+    lower_bound,
+    with_any_loss,
+)
 from liverange.commands.train.search.profile import Profile
 from liverange.commands.train.train import TrainOptions
 
@@ -38,6 +43,10 @@ def test_no_lower_bound_is_above_its_peak(family):
         )
         assert lower_bound(sized, sharing) <= peak, (config, options)
         assert at_any_size(sized, sharing) <= peak, (config, options)
+        losses = ({"loss": "plain", "loss_chunks": count} for count in (1, 4))
+        least = min(peak, *(lr.train(config, **options | loss).peak_bytes for loss in losses))
+        schedule = run.setup.microbatches, run.setup.interleave
+        assert with_any_loss(sized, sharing, *schedule) <= least, (config, options)
         shares.append(lower_bound(sized, sharing) / peak)
     assert max(shares) > 0.2
 

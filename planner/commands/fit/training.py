@@ -106,7 +106,7 @@ def _other_numerics(problem: TrainingProblem, best: Layout | None) -> Iterator[L
 
 def _why_no_layout(tree: Tree) -> UsageError:
     """The options that are fixed leave none, whatever the memory."""
-    if tree.leaves and tree.limits.host is not None:
+    if tree.leaves and tree.limits.host is not None and not tree.refusal:
         return UsageError("what --offload moves is more than --host-budget. Change one of them.")
     return tree.refusal or UsageError(
         f"with the options that are given, no layout has --global-batch {tree.space.global_batch} "

@@ -4,7 +4,7 @@ The costs are counts. To rank, each is turned into time at the rates below, whic
 by NVIDIA's data sheets. Only their ratios matter, and none is fitted to a run.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from liverange.commands.search_budget import NODE_SIZE
@@ -129,14 +129,13 @@ class Step:
 
 
 def least_seconds(
-    one: Sized, sharing: Sharing, cluster: Cluster, batches: Sequence[int], own: int, chunks: int
-) -> float:
-    """With any of these micro-batches for `own` sequences, if all stages were equal."""
+    one: Sized, sharing: Sharing, cluster: Cluster, own: int
+) -> Callable[[int, int], float]:
+    """For `own` sequences, by the micro-batch and a stage's chunks, if all stages were equal."""
     stages = sharing.setup.pp
-    step = Step(
-        Part(*(size / stages for size in one.whole)), 2 * one.between_layers, sharing, cluster
-    )
-    return min(step.seconds(own / batch + (stages - 1) / chunks, batch) for batch in batches)
+    part = Part._make(size / stages for size in one.whole)
+    step = Step(part, 2 * one.between_layers, sharing, cluster)
+    return lambda batch, chunks: step.seconds(own / batch + (stages - 1) / chunks, batch)
 
 
 def step_costs(sized: Sized, sharing: Sharing, cluster: Cluster, ideal: float) -> Costs:

@@ -5,6 +5,8 @@ is the state, what the micro-batches in flight have saved, and the last part's o
 optimizer's step it is the state and the gradients. A seeded test holds them to planned peaks.
 """
 
+from functools import lru_cache
+from operator import add, mul
 from typing import NamedTuple
 
 from liverange.commands.train.search.profile import FRONT, HEAD, Part, Sized, StageSum
@@ -26,13 +28,18 @@ class Sharing:
 
     def __init__(self, setup: TrainingSetup) -> None:
         self.setup, self.layout, self._stepper = setup, setup.data_parallel(), setup.stepper()
+        self._states: dict[tuple[float, ...], State] = {}
 
     def state(self, part: Part) -> State:
-        dense = self._state(part.weights, part.trained, part.trained_values, self.layout.ranks)
-        if not part.expert_weights:
-            return dense
-        sizes = (part.expert_weights, part.expert_trained, part.expert_trained_values)
-        return State(*map(sum, zip(dense, self._state(*sizes, self.layout.expert_ranks))))
+        dense = (part.weights, part.trained, part.trained_values)
+        experts = (part.expert_weights, part.expert_trained, part.expert_trained_values)
+        if (key := dense + experts) not in self._states:
+            both = (
+                self._state(*dense, self.layout.ranks),
+                self._state(*experts, self.layout.expert_ranks or 1),
+            )
+            self._states[key] = State._make(map(add, *both))
+        return self._states[key]
 
     def _state(self, weights: float, trained: float, values: float, holders: int) -> State:
         layout, stepper = self.layout, self._stepper
@@ -66,26 +73,37 @@ class Sharing:
 
 
 def lower_bound(sized: Sized, sharing: Sharing) -> int:
-    stages = sized.stages(sharing.setup.pp, sharing.setup.interleave)
-    return int(max(_of_stage(sized, sharing, stage) for stage in stages))
+    setup = sharing.setup
+    stages = sized.stages(setup.pp, setup.interleave)
+    return int(max(_of_stage(sized, sharing, stage, setup.microbatches) for stage in stages))
 
 
-def _of_stage(sized: Sized, sharing: Sharing, stage: StageSum) -> float:
+def with_any_loss(sized: Sized, sharing: Sharing, microbatches: int, interleave: int) -> int:
+    """It leaves out the head's activations."""
+    stages = sized.headless.stages(sharing.setup.pp, interleave)
+    return int(max(_of_stage(sized.headless, sharing, stage, microbatches) for stage in stages))
+
+
+def _of_stage(sized: Sized, sharing: Sharing, stage: StageSum, microbatches: int) -> float:
     setup, (in_passes, in_step) = sharing.setup, sharing.on_device(stage.whole)
     in_passes += sharing.gathered(sized, FRONT) * (stage.number == 0)
     working = sized.working[stage.last] + sharing.gathered(sized, stage.last)
     if "activations" not in setup.offload:
-        saved = [int(chunk.saved) for chunk in stage.chunks]
+        saved = tuple(int(chunk.saved) for chunk in stage.chunks)
         schedule = setup.schedule if setup.pp > 1 else "1f1b"
-        held = in_flight(saved, stage.number, setup.pp, setup.microbatches, schedule)[-1]
-        in_passes += sum(count * size for count, size in zip(held, saved))
+        in_passes += _held(saved, stage.number, setup.pp, microbatches, schedule)
         in_passes -= sized.parts[stage.last].saved
     return max(in_passes + working, in_step)
 
 
+@lru_cache(2**14)
+def _held(saved: tuple[int, ...], stage: int, stages: int, microbatches: int, schedule: str) -> int:
+    return sum(map(mul, in_flight(saved, stage, stages, microbatches, schedule)[-1], saved))
+
+
 def at_any_size(smallest: Sized, sharing: Sharing) -> int:
-    """Whatever the micro-batches and the chunks: some stage has at least the mean of the state."""
+    """Whatever the micro-batches, the chunks and the loss: some stage has the mean of the state."""
     in_passes, in_step = (size / sharing.setup.pp for size in sharing.on_device(smallest.whole))
-    needs = {n: size + sharing.gathered(smallest, n) for n, size in smallest.working.items()}
-    layers = [size for name, size in needs.items() if name not in (FRONT, HEAD)]
-    return int(max(in_step, in_passes + min(layers), needs[HEAD]))
+    layers = smallest.working.keys() - {FRONT, HEAD}
+    least = min(smallest.working[name] + sharing.gathered(smallest, name) for name in layers)
+    return int(max(in_step, in_passes + least))

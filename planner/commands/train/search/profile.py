@@ -22,11 +22,14 @@ from liverange.frameworks.training_setup import TrainingSetup
 from liverange.ir.blocks import Blocks
 from liverange.ir.graph import Node
 from liverange.ir.ops.kernels import collectives
+from liverange.ir.symbolic.dims import Dim
 from liverange.ir.tensors import Role, Tensor
 from liverange.transforms.training.pipeline import split_layers
 
 FRONT, HEAD = "<front>", "<head>"
 Names = tuple[str, ...]
+Term = tuple[str, str, Dim, float]
+"""A part, one of its fields, and an amount with its factor."""
 
 
 class Part(NamedTuple):
@@ -71,12 +74,76 @@ class Profile:
         graph = replace(self.passes.graph, blocks=Blocks(blocks.names), unfolded=None)
         self._analyzer = Analyzer(graph, target, "file")
         self._sized: dict[tuple[int, int], Sized] = {}
+        self.trace = self._analyzer.unchecked({}).trace
+        self.places = list(_places(self.trace.steps, blocks))
+        """The part that each step belongs to."""
+        self.terms = Counter((*self._work(), *self._saved(), *self._parameters()))
 
     def at(self, batch: int, seq: int) -> "Sized":
         if (batch, seq) not in self._sized:
-            usage = self._analyzer.usage({"batch": batch, "seq": seq})
+            usage = self._analyzer.unchecked({"batch": batch, "seq": seq})
             self._sized[batch, seq] = Sized(self, usage)
         return self._sized[batch, seq]
+
+    def _work(self) -> Iterator[Term]:
+        for place, node in zip(self.places, self.trace.steps):
+            field = "repeated_flops" if node.phase == "recompute" else "flops"
+            yield place, field, node.op.flops(node), 1
+            if isinstance(node.op, collectives.Collective) and node.reads:
+                field, times = _sent(node.op, self.setup)
+                yield place, field, node.reads[0].type.nbytes or 0, times
+
+    def _saved(self) -> Iterator[Term]:
+        trace, end = self.trace, forward_ends(self.trace)[0]
+        for buffer in trace.buffers:
+            if buffer.first <= end < buffer.last and is_saved(trace, buffer):
+                is_shared = buffer.tensors[0].scope in self.passes.program.shared
+                if buffer.role is not Role.OUTPUT and not is_shared:
+                    yield self.places[buffer.last], "saved", buffer.size, 1
+
+    def _parameters(self) -> Iterator[Term]:
+        first_read = dict[Tensor, str]()
+        for place, node in zip(self.places, self.trace.steps):
+            for tensor in node.reads if node.phase == "forward" else ():
+                first_read.setdefault(tensor, place)
+        for parameter in self.passes.parameters:
+            tensor, kind = parameter.tensor, "expert_" if parameter.is_expert else ""
+            place = self.passes.graph.blocks.of(tensor.scope) or first_read.get(tensor, FRONT)
+            yield place, f"{kind}weights", tensor.type.nbytes or 0, 1
+            if tensor in self.passes.gradients:
+                yield place, f"{kind}trained", tensor.type.nbytes or 0, 1
+                yield place, f"{kind}trained_values", tensor.type.size, 1
+
+    @cached_property
+    def own_buffers(self) -> dict[str, list[Buffer]]:
+        """By the part that makes them. The lifetimes of weights' gradients depend on the layout."""
+        gradients, found = set(self.passes.gradients.values()), defaultdict(list)
+        for buffer in self.trace.transients:
+            if buffer.role is not Role.INPUT and gradients.isdisjoint(buffer.tensors):
+                found[self.places[buffer.first]].append(buffer)
+        return found
+
+    @cached_property
+    def steps_with_weights(self) -> dict[str, list[int]]:
+        """Of each part, the backward steps up to the last that reads a weight."""
+        found, so_far = dict[str, list[int]](), defaultdict[str, list[int]](list)
+        for step, (place, node) in enumerate(zip(self.places, self.trace.steps)):
+            if node.phase == "forward":
+                so_far[place].clear()
+                continue
+            so_far[place].append(step)
+            if place == HEAD or any(tensor.role is Role.WEIGHT for tensor in node.reads):
+                found[place] = so_far[place].copy()
+        return found
+
+    @cached_property
+    def handed_on(self) -> set[Dim]:
+        """The sizes of what the first layer hands to the next."""
+        first, steps = self.layers[0], zip(self.places, self.trace.steps)
+        forward = [(place, node) for place, node in steps if node.phase == "forward"]
+        made = {t for place, node in forward if place == first for t in node.writes}
+        read = {t for place, node in forward if place != first for t in node.reads}
+        return {tensor.type.nbytes or 0 for tensor in made & read}
 
 
 def _standing_for(blocks: Blocks) -> Iterator[str]:
@@ -91,8 +158,7 @@ class Sized:
     """A profile at one size of the micro-batch."""
 
     def __init__(self, profile: Profile, usage: Usage) -> None:
-        self._profile, self._usage, self._trace = profile, usage, usage.trace
-        self._places = list(_places(self._trace.steps, profile.passes.graph.blocks))
+        self._profile, self._usage = profile, usage
         self._stages: dict[tuple[int, int], list[StageSum]] = {}
         self.names = (FRONT, *profile.layers, HEAD)
         self._sums: dict[Names, Part] = {}
@@ -100,9 +166,17 @@ class Sized:
     @cached_property
     def parts(self) -> Mapping[str, Part]:
         sums: dict[str, Counter[str]] = defaultdict(Counter)
-        for place, field, amount in (*self._work(), *self._saved(), *self._parameters()):
-            sums[place][field] += amount
+        for (place, field, amount, times), count in self._profile.terms.items():
+            sums[place][field] += count * int(times * (self._usage.number(amount) or 0))
         return {name: Part(**sums[name]) for name in set(self.names)}
+
+    @cached_property
+    def headless(self) -> "Sized":
+        """The same without the head's activations, which depend on the loss."""
+        other = Sized(self._profile, self._usage)
+        other.parts = {**self.parts, HEAD: self.parts[HEAD]._replace(saved=0)}
+        other.working = {**self.working, HEAD: 0}
+        return other
 
     @cached_property
     def whole(self) -> Part:
@@ -119,75 +193,26 @@ class Sized:
 
     @cached_property
     def working(self) -> Mapping[str, int]:
-        """The most of its own tensors that each part has alive while it needs its weights.
-
-        Weights' gradients are left out, since their lifetimes depend on the layout.
-        """
-        gradients, steps = set(self._profile.passes.gradients.values()), len(self._places)
-        changes: dict[str, list[int]] = defaultdict(lambda: [0] * (steps + 1))
-        for buffer in self._trace.transients:
-            if buffer.role is not Role.INPUT and gradients.isdisjoint(buffer.tensors):
-                change, size = changes[self._places[buffer.first]], self._bytes(buffer)
+        """The most of its own tensors that each part has alive while it needs its weights."""
+        profile, most = self._profile, dict.fromkeys(self.names, 0)
+        for place, steps in profile.steps_with_weights.items():
+            change = [0] * (len(profile.places) + 1)
+            for buffer in profile.own_buffers[place]:
+                size = self._usage.number(buffer.size) or 0
                 change[buffer.first] += size
                 change[buffer.last + 1] -= size
-        live = {place: list(accumulate(change)) for place, change in changes.items()}
-        most, so_far = dict.fromkeys(self.names, 0), dict.fromkeys(self.names, 0)
-        for step, (place, node) in enumerate(zip(self._places, self._trace.steps)):
-            so_far[place] = max(so_far[place], live[place][step] if place in live else 0)
-            if node.phase == "forward":
-                so_far[place] = 0
-            elif any(tensor.role is Role.WEIGHT for tensor in node.reads) or place == HEAD:
-                most[place] = so_far[place]
+            most[place] = max(map(list(accumulate(change)).__getitem__, steps))
         return most
 
     @cached_property
     def between_layers(self) -> int:
         """The bytes that one stage would hand to the next."""
-        first, steps = self._profile.layers[0], zip(self._places, self._trace.steps)
-        forward = [(place, node) for place, node in steps if node.phase == "forward"]
-        made = {t for place, node in forward if place == first for t in node.writes}
-        handed = {t for place, node in forward if place != first for t in node.reads if t in made}
-        return max(map(self._tensor_bytes, handed), default=0)
+        return max((self._usage.number(size) or 0 for size in self._profile.handed_on), default=0)
 
     def _sum(self, names: Names) -> Part:
         if names not in self._sums:
             self._sums[names] = total([self.parts[name] for name in names])
         return self._sums[names]
-
-    def _work(self) -> Iterator[tuple[str, str, int]]:
-        setup = self._profile.setup
-        for place, node in zip(self._places, self._trace.steps):
-            field = "repeated_flops" if node.phase == "recompute" else "flops"
-            yield place, field, self._usage.number(node.op.flops(node)) or 0
-            if isinstance(node.op, collectives.Collective) and node.reads:
-                field, times = _sent(node.op, setup)
-                yield place, field, int(times * self._tensor_bytes(node.reads[0]))
-
-    def _saved(self) -> Iterator[tuple[str, str, int]]:
-        trace, end = self._trace, forward_ends(self._trace)[0]
-        for buffer in trace.buffers:
-            if buffer.first <= end < buffer.last and is_saved(trace, buffer):
-                is_shared = buffer.tensors[0].scope in self._profile.passes.program.shared
-                if buffer.role is not Role.OUTPUT and not is_shared:
-                    yield self._places[buffer.last], "saved", self._bytes(buffer)
-
-    def _parameters(self) -> Iterator[tuple[str, str, int]]:
-        steps = reversed(list(zip(self._places, self._trace.steps)))
-        first_read = {tensor: place for place, node in steps for tensor in node.reads}
-        blocks = self._profile.passes.graph.blocks
-        for parameter in self._profile.passes.parameters:
-            tensor, kind = parameter.tensor, "expert_" * parameter.is_expert
-            place = blocks.of(tensor.scope) or first_read.get(tensor, FRONT)
-            yield place, f"{kind}weights", self._tensor_bytes(tensor)
-            if tensor in self._profile.passes.gradients:
-                yield place, f"{kind}trained", self._tensor_bytes(tensor)
-                yield place, f"{kind}trained_values", self._usage.number(tensor.type.size) or 0
-
-    def _bytes(self, buffer: Buffer) -> int:
-        return self._usage.number(buffer.size) or 0
-
-    def _tensor_bytes(self, tensor: Tensor) -> int:
-        return self._usage.number(tensor.type.nbytes or 0) or 0
 
 
 @lru_cache(4096)

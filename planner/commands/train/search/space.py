@@ -65,12 +65,12 @@ class Space:
         return [own] if name in self.fixed else list(searched)
 
     def recipes(self, devices: int) -> Iterator[Choice]:
-        """The choices that change a micro-batch's passes."""
+        """The choices that change a micro-batch's passes through the layers."""
         cheap = ["selective"] * (self.setup.attention == "eager")
         recomputes = self._values("recompute", ["none", *cheap, "full"])
+        own = {"loss": self.setup.loss, "loss_chunks": self.setup.loss_chunks, **self._free()}
         for split, recompute in product(self._splits(devices), recomputes):
-            for loss in self._losses(split["tp"]):
-                yield {**split, "recompute": recompute, **loss, **self._free()}
+            yield {**split, "recompute": recompute, **own}
 
     def _splits(self, devices: int) -> Iterator[Choice]:
         model, splits = self.model.architecture, self.offers.splits_model
@@ -89,7 +89,8 @@ class Space:
                 wholes = [None, 1] if tp > 1 and ep > 1 and split["sequence_parallel"] else [None]
                 yield from (split | {"expert_tp": n} for n in self._values("expert_tp", wholes))
 
-    def _losses(self, tp: int) -> list[Choice]:
+    def losses(self, tp: int) -> list[Choice]:
+        """The question's own comes first. They differ only in the head."""
         own = {"loss": self.setup.loss, "loss_chunks": self.setup.loss_chunks}
         if {"loss", "loss_chunks"} & {*self.fixed}:
             return [own]
@@ -101,17 +102,21 @@ class Space:
         return {"optimizer_impl": self._values("optimizer_impl", ["fused"])[0]}
 
     def grids(self, recipe: Choice, least: int, most: int) -> Iterator[Choice]:
-        """Stages, replicas and offloading, for a number of devices within these bounds."""
+        """Stages and replicas, for a number of devices within these bounds."""
         depths = range(1, self.model.depth + 1) if self.offers.splits_model else [1]
         width, ep = recipe["tp"] * recipe["cp"], recipe["ep"]
         for dp in (dp for dp in self._replicas if dp * width % ep == 0):
             for pp in self._values("pp", depths[: most // (width * dp)]):
                 if least <= width * dp * pp <= most:
-                    yield from ({"pp": pp, "dp": dp, "offload": away} for away in self.offloads)
+                    yield {"pp": pp, "dp": dp}
+
+    @cached_property
+    def _divisors(self) -> list[int]:
+        return divisors(self.global_batch)
 
     @cached_property
     def _replicas(self) -> list[int]:
-        found = self._values("dp", divisors(self.global_batch))
+        found = self._values("dp", self._divisors)
         return [dp for dp in found if self.global_batch % dp == 0 and self.batches(dp)]
 
     @cached_property
@@ -138,7 +143,7 @@ class Space:
     def batches(self, dp: int) -> list[int]:
         """The micro-batches with which these replicas make up the global batch, smallest first."""
         own = self.global_batch // dp
-        sizes = [size for size in divisors(own) if self.batch in (None, size)]
+        sizes = [size for size in self._divisors if own % size == 0 and self.batch in (None, size)]
         return [
             size for size in sizes if self._values("microbatches", [own // size]) == [own // size]
         ]

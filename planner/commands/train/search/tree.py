@@ -1,12 +1,14 @@
 """The space of training layouts as a tree.
 
 At the top are the recipes, each of which takes one analysis of the passes. Under a recipe are the
-grids of stages and replicas, then ZeRO's stages, and then the candidates.
+grids of stages and replicas, then offloading with ZeRO's stages, then the micro-batches, and last
+the losses, since most layouts are ruled out whatever their head takes.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from math import prod
 from operator import le
 from typing import Any
 
@@ -14,8 +16,13 @@ from liverange.analysis.target import Target
 from liverange.commands.layout_search import Branch, Candidate, Choice
 from liverange.commands.search_budget import Effort, Limits
 from liverange.commands.train.search import costs
-from liverange.commands.train.search.lower_bounds import Sharing, at_any_size, lower_bound
-from liverange.commands.train.search.profile import Part, Profile, Sized
+from liverange.commands.train.search.lower_bounds import (
+    Sharing,
+    at_any_size,
+    lower_bound,
+    with_any_loss,
+)
+from liverange.commands.train.search.profile import Part, Profile
 from liverange.commands.train.search.space import MESH, Space
 from liverange.frameworks.training_setup import TrainingSetup
 from liverange.support.errors import UsageError
@@ -62,7 +69,6 @@ class Tree:
     def _recipe(self, recipe: Choice, cost: float, least: int, most: int) -> Branch:
         devices = max(recipe["tp"] * recipe["cp"], recipe["ep"])
         opener = partial(self._grids, recipe, cost, least, most)
-        cost += BY_HAND * self.space.is_by_hand(recipe)
         return Branch(cost, self._least_state // most, devices, opener)
 
     def _grids(self, recipe: Choice, cost: float, least: int, most: int) -> Iterator[Branch]:
@@ -84,13 +90,25 @@ class Tree:
         cost = self._known_costs[degrees] = (
             self.cluster.passes_seconds(whole, profile.setup) / alone
         )
+        moving = costs.offloaded_seconds(whole) / alone
         for grid in grids:
-            choice, pp, dp = {**recipe, **grid}, grid["pp"], grid["dp"]
+            pp, dp = grid["pp"], grid["dp"]
             bubble = (pp - 1) * dp / self.space.global_batch / self.space.most_chunks(pp)
-            moving = costs.offloaded_seconds(whole) / alone * ("activations" in grid["offload"])
-            least_cost = (cost + moving) * (1 + bubble) * self.devices / (width * pp * dp)
-            least_cost += BY_HAND * self.space.is_by_hand(choice)
-            yield Branch(least_cost, 0, width * pp * dp, partial(self._shardings, profile, choice))
+            scale = (1 + bubble) * self.devices / (width * pp * dp)
+            opener = partial(
+                self._offloads, profile, {**recipe, **grid}, cost * scale, moving * scale
+            )
+            yield Branch(cost * scale, 0, width * pp * dp, opener)
+
+    def _offloads(
+        self, profile: Profile, grid: Choice, cost: float, moving: float
+    ) -> Iterator[Branch]:
+        """`moving` is what it costs to offload the activations."""
+        devices = prod(grid[name] for name in MESH)
+        for away in self.space.offloads:
+            choice = {**grid, "offload": away}
+            own = cost + moving * ("activations" in away) + BY_HAND * self.space.is_by_hand(choice)
+            yield Branch(own, 0, devices, partial(self._shardings, profile, choice))
 
     def _kept_state(self, recipe: Choice, whole: Part) -> int:
         grids = ({**recipe, "dp": recipe["ep"], "offload": away} for away in self.space.offloads)
@@ -142,10 +160,19 @@ class Tree:
                 continue
             own, sharing = self._as_held(setup) if setup.has_fsdp else profile, Sharing(setup)
             least = at_any_size(own.at(batches[0], space.seq), sharing)
-            one, sequences = own.at(1, space.seq), space.global_batch // dp
-            seconds = costs.least_seconds(one, sharing, self.cluster, batches, sequences, chunks)
-            cost = seconds / self._ideal + BY_HAND * space.is_by_hand(choice)
-            yield Branch(cost, least, setup.devices, partial(self._batches, own, choice, least))
+            seconds = costs.least_seconds(
+                own.at(1, space.seq), sharing, self.cluster, space.global_batch // dp
+            )
+            cost = self._cost(min(seconds(batch, chunks) for batch in batches), choice)
+            yield Branch(
+                cost,
+                least,
+                setup.devices,
+                partial(self._batches, own, sharing, choice, seconds, least),
+            )
+
+    def _cost(self, seconds: float, choice: Choice) -> float:
+        return seconds / self._ideal + BY_HAND * self.space.is_by_hand(choice)
 
     def _as_held(self, setup: TrainingSetup) -> Profile:
         """A recipe has several, since FSDP2 changes the dtypes of the passes."""
@@ -155,24 +182,53 @@ class Tree:
             self._shared[key] = Profile(self.space.model, setup, self.target)
         return self._shared[key]
 
-    def _batches(self, profile: Profile, sharding: Choice, least: int) -> Iterator[Branch]:
-        space = self.space
+    def _batches(
+        self,
+        profile: Profile,
+        sharing: Sharing,
+        sharding: Choice,
+        seconds: Callable[[int, int], float],
+        least: int,
+    ) -> Iterator[Branch]:
+        space, devices = self.space, sharing.setup.devices
         for batch in space.batches(sharding["dp"]):
-            microbatches = space.global_batch // (sharding["dp"] * batch)
-            sized = profile.at(batch, space.seq)
-            for interleave in space.interleaves(sharding["pp"], microbatches):
-                choice = {**sharding, "microbatches": microbatches, "interleave": interleave}
-                if not (setup := self._checked(choice, 2 + (sharding["pp"] > 1))):
-                    continue
-                self.leaves += 1
-                sharing = Sharing(setup)
-                found = costs.step_costs(sized, sharing, self.cluster, self._ideal)
-                cost = found.relative_cost + BY_HAND * space.is_by_hand(choice)
-                if not self.limits.host_holds(int(sharing.on_host(sized.whole) / setup.pp)):
-                    continue
-                mesh = tuple(choice[name] for name in (*MESH, "ep"))
-                leaf = Candidate(cost, least, setup.devices, choice | {"batch": batch}, mesh, found)
-                yield Branch(cost, least, setup.devices, partial(_bounded, leaf, sized, sharing))
+            count = space.global_batch // (sharding["dp"] * batch)
+            for chunks in space.interleaves(sharding["pp"], count):
+                choice = {**sharding, "microbatches": count, "interleave": chunks, "batch": batch}
+                cost = self._cost(seconds(batch, chunks), choice)
+                yield Branch(
+                    cost,
+                    least,
+                    devices,
+                    partial(self._losses, profile, sharing, choice, cost, least),
+                )
+
+    def _losses(
+        self, profile: Profile, sharing: Sharing, choice: Choice, cost: float, least: int
+    ) -> Iterator[Branch]:
+        space, setup, sized = self.space, sharing.setup, profile.at(choice["batch"], self.space.seq)
+        if setup.pp * choice["interleave"] <= space.model.depth:
+            least = max(
+                least, with_any_loss(sized, sharing, choice["microbatches"], choice["interleave"])
+            )
+        self.leaves += 1
+        if self.limits.host_holds(int(sharing.on_host(sized.whole) / setup.pp)):
+            for own in ({**choice, **loss} for loss in space.losses(setup.tp)):
+                by_hand = BY_HAND * (space.is_by_hand(own) - space.is_by_hand(choice))
+                yield Branch(
+                    cost + by_hand, least, setup.devices, partial(self._candidate, own, least)
+                )
+
+    def _candidate(self, choice: Choice, least: int) -> Iterator[Candidate]:
+        if setup := self._checked(choice, 2 + (choice["pp"] > 1)):
+            sized, sharing = (
+                self._as_held(setup).at(choice["batch"], self.space.seq),
+                Sharing(setup),
+            )
+            found = costs.step_costs(sized, sharing, self.cluster, self._ideal)
+            cost = found.relative_cost + BY_HAND * self.space.is_by_hand(choice)
+            bound, mesh = lower_bound(sized, sharing), tuple(choice[name] for name in (*MESH, "ep"))
+            yield Candidate(cost, max(least, bound), setup.devices, choice, mesh, found)
 
     @property
     def _ideal(self) -> float:
@@ -188,11 +244,6 @@ class Tree:
         return setup if setup.dp == choice["dp"] else None
 
 
-def _bounded(leaf: Candidate, sized: Sized, sharing: Sharing) -> Iterator[Candidate]:
-    """Most candidates are never reached, so their own lower bound waits."""
-    yield leaf._replace(lower_bound=max(lower_bound(sized, sharing), leaf.lower_bound))
-
-
 def _plainness(recipe: Choice) -> tuple[int, tuple[int, ...]]:
     """Those that go in one direction come first, since they give the hints for the others."""
     degrees = _degrees(recipe)
@@ -201,12 +252,5 @@ def _plainness(recipe: Choice) -> tuple[int, tuple[int, ...]]:
 
 def _degrees(recipe: Choice) -> tuple[int, ...]:
     """How far a recipe goes in each of the directions that cost something."""
-    splits = (recipe[name] for name in ("tp", "cp", "ep", "loss_chunks"))
-    is_whole, is_fused = recipe["expert_tp"] == 1, recipe["loss"] == "liger"
-    return (
-        *splits,
-        1 + _RECOMPUTES.index(recipe["recompute"]),
-        1 + is_fused,
-        1 + is_whole,
-        -is_whole,
-    )
+    splits, is_whole = (recipe[name] for name in ("tp", "cp", "ep")), recipe["expert_tp"] == 1
+    return (*splits, 1 + _RECOMPUTES.index(recipe["recompute"]), 1 + is_whole, -is_whole)
