@@ -227,12 +227,15 @@ def _fitting(problem: LayoutProblem, candidate: Candidate) -> Layout | None:
 def _layout(problem: LayoutProblem, candidate: Candidate, found: Evaluation) -> Layout:
     footprint, has_pool = found.footprint, found.pool_spare is not None
     allocator = {} if has_pool else problem.limits.options_for(footprint.limit)
+    verdict = footprint.judged(found.refusals)
     return Layout(
         options={**found.options, **allocator},
         devices=candidate.devices,
         peak_bytes=found.fullest.peak or 0,
         required_bytes=footprint.required or 0,
-        spare_bytes=(found.pool_spare if has_pool else footprint.judged().spare) or 0,
+        spare_bytes=(found.pool_spare if has_pool else verdict.spare) or 0,
+        fits=verdict.fits,
+        doubts=verdict.causes if verdict.fits is None else (),
         host_bytes=found.host_bytes,
         costs=candidate.costs,
     )

@@ -1,6 +1,6 @@
 """The result of `fit`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,13 +33,18 @@ class Layout:
     required_bytes: int
     spare_bytes: int
     """Below 0 if it does not fit. With a pool, the part of that which the sequences leave."""
+    fits: bool | None = True
+    """None where `train` or `serve` would leave the verdict open."""
+    doubts: Sequence[str] = ()
+    """Why they would, unless the plan is a lower bound."""
     host_bytes: int = 0
     costs: Costs | None = None
     numerics: Mapping[str, Any] = field(default_factory=dict)
     """Those of the options that change the results."""
 
     def to_dict(self) -> dict[str, Any]:
-        lists = {"options": dict(self.options), "numerics": dict(self.numerics)}
+        lists: dict[str, Any] = {"options": dict(self.options), "numerics": dict(self.numerics)}
+        lists["doubts"] = list(self.doubts)
         return as_dict(self) | lists | {"costs": self.costs and as_dict(self.costs)}
 
 
@@ -92,20 +97,20 @@ class Layouts(Result):
     """False if time ran out before the list of layouts was settled."""
     ran_out: bool = False
     """Whether it ran out at all, perhaps only in the search for `nearest` or `fewest`."""
-    can_confirm_fit: bool = True
-    """False if the plans are lower bounds, or for another kind of processor."""
     plans: int = 0
     """How many layouts were planned."""
     considered: int = 0
     """How many were looked at one by one. Others were ruled out in groups."""
     launch: Sequence[Snippet] = ()
     """What to paste to run the first layout."""
+    launch_for: Callable[[Layout], Sequence[Snippet]] | None = None
+    """The same for any layout."""
     warnings: Sequence[str] = ()
 
     @property
     def fits(self) -> bool | None:
         if self.layouts:
-            return self.can_confirm_fit or None
+            return self.layouts[0].fits
         return False if self.is_complete else None
 
     @property

@@ -92,7 +92,7 @@ def test_the_first_layout_is_the_cheapest_of_those_that_fit():
 
 @pytest.mark.parametrize("framework", ["trainer", "deepspeed", "megatron"])
 def test_each_listed_layout_is_the_plan_that_its_options_give(framework):
-    question = {"framework": framework, "seq": 4096, "device": "t4-16gb"}
+    question = {"framework": framework, "seq": 4096, "device": "a4000-16gb"}
     question["set"] = {"num_hidden_layers": 4}
     found = fit("llama-3.2-3b", devices=2, global_batch=4, **question)
     assert found.fits
@@ -182,6 +182,14 @@ def test_a_lower_bound_does_not_vouch():
     found = fit(config, devices=1, global_batch=1, seq=32, budget="8GB")
     assert found.layouts and found.fits is None
     assert "lower bounds" in found.warnings[0]
+
+
+def test_a_layout_is_no_surer_than_its_plan():
+    question = {"framework": "megatron", "seq": 32, "device": "t4-16gb"}
+    found = fit(SMALL, devices=1, global_batch=1, **question)
+    plan = train(SMALL, **question, **found.layouts[0].options)
+    assert found.fits is plan.fits is None
+    assert plan.verdict.causes[0] in found.warnings
 
 
 def test_a_deepspeed_file_is_where_the_search_starts(tmp_path):

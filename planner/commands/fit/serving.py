@@ -52,8 +52,10 @@ def fit_serving(model: Config, own: FitOptions, given: Mapping[str, Any]) -> Lay
 
     fields = searched(problem, most, other_numerics, partial(_why_no_layout, problem, most))
     found = _result(problem, fields)
-    launch = (_launch(question, problem, found.layouts[0]),) if found.layouts else ()
-    return replace(found, launch=launch)
+    launch = partial(_launch, question, problem)
+    return replace(
+        found, launch=launch(found.layouts[0]) if found.layouts else (), launch_for=launch
+    )
 
 
 def _largest_first() -> list[str]:
@@ -70,12 +72,12 @@ def _run_of(problem: ServingProblem, layout: Layout) -> ServingRun:
     return problem.run_with(options) or problem.run
 
 
-def _launch(question: ServeOptions, problem: ServingProblem, layout: Layout) -> Snippet:
+def _launch(question: ServeOptions, problem: ServingProblem, layout: Layout) -> list[Snippet]:
     overrides = {key: typed(value) for key, value in (question.set or {}).items()}
     allocator = layout.options.get("allocator", question.allocator)
     loading = Loading(checkpoint_of(question.model), overrides, allocator, problem.node_size)
     run = _run_of(problem, layout)
-    return run.setup.engine.launch(run.server(problem.sizes), loading)
+    return [run.setup.engine.launch(run.server(problem.sizes), loading)]
 
 
 def _on_each_device(first: ServingProblem, question: ServeOptions, most: int) -> Layouts:
@@ -103,19 +105,18 @@ def _on_each_device(first: ServingProblem, question: ServeOptions, most: int) ->
 
 
 def _result(problem: ServingProblem, fields: Mapping[str, Any]) -> Layouts:
-    sizes, budget, notes, can_confirm = problem.sizes, problem.run.budget, [], True
+    sizes, budget, notes = problem.sizes, problem.run.budget, []
     if fields["layouts"]:
         plan = _run_of(problem, fields["layouts"][0]).plan_at(sizes)
         notes = [*plan.warnings, *([_POOL] if plan.basis.has_pool else [])]
         notes += bf16_notes(budget, plan.settings["precision"] == "bf16")
-        can_confirm = plan.accuracy != "lower_bound" and not plan.basis.footprint.doubts()
+        notes += (doubt for doubt in fields["layouts"][0].doubts if doubt not in notes)
     return Layouts(
         **fields,
         name=problem.run.model.name,
         command="serve",
         question=sequences_text(sizes["batch"], sizes["seq"]),
         budget=budget,
-        can_confirm_fit=can_confirm,
         considered=max(problem.considered, problem.effort.plans),
         warnings=[*notes, *problem.effort.notes()],
     )

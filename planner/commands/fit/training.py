@@ -44,7 +44,7 @@ def fit_training(model: Config, own: FitOptions, given: Mapping[str, Any]) -> La
         command="train",
         question=f"{sequences_text(space.global_batch, space.seq)} a step",
         budget=limit.budget,
-        can_confirm_fit=not (limit.doubts or tree.omissions),
+        launch_for=partial(_launch, question, tree),
         considered=tree.leaves,
     )
     file_notes = (note for note in question.file_notes if not note.endswith(ONE_RANK))
@@ -123,6 +123,7 @@ def _notes(tree: Tree, best: Layout | None) -> Iterator[str]:
     if best is None:
         return
     setup = setup_of(space, best)
+    yield from (doubt for doubt in best.doubts if doubt not in limit.notes)
     yield from space.model.notes(setup, {"seq": space.seq})
     yield from bf16_notes(limit.budget, setup.formats()[1] == dtypes.BFLOAT16)
     if space.is_by_hand(setup.values()):
