@@ -12,10 +12,10 @@ from liverange.analysis.binding import (
     resolve_dims,
     ties_in,
 )
-from liverange.analysis.layer_unfolding import Irregular
+from liverange.analysis.layer_unfolding import UnequalLayers
 from liverange.analysis.liveness import Lifetimes
 from liverange.analysis.orders import SIZED_ORDERS, Order, read_order, reordered
-from liverange.analysis.rounding import Verdict, delicate, sizes_differ
+from liverange.analysis.rounding import ShapeCheck, needs_concrete_shapes, sizes_differ
 from liverange.analysis.target import Target
 from liverange.analysis.usage import Usage
 from liverange.ir.graph import Graph
@@ -43,20 +43,20 @@ class Analyzer:
         """The best order found at each binding, by the nodes' names."""
         self.source = self.graph = graph
         self._retraced: dict[Graph, Analyzer] = {}
-        if graph.unfolded and not (self.order == "file" and self._stands_for_all(graph)):
+        if graph.unfolded and not (self.order == "file" and self._can_unfold(graph)):
             self.graph = graph.unfolded()
 
-    def _stands_for_all(self, folded: Graph) -> bool:
+    def _can_unfold(self, folded: Graph) -> bool:
         lifetimes = self._lifetimes[folded] = Lifetimes(Storage(folded, self.target))
         try:
             return bool(lifetimes.trace)
-        except Irregular:
+        except UnequalLayers:
             return False
 
     def expect_dimensions(self, names: Iterable[str]) -> None:
         origin, symbols = self.graph.origin, self.graph.symbols
-        for name in (name for name in map(self.own_name, names) if name not in symbols):
-            error = unknown_name("dimension", name, symbols)
+        if unknown := [name for name in map(self.own_name, names) if name not in symbols]:
+            error = unknown_name("dimension", unknown[0], symbols, "dims")
             if origin and origin.inputs:
                 raise UsageError(f"{error} Those that --input has fixed cannot be set again.")
             raise error
@@ -87,12 +87,12 @@ class Analyzer:
 
         A later search for the best order gets the share `effort` of the time limit.
         """
-        if (other := self._seen_at(dims)) is not self:
+        if (other := self._traced_at(dims)) is not self:
             return other.usage(dims, effort)
-        usage = self._in_order(self._sharpened(self.binding(dims)))
+        usage = self._in_order(self._with_concrete_shapes(self.binding(dims)))
         return self._by_sizes(usage, effort) if self.order in SIZED_ORDERS else usage
 
-    def _seen_at(self, dims: Dims) -> "Analyzer":
+    def _traced_at(self, dims: Dims) -> "Analyzer":
         """For a traced model, that of the graph which a trace at these dimensions gives."""
         if (origin := self.source.traced) is None:
             return self
@@ -125,7 +125,7 @@ class Analyzer:
 
     def unchecked(self, dims: Dims) -> Usage:
         """A quick answer for a search: in the graph's order where ours depends on sizes."""
-        analyzer = self if self.graph.has_formulas else self._seen_at(dims)
+        analyzer = self if self.graph.has_formulas else self._traced_at(dims)
         return analyzer._in_order(analyzer.binding(dims))
 
     def leaving_open(self, dims: Dims, name: str) -> Usage:
@@ -156,7 +156,7 @@ class Analyzer:
             self._emptied[tuple(empty)] = self.graph.origin.reload(empty, {})
         return self._emptied[tuple(empty)]
 
-    def _sharpened(self, binding: Binding) -> Binding:
+    def _with_concrete_shapes(self, binding: Binding) -> Binding:
         """Some shapes follow only from numbers. Infer again with them, if that is any better."""
         origin, symbols = self.graph.origin, self.graph.symbols
         own = {n: v for n, v in binding.values.items() if not symbols[n].unknown}
@@ -170,7 +170,9 @@ class Analyzer:
             return binding
         is_wrong = binding.violation() is not None
         holds = binding.assumptions_hold and not is_wrong
-        is_doubted = not holds or delicate(binding.graph).replay(binding) is not Verdict.SAME
+        is_doubted = (
+            not holds or needs_concrete_shapes(binding.graph).replay(binding) is not ShapeCheck.SAME
+        )
         if not is_doubted and (binding.open or binding.accuracy == "exact"):
             return binding
         try:
@@ -179,12 +181,12 @@ class Analyzer:
         except ShapeError:
             binding.check()  # Its message names the dimensions at fault.
             raise
-        before, after = vagueness(binding), vagueness(concrete)
+        before, after = unknown_counts(binding), unknown_counts(concrete)
         differs = is_doubted and sizes_differ(binding, concrete)
         return concrete if is_wrong or differs or (after < before and not binding.open) else binding
 
 
-def vagueness(binding: Binding) -> tuple[int, ...]:
+def unknown_counts(binding: Binding) -> tuple[int, ...]:
     graph = binding.graph
     unsized = sum(tensor.type.nbytes is None for tensor in graph.tensors())
     return unsized, len(binding.data_dependent), len(graph.omissions), graph.counts_worst_case

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 from liverange.analysis.position_tables import lookups
-from liverange.analysis.rounding import delicate, loses_value
+from liverange.analysis.rounding import loses_value, needs_concrete_shapes
 from liverange.analysis.usage import Usage
 from liverange.ir.symbolic.dims import Dim, Expr, symbols_of, total
 from liverange.ir.symbolic.intervals import Intervals
@@ -22,12 +22,12 @@ Box = Mapping[str, tuple[int, int]]
 """A range for each dimension that has no value."""
 
 
-class Floors:
-    """Sizes in the open dimensions that the peak is never below. The sharpest is `formula`."""
+class PeakBounds:
+    """Lower bounds on the peak, in terms of the open dimensions. `formula` is the tightest."""
 
     def __init__(self, usage: Usage) -> None:
         self.usage, self.binding = usage, usage.binding
-        self.delicate = delicate(self.binding.graph)
+        self.rounding = needs_concrete_shapes(self.binding.graph)
         symbols, values = self.binding.graph.symbols, self.binding.values
         tied = [(symbols[name], size) for name, size in values.items() if isinstance(size, Expr)]
         self.in_range: list[Dim] = [size for _, size in tied]
@@ -48,7 +48,7 @@ class Floors:
 
     @cached_property
     def formula(self) -> list[Dim]:
-        """The peak's own terms. Data counts as the plan takes it."""
+        """The peak's own terms, with data-dependent sizes as the plan takes them."""
         is_worst = self.binding.accuracy == "upper_bound"
         at = self.binding.at_bounds if is_worst else self.binding.substitute
         return [at(term.size) for term in self.usage.lifetimes.peak_terms]
@@ -73,21 +73,26 @@ class Floors:
         return self.binding.substitute(total(buffer.size for buffer in kept))
 
     def rules_out(
-        self, box: Box, floor: Sequence[Dim], budget: int, trusts_rules: bool = True
+        self, box: Box, lower_bound: Sequence[Dim], budget: int, trusts_rules: bool = True
     ) -> bool:
         """Whether no value in the box both runs and fits."""
         within = Intervals(box)
         if any(within(size)[1] < 0 for size in self.in_range):
             return True
         if not all(within(size)[0] >= 0 for size in self.assumptions):
-            floor, trusts_rules = (), False
-        if any(within(size)[0] > budget for size in (*self.inputs, *floor)):
+            lower_bound, trusts_rules = (), False
+        if any(within(size)[0] > budget for size in (*self.inputs, *lower_bound)):
             return True
         return trusts_rules and any(_is_broken(zeros, within) for zeros in self.rules)
 
-    def cost(self, floor: Sequence[Dim]) -> int:
+    def cost(self, lower_bound: Sequence[Dim]) -> int:
         """Of one call of `rules_out`."""
-        sizes = [*floor, *self.inputs, *self.assumptions, *(z for row in self.rules for z in row)]
+        sizes = [
+            *lower_bound,
+            *self.inputs,
+            *self.assumptions,
+            *(z for row in self.rules for z in row),
+        ]
         return 10 + sum(map(_term_count, sizes))
 
 
@@ -107,37 +112,40 @@ def halves(low: int, high: int) -> tuple[tuple[int, int], tuple[int, int]]:
 
 def cannot_fit(usage: Usage, budget: int) -> bool:
     """Whether it is certain that no values of the open dimensions, from 1, both run and fit."""
-    floors, symbols = Floors(usage), usage.binding.graph.symbols
-    floor, trusts_rules = _floor_of(floors)
+    bounds, symbols = PeakBounds(usage), usage.binding.graph.symbols
+    lower_bound, trusts_rules = _tightest_bound(bounds)
     ends = ((name, symbols[name]) for name in usage.binding.open)
     pending: list[Box] = [{n: (max(int(s.low), 1), LARGEST_TRIED) for n, s in ends}]
-    for _ in range(max(_MOST_WORK // floors.cost(floor), 1)):
+    for _ in range(max(_MOST_WORK // bounds.cost(lower_bound), 1)):
         box = pending.pop()
-        if not floors.rules_out(box, floor, budget, trusts_rules):
+        if not bounds.rules_out(box, lower_bound, budget, trusts_rules):
             corner = {name: (low, low) for name, (low, _) in box.items()}
-            if not floors.rules_out(corner, floor, budget, trusts_rules):
+            if not bounds.rules_out(corner, lower_bound, budget, trusts_rules):
                 return False
-            pending += _parts(box, corner, floors)
+            pending += _parts(box, corner, bounds)
         if not pending:
             return True
     return False
 
 
-def _floor_of(floors: Floors) -> tuple[list[Dim], bool]:
-    """The sharpest that numbers cannot undercut, and whether the graph's rules hold too."""
-    found = floors.delicate
+def _tightest_bound(bounds: PeakBounds) -> tuple[list[Dim], bool]:
+    """The tightest lower bound that stays valid after shapes are inferred with numbers.
+
+    The second result says whether the graph's constraints stay valid too.
+    """
+    found = bounds.rounding
     if found.is_narrow or found.is_inexact:
         return [], False
-    causes = (symbol.unknown.cause for symbol in floors.binding.data_dependent if symbol.unknown)
-    may_settle = any(node.bodies or loses_value(node) for node in floors.binding.graph.nodes)
-    is_vague = floors.binding.data_dependent and ("length" in causes or may_settle)
-    return floors.tensors if is_vague else floors.formula, True
+    causes = (symbol.unknown.cause for symbol in bounds.binding.data_dependent if symbol.unknown)
+    may_settle = any(node.bodies or loses_value(node) for node in bounds.binding.graph.nodes)
+    is_vague = bounds.binding.data_dependent and ("length" in causes or may_settle)
+    return bounds.tensors if is_vague else bounds.formula, True
 
 
-def _parts(box: Box, corner: Box, floors: Floors) -> Iterator[Box]:
+def _parts(box: Box, corner: Box, bounds: PeakBounds) -> Iterator[Box]:
     """Cut along a dimension that keeps the corner from running, or else along the widest."""
     at = Intervals(corner)
-    broken = (zeros for zeros in floors.rules if _is_broken(zeros, at))
+    broken = (zeros for zeros in bounds.rules if _is_broken(zeros, at))
     blamed = symbols_of(next(broken, ()))
     wide = [name for name, (low, high) in box.items() if low < high]
     name = max(wide, key=lambda n: (n in blamed, box[n][1] / box[n][0]))

@@ -2,22 +2,22 @@
 
 Neither is monotonic. A resize to a shortest side needs most at a height of 1, and a reshape to a
 square runs only at 1, 4, 9 and so on. So the search works down from 2^62, skips the ranges that
-`Floors` rules out, and tries what is left. The first value that fits is the answer, with a proof.
-Where that takes too long it bisects, and says that a larger value may fit.
+`PeakBounds` rules out, and tries what is left. The first value that fits is the answer, with a
+proof. Where that takes too long it bisects, and says that a larger value may fit.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from liverange.analysis.analyzer import Analyzer, vagueness
+from liverange.analysis.analyzer import Analyzer, unknown_counts
 from liverange.analysis.binding import Binding, Dims, dim_flags
 from liverange.analysis.interval_bounds import LARGEST_TRIED as LARGEST_TRIED
-from liverange.analysis.interval_bounds import Floors, halves
+from liverange.analysis.interval_bounds import PeakBounds, halves
 from liverange.analysis.orders import SIZED_ORDERS
 from liverange.analysis.position_tables import overruns
 from liverange.analysis.retracing import Retracing
-from liverange.analysis.rounding import Verdict, delicate
+from liverange.analysis.rounding import ShapeCheck, needs_concrete_shapes
 from liverange.analysis.usage import MAX_SIZE_BITS
 from liverange.ir.graph import Constraint
 from liverange.ir.symbolic.dims import Dim, symbols_of
@@ -136,7 +136,7 @@ class _Search:
             raise UsageError(
                 f"the largest {name} depends on the other dimensions. Give them: {flags}"
             )
-        self.floors, symbol = Floors(usage), analyzer.graph.symbols[name]
+        self.bounds, symbol = PeakBounds(usage), analyzer.graph.symbols[name]
         self.least, self.most = max(int(symbol.low), 1), int(min(symbol.high, LARGEST_TRIED))
         self.is_sized = analyzer.order in SIZED_ORDERS
         self.tried: dict[int, bool | None] = {}
@@ -150,8 +150,8 @@ class _Search:
         if value > LARGEST_TRIED - LARGEST_TRIED // 2**20:
             return Found(None, True)
         if self.is_sized:  # A search for an order is too dear to repeat at every value.
-            sizes = {buffer.size for buffer in self.floors.usage.trace.buffers}
-            rises = all(_rises(self.floors.binding.substitute(size)) for size in sizes)
+            sizes = {buffer.size for buffer in self.bounds.usage.trace.buffers}
+            rises = all(_rises(self.bounds.binding.substitute(size)) for size in sizes)
             if rises and not self.needs_numbers and self.work > self.reserve:
                 return Found(value, True)
         return self._prove(value)
@@ -163,26 +163,26 @@ class _Search:
 
     def _find(self) -> int:
         """A value that fits: the largest, unless the formula is too loose to show the way."""
-        floors = self.floors
-        if floors.binding.accuracy == "upper_bound":  # Numbers may take the place of the bounds.
-            self._last_running(floors.tensors, self.least, self.most)
+        bounds = self.bounds
+        if bounds.binding.accuracy == "upper_bound":  # Numbers may take the place of the bounds.
+            self._last_running(bounds.tensors, self.least, self.most)
         is_loose = self.is_sized or self.needs_numbers
-        floor = floors.tensors if is_loose else floors.formula
-        top = self._last_running(floor, self.least, self.most)
+        lower_bound = bounds.tensors if is_loose else bounds.formula
+        top = self._last_running(lower_bound, self.least, self.most)
         if self.needs_numbers and not is_loose:
-            floor = floors.tensors
-            top = self._last_running(floor, self.least, self.most)
+            lower_bound = bounds.tensors
+            top = self._last_running(lower_bound, self.least, self.most)
         if self.tried.get(top) or (not top and self.work > self.reserve):
             return top
-        return self._bisect(floor, (top or min(self.tried, default=self.most)) - 1)
+        return self._bisect(lower_bound, (top or min(self.tried, default=self.most)) - 1)
 
-    def _bisect(self, floor: Sequence[Dim], high: int) -> int:
+    def _bisect(self, lower_bound: Sequence[Dim], high: int) -> int:
         """From above, by halves, so that a peak which is high at the start does not mislead."""
         best = low = 0
         while low < high and high >= self.least:
             middle = (low + high + 1) // 2
             value = self._last_running(
-                floor, max(low + 1 if best else middle // 2, self.least), middle
+                lower_bound, max(low + 1 if best else middle // 2, self.least), middle
             )
             if self.tried.get(value):
                 best, low = value, middle
@@ -192,12 +192,12 @@ class _Search:
                 low, high = (middle, high) if best else (low, middle - 1)
         return best
 
-    def _last_running(self, floor: Sequence[Dim], low: int, high: int) -> int:
+    def _last_running(self, lower_bound: Sequence[Dim], low: int, high: int) -> int:
         """The highest value not ruled out that runs, or 0. It may take a share of the work left."""
         self.work = max(self.work, _WORK_TO_FIND // 100)
         self.reserve = self.work * 3 // 4
         with suppress(_OutOfWork):
-            for value in self._candidates(floor, low, high, self.budget):
+            for value in self._candidates(lower_bound, low, high, self.budget):
                 work = self.work
                 if self._fits(value) is not None:
                     self.work = work  # There are few of these, and they are never cut short.
@@ -205,17 +205,17 @@ class _Search:
         return 0
 
     def _prove(self, value: int) -> Found:
-        floors, doubts = self.floors, self.floors.delicate
-        floor = floors.tensors if self.is_sized or self.needs_numbers else floors.formula
-        rounds = doubts.is_narrow or doubts.is_inexact
-        axes = symbols_of(map(floors.binding.substitute, doubts.axes))
+        bounds, rounding = self.bounds, self.bounds.rounding
+        lower_bound = bounds.tensors if self.is_sized or self.needs_numbers else bounds.formula
+        rounds = rounding.is_narrow or rounding.is_inexact
+        axes = symbols_of(map(bounds.binding.substitute, rounding.axes))
         trusts_rules = not (rounds and (self.name in axes or not value))
         room = self.budget + int(self.budget * self._slack(value))
         self.work, self.reserve = _WORK_TO_PROVE, 0
         low = max(value + 1, self.least)
         with suppress(_OutOfWork):
-            floor = [] if doubts.is_narrow else floor
-            larger = self._candidates(floor, low, self.most, room, trusts_rules)
+            lower_bound = [] if rounding.is_narrow else lower_bound
+            larger = self._candidates(lower_bound, low, self.most, room, trusts_rules)
             return Found(next(filter(self._fits, larger), value), True)
         return Found(self._past_dips(value), False)
 
@@ -229,25 +229,25 @@ class _Search:
 
     def _slack(self, value: int) -> float:
         """By what share the formula may be too high, with each rounded axis one element long."""
-        doubts = self.floors.delicate
-        if not doubts.is_inexact:
-            return _FLOAT32_SLACK if doubts.sizing else 0
-        binding = self.floors.binding
+        rounding = self.bounds.rounding
+        if not rounding.is_inexact:
+            return _FLOAT32_SLACK if rounding.sizing else 0
+        binding = self.bounds.binding
         at = Binding(binding.graph, {self.name: max(value, self.least)}).substitute
-        sizes = (at(binding.substitute(axis)) for axis in doubts.axes)
+        sizes = (at(binding.substitute(axis)) for axis in rounding.axes)
         return sum(1 / max(size - 1, 1) for size in sizes if isinstance(size, int))
 
     def _candidates(
-        self, floor: Sequence[Dim], low: int, high: int, room: int, trusts_rules: bool = True
+        self, lower_bound: Sequence[Dim], low: int, high: int, room: int, trusts_rules: bool = True
     ) -> Iterator[int]:
         """The values that are not ruled out, from the top."""
-        pending, cost = [(low, high)] if low <= high else [], self.floors.cost(floor)
+        pending, cost = [(low, high)] if low <= high else [], self.bounds.cost(lower_bound)
         while pending:
             if self.work <= self.reserve:
                 raise _OutOfWork
             self.work -= cost
             low, high = pending.pop()
-            if self.floors.rules_out({self.name: (low, high)}, floor, room, trusts_rules):
+            if self.bounds.rules_out({self.name: (low, high)}, lower_bound, room, trusts_rules):
                 continue
             if low == high:
                 yield low
@@ -263,19 +263,21 @@ class _Search:
 
     def _try(self, dims: Dims) -> bool | None:
         binding = self.analyzer.binding(dims)
-        graph, doubts = binding.graph, delicate(binding.graph)
-        self.work -= _TRIAL_COST + _NODE_COST * len(doubts.nodes) + len(graph.types)
-        verdict = doubts.replay(binding) if binding.assumptions_hold else Verdict.DIFFERENT
-        if verdict is Verdict.REFUSED or (verdict is Verdict.SAME and binding.violation()):
-            self.needs_numbers |= verdict is Verdict.REFUSED and binding.accuracy != "exact"
+        graph, rounding = binding.graph, needs_concrete_shapes(binding.graph)
+        self.work -= _TRIAL_COST + _NODE_COST * len(rounding.nodes) + len(graph.types)
+        outcome = rounding.replay(binding) if binding.assumptions_hold else ShapeCheck.DIFFERENT
+        if outcome is ShapeCheck.REFUSED or (outcome is ShapeCheck.SAME and binding.violation()):
+            self.needs_numbers |= outcome is ShapeCheck.REFUSED and binding.accuracy != "exact"
             return None
-        if verdict is not Verdict.SAME or binding.accuracy != "exact":
+        if outcome is not ShapeCheck.SAME or binding.accuracy != "exact":
             self.work -= _NODE_COST * (10 + len(graph.nodes) + len(graph.resident))
         if self.is_sized:
             self.work -= _WORK_TO_PROVE // 8
         usage = self.analyzer.usage(dims, _PROBE_EFFORT)
         is_same = usage.binding.graph is graph
-        self.needs_numbers |= not is_same and vagueness(usage.binding) < vagueness(binding)
+        self.needs_numbers |= not is_same and unknown_counts(usage.binding) < unknown_counts(
+            binding
+        )
         peak = usage.quick_peak() if is_same and not self.is_sized else usage.peak
         return (peak or 0) <= self.budget
 

@@ -9,7 +9,7 @@ ways:
   middle one, and that shows at which step;
 - at one step for all copies, as gradients do at `zero_grad`.
 
-Anything else is `Irregular`, and the whole graph is analysed instead.
+Anything else is `UnequalLayers`, and the whole graph is analysed instead.
 """
 
 from collections.abc import Iterator
@@ -23,11 +23,11 @@ from liverange.ir.tensors import Role
 _FIRST, _MIDDLE, _LAST = range(3)
 
 
-class Irregular(Exception):
+class UnequalLayers(Exception):
     """The blocks of a folded graph do not use memory alike."""
 
 
-def written_out(trace: Trace, blocks: Blocks) -> Trace:
+def unfolded_trace(trace: Trace, blocks: Blocks) -> Trace:
     for repeat in blocks.repeats:
         trace = _Repetition(trace, blocks, repeat).trace()
     return trace
@@ -79,7 +79,7 @@ class _Repetition:
     def _order(self, start: int, stop: int) -> list[Copy]:
         neighbours = self.periods[max(start - 1, 0) : start] + self.periods[stop : stop + 1]
         if neighbours not in ([_FIRST, _LAST], [_LAST, _FIRST]):
-            raise Irregular
+            raise UnequalLayers
         return self.copies if neighbours[0] == _FIRST else self.copies[::-1]
 
     def _born_in(self, buffer: Buffer) -> int | None:
@@ -104,7 +104,7 @@ class _Repetition:
                 way = 1 if born == _FIRST else -1
                 twin = None if born is None else self._twin(buffer, way)
                 if twin is None or self.periods[twin.last] != _MIDDLE + way:
-                    raise Irregular
+                    raise UnequalLayers
                 yield twin, (way, buffer.last)
 
     def _at(self, step: int) -> range | list[int]:
@@ -120,7 +120,7 @@ class _Repetition:
         elif self._born_in(buffer) == _MIDDLE != self.periods[buffer.last]:
             twins = (self._twin(buffer, way) for way in (1, -1))
             if not any(twin and twin.last == buffer.last for twin in twins):
-                raise Irregular
+                raise UnequalLayers
         size, role, resident, tensors = buffer.size, buffer.role, buffer.resident, buffer.tensors
         return [
             Buffer(size, first, last, role, resident, tensors, copy)

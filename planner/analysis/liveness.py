@@ -16,7 +16,7 @@ from functools import cached_property
 from itertools import accumulate
 
 from liverange.analysis.aliasing import Storage
-from liverange.analysis.layer_unfolding import written_out
+from liverange.analysis.layer_unfolding import unfolded_trace
 from liverange.analysis.peaks import Term, peak_terms
 from liverange.analysis.trace import Buffer, Trace
 from liverange.ir import dtypes
@@ -59,7 +59,7 @@ class Lifetimes:
 
     @cached_property
     def trace(self) -> Trace:
-        """What happens on the device. Raises `Irregular` if a folded graph cannot tell."""
+        """What happens on the device. Raises `UnequalLayers` if a folded graph cannot tell."""
         return self.everywhere.within(Space.DEVICE)
 
     @cached_property
@@ -69,7 +69,7 @@ class Lifetimes:
     @cached_property
     def everywhere(self) -> Trace:
         """The device's buffers and the host's."""
-        return written_out(Trace(self.all_steps, self.buffers), self.graph.blocks)
+        return unfolded_trace(Trace(self.all_steps, self.buffers), self.graph.blocks)
 
     @cached_property
     def unfolded(self) -> "Lifetimes":

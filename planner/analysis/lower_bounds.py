@@ -1,4 +1,4 @@
-"""What one plan settles about others: in any order, and with a dimension at 0."""
+"""What a plan's lifetimes prove of any other order, and of a dimension that is 0."""
 
 import re
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from liverange.support.errors import LiverangeError
 _LARGEST_RELOADED = 20_000
 
 
-def floors(lifetimes: Lifetimes) -> list[Sequence[Dim]]:
+def node_lower_bounds(lifetimes: Lifetimes) -> list[Sequence[Dim]]:
     """For each distinct node, the sizes that it has alive in any order, whatever is recomputed.
 
     `c = MatMul(a, b)` needs all three, beside what is resident. `c = Add(a, b)` may need only two.
@@ -30,7 +30,7 @@ def floors(lifetimes: Lifetimes) -> list[Sequence[Dim]]:
     return list(dict.fromkeys(map(needed, lifetimes.steps)))
 
 
-def emptiable(graph: Graph, lifetimes: Lifetimes) -> list[str]:
+def may_be_zero(graph: Graph, lifetimes: Lifetimes) -> list[str]:
     """The dimensions, such as a cache's length, at whose 0 these lifetimes hold too."""
     if len(graph.nodes) > _LARGEST_RELOADED:
         return []

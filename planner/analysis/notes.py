@@ -9,6 +9,7 @@ from liverange.analysis.rounding import loses_value
 from liverange.ir.graph import Graph, Node
 from liverange.ir.symbolic.dims import Unknown
 from liverange.ir.tensors import Role, Tensor
+from liverange.support.notes import Note
 
 _NO_FORMULA = "follows from the dimensions by no formula that liverange can keep"
 _REASONS = {"length": _NO_FORMULA, "setting": "follows from a setting that the caller passes"}
@@ -17,29 +18,38 @@ _MOST_REASONS = 4
 
 def caveats(binding: Binding) -> Iterator[str]:
     for lookup, rows, needed in islice(overruns(binding), 1):
-        yield (
+        yield Note(
+            "past-position-table",
             f"node {lookup.name!r} looks up {needed:,} positions in a table of {rows:,}, so the "
-            "model cannot run at these dimensions. The figures are those of a run that could."
+            "model cannot run at these dimensions. The figures are those of a run that could.",
         )
     tensor = binding.first_unsized if binding.has_unsized else None
     if tensor and not _is_explained(binding.graph, tensor):
         node = binding.graph.producers.get(tensor)
         if tensor.dtype.name == "string":
-            yield f"{tensor.name!r} holds strings, which have no fixed size and are not counted."
+            yield Note(
+                "string-tensor",
+                f"{tensor.name!r} holds strings, which have no fixed size and are not counted.",
+            )
         elif node is None and tensor in binding.graph.inputs:
             remedy = f"Give it with --input {tensor.name}=2x3x224x224."
-            yield f"input {tensor.name!r} has no declared shape, so it is not counted. {remedy}"
+            yield Note(
+                "unshaped-input",
+                f"input {tensor.name!r} has no declared shape, so it is not counted. {remedy}",
+                "inputs",
+            )
         else:
             source = f" from node {node.name!r} ({node.op.name})" if node else ""
-            yield (
+            yield Note(
+                "unknown-size",
                 f"the size of {tensor.name!r}{source} is not known, so the figures are lower "
-                "bounds. Bind every dimension, declare its shape in the model, or register a rule."
+                "bounds. Bind every dimension, declare its shape in the model, or register a rule.",
             )
     yield from binding.graph.omissions
     yield from _open_sizes(binding)
 
 
-def _open_sizes(binding: Binding) -> Iterator[str]:
+def _open_sizes(binding: Binding) -> Iterator[Note]:
     """A sentence for each reason why sizes are not known, with the first of those sizes."""
     blamed = dict(_blame(binding.graph, {})) if binding.data_dependent else {}
     by_reason: dict[str, list[tuple[str, Unknown]]] = {}
@@ -51,15 +61,21 @@ def _open_sizes(binding: Binding) -> Iterator[str]:
         name, cause = next((pair for pair in causes if pair[1].bound is None), causes[0])
         start = f"a size at node {cause.node!r} ({cause.op})"
         if reason == _NO_FORMULA and binding.open:
-            yield f"{start} {reason}, so the formula leaves it out. Give every dimension."
+            yield Note(
+                "no-formula",
+                f"{start} {reason}, so the formula leaves it out. Give every dimension.",
+                "dims",
+            )
             continue
         taken = "its bound" if binding.accuracy == "upper_bound" else "its least"
         others = [other for other, _ in causes if other != name]
         verb = "does" if len(others) == 1 else "do"
         more = f" So {verb} {len(others):,} more: {', '.join(others[:3])}" if others else ""
-        yield (
+        yield Note(
+            "data-dependent",
             f"{start} {reason}, and is taken at {taken}. Bind it with {dim_flags([name])}."
-            f"{more}{', ...' if len(others) > 3 else '.' if others else ''}"
+            f"{more}{', ...' if len(others) > 3 else '.' if others else ''}",
+            "dims",
         )
 
 

@@ -21,13 +21,13 @@ from liverange.ir.symbolic.dims import Dim, Expr
 from liverange.ir.tensors import Tensor, TensorType, Undetermined
 
 
-class Verdict(Enum):
+class ShapeCheck(Enum):
     SAME = "numbers give the sizes that the formulas do"
     DIFFERENT = "they may give others, or more"
     REFUSED = "a node cannot run"
 
 
-class Delicate:
+class NeedsConcreteShapes:
     """The nodes of a graph whose sizes only numbers can tell for certain."""
 
     def __init__(self, graph: Graph) -> None:
@@ -94,34 +94,34 @@ class Delicate:
             found.update((size, None) for size in made if size not in given and size != 1)
         return list(found)
 
-    def replay(self, binding: Binding) -> Verdict:
+    def replay(self, binding: Binding) -> ShapeCheck:
         """What these nodes make of numbers, for a binding at which the graph's assumptions hold."""
         if any(_overflows(kind, binding) for kind in self._wide):
-            return Verdict.DIFFERENT
+            return ShapeCheck.DIFFERENT
         known: dict[Tensor, TensorType] = {}
         for node in self.nodes:
             if node.bodies:
-                return Verdict.DIFFERENT
+                return ShapeCheck.DIFFERENT
             given = [known.get(t) or _at(t.type, binding) if t else None for t in node.inputs]
             try:
                 found = Context(node.name, node.op, len(node.outputs)).run(given)
             except Conflict:
-                return Verdict.REFUSED
+                return ShapeCheck.REFUSED
             except (Undetermined, TypeError, ValueError, LookupError, ArithmeticError):
-                return Verdict.DIFFERENT
+                return ShapeCheck.DIFFERENT
             for tensor, kind in zip(node.outputs, found):
                 if tensor and kind.known_shape != _at(tensor.type, binding).known_shape:
-                    return Verdict.DIFFERENT
+                    return ShapeCheck.DIFFERENT
                 known.update({tensor: kind} if tensor else {})
-        return Verdict.SAME
+        return ShapeCheck.SAME
 
 
-_known: WeakKeyDictionary[Graph, Delicate] = WeakKeyDictionary()
+_known: WeakKeyDictionary[Graph, NeedsConcreteShapes] = WeakKeyDictionary()
 
 
-def delicate(graph: Graph) -> Delicate:
+def needs_concrete_shapes(graph: Graph) -> NeedsConcreteShapes:
     if graph not in _known:
-        _known[graph] = Delicate(graph)
+        _known[graph] = NeedsConcreteShapes(graph)
     return _known[graph]
 
 

@@ -31,11 +31,11 @@ def is_saved(trace: Trace, buffer: Buffer) -> bool:
     """Whether it is an activation that a forward pass made and that outlives the pass."""
     if buffer.resident or buffer.role not in (Role.INTERMEDIATE, Role.OUTPUT):
         return False
-    maker, user = trace.steps[buffer.first], trace.steps[buffer.last]
-    if isinstance(maker.op, GatherWeights):
+    producer, user = trace.steps[buffer.first], trace.steps[buffer.last]
+    if isinstance(producer.op, GatherWeights):
         return False
-    return maker.phase == WAITING or (
-        maker.phase in ("forward", "recompute") and user.phase != "forward"
+    return producer.phase == WAITING or (
+        producer.phase in ("forward", "recompute") and user.phase != "forward"
     )
 
 

@@ -26,7 +26,7 @@ from liverange.report.growth import growth
 from liverange.report.verdict import process_figures, qualified
 from liverange.report.words import plural, shortened
 from liverange.results.comparison import Comparison
-from liverange.results.plan import Plan, Step
+from liverange.results.plan import Plan, StepRow
 from liverange.support.units import format_size
 
 _FOLLOW_THE_FILE = Snippet(
@@ -112,7 +112,7 @@ def _saving(base: Plan, plan: Plan) -> str:
     return f"{saved / movable:.1%}" if 0 < movable <= 1000 * abs(saved) else format_size(saved)
 
 
-def _node(step: Step | None) -> str:
+def _node(step: StepRow | None) -> str:
     return f"{step.op} {step.node}" if step else "-"
 
 

@@ -30,7 +30,14 @@ def process_figures(plan: Plan) -> list[Figure]:
     if process.touched is not None:
         rows.append(("touched_bytes", "Touched", process.touched, "its pages that are used"))
     if allowance := plan.allowance_bytes:
-        rows.append(("allowance_bytes", "Allowance", allowance, f"for {process.allowance_is}"))
+        rows.append(
+            (
+                "allowance_bytes",
+                "Allowance",
+                allowance,
+                f"for {plan.footprint.neediest.allowance_is}",
+            )
+        )
     note = "the least that it runs in"
     if overhead.size:
         note += f", with {format_size(overhead.size)} for {overhead.what}"
@@ -127,6 +134,8 @@ def _cause(plan: Plan) -> str:
     if peak > limit.for_tensors:
         return f" The tensors would fit, but not with {limit.overhead.what}."
     cause = f" The tensors would fit, but {footprint.fullest.failure}."
+    if -(plan.verdict.spare or 0) <= (plan.allowance_bytes or 0):
+        cause = " It may run, but it leaves less room than the allowance."
     if footprint.cure is None:
         return cause
     setting, required = footprint.cure

@@ -10,7 +10,7 @@ from typing import Any
 from liverange.analysis.binding import Accuracy
 from liverange.analysis.trace import ACTIVATION_ROLES
 from liverange.results.base import FORMAT, Result
-from liverange.results.plan import Plan, Step
+from liverange.results.plan import Plan, StepRow
 from liverange.solvers.schedule.search import Schedule
 from liverange.support.files import PathLike
 from liverange.support.protection import protecting
@@ -116,7 +116,7 @@ class Comparison(Result):
         return self._meets_bound and self.accuracy != "lower_bound"
 
     @property
-    def floor_step(self) -> Step | None:
+    def floor_step(self) -> StepRow | None:
         """The step of the best order whose node sets the lower bound, if one node does."""
         if not self.basis.search or not self.best or self.basis.search.floor_task is None:
             return None
@@ -186,5 +186,5 @@ class Comparison(Result):
         }
 
 
-def _step_dict(step: Step | None) -> dict[str, Any] | None:
+def _step_dict(step: StepRow | None) -> dict[str, Any] | None:
     return {"index": step.index, "node": step.node, "op": step.op} if step else None

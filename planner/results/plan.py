@@ -34,7 +34,7 @@ AnyPlan = TypeVar("AnyPlan", bound="Plan")
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class StepRow:
     index: int
     node: str
     op: str
@@ -101,7 +101,8 @@ class Context(NamedTuple):
     def notes(self, dims: Mapping[str, object]) -> list[str]:
         seq = dims.get("seq")
         if isinstance(seq, int) and seq > self.tokens:
-            return [f"seq={seq:,} is past the model's own context limit of {self.tokens:,} tokens."]
+            words = f"seq={seq:,} is past the model's own context limit of {self.tokens:,} tokens."
+            return [Note("past-context", words, "seq")]
         return []
 
 
@@ -159,11 +160,11 @@ class Basis:
     def resident_bytes(self) -> int | None:
         return self.usage.bytes_of(b for b in self.usage.trace.buffers if b.resident)
 
-    def step(self, index: int) -> Step:
+    def step(self, index: int) -> StepRow:
         usage, trace = self.usage, self.usage.trace
         timelines = (usage.activation_timeline, usage.resident_timeline)
         live, resident = (timeline[index] if timeline else None for timeline in timelines)
-        return Step(index, trace.name_at(index), trace.steps[index].op.name, live, resident)
+        return StepRow(index, trace.name_at(index), trace.steps[index].op.name, live, resident)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -282,12 +283,12 @@ class Plan(Result):
         return formula_text(term.size for term in terms) if self.basis.is_symbolic else None
 
     @property
-    def peak_step(self) -> Step | None:
+    def peak_step(self) -> StepRow | None:
         index = self.basis.usage.peak_step
         return None if index is None or not self.basis.usage.trace.steps else self.basis.step(index)
 
     @cached_property
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[StepRow]:
         return [self.basis.step(index) for index in range(len(self.basis.usage.trace.steps))]
 
     @cached_property
@@ -386,9 +387,11 @@ class Plan(Result):
         found += self.max.notes() if self.max else ()
         if not self.basis.is_symbolic and graph.traced:
             one = " A dimension of 1 often has operators of its own." * (1 in self.dims.values())
-            found.append(f"this is a trace at these sizes, where no formula is known to hold.{one}")
+            words = f"this is a trace at these sizes, where no formula is known to hold.{one}"
+            found.append(Note("no-formula", words))
         elif not self.basis.is_symbolic:
-            found.append("some shapes follow only from numbers, so there is no formula.")
+            words = "some shapes follow only from numbers, so there is no formula."
+            found.append(Note("no-formula", words))
         return found
 
     def to_dict(self) -> dict[str, Any]:

@@ -65,7 +65,7 @@ class Tenant:
 
 
 @dataclass(frozen=True)
-class Turn:
+class PhaseSpec:
     """A phase as the file states it."""
 
     name: str
@@ -86,7 +86,7 @@ class PhaseFile:
     unified: bool | None
     bandwidth: int | None
     tenants: Mapping[str, Tenant]
-    turns: tuple[Turn, ...]
+    phases: tuple[PhaseSpec, ...]
     notes: tuple[str, ...] = ()
 
 
@@ -136,8 +136,8 @@ class _Reader:
         with at("bandwidth"):
             bandwidth = parse_bandwidth(table["bandwidth"]) if "bandwidth" in table else None
         tenants = self._tenants(table.get("tenants"))
-        turns = self._turns(table.get("phases"), tenants)
-        stated = (budget, host, unified, bandwidth, tenants, turns)
+        phases = self._phases(table.get("phases"), tenants)
+        stated = (budget, host, unified, bandwidth, tenants, phases)
         notes = size_notes(host_budget=table.get("host_budget"))
         return PhaseFile(self._places, folder, *stated, notes)
 
@@ -190,19 +190,19 @@ class _Reader:
                 raise UsageError(f'{kind} must be a table. Write model = "llama-3-8b" under it.')
         return Tenant(name, kind, options)
 
-    def _turns(self, tables: object, tenants: Mapping[str, Tenant]) -> tuple[Turn, ...]:
+    def _phases(self, tables: object, tenants: Mapping[str, Tenant]) -> tuple[PhaseSpec, ...]:
         with self._places.at("phases"):
             if not tables or not isinstance(tables, list | tuple):
                 raise UsageError("the file needs phases. Add a [[phases]] table for each.")
             if len(tables) > MAX_PHASES:
                 raise LimitError(f"a file may have up to {MAX_PHASES} phases. Merge some.")
-        turns: list[Turn] = []
+        phases: list[PhaseSpec] = []
         for index, table in enumerate(tables):
             with self._places.at("phases", index):
                 _typed(table, dict, "a table")
             self._expect_keys(table, _PHASE_KEYS, "phases", index)
             with self._places.at("phases", index, "name"):
-                name = _phase_name(table.get("name"), [turn.name for turn in turns])
+                name = _phase_name(table.get("name"), [spec.name for spec in phases])
             with self._places.at("phases", index, "run"):
                 run = _tenant_named(table["run"], tenants) if "run" in table else None
             with self._places.at("phases", index, "hold"):
@@ -212,14 +212,14 @@ class _Reader:
             with self._places.at("phases", index, "timers"):
                 timers = _timers(table.get("timers", []))
             borrowed = {run.weights} if run and run.shares else set()
-            turns.append(Turn(name, run, hold | borrowed, seconds, timers))
-        self._expect_timers_within(turns)
-        return tuple(turns)
+            phases.append(PhaseSpec(name, run, hold | borrowed, seconds, timers))
+        self._expect_timers_within(phases)
+        return tuple(phases)
 
-    def _expect_timers_within(self, turns: list[Turn]) -> None:
-        whole = {STEP_TIME, *(timer_name(turn.name) for turn in turns)}
-        for index, turn in enumerate(turns):
-            for name in (name for name in turn.timers if timer_name(name) in whole):
+    def _expect_timers_within(self, phases: list[PhaseSpec]) -> None:
+        whole = {STEP_TIME, *(timer_name(spec.name) for spec in phases)}
+        for index, spec in enumerate(phases):
+            for name in (name for name in spec.timers if timer_name(name) in whole):
                 error = UsageError(
                     f"{name!r} is a phase or the step, not a part of one. Remove it."
                 )

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from liverange.commands.phases.file import Part, Turn
-from liverange.commands.phases.tenants import Planned
+from liverange.commands.phases.file import Part, PhaseSpec
+from liverange.commands.phases.tenants import PlannedTenant
 from liverange.jobs.job import Job
 from liverange.results.phases import Handoff, Phase
 
@@ -15,34 +15,34 @@ _LASTING = ("weights", "optimizer")
 
 
 @dataclass(frozen=True)
-class Memory:
+class PhaseMemory:
     """In a phase, each process has a job: the running tenant's, or only to hold some tensors."""
 
-    tenants: Mapping[str, Planned]
+    tenants: Mapping[str, PlannedTenant]
     unified: bool
 
-    def phase(self, turn: Turn, seconds: float | None = None) -> Phase:
-        held, jobs = self._held(turn), self._jobs(turn)
+    def phase(self, spec: PhaseSpec, seconds: float | None = None) -> Phase:
+        held, jobs = self._held(spec), self._jobs(spec)
         live = sum(job.peak or 0 for _, job in jobs)
-        device, host = self._totals(live, self._lasting - self._first(turn))
+        device, host = self._totals(live, self._lasting - self._first(spec))
         # A tenant that waits keeps its process, and so its overhead.
         required = sum(tenant.required(job) for tenant, job in jobs) + device - live
         required += sum(tenant.overhead_bytes for tenant in self.tenants.values())
-        run = turn.run.name if turn.run else None
+        run = spec.run.name if spec.run else None
         required += 0 if run else self._for_weight_update(held)
-        return Phase(turn.name, run, self._names(held), device, host, seconds, required)
+        return Phase(spec.name, run, self._names(held), device, host, seconds, required)
 
-    def _jobs(self, turn: Turn) -> list[tuple[Planned, Job]]:
+    def _jobs(self, spec: PhaseSpec) -> list[tuple[PlannedTenant, Job]]:
         """A tenant that shares weights is in their owner's process."""
         held: dict[str, list[int]] = defaultdict(list)
-        parts = self._held(turn)
+        parts = self._held(spec)
         for name, found in self.tenants.items():
             for part in filter(parts.__contains__, found.tensors):
                 held[found.tenant.shares or name] += found.tensors[part]
         jobs = []
-        if turn.run:
-            running = self.tenants[turn.run.name]
-            job, beside = running.job, held.pop(turn.run.shares or turn.run.name, [])
+        if spec.run:
+            running = self.tenants[spec.run.name]
+            job, beside = running.job, held.pop(spec.run.shares or spec.run.name, [])
             jobs.append((running, replace(job, held=(*beside, *job.held)) if beside else job))
         return jobs + [(self.tenants[name], Job((), held=tuple(own))) for name, own in held.items()]
 
@@ -59,7 +59,7 @@ class Memory:
         )
         return 3 * max(whole, default=0)
 
-    def handoff(self, after: Turn, before: Turn, bandwidth: int | None) -> Handoff:
+    def handoff(self, after: PhaseSpec, before: PhaseSpec, bandwidth: int | None) -> Handoff:
         old, new, lasting = self._last(after), self._first(before), self._lasting
         leaving, arriving = old - new, new - old
         out, back = (set[Part]() if self.unified else p & lasting for p in (leaving, arriving))
@@ -76,10 +76,10 @@ class Memory:
             self._bytes(out | back) / bandwidth if bandwidth else None,
         )
 
-    def never_leaving(self, turn: Turn) -> Turn:
+    def never_leaving(self, spec: PhaseSpec) -> PhaseSpec:
         """The same phase if no tenant gave up its weights, cache or optimizer state."""
         state = {part for part in self._sizes if part.name != "gradients"}
-        return replace(turn, hold=turn.hold | state)
+        return replace(spec, hold=spec.hold | state)
 
     @cached_property
     def _sizes(self) -> dict[Part, int]:
@@ -89,17 +89,17 @@ class Memory:
     def _lasting(self) -> set[Part]:
         return {part for part in self._sizes if part.name in _LASTING}
 
-    def _held(self, turn: Turn) -> set[Part]:
+    def _held(self, spec: PhaseSpec) -> set[Part]:
         """The running tenant's own parts are within its peak."""
-        return set(turn.hold).difference(turn.run.parts if turn.run else ())
+        return set(spec.hold).difference(spec.run.parts if spec.run else ())
 
-    def _first(self, turn: Turn) -> set[Part]:
+    def _first(self, spec: PhaseSpec) -> set[Part]:
         """What is on the device when a phase starts. A trainer makes its gradients as it runs."""
-        own = turn.run.parts if turn.run else ()
-        return self._held(turn) | {part for part in own if part.name != "gradients"}
+        own = spec.run.parts if spec.run else ()
+        return self._held(spec) | {part for part in own if part.name != "gradients"}
 
-    def _last(self, turn: Turn) -> set[Part]:
-        return self._held(turn).union(turn.run.parts if turn.run else ())
+    def _last(self, spec: PhaseSpec) -> set[Part]:
+        return self._held(spec).union(spec.run.parts if spec.run else ())
 
     def _totals(self, on_device: int, waiting: Iterable[Part]) -> tuple[int, int]:
         host = self._bytes(waiting)

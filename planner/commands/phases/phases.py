@@ -7,10 +7,10 @@ from typing import Any
 
 from liverange.commands.options.shared import BudgetOptions
 from liverange.commands.phases.file import PhaseFile, parse_bandwidth, read_phase_file
-from liverange.commands.phases.memory import Memory
-from liverange.commands.phases.step import Step
+from liverange.commands.phases.memory import PhaseMemory
+from liverange.commands.phases.step import PhaseCycle
 from liverange.commands.phases.step_log import read_step_log
-from liverange.commands.phases.tenants import Planned, plan_tenant
+from liverange.commands.phases.tenants import PlannedTenant, plan_tenant
 from liverange.jobs.devices import Budget
 from liverange.results.phases import PhasePlan
 from liverange.support.errors import UsageError
@@ -42,14 +42,14 @@ def phases(options: PhaseOptions) -> PhasePlan:
     if not isinstance(log := options.log, str | os.PathLike | None):
         raise UsageError(f"a {type(log).__name__} is no log. Give the path of its file.")
     stated = _overridden(read_phase_file(options.file), options.found_budget, options.bandwidth)
-    timers = {turn.name: turn.timers for turn in stated.turns}
+    timers = {spec.name: spec.timers for spec in stated.phases}
     steps = None if log is None else read_step_log(log, list(timers), timers)
     owners_first = sorted(stated.tenants.values(), key=lambda tenant: bool(tenant.shares))
     found = {tenant.name: plan_tenant(stated, tenant, stated.budget) for tenant in owners_first}
     plans = {name: found[name] for name in stated.tenants}
-    memory = Memory(plans, bool(stated.unified))
+    memory = PhaseMemory(plans, bool(stated.unified))
     fitted = {name: _within_its_room(stated, memory, own) for name, own in plans.items()}
-    return Step(stated, replace(memory, tenants=fitted), steps).result()
+    return PhaseCycle(stated, replace(memory, tenants=fitted), steps).result()
 
 
 def _overridden(file: PhaseFile, budget: Budget | None, bandwidth: int | str | None) -> PhaseFile:
@@ -66,12 +66,12 @@ def _is_unified(file: PhaseFile) -> bool:
     return bool(file.budget and file.budget.device and file.budget.device.unified)
 
 
-def _within_its_room(file: PhaseFile, memory: Memory, found: Planned) -> Planned:
+def _within_its_room(file: PhaseFile, memory: PhaseMemory, found: PlannedTenant) -> PlannedTenant:
     """A trainer that recomputes just enough to fit must fit beside what the others hold."""
     if found.plan.settings.get("recompute") != "auto" or file.budget is None:
         return found
     plan = found.plan
-    phases = [memory.phase(turn) for turn in file.turns if turn.run is found.tenant]
+    phases = [memory.phase(spec) for spec in file.phases if spec.run is found.tenant]
     beside = (phase.required_bytes - (plan.required_bytes or 0) for phase in phases)
     if not (others := max(beside, default=0)):
         return found

@@ -49,7 +49,7 @@ _OF_THE_WEIGHTS = ("model", "set", "weights", "tp", "pp", "dp", "zero")
 
 
 @dataclass(frozen=True, eq=False)
-class Planned:
+class PlannedTenant:
     tenant: Tenant
     plan: ServingPlan | TrainingPlan | ForwardPlan
     shards: int = 0
@@ -110,7 +110,9 @@ class Planned:
         return {part: sum(sizes) for part, sizes in self.tensors.items()}
 
 
-def plan_tenant(file: PhaseFile, tenant: Tenant, budget: Budget | None, **changes: Any) -> Planned:
+def plan_tenant(
+    file: PhaseFile, tenant: Tenant, budget: Budget | None, **changes: Any
+) -> PlannedTenant:
     report_progress(f"Planning {tenant.name}")
     options, trainer = (
         _with_shared(file, tenant) if tenant.shares else (_options(file, tenant), None)
@@ -132,20 +134,20 @@ def plan_tenant(file: PhaseFile, tenant: Tenant, budget: Budget | None, **change
 
 def _planned(
     tenant: Tenant, model: Any, options: dict[str, Any], trainer: TrainingSetup | None
-) -> Planned:
+) -> PlannedTenant:
     if tenant.kind != "forward":
-        return Planned(tenant, (serve if tenant.kind == "serve" else train)(model, **options))
+        return PlannedTenant(tenant, (serve if tenant.kind == "serve" else train)(model, **options))
     asked = ForwardOptions.read(model, **options)
     is_sharded = trainer.shards == 3 if trainer else asked.zero == 3 and asked.dp > 1
-    return Planned(tenant, asked.plan(trainer), asked.dp * is_sharded)
+    return PlannedTenant(tenant, asked.plan(trainer), asked.dp * is_sharded)
 
 
 def _with_shared(file: PhaseFile, tenant: Tenant) -> tuple[dict[str, Any], TrainingSetup | None]:
     """Its keywords with those of the weights, and their owner's setup if that is a trainer."""
     owner = file.tenants[str(tenant.shares)]
     own, theirs, trainer = _options(file, tenant), _options(file, owner), None
-    fixed = (*_OF_THE_WEIGHTS, *["precision"] * (tenant.kind == "forward"))
-    for name in (name for name in fixed if name in own and own[name] != theirs.get(name)):
+    fixed = (*_OF_THE_WEIGHTS, "precision") if tenant.kind == "forward" else _OF_THE_WEIGHTS
+    if name := next((n for n in fixed if n in own and own[n] != theirs.get(n)), None):
         error = UsageError(f"the weights are {owner.name}'s, and so is {name}. Leave it out.")
         raise file.places.placed(error, *tenant.keys, name)
     taken = {name: theirs[name] for name in (*fixed, "precision") if name in theirs}

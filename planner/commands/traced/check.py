@@ -47,14 +47,16 @@ def check_by_trace(model: Model, serve: bool, given: Mapping[str, Any]) -> Cross
         traced, plan = (training.train(model, **keywords) for keywords in both)
         pairs = _training(plan, traced)
     rows = [_row(*pair) for pair in (*pairs, ("peak", plan.peak_bytes, traced.peak_bytes))]
-    notes = (note for note in traced.basis.graph.warnings if "formula" not in note)
+    notes = (
+        note for note in traced.basis.graph.warnings if getattr(note, "code", "") != "formula-range"
+    )
     return CrossCheck(plan, rows, tuple(notes), peer="trace")
 
 
 def _row(name: str, ours: int | None, theirs: int | None) -> CheckRow:
     gap = (ours or 0) - (theirs or 0)
     is_near = 0 < abs(gap) <= TOLERANCE * (theirs or 0)
-    allowed = [Difference(f"within the {TOLERANCE:.0%} that is allowed", gap)] * is_near
+    allowed = [Difference(f"within the {TOLERANCE:.0%} that is allowed", gap)] if is_near else []
     return CheckRow(name, 0, ours or 0, theirs or 0, allowed)
 
 

@@ -5,9 +5,9 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from liverange.analysis.liveness import Lifetimes
-from liverange.analysis.lower_bounds import emptiable, floors
+from liverange.analysis.lower_bounds import may_be_zero, node_lower_bounds
 from liverange.analysis.orders import SIZED_ORDERS
-from liverange.analysis.rounding import delicate
+from liverange.analysis.rounding import needs_concrete_shapes
 from liverange.ir.tensors import Role
 from liverange.jobs.verdict import Demand, judge
 from liverange.report.charts.base import Charts
@@ -49,7 +49,7 @@ class PlanCharts(Charts):
         usage, is_symbolic = self.plan.usage, self.plan.is_symbolic
         sizes = Sizes([usage.binding], self.chosen, is_symbolic=is_symbolic, is_live=self.is_live)
         if sizes.sliders:
-            sizes.emptiable = emptiable(usage.binding.graph, usage.lifetimes)
+            sizes.emptiable = may_be_zero(usage.binding.graph, usage.lifetimes)
         return sizes
 
     @property
@@ -111,7 +111,7 @@ class PlanCharts(Charts):
         if self.sizes.accuracy != "exact":
             may_fall = self.sizes.accuracy == "upper_bound" and graph.origin is not None
             yield FixedChoice("Planning again at these values may give a tighter bound.", may_fall)
-        elif delicate(graph).is_inexact or delicate(graph).is_narrow:
+        elif needs_concrete_shapes(graph).is_inexact or needs_concrete_shapes(graph).is_narrow:
             caveat = "The model rounds sizes in a way that only planning can follow."
             yield FixedChoice(caveat, may_fall=True, may_rise=True)
 
@@ -161,7 +161,7 @@ class PlanCharts(Charts):
     def _lower_bound(self, lifetimes: Lifetimes) -> list[int]:
         """What is resident, and the most that one node needs. No choice lowers their sum."""
         resident = (buffer.size for buffer in lifetimes.trace.buffers if buffer.resident)
-        needs = (sum(needed) for needed in floors(lifetimes))
+        needs = (sum(needed) for needed in node_lower_bounds(lifetimes))
         return [self.sizes.total(resident), self.sizes.highest([0, *needs])]
 
 

@@ -65,8 +65,8 @@ def _attention(node: Node) -> list[Dim]:
     is_wide = isinstance(q.shape[3], int) and q.shape[3] > 128 and q.dtype.bits == 16
     spills = is_wide and "efficient" in node.op.name  # Its fp32 sums no longer fit in registers.
     if not is_backward:
-        return [4 * node.writes[0].type.size] * spills
-    return _flash_backward(q, k, v) + [4 * k.size, 4 * v.size] * spills
+        return [4 * node.writes[0].type.size] if spills else []
+    return _flash_backward(q, k, v) + ([4 * k.size, 4 * v.size] if spills else [])
 
 
 def _column_sums(given: Shape, result: Shape) -> list[Dim]:

@@ -26,7 +26,7 @@ class Choice(NamedTuple):
 class _Value(NamedTuple):
     size: int | None
     """None if it cannot be kept by itself, as a view cannot."""
-    maker: int | None
+    producer: int | None
     """None if it cannot be made again."""
     is_needed: bool
 
@@ -80,9 +80,9 @@ def _in_integers(
     values: list[_Value] = []
     works: list[_Work] = []
 
-    def add(tensor: Tensor, size: int | None, maker: int | None) -> None:
+    def add(tensor: Tensor, size: int | None, producer: int | None) -> None:
         index[tensor] = len(values)
-        values.append(_Value(size, maker, tensor in needed))
+        values.append(_Value(size, producer, tensor in needed))
 
     for node in nodes:
         for tensor in (tensor for tensor in node.reads if tensor not in index):
@@ -126,7 +126,7 @@ def _cut(layer: _Layer, per_byte: int, per_flop: int) -> _Cut:
     flow = networkx.DiGraph()
     flow.add_nodes_from(["source", "sink"])
     for i, value in enumerate(layer.values):
-        flow.add_edge("source" if value.maker is None else ("work", value.maker), ("made", i))
+        flow.add_edge("source" if value.producer is None else ("work", value.producer), ("made", i))
         capacity = {} if value.size is None else {"capacity": value.size * per_byte}
         flow.add_edge(("made", i), ("at hand", i), **capacity)
         if value.is_needed:

@@ -64,10 +64,10 @@ class _Rewrite:
 
     def _viewed(self, tensor: Tensor) -> Tensor:
         """What a tensor is a view of, or itself."""
-        maker, owner = self._graph.producers.get(tensor), self._storage.owner
-        if maker is None or maker.phase != "forward" or not maker.op.view:
+        producer, owner = self._graph.producers.get(tensor), self._storage.owner
+        if producer is None or producer.phase != "forward" or not producer.op.view:
             return tensor
-        source = maker.reads[maker.op.viewed]
+        source = producer.reads[producer.op.viewed]
         return self._viewed(source) if owner(source) is owner(tensor) else tensor
 
     def _fetch(self, block: str, scope: str) -> Iterator[Node]:
@@ -89,12 +89,12 @@ class _Rewrite:
 
     def _views_again(self, tensor: Tensor, reader: Node) -> Iterator[Node]:
         if tensor not in self._back and self._viewed(tensor) in self._back:
-            maker = self._graph.producers[tensor]
-            yield from self._views_again(maker.reads[maker.op.viewed], reader)
-            outputs = tuple(replace(t, name=f"{t.name}.back") for t in maker.writes)
-            inputs = tuple(self._back.get(t, t) for t in maker.reads)
-            self._back.update(zip(maker.writes, outputs))
-            again = replace(maker, name=f"{maker.name}.back", inputs=inputs, outputs=outputs)
+            producer = self._graph.producers[tensor]
+            yield from self._views_again(producer.reads[producer.op.viewed], reader)
+            outputs = tuple(replace(t, name=f"{t.name}.back") for t in producer.writes)
+            inputs = tuple(self._back.get(t, t) for t in producer.reads)
+            self._back.update(zip(producer.writes, outputs))
+            again = replace(producer, name=f"{producer.name}.back", inputs=inputs, outputs=outputs)
             yield replace(again, phase="backward", scope=reader.scope, holds=())
 
 
