@@ -51,6 +51,7 @@ class Frontend:
 
 
 FRONTENDS = (
+    Frontend("tflite.importer:load_tflite", (".tflite", ".lite"), lambda model: _is_tflite(model)),
     Frontend("einsum.text:load_einsum", suffixes=(".einsum",)),
     Frontend(
         "loading:load_forward_pass",
@@ -164,6 +165,11 @@ def _check_inputs(inputs: object) -> None:
         raise UsageError(
             'inputs takes a shape for each name, as in inputs={"x": [2, 3]}.', option="inputs"
         )
+
+
+def _is_tflite(model: Model) -> bool:
+    """The converter returns a model as bytes."""
+    return isinstance(model, bytes | bytearray | memoryview) and bytes(model[4:8]) == b"TFL3"
 
 
 def _is_config(model: Model) -> bool:

@@ -36,6 +36,8 @@ class Role(StrEnum):
     GRADIENT = "gradient"
     OPTIMIZER = "optimizer"
     KV_CACHE = "kv_cache"
+    STATE = "state"
+    """A variable of a model that is run again and again, such as a streaming one's last frames."""
     SCRATCH = "scratch"
     """What a kernel holds while it runs. No graph has such tensors: the analysis adds them."""
 
@@ -45,6 +47,8 @@ class Space(StrEnum):
 
     DEVICE = "device"
     HOST = "host"
+    FLASH = "flash"
+    """A microcontroller reads its weights where they are stored, so they take no RAM."""
 
 
 @dataclass(frozen=True)

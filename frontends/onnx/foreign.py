@@ -27,7 +27,7 @@ _SIGNATURES = (
         "if it is an OpenVINO model, give the ONNX file that it came from.",
     ),
     (rb"....ORTM", "in ONNX Runtime's .ort format. Give the .onnx file that it came from."),
-    (rb"....TFL3", "a TensorFlow Lite model. Convert it with `python -m tf2onnx.convert`."),
+    (rb"....TFL3", "a TensorFlow Lite model. End its name in .tflite."),
     (rb"....ET\d\d", f"an ExecuTorch program. {_EXPORT}."),
     (rb'...\0\0\0\0\0\{\s*["}]', f"a safetensors file, with no graph. {_EXPORT}, {_CONFIG}."),
     (rb"GGUF", "a GGUF file, with no graph. Give the model's Hugging Face config.json."),

@@ -17,7 +17,7 @@ from liverange.commands.plan import PlanOptions
 def command(model: str, **given: Any) -> Result:
     """How much memory a model needs, and where its peak is.
 
-    MODEL is an ONNX file, an einsum graph file, a transformer's config or preset, or for
-    PyTorch a .pt2 file or FILE.py:FUNCTION, where the function returns (module, inputs).
+    MODEL is an ONNX or .tflite file, an einsum graph file, a transformer's config or preset, or
+    for PyTorch a .pt2 file or FILE.py:FUNCTION, where the function returns (module, inputs).
     """
     return liverange.plan(model, **given)

@@ -20,6 +20,6 @@ def command(model: str, **given: Any) -> Result:
     Scores the file's order, DFS, BFS, greedy and ONNX Runtime's, searches for a better one, and
     gives a lower bound that no order can beat.
 
-    MODEL is an ONNX file, an einsum graph file, or a transformer's config or preset.
+    MODEL is an ONNX or .tflite file, an einsum graph file, or a transformer's config or preset.
     """
     return liverange.compare(model, **given)

@@ -20,5 +20,7 @@ def command(model: str, **given: Any) -> Result:
     MODEL is an ONNX file, an einsum graph file, a transformer's config or preset, or a CSV file
     of buffers with the columns id, lower, upper and size. A buffer is alive from step lower up
     to, but not at, step upper.
+
+    For a .tflite file, --save writes the model with the offsets as TFLite Micro's offline plan.
     """
     return liverange.pack(model, **given)

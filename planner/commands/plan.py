@@ -31,6 +31,7 @@ from liverange.support.units import parse_count
 
 MAX_SWEEP_ROWS = 10_000
 KEPT_OPTIONS = ("set", "align", "allocator", "overhead", "backend", "weights", "kv_dtype")
+KEPT_FOR_GRAPHS = (*KEPT_OPTIONS, "kernels")  # A transformer has its kernels among its settings.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,10 +51,12 @@ def plan(options: PlanOptions) -> Plan:
     analyzer = options.analyzer(options.order)
     limit = options.limit(analyzer.target)
     answer = question.answer([analyzer], partial(_plan_at, analyzer, limit), limit)
-    return with_options(answer, vars(options))
+    return with_options(answer, vars(options), KEPT_FOR_GRAPHS)
 
 
-def with_options(answer: AnyPlan, given: Mapping[str, Any]) -> AnyPlan:
+def with_options(
+    answer: AnyPlan, given: Mapping[str, Any], names: Sequence[str] = KEPT_OPTIONS
+) -> AnyPlan:
     """The plan with a record of these, each in its one spelling, for when it is saved."""
     read = {
         "set": {key: _plain(value) for key, value in (given.get("set") or {}).items()},
@@ -61,7 +64,7 @@ def with_options(answer: AnyPlan, given: Mapping[str, Any]) -> AnyPlan:
         "allocator": answer.basis.limit.allocator.name,
         "overhead": answer.overhead_bytes,
     }
-    kept = {n: read.get(n, given[n]) for n in KEPT_OPTIONS if given.get(n) not in (None, {})}
+    kept = {n: read.get(n, given[n]) for n in names if given.get(n) not in (None, {})}
     return replace(answer, basis=replace(answer.basis, options=kept)) if kept else answer
 
 

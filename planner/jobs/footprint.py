@@ -75,7 +75,8 @@ class Footprint(Demand):
     def exceeds(self, limit: int) -> bool:
         capacity = limit - self.limit.overhead.size
         if self.peak is not None:
-            return self.peak > capacity or not all(p.is_within(capacity) for p in self.processes)
+            is_over = any(process.floor > capacity for process in self.processes)
+            return is_over or not all(process.is_within(capacity) for process in self.processes)
         usage = self.jobs[0].usages[0]
         floor = max(self.at_least, usage.bytes_with_role(Role.WEIGHT) or 0)
         return floor > capacity or cannot_fit(usage, max(capacity, 0))

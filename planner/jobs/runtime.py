@@ -7,13 +7,16 @@ allowance    1.4 GiB   for what the replay cannot know
 required    72.9 GiB   the last two, with 0.6 GiB of overhead outside the allocator
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from liverange.analysis.target import KernelRules, Target
+from liverange.ir.graph import Graph
 from liverange.jobs.devices import Device
 from liverange.jobs.job import Job
+from liverange.solvers.arena.problem import Block, Packing
+from liverange.support.errors import UsageError
 from liverange.support.notes import Note
 from liverange.support.units import parse_size
 
@@ -43,6 +46,31 @@ class Cure(NamedTuple):
     process: "Process"
 
 
+class Part(NamedTuple):
+    """A row of a runtime's own account of its memory. It is within the last total above it."""
+
+    key: str
+    """Its name in the JSON."""
+    label: str
+    size: int
+    what: str
+    is_total: bool = False
+
+
+class PackedModel(NamedTuple):
+    """A model's file with offsets in it, for a runtime that takes them from there."""
+
+    file: bytes
+    graph: Graph
+    blocks: Sequence[Block]
+    tensors: Sequence[list[str]]
+    """The names of those in each block. There are none in scratch."""
+    packing: Packing
+    steps: Sequence[tuple[str, str]]
+    """The node and its operator at each step of the blocks."""
+    notes: Sequence[Note]
+
+
 class Process:
     """One job under one allocator, without the overhead. This one takes just its live tensors."""
 
@@ -64,6 +92,11 @@ class Process:
     @property
     def least(self) -> int:
         """The least memory in which the replay runs."""
+        return self.job.peak or 0
+
+    @property
+    def floor(self) -> int:
+        """At most `least`, and known without a replay."""
         return self.job.peak or 0
 
     @property
@@ -96,6 +129,35 @@ class Process:
     def cures(self) -> Iterator[Cure]:
         """The mildest comes first."""
         return iter(())
+
+    def parts(self) -> Sequence[Part]:
+        """Its own account, which reports show in the place of the usual figures."""
+        return ()
+
+    @property
+    def declaration(self) -> str:
+        """Source code that sets this memory aside."""
+        return ""
+
+    def remarks(self) -> Sequence[str]:
+        """Sentences that go with its parts."""
+        return ()
+
+    def notes(self) -> Iterator[Note]:
+        """What a plan's warnings must say of it, even without a limit."""
+        return iter(())
+
+    def figures(self) -> dict[str, Any]:
+        """Further keys of a plan's JSON."""
+        return {}
+
+    def model_file(self) -> bytes:
+        """Where the runtime has a `model_suffix`: the model, in the order of this job."""
+        raise NotImplementedError
+
+    def packed(self, time_limit: float, limit: int | None) -> PackedModel:
+        """The same with offsets. Their search ends when `least` would be within `limit`."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -130,6 +192,12 @@ class Runtime(KernelRules):
     """As in "It fits under TITLE"."""
     has_own_arena = False
     """Whether it places buffers by a rule of its own, so that a packed arena would mislead."""
+    model_suffix = ""
+    """That of its models' files, if it takes its order and its offsets from them."""
+
+    def with_kernels(self, name: str) -> "Runtime":
+        """Itself as built with one of several libraries of kernels."""
+        raise UsageError("--kernels is for a .tflite model. Leave it out.", "kernels")
 
     def allocators(self) -> tuple[Allocator, ...]:
         """Its default comes first."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from liverange.analysis.binding import dim_flags
+from liverange.jobs.verdict import judge
 from liverange.report.document import (
     Answer,
     Block,
@@ -19,10 +20,12 @@ from liverange.report.document import (
     View,
 )
 from liverange.report.growth import growth
+from liverange.report.own_account import declaration_section, own_figures
 from liverange.report.plan import at_sizes, facts
-from liverange.report.verdict import size_verdict
+from liverange.report.verdict import size_verdict, worded
 from liverange.report.words import QUALIFIERS, budget_text, plural
 from liverange.results.arena import Arena
+from liverange.results.plan import Plan
 from liverange.support.units import format_size
 
 _LARGEST_SHOWN = 8
@@ -45,6 +48,8 @@ def arena_report(arena: Arena) -> Document:
             Section("The arena", [View("arena", caption=_MAP)]),
             Section("Buffers", [View("buffers", partial(_largest, arena))]),
         ]
+    if plan and arena.required_bytes:
+        sections.insert(0, declaration_section(plan))
     subtitle, heading = ", ".join(about) + at, ", ".join([arena.name, *about]) + at
     assumed = facts(plan) if plan else []
     return Document(
@@ -58,6 +63,8 @@ def _answer(arena: Arena) -> Answer:
         note = "" if size is None else ", ".join(filter(None, [f"{size:,} bytes", what]))
         return Figure(key, label, Bytes(size, qualifier), note)
 
+    if arena.plan and arena.required_bytes:
+        return _answer_for_model(arena, arena.plan, arena.required_bytes["before"])
     headline = figure("arena_bytes", "Arena", qualifier=QUALIFIERS[arena.accuracy])
     verdicts = [Mark(arena.fits, text)] if (text := _verdict_text(arena)) else []
     if arena.plan and arena.arena_bytes is None:
@@ -71,6 +78,16 @@ def _answer(arena: Arena) -> Answer:
     if arena.resident_bytes:
         figures.append(figure("resident_bytes", "Resident", "such as weights, outside the arena"))
     return Answer(headline, verdicts, _conclusion_text(arena), figures=figures)
+
+
+def _answer_for_model(arena: Arena, plan: Plan, before: int | None) -> Answer:
+    """Where the offsets go into a model's file, the arena is all that its runtime requires."""
+    headline, *parts = own_figures(plan)
+    was = Figure("required_bytes", "Before", Bytes(before), f"{before:,} bytes, as the model was")
+    limit, verdicts = arena.limit.for_arena(0), []
+    if limit is not None:
+        verdicts.append(worded(judge(plan.footprint, limit), format_size(limit)))
+    return Answer(headline, verdicts, _conclusion_text(arena), figures=[*parts, was])
 
 
 def _waste_text(arena: Arena) -> str:
@@ -115,7 +132,8 @@ def _conclusion_text(arena: Arena) -> str:
 def _largest(arena: Arena) -> list[Block]:
     shown = heapq.nlargest(_LARGEST_SHOWN, arena.buffers, key=lambda buffer: buffer.size)
     rows = [(f"{b.offset:,}", Bytes(b.size), f"[{b.lower}, {b.upper})", Code(b.id)) for b in shown]
-    hint = "" if arena.saved_paths else " (--save FILE.csv or FILE.h has them all)"
+    files = "FILE.csv" if arena.required_bytes else "FILE.csv or FILE.h"
+    hint = "" if arena.saved_paths else f" (--save {files} has them all)"
     title = "" if len(shown) == len(arena.buffers) else f"The largest buffers{hint}:"
     return [title, Table(("offset", "size", "steps", "buffer"), ">>><", rows)]
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from liverange.analysis.binding import dim_flags
 from liverange.frameworks.launch.snippet import Snippet
+from liverange.jobs.runtime import runtime_of
 from liverange.report import plan as common
 from liverange.report.document import (
     Answer,
@@ -165,4 +166,7 @@ def _contractions(base: Plan, einsum: Mapping[str, Any]) -> Section:
 
 def _saved(comparison: Comparison) -> list[Block]:
     paths = comparison.saved_paths
-    return [Lines([f"Saved to {paths[-1]}."]), _FOLLOW_THE_FILE] if paths else []
+    if not paths:
+        return []
+    follows_file = runtime_of(comparison.base.target_rules).model_suffix
+    return [Lines([f"Saved to {paths[-1]}."]), "" if follows_file else _FOLLOW_THE_FILE]

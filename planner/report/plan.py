@@ -21,6 +21,7 @@ from liverange.report.document import (
     fit_mark,
 )
 from liverange.report.growth import growth
+from liverange.report.own_account import declaration_section, own_figures
 from liverange.report.text import chart
 from liverange.report.verdict import (
     largest_text,
@@ -39,6 +40,7 @@ def plan_report(plan: Plan) -> Document:
     timeline = plan.usage.activation_timeline
     steps = plural(len(timeline or plan.usage.lifetimes.steps), "step")
     sections = [
+        declaration_section(plan),
         sweep_section(plan, {"activations": "activation_peak_bytes"}),
         treemap_section(partial(at_peak, plan)),
         timeline_section(partial(chart, timeline)),
@@ -61,6 +63,8 @@ def plan_answer(plan: Plan) -> Answer:
     def figure(key: str, label: str, note: str) -> Figure:
         return Figure(key, label, qualified(plan, getattr(plan, key)), note)
 
+    if own := own_figures(plan):
+        return Answer(own[0], plan_verdicts(plan), budget=plan.budget, figures=own[1:])
     weights = Figure("weight_bytes", "weights", Bytes(plan.weight_bytes))
     if plan.peak_bytes is None:
         return answer_of(plan, weights._replace(label="Weights"))

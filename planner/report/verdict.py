@@ -20,7 +20,7 @@ def process_figures(plan: Plan) -> list[Figure]:
     if required is None or not (allocator.is_replayed or overhead.size):
         return []
     process, rows = plan.footprint.fullest, []
-    if allocator.is_replayed:
+    if allocator.is_replayed and not process.parts():
         note = f"the {allocator.name} allocator adds {process.reserved_adds}"
         if process.touched is not None or process.reserved < (plan.peak_bytes or 0):
             note = f"held by the {allocator.name} allocator, without the weights"

@@ -10,12 +10,14 @@ from typing import Any
 
 from liverange.analysis.binding import Accuracy, dim_flags
 from liverange.jobs.devices import Budget
+from liverange.jobs.runtime import PackedModel
 from liverange.jobs.verdict import Demand, judge
 from liverange.results.base import FORMAT, Result, as_dict
 from liverange.results.plan import Plan
 from liverange.solvers.arena.problem import Block, Packing
 from liverange.support.errors import UsageError
-from liverange.support.files import PathLike
+from liverange.support.files import PathLike, atomic_file
+from liverange.support.protection import protecting
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +109,14 @@ class Arena(Result):
         return self.basis.contents.resident
 
     @property
+    def required_bytes(self) -> dict[str, int | None] | None:
+        """Where the offsets go into the model's file: what it requires `before` and `after`."""
+        before = self.basis.contents.unpacked
+        if before is None or self.plan is None:
+            return None
+        return {"before": before.required_bytes, "after": self.plan.required_bytes}
+
+    @property
     def capacity_bytes(self) -> int | None:
         """The room for the arena. It is negative if the weights alone pass the budget."""
         return self.basis.limit.for_arena(self.resident_bytes)
@@ -114,6 +124,8 @@ class Arena(Result):
     @property
     def fits(self) -> bool | None:
         """Whether this arena is within the capacity. None without one, or if sizes are missing."""
+        if self.plan and self.basis.contents.packed:
+            return judge(self.plan.basis.footprint, self.basis.limit.for_arena(0)).fits
         accuracy: Accuracy = "lower_bound" if self.accuracy == "lower_bound" else "exact"
         return judge(Demand(self.arena_bytes, accuracy), self.capacity_bytes).fits
 
@@ -134,12 +146,15 @@ class Arena(Result):
         return self.basis.with_numbers() if self.arena_bytes is None else (self, {})
 
     def save(self, path: PathLike) -> None:
-        """Write the offsets as CSV, as JSON or as a C header, by the ending of the path."""
+        """Write the offsets as CSV, JSON, a C header or a .tflite model, by the path's ending."""
         self.basis.check_destination(path)
         self.basis.contents.require_sizes()
         suffix = Path(path).suffix.lower()
         if suffix == ".json":
             self._write_json(path)
+        elif suffix != ".csv" and (packed := self.basis.contents.packed):
+            with protecting(self), atomic_file(path) as file:
+                file.write(packed.file)
         else:
             self._write(path, self._shown("csv" if suffix == ".csv" else "header", Path(path).stem))
         self.basis.saved.append(Path(path))
@@ -163,6 +178,7 @@ class Arena(Result):
             "waste_bytes": self.waste_bytes,
             "optimal": self.optimal,
             "resident_bytes": self.resident_bytes,
+            **({"required_bytes": self.required_bytes} if self.required_bytes else {}),
             **({"capacity_bytes": self.capacity_bytes, "fits": self.fits} if has_limit else {}),
             **self._formula(),
             "warnings": self.warnings,
@@ -173,6 +189,8 @@ class Arena(Result):
     def _steps(self) -> dict[str, list[dict[str, Any]]]:
         if not self.plan:
             return {}
+        if packed := self.basis.contents.packed:
+            return {"steps": [{"node": node, "op": op} for node, op in packed.steps]}
         return {"steps": [{"node": step.node, "op": step.op} for step in self.plan.steps]}
 
     def _formula(self) -> dict[str, str | None]:
@@ -209,6 +227,9 @@ class Contents:
     resident: int | None = 0
     plan: Plan | None = None
     tensors: dict[str, list[str]] = field(default_factory=dict)
+    packed: PackedModel | None = None
+    """For a runtime that takes offsets from its model's file. `plan` is then of the new file."""
+    unpacked: Plan | None = None
 
     def require_sizes(self) -> None:
         """A program that trusted offsets made from missing sizes would overwrite its own data."""

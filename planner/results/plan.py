@@ -16,7 +16,7 @@ from liverange.analysis.usage import Usage
 from liverange.frontends.loading import model_name
 from liverange.ir.graph import Graph
 from liverange.ir.symbolic.dims import Dim, Expr
-from liverange.ir.tensors import Role, Tensor, TensorType
+from liverange.ir.tensors import Role, Space, Tensor, TensorType
 from liverange.jobs.devices import Budget
 from liverange.jobs.footprint import Footprint
 from liverange.jobs.memory_limit import MemoryLimit
@@ -252,7 +252,10 @@ class Plan(Result):
 
     @cached_property
     def weight_bytes(self) -> int | None:
-        return self.basis.usage.bytes_with_role(Role.WEIGHT)
+        """With those in a microcontroller's flash, which are no part of the peak."""
+        usage = self.basis.usage
+        stored = (b for b in usage.lifetimes.everywhere.buffers if b.space is not Space.HOST)
+        return usage.bytes_of([buffer for buffer in stored if buffer.role is Role.WEIGHT])
 
     @cached_property
     def total_bytes(self) -> int | None:
@@ -339,6 +342,11 @@ class Plan(Result):
         return self.basis.footprint.required
 
     @property
+    def runtime_figures(self) -> dict[str, Any]:
+        """The keys of the JSON that only this runtime has, such as TFLite Micro's `flash_bytes`."""
+        return self.basis.footprint.fullest.figures() if self.basis.footprint.is_known else {}
+
+    @property
     def budget_bytes(self) -> int | None:
         return self.basis.budget.size if self.basis.budget else None
 
@@ -383,6 +391,7 @@ class Plan(Result):
         found = [*graph.warnings, *caveats(basis.usage.binding)]
         found += [*(basis.context.notes(self.dims) if basis.context else ()), *basis.notes]
         found += basis.limit.notes
+        found += basis.footprint.fullest.notes() if basis.footprint.is_known else ()
         found += basis.target.runtime.caveats(graph.nodes)
         found += self.max.notes() if self.max else ()
         if not self.basis.is_symbolic and graph.traced:
@@ -407,6 +416,7 @@ class Plan(Result):
             "runs_under": self.runs_under,
             "second_opinion": self.second_opinion and as_dict(self.second_opinion),
             "arena_bytes": self.arena_bytes,
+            **self.runtime_figures,
             "activation_peak_formula": self.activation_peak_formula,
             "peak_formula": self.peak_formula,
             "warnings": self.warnings,

@@ -10,6 +10,7 @@ from liverange.jobs.devices import Device
 from liverange.jobs.runtime import runtime_of
 from liverange.runtimes.onnxruntime.runtime import ONNXRUNTIME
 from liverange.runtimes.pytorch.runtime import PYTORCH
+from liverange.runtimes.tflite_micro.runtime import TFLITE_MICRO
 from liverange.support.errors import unknown_name
 from liverange.support.spellings import spelt
 from liverange.support.units import parse_count
@@ -27,7 +28,7 @@ STATIC = Target(
     align=64,
     groups_quantised=True,
 )
-TARGETS = {target.name: target for target in (PLAIN, STATIC, ONNXRUNTIME, PYTORCH)}
+TARGETS = {target.name: target for target in (PLAIN, STATIC, ONNXRUNTIME, PYTORCH, TFLITE_MICRO)}
 ALLOCATORS = {
     allocator.name: allocator
     for target in TARGETS.values()

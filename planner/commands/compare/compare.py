@@ -12,9 +12,11 @@ from liverange.analysis.binding import dim_flags
 from liverange.analysis.liveness import Lifetimes
 from liverange.analysis.orders import ORDERS, SIZED_ORDERS, Order, ordering_problem, reordered
 from liverange.analysis.usage import Usage
+from liverange.commands.compare.model_files import check_model_path, save_least
 from liverange.commands.options.shared import GraphOptions
 from liverange.ir.graph import Graph
 from liverange.jobs.footprint import Footprint
+from liverange.jobs.runtime import runtime_of
 from liverange.results.comparison import Comparison, ComparisonBasis
 from liverange.results.plan import Basis, Plan
 from liverange.solvers.schedule.heuristics import breadth_first, depth_first, greedy
@@ -59,7 +61,10 @@ def compare(options: CompareOptions) -> Comparison:
     if isinstance(baseline, str) and baseline not in wanted:
         baseline = spelt(baseline, ORDERS) or baseline
     _check_baseline(baseline, wanted, usage)
-    if save is not None:
+    suffix = runtime_of(analyzer.target).model_suffix
+    if save is not None and suffix:
+        check_model_path(save, suffix)
+    elif save is not None:
         from liverange.frontends.onnx.save import check_destination
 
         check_destination(_savable_origin(graph, usage), save)
@@ -71,7 +76,8 @@ def compare(options: CompareOptions) -> Comparison:
     }
     plans = {name: Plan(basis, name) for name, basis in bases.items()}
     base, best = plans[baseline], plans.get("best", plans[baseline])
-    later = partial(_contractions, base), partial(_save, best)
+    saving = partial(save_least, plans) if suffix else partial(_save, best)
+    later = partial(_contractions, base), saving
     comparison = Comparison(plans, baseline, ComparisonBasis(base, search, *later))
     if save is not None:
         comparison.save(save)
@@ -159,7 +165,9 @@ def _savable_origin(graph: Graph, usage: Usage) -> OnnxOrigin:
     from liverange.frontends.onnx.importer import OnnxOrigin
 
     if not isinstance(graph.origin, OnnxOrigin):
-        raise UsageError("only an ONNX model can be saved. --json lists the best order's nodes.")
+        raise UsageError(
+            "only an ONNX or a .tflite model can be saved. --json lists the best order's nodes."
+        )
     _require_sizes(usage)
     return graph.origin
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from liverange.commands.plan import KEPT_OPTIONS, PlanOptions, plan, with_options
+from liverange.commands.plan import KEPT_FOR_GRAPHS, PlanOptions, plan, with_options
 from liverange.commands.serve.serve import ServeOptions, serve
 from liverange.commands.train.train import TrainOptions, train
 from liverange.frameworks.serving_setup import ServingSetup
@@ -37,7 +37,7 @@ def keywords_of(side: Side, given: Mapping[str, Any]) -> Keywords:
     """Those that ask the plan's question, with the given ones in their place."""
     command = command_of(side)
     # A file is not trusted with any other option: one may name code to run.
-    kept = (*KEPT_OPTIONS, "inputs", "device")
+    kept = (*KEPT_FOR_GRAPHS, "inputs", "device")
     asked = {name: value for name, value in (side.options or {}).items() if name in kept}
     if command != "analyze":
         asked |= _settings(side, command)
@@ -118,7 +118,7 @@ def _analyzed(model: Model, keywords: Keywords, like: Side | None) -> Plan:
     dims = {**(_from_inputs(graph, like) if like is not None else {}), **keywords["dims"]}
     own = {name: size for name, size in dims.items() if name in graph.symbols}
     rest = {name: value for name, value in keywords.items() if name not in (*loading, "dims")}
-    return with_options(plan(graph, own, **rest), keywords)
+    return with_options(plan(graph, own, **rest), keywords, KEPT_FOR_GRAPHS)
 
 
 def _from_inputs(graph: Graph, like: Side) -> dict[str, int]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,9 @@ from liverange.frontends.torch.loading import is_pytorch
 from liverange.frontends.torch.request import BACKENDS
 from liverange.jobs.devices import Budget, Device, find_budget
 from liverange.jobs.memory_limit import MemoryLimit, memory_limit
+from liverange.jobs.runtime import runtime_of
 from liverange.runtimes.registry import ALLOCATORS, TARGETS, target_of
+from liverange.runtimes.tflite_micro.builds import CHOICES as KERNELS
 from liverange.support.errors import UsageError
 from liverange.support.option_kinds import Choice, Count, Kind, Pairs, Seconds
 from liverange.support.options import Option, Options, option
@@ -160,6 +162,11 @@ class GraphOptions(LimitOptions, RuntimeOptions):
         Pairs("--input", "image=2x3x224x224", _shape, metavar="NAME=2x3x224x224"),
         "Give an input's whole shape, for unnamed or frozen dimensions.",
     )
+    kernels: str | None = option(
+        None,
+        Kind(),
+        f"How TFLite Micro is built: {', '.join(KERNELS)}. Default: any, the largest of them.",
+    )
 
     def analyzer(self, order: Order | None) -> Analyzer:
         if not isinstance(self.dims, Mapping | None) and is_pytorch(self.model):
@@ -167,4 +174,6 @@ class GraphOptions(LimitOptions, RuntimeOptions):
         card = self.card
         graph = load(self.model, inputs=self.inputs, set=self.set, backend=self.backend)
         target = target_of(graph, self.target, self.align, card)
+        if self.kernels is not None:
+            target = replace(target, runtime=runtime_of(target).with_kernels(self.kernels))
         return Analyzer(graph, target, order, self.time_limit)

@@ -16,6 +16,7 @@ from liverange.commands.pack import buffer_lists
 from liverange.commands.plan import plan
 from liverange.frontends.loading import Model
 from liverange.ir.tensors import Role
+from liverange.jobs.runtime import runtime_of
 from liverange.results.arena import Arena, ArenaBasis, ArenaLimit, Contents
 from liverange.results.plan import Plan
 from liverange.runtimes.registry import PLAIN, find_target
@@ -23,6 +24,7 @@ from liverange.solvers.arena.problem import Block
 from liverange.solvers.arena.solve import search_packing
 from liverange.support.errors import UsageError
 from liverange.support.files import PathLike, expect_writable
+from liverange.support.notes import Note
 from liverange.support.option_kinds import Kind
 from liverange.support.options import option, taking
 from liverange.support.units import parse_size, size_notes
@@ -40,7 +42,9 @@ class PackOptions(GraphOptions):
         None, Kind(metavar="SIZE"), "Stop at the first arena that is no larger."
     )
     save: PathLike | None = option(
-        None, Kind(metavar="FILE"), "Write the offsets as FILE.csv, FILE.json or FILE.h."
+        None,
+        Kind(metavar="FILE"),
+        "Write the offsets as FILE.csv, .json or .h, or into FILE.tflite.",
     )
 
 
@@ -59,8 +63,8 @@ def pack(options: PackOptions) -> Arena:
         None if capacity is None else parse_size(capacity), limit.budget, limit.overhead.size
     )
     if save is not None:
-        _check_destination(save)
-    names = ("dims", "inputs", "set", "backend", "target", "order")
+        expect_writable(save)
+    names = ("dims", "inputs", "set", "backend", "target", "order", "kernels")
     settings = {name: getattr(options, name) for name in names}
     if isinstance(model, Plan):
         _refuse("a plan, which is already made", {**settings, "align": align})
@@ -74,7 +78,10 @@ def pack(options: PackOptions) -> Arena:
         if contents.plan and contents.plan.order == "best":  # The two searches share the time.
             time_limit -= min(time.monotonic() - start, time_limit / 2)
     if save is not None:
+        _check_destination(save, _saved_kinds(contents))
         contents.require_sizes()
+    if contents.plan and _model_suffix(contents):
+        contents = _into_model(contents.plan, room, time_limit)
     notes = [*contents.warnings, *limit.notes, *size_notes(capacity=capacity)]
     arena = _packed(replace(contents, warnings=notes), room, time_limit)
     if save is not None:
@@ -83,12 +90,49 @@ def pack(options: PackOptions) -> Arena:
 
 
 def _packed(contents: Contents, room: ArenaLimit, time_limit: float) -> Arena:
-    packing = None
-    if contents.blocks is not None:
+    packing = contents.packed.packing if contents.packed else None
+    if contents.blocks is not None and packing is None:
         blocks, most = list(contents.blocks.values()), room.for_arena(contents.resident)
         packing = search_packing(blocks, contents.align, most, time_limit)
     example = partial(_example, contents, room)
-    return Arena(ArenaBasis(contents, packing, room, _check_destination, example))
+    check = partial(_check_destination, kinds=_saved_kinds(contents))
+    return Arena(ArenaBasis(contents, packing, room, check, example))
+
+
+def _model_suffix(contents: Contents) -> str:
+    return runtime_of(contents.plan.basis.target).model_suffix if contents.plan else ""
+
+
+def _saved_kinds(contents: Contents) -> tuple[str, ...]:
+    suffix = _model_suffix(contents)
+    return (suffix, ".csv", ".json") if suffix else _SAVED_KINDS
+
+
+def _into_model(before: Plan, room: ArenaLimit, time_limit: float) -> Contents:
+    """For a runtime that takes its offsets from the model's file. The limit is for all its RAM."""
+    packed = before.basis.footprint.fullest.packed(time_limit, room.for_arena(0))
+    after = plan(packed.graph, target=before.basis.target)
+    blocks: dict[str, Block] = {}
+    for block, tensors in zip(packed.blocks, packed.tensors):
+        name = tensors[0] if tensors else f"{packed.steps[block.lower][0]}:scratch"
+        blocks[_unused(name, blocks)] = block
+    return Contents(
+        before.basis.name,
+        blocks,
+        before.basis.target.align,
+        [*after.warnings, *packed.notes],
+        (after.required_bytes or 0) - packed.packing.height,
+        after,
+        dict(zip(blocks, packed.tensors)),
+        packed,
+        before,
+    )
+
+
+def _unused(name: str, blocks: dict[str, Block]) -> str:
+    while name in blocks:
+        name += "+"
+    return name
 
 
 def _example(contents: Contents, room: ArenaLimit) -> tuple[Arena, dict[str, int]]:
@@ -118,20 +162,31 @@ def _of_plan(planned: Plan) -> Contents:
     blocks: dict[str, Block] = {}
     tensors: dict[str, list[str]] = {}
     for buffer in usage.trace.transients:
-        name = buffer.name
-        while name in blocks:
-            name += "+"
+        name = _unused(buffer.name, blocks)
         blocks[name] = Block(buffer.first, buffer.last + 1, usage.number(buffer.size) or 0)
         tensors[name] = [t.name for t in buffer.tensors if t.role is not Role.SCRATCH]
     return Contents(
         planned.basis.name,
         None if usage.peak is None else blocks,
         planned.basis.target.align,
-        planned.warnings,
+        [*planned.warnings, *_own_code_notes(planned)],
         planned.basis.resident_bytes,
         planned,
         tensors,
     )
+
+
+def _own_code_notes(planned: Plan) -> list[Note]:
+    """People who pack an exported model often have a microcontroller in mind."""
+    graph, target = planned.basis.graph, planned.basis.target
+    is_exported = graph.origin is not None and not graph.traced
+    if not is_exported or runtime_of(target).has_own_arena:
+        return []
+    text = (
+        "these offsets are for code of your own. This is not TFLite Micro's arena, which also "
+        "holds that runtime's records: for that, give the .tflite file."
+    )
+    return [Note("own-code", text)]
 
 
 def _refuse(subject: str, settings: dict[str, Any]) -> None:
@@ -141,7 +196,8 @@ def _refuse(subject: str, settings: dict[str, Any]) -> None:
             raise UsageError(f"--{flag} does not apply to {subject}. Leave it out.", name)
 
 
-def _check_destination(path: PathLike) -> None:
-    if Path(path).suffix.lower() not in _SAVED_KINDS:
-        raise UsageError(f"cannot tell what to write to {path}. End it in .csv, .json or .h.")
+def _check_destination(path: PathLike, kinds: tuple[str, ...]) -> None:
+    if Path(path).suffix.lower() not in kinds:
+        endings = f"{', '.join(kinds[:-1])} or {kinds[-1]}"
+        raise UsageError(f"cannot tell what to write to {path}. End it in {endings}.", "save")
     expect_writable(path)

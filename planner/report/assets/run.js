@@ -7,6 +7,7 @@ const CATEGORIES = {
   optimizer: { label: "optimizer state", fill: "optimizer" },
   gradients: { label: "gradients", fill: "gradients" },
   kv_cache: { label: "KV cache", fill: "cache" },
+  state: { label: "variables", fill: "cache" },
   inputs: { label: "inputs", fill: "inputs" },
   intermediates: { label: "intermediates", fill: "activations" },
   activations: { label: "activations", fill: "activations" },

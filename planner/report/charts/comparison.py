@@ -41,7 +41,7 @@ class OrderCharts(PlanCharts):
     def tensors(self) -> Json:
         """Orders often coincide. Each distinct one is kept once, and names nodes by position."""
         comparison, names = self.result, list(self.result.plans)
-        position = {node: step for step, node in enumerate(self.plan.usage.lifetimes.steps)}
+        position = {node: step for step, node in enumerate(self.plan.usage.lifetimes.all_steps)}
         distinct, bound = Pool[Lifetimes](), comparison.peak_lower_bound_bytes
         rows = [
             {

@@ -18,6 +18,7 @@ Describe = Callable[[Trace, Buffer], tuple[str, str]]
 _BY_ROLE = {
     Role.WEIGHT: "weights",
     Role.KV_CACHE: "kv_cache",
+    Role.STATE: "state",
     Role.OPTIMIZER: "optimizer",
     Role.GRADIENT: "gradients",
     Role.INPUT: "inputs",

@@ -1,0 +1,1 @@
+"""Reads .tflite files into graphs, and writes changed ones."""
