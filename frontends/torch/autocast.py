@@ -14,6 +14,7 @@ from unittest.mock import patch
 import torch
 
 from liverange.frontends.torch.cuda import library, override
+from liverange.frontends.torch.cuda_stubs import cuda_is_there
 
 NARROWED = """_convolution _convolution.deprecated _scaled_dot_product_flash_attention
     _thnn_fused_gru_cell _thnn_fused_lstm_cell addbmm addmm addmv addr baddbmm bmm chain_matmul
@@ -58,16 +59,6 @@ def planned_autocast(backend: str) -> Iterator[None]:
         for name in _SWITCHES:
             stack.enter_context(patch.object(torch, name, partial(switch, getattr(torch, name))))
         stack.enter_context(cuda_is_there())
-        yield
-
-
-@contextmanager
-def cuda_is_there() -> Iterator[None]:
-    """`torch.autocast("cuda")` turns itself off if it is made where it finds no GPU."""
-    with (
-        patch.object(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False),
-        patch.object(torch.cuda, "is_bf16_supported", lambda *_, **__: True),
-    ):
         yield
 
 

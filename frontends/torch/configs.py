@@ -11,7 +11,10 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+from liverange.frontends.torch.quantised import stored_dtypes
 from liverange.frontends.torch.request import Example, Request, Sizes
+from liverange.frontends.torch.tracer import Local
+from liverange.frontends.transformer.schemes import Scheme, read_scheme
 from liverange.support.errors import UsageError, unknown_name
 from liverange.support.notes import Note
 
@@ -22,7 +25,7 @@ _EXAMPLE = {"batch": 2, "seq": 64}
 _SAMPLES, _IMAGE_SIDE = 16_000, 224
 
 
-class GivenConfig:
+class GivenConfig(Local):
     """The class comes from transformers itself, whatever code the config's `auto_map` names."""
 
     path, is_config = None, True
@@ -95,11 +98,18 @@ class GivenConfig:
             inputs["use_cache"] = request.task == "serve"
         if request.task == "serve" and not request.all_logits and self._has("logits_to_keep"):
             inputs["logits_to_keep"] = 1
+        settings = getattr(self.config, "quantization_config", None)
+        scheme = read_scheme(settings) if isinstance(settings, dict) and settings else None
+        stored = {}
+        if isinstance(scheme, Scheme) and request.task != "train":
+            stored = stored_dtypes(model, scheme)
         return Example(
             model,
             kwargs={**inputs, "return_dict": True},
             text_parameters=self._text_parameters(model),
             is_ours=True,
+            stored=stored,
+            is_dequantised=bool(scheme and not stored),
         )
 
     def _has(self, argument: str) -> bool:
@@ -178,11 +188,6 @@ class GivenConfig:
                 "the input is text alone. The towers' weights count, but not their "
                 "activations, gradients or optimizer state. For an image, give "
                 "FILE.py:FUNCTION.",
-            )
-        if getattr(self.config, "quantization_config", None):
-            yield Note(
-                "quantised-as-floats",
-                "the checkpoint is quantised, but its weights are planned as plain floats.",
             )
         if self._main == "input_values":
             yield Note("meaning-of-seq", "seq counts samples of audio.", "seq")

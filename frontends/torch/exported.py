@@ -12,6 +12,7 @@ import torch
 from liverange.frontends.torch.archives import Archive, Json, archive_of, read_archive
 from liverange.frontends.torch.interpreter import dtype_of, run_graph
 from liverange.frontends.torch.request import Example, Request, Sizes
+from liverange.frontends.torch.tracer import Local
 from liverange.support.errors import FileError, ShapeError
 from liverange.support.notes import Note
 
@@ -40,7 +41,7 @@ def exported_subject(program: Any) -> "GivenProgram":
         ) from None
 
 
-class GivenProgram:
+class GivenProgram(Local):
     """An export forgets its dimensions' names, so each is named after an axis that has it."""
 
     is_config, context = False, None

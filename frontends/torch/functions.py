@@ -29,9 +29,9 @@ class Functions(TorchFunctionMode):
         if func is torch.Tensor.cuda or func is torch.Tensor.pin_memory:
             return args[0]
         if func is torch.Tensor.to:
-            args = [_planned(arg) for arg in args]
+            args = [planned_device(arg) for arg in args]
         if "device" in kwargs:
-            kwargs = {**kwargs, "device": _planned(kwargs["device"])}
+            kwargs = {**kwargs, "device": planned_device(kwargs["device"])}
         if kwargs.get("pin_memory"):
             kwargs = {**kwargs, "pin_memory": False}
         func = _IN_ITS_PLACE.get(func, func)
@@ -45,7 +45,7 @@ class Functions(TorchFunctionMode):
             self.current = None
 
 
-def _planned(device: Any) -> Any:
+def planned_device(device: Any) -> Any:
     is_device = isinstance(device, str | torch.device) or type(device) is int
     return CPU if is_device and str(device) != "meta" else device
 

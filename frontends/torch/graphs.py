@@ -14,12 +14,19 @@ from liverange.ir.program import Parameter, Program
 from liverange.ir.symbolic.dims import Shape
 from liverange.ir.tensors import Role, Tensor, TensorType
 from liverange.support.errors import UsageError
+from liverange.support.notes import Note
 
 _OTHER_TYPES = {
     "complex32": dtypes.DType("complex32", 32, "complex"),
     "float8_e8m0fnu": dtypes.dtype("float8e8m0"),
     "float4_e2m1fn_x2": dtypes.UINT8,
 }
+_QUANTISED = Note(
+    "quantised-kernels",
+    "the weights count in the checkpoint's quantised format, but what its kernels hold is not "
+    "known, so the figures are lower bounds. For plain floats, add --set quantization_config=none.",
+    "set",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +57,8 @@ def as_graph(recording: Recording, shapes: Sequence[Shape], name: str, **fields:
         while label in taken:
             label += "_"
         taken.add(label)
-        tensors[index] = Tensor(label, types[index], given.role, given.scope)
+        kind = types[index].like(dtype=given.stored) if given.stored else types[index]
+        tensors[index] = Tensor(label, kind, given.role, given.scope)
     nodes = _nodes(recording, types, tensors)
     state = tuple(tensors[index] for index in recording.state)
     graph = Graph(
@@ -63,6 +71,7 @@ def as_graph(recording: Recording, shapes: Sequence[Shape], name: str, **fields:
         blocks=recording.blocks,
         roles={t: Role.KV_CACHE for t in state if t.role is Role.INTERMEDIATE},
         is_worst_case=recording.is_bound,
+        omissions=(_QUANTISED,) if any(given.stored for given in recording.given.values()) else (),
         **fields,
     )
     parameters = tuple(

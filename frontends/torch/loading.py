@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Mapping
-from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -44,19 +44,22 @@ def subject_of(model: Any, inputs: Any = None) -> Subject:
             f"(module, inputs): {named[1]}:FUNCTION.",
             option="model",
         )
-    require("torch.nn", "a PyTorch model")
+    has_inputs = inputs is not None and not (isinstance(inputs, dict) and not inputs)
+    require("torch", "a PyTorch model")
+    if has_inputs and not _is_a(model, "torch.nn", "Module"):
+        raise UsageError(
+            "this model has its own example inputs. Bind its dimensions instead.", "inputs"
+        )
+    if named:
+        from liverange.frontends.torch.process import FileFunction
+
+        return FileFunction(Path(named[1]), named[2])
     from liverange.frontends.torch import subjects
 
     if _is_a(model, "torch.nn", "Module"):
         return subjects.GivenModule(model, inputs)
-    if inputs is not None and not (isinstance(inputs, dict) and not inputs):
-        raise UsageError(
-            "this model has its own example inputs. Bind its dimensions instead.", option="inputs"
-        )
     if isinstance(model, tuple | list):
         return subjects.GivenModule(*model)
-    if named:
-        return subjects.function_in(Path(named[1]), named[2])
     if path or _is_a(model, "torch.export", "ExportedProgram"):
         from liverange.frontends.torch.exported import exported_subject
 
@@ -70,7 +73,7 @@ def config_subject(
     name: str, values: Mapping[str, Any], changes: Mapping[str, Any], purpose: str
 ) -> Subject:
     """`purpose` begins the message if the extra is not installed."""
-    for package in ("torch.nn", "transformers"):
+    for package in ("torch", "transformers"):
         require(package, purpose)
     from liverange.frontends.torch.configs import GivenConfig
 
@@ -84,11 +87,10 @@ def traced(subject: Subject, request: Request) -> "TracedModel":
 
 
 def require(package: str, purpose: str) -> None:
-    try:
-        import_module(package)
-    except ImportError:
-        name = package.partition(".")[0]
-        raise UsageError(f"{purpose} needs {name}, which is not installed: {INSTALL}") from None
+    """A folder of the user's that has the package's name is found too, but has no origin."""
+    spec = find_spec(package)
+    if spec is None or spec.origin is None:
+        raise UsageError(f"{purpose} needs {package}, which is not installed: {INSTALL}")
 
 
 def _is_a(value: Any, module: str, name: str) -> bool:

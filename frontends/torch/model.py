@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from liverange.frontends.torch import modules
 from liverange.frontends.torch.graphs import Traced, as_graph
 from liverange.frontends.torch.layer_folding import written_out
 from liverange.frontends.torch.recording import Recording
-from liverange.frontends.torch.request import Request, Sizes, Subject, sizes_text
+from liverange.frontends.torch.request import Outline, Request, Sizes, Subject, sizes_text
 from liverange.frontends.torch.sampling import Sampler
 from liverange.frontends.torch.size_formulas import agrees
-from liverange.frontends.torch.tracer import Tracer
 from liverange.ir.symbolic.dims import Shape
 from liverange.ir.traced import TracedOrigin
 from liverange.support.notes import Note
@@ -19,7 +17,7 @@ from liverange.support.notes import Note
 class TracedModel:
     def __init__(self, subject: Subject, request: Request) -> None:
         self.subject, self.request = subject, request
-        self.tracer = Tracer(subject, request)
+        self.tracer = subject.tracer(request)
         self._sampler = Sampler(self.tracer, subject.sizes)
         self._graphs: dict[tuple[object, ...], Traced] = {}
 
@@ -48,20 +46,24 @@ class TracedModel:
         """With every block: at these sizes, or with formulas."""
         return self._whole_general if sizes is None else self.concrete(sizes, whole=True)
 
+    @cached_property
+    def _outline(self) -> Outline:
+        return self.tracer.outline()
+
     @property
     def dtype(self) -> str:
-        return modules.main_dtype(self.tracer.first.module)
+        return self._outline.dtype
 
     @property
     def text_parameters(self) -> int | None:
-        return self.tracer.first.text_parameters
+        return self._outline.text_parameters
+
+    @property
+    def is_exported(self) -> bool:
+        return self._outline.is_exported
 
     def modules(self, patterns: Sequence[str], flag: str) -> list[str]:
-        """Those that the patterns name, or without any the repeated blocks."""
-        model = self.tracer.first.module
-        if not patterns:
-            return modules.repeated_blocks(model)
-        return modules.callable_parts(model, modules.matching(model, patterns, flag))
+        return self.tracer.modules(patterns, flag)
 
     @cached_property
     def _whole_general(self) -> Traced:

@@ -10,6 +10,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from liverange.ir.blocks import Blocks
+from liverange.ir.dtypes import DType
 from liverange.ir.tensors import Role
 
 Shape = tuple[int, ...]
@@ -44,6 +45,8 @@ class Given(NamedTuple):
     scope: str = ""
     is_parameter: bool = False
     trainable: bool = False
+    stored: DType | None = None
+    """Its quantised format, if it has one."""
 
 
 @dataclass

@@ -1,10 +1,12 @@
 """What to trace, and how. Nothing here needs torch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from liverange.frontends.torch.recording import Recording
+from liverange.ir.dtypes import DType
 from liverange.support.errors import unknown_name
 
 BACKENDS = ("cuda", "cpu")
@@ -40,6 +42,36 @@ class Example:
     """Whether liverange built it, so that no user's tensor needs to be kept from harm."""
     is_exported: bool = False
     """Whether its modules only hold weights, and are never called."""
+    stored: Mapping[str, DType] = field(default_factory=dict)
+    """By name, the parameters that are quantised although they are traced as floats."""
+    is_dequantised: bool = False
+    """Whether quantised weights are counted as floats, which makes the plan an upper bound."""
+    default_dtype: Any = None
+    """torch's, as the code that built it left it."""
+
+
+class Outline(NamedTuple):
+    """What is known of a model before it runs."""
+
+    dtype: str
+    """That of most of its parameters."""
+    text_parameters: int | None
+    is_exported: bool
+
+
+class Traces(Protocol):
+    """The recordings of one model under one request. They may be made in another process."""
+
+    def outline(self) -> Outline: ...
+
+    def modules(self, patterns: Sequence[str], flag: str) -> list[str]:
+        """Those that the patterns name, or without any the repeated blocks."""
+
+    def recording(self, sizes: Sizes, whole: bool = False) -> Recording:
+        """Raises a `ShapeError` if the model does not run at these sizes."""
+
+    def like(self, other: Recording, sizes: Sizes) -> Recording | None:
+        """The recording at these sizes, unless it has other calls."""
 
 
 class Subject(Protocol):
@@ -69,6 +101,12 @@ class Subject(Protocol):
     @property
     def context(self) -> int | None:
         """The longest sequence that it is made for, if it says."""
+
+    def tracer(self, request: Request) -> Traces: ...
+
+
+class LocalSubject(Subject, Protocol):
+    """A model whose code runs in this process."""
 
     def example(self, sizes: Sizes, request: Request) -> Example:
         """Called under the mode in which new tensors are fake."""

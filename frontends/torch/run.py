@@ -8,6 +8,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -16,9 +17,10 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
-from liverange.frontends.torch import modules
-from liverange.frontends.torch.autocast import cuda_is_there, planned_autocast
+from liverange.frontends.torch import checkpoints, modules
+from liverange.frontends.torch.autocast import planned_autocast
 from liverange.frontends.torch.cuda import cuda_kernels
+from liverange.frontends.torch.cuda_stubs import cuda_is_there
 from liverange.frontends.torch.data_dependent import Answers
 from liverange.frontends.torch.dispatch import Building, FakeTensorMode
 from liverange.frontends.torch.fake_tensor import FakeTensor, Source, running, tensors_in
@@ -28,7 +30,7 @@ from liverange.frontends.torch.log import Log
 from liverange.frontends.torch.losses import loss_of
 from liverange.frontends.torch.module_swap import ModuleSwap
 from liverange.frontends.torch.recording import Call, Given, Recording
-from liverange.frontends.torch.request import Example, Request, Sizes, Subject
+from liverange.frontends.torch.request import Example, LocalSubject, Request, Sizes
 from liverange.ir.blocks import Blocks
 from liverange.ir.tensors import Role
 from liverange.support.errors import UsageError
@@ -54,10 +56,10 @@ class CannotSkip(BaseException):
     """A folded block is called with other arguments than the block that represents it."""
 
 
-def built(subject: Subject, sizes: Sizes, request: Request) -> Example:
-    with _quietly(), cuda_is_there(), FakeTensorMode("cpu", Building()).entered():
+def built(subject: LocalSubject, sizes: Sizes, request: Request) -> Example:
+    with _isolated(), cuda_is_there(), FakeTensorMode("cpu", Building()).entered():
         example: Example = calling_the_model(subject.example, sizes, request)
-    return example
+        return replace(example, default_dtype=torch.get_default_dtype())
 
 
 def calling_the_model(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -91,8 +93,9 @@ class Run:
     def recorded(self) -> Recording:
         request = self._request
         with ExitStack() as stack:
-            for context in (_quietly(), plain_operators(), planned_autocast(request.backend)):
+            for context in (_isolated(), plain_operators(), planned_autocast(request.backend)):
                 stack.enter_context(context)
+            torch.set_default_dtype(self._example.default_dtype)
             if request.backend == "cuda":
                 stack.enter_context(cuda_kernels())
             model, args, kwargs = self._swap_in(stack)
@@ -134,7 +137,9 @@ class Run:
             vars(made).update({**vars(tensor), "handle": made.handle, "_is_param": True})
         scope = name.rpartition(".")[0]
         if self._blocks.of(scope) not in self._absent:
-            self._log.declare(made.handle, Given(name, Role.WEIGHT, scope, is_parameter, trained))
+            stored = self._example.stored.get(name)
+            given = Given(name, Role.WEIGHT, scope, is_parameter, trained, stored)
+            self._log.declare(made.handle, given)
             self._parameters += [made] * trained
         return made
 
@@ -295,16 +300,17 @@ def _names(model: Any) -> Iterator[str]:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """The garbage collector is off, so that no tensor in a cycle is freed at a random moment."""
-    was_enabled, muted = gc.isenabled(), logging.root.manager.disable
-    with _one_at_a_time, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        gc.disable()
+def _isolated() -> Iterator[None]:
+    """The model's code saves no file, leaves the default dtype as it was, and is quiet.
+
+    The garbage collector is off, so that no tensor in a cycle is freed at a random moment.
+    """
+    with _one_at_a_time, warnings.catch_warnings(action="ignore"), ExitStack() as restore:
+        restore.enter_context(checkpoints.redirected())
+        restore.callback(torch.set_default_dtype, torch.get_default_dtype())
+        restore.callback(logging.disable, muted := logging.root.manager.disable)
         logging.disable(max(muted, logging.WARNING))  # A dozen traces would each say the same.
-        try:
-            yield
-        finally:
-            logging.disable(muted)
-            if was_enabled:
-                gc.enable()
+        if gc.isenabled():
+            restore.callback(gc.enable)
+        gc.disable()
+        yield

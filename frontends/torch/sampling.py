@@ -8,10 +8,10 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from liverange.frontends.torch.recording import Recording
-from liverange.frontends.torch.request import Sizes
+from liverange.frontends.torch.request import Sizes, Traces
 from liverange.frontends.torch.size_formulas import Series, agrees, fitted
 from liverange.ir.symbolic.dims import Dim, Shape, symbol
 from liverange.ir.tensors import Role
@@ -22,12 +22,6 @@ _LONGEST_STEP = 4096
 _FARTHEST = 2**17 + 2**15
 _MOST_INPUT_VALUES = 2**20
 """Far out, the example's inputs must stay small: the user's code may make them with numpy."""
-
-
-class Traces(Protocol):
-    def recording(self, sizes: Sizes) -> Recording: ...
-
-    def like(self, other: Recording, sizes: Sizes) -> Recording | None: ...
 
 
 class Range(NamedTuple):

@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,12 +13,13 @@ import torch
 from torch.utils import _pytree as pytree
 
 from liverange.frontends.torch import source_locations
-from liverange.frontends.torch.autocast import cuda_is_there
+from liverange.frontends.torch.cuda_stubs import cuda_is_there
+from liverange.frontends.torch.functions import Functions
 from liverange.frontends.torch.request import Example, Request, Sizes
 from liverange.frontends.torch.run import calling_the_model
+from liverange.frontends.torch.tracer import Local
 from liverange.support.errors import FileError, UsageError, unknown_name
 from liverange.support.notes import Note
-from liverange.support.protection import note_input, note_inputs
 
 _WRAPPERS = {"OptimizedModule": "_orig_mod", "DistributedDataParallel": "module"}
 
@@ -34,7 +36,7 @@ def example_of(module: Any, inputs: Any) -> Example:
     return Example(module, tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,))
 
 
-class GivenModule:
+class GivenModule(Local):
     """Its one dimension is `batch`: the first axis, if all its input tensors agree on that."""
 
     path, is_config, context = None, False, None
@@ -74,10 +76,12 @@ class GivenModule:
 
 
 @dataclass(frozen=True)
-class GivenFunction:
+class GivenFunction(Local):
     function: Callable[..., Any]
     name: str
     path: Path | None = None
+    folder: str | None = None
+    """The working directory that each call starts in."""
     notes, is_config, context = (), False, None
 
     @property
@@ -97,6 +101,8 @@ class GivenFunction:
         return {p.name: p.default for p in named if type(p.default) is int and p.default > 0}
 
     def example(self, sizes: Sizes, request: Request) -> Example:
+        if self.folder:
+            os.chdir(self.folder)
         made = self.function(**sizes)
         if not (
             isinstance(made, tuple | list)
@@ -110,25 +116,17 @@ class GivenFunction:
         return example_of(*made)
 
 
-def _imported_files() -> list[str]:
-    files = (getattr(module, "__dict__", {}).get("__file__") for module in sys.modules.values())
-    return [file for file in files if isinstance(file, str)]
-
-
 def function_in(path: Path, name: str) -> GivenFunction:
-    """Runs the file as Python would import it, with its folder first on the path."""
-    if not path.is_file():
-        raise FileError(f"there is no file {path}. Check the part before the colon.")
-    note_input(path)
-    note_inputs(_imported_files)
-    spec = importlib.util.spec_from_file_location(f"liverange_model_{path.stem}", path)
+    """Runs the file as Python would import it. Only the worker process calls this."""
+    file = path.absolute()
+    spec = importlib.util.spec_from_file_location(f"liverange_model_{path.stem}", file)
     assert spec is not None and spec.loader is not None, "the name ends in .py"
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     if (folder := str(path.resolve().parent)) not in sys.path:
         sys.path.insert(0, folder)
     try:
-        with cuda_is_there():
-            calling_the_model(exec, compile(path.read_bytes(), str(path), "exec"), vars(module))
+        with cuda_is_there(), Functions():
+            calling_the_model(exec, compile(file.read_bytes(), str(file), "exec"), vars(module))
     except (Exception, SystemExit) as error:
         at = (
             ""
@@ -146,4 +144,4 @@ def function_in(path: Path, name: str) -> GivenFunction:
         if function is not None:
             raise UsageError(f"{name} is no function. Write one that returns (module, inputs).")
         raise unknown_name(f"function in {path}:", name, own)
-    return GivenFunction(function, f"{path.name}:{name}", path)
+    return GivenFunction(function, f"{path.name}:{name}", path, os.getcwd())

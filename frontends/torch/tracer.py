@@ -13,7 +13,14 @@ from liverange.frontends.torch.graphs import element_type
 from liverange.frontends.torch.log import Diverged
 from liverange.frontends.torch.losses import NoLoss
 from liverange.frontends.torch.recording import Call, Recording
-from liverange.frontends.torch.request import Example, Request, Sizes, Subject, sizes_text
+from liverange.frontends.torch.request import (
+    Example,
+    LocalSubject,
+    Outline,
+    Request,
+    Sizes,
+    sizes_text,
+)
 from liverange.frontends.torch.run import CannotSkip, Run, built
 from liverange.ir.blocks import Blocks
 from liverange.support.errors import LiverangeError, ShapeError, UsageError
@@ -21,12 +28,24 @@ from liverange.support.notes import Note
 from liverange.support.progress import report_progress
 
 MOST_PATHS = 8
+_AS_FLOATS = Note(
+    "quantised-as-floats",
+    "the checkpoint is quantised, but its weights count as plain floats, as they do in full "
+    "training. Quantised, they take less.",
+)
+
+
+class Local:
+    """The base of subjects whose code runs in this process."""
+
+    def tracer(self: Any, request: Request) -> "Tracer":
+        return Tracer(self, request)
 
 
 class Tracer:
     """The first trace runs every block, to find which are equal. Later ones skip most of those."""
 
-    def __init__(self, subject: Subject, request: Request) -> None:
+    def __init__(self, subject: LocalSubject, request: Request) -> None:
         self.subject, self.request = subject, request
         self._checks: dict[str, bool] = {}
         """Branches of which the other way raises an error, each with the way that goes on."""
@@ -37,8 +56,17 @@ class Tracer:
     def first(self) -> Example:
         return self._built(self.subject.sizes)
 
+    def outline(self) -> Outline:
+        first = self.first
+        return Outline(modules.main_dtype(first.module), first.text_parameters, first.is_exported)
+
+    def modules(self, patterns: Sequence[str], flag: str) -> list[str]:
+        model = self.first.module
+        if not patterns:
+            return modules.repeated_blocks(model)
+        return modules.callable_parts(model, modules.matching(model, patterns, flag))
+
     def recording(self, sizes: Sizes, whole: bool = False) -> Recording:
-        """Raises a `ShapeError` if the model does not run at these sizes."""
         whole = whole or not self._blocks.repeats
         key = (whole, *sorted(sizes.items()))
         if key not in self._recordings:
@@ -47,7 +75,7 @@ class Tracer:
         return self._recordings[key]
 
     def like(self, other: Recording, sizes: Sizes) -> Recording | None:
-        """The recording at these sizes, unless it has other calls. That is soon noticed."""
+        """A run with other calls is stopped at the first that differs."""
         key = (not other.blocks.repeats, *sorted(sizes.items()))
         found = self._recordings.get(key)
         with suppress(Diverged, CannotSkip):
@@ -112,6 +140,9 @@ class Tracer:
             found = None
             while found is None:
                 found = self._paths(lambda answers: run(answers=answers).recorded())
+        if example.is_dequantised:
+            found.is_bound = True
+            found.notes.append(_AS_FLOATS)
         return found
 
     def _paths(self, run: Callable[[Answers], Recording]) -> Recording | None:

@@ -9,7 +9,7 @@ import liverange as lr
 
 @pytest.mark.parametrize("model", ["model.py:make", "model.pt2", {"model_type": "t5"}])
 def test_the_message_has_the_line_that_installs_it(monkeypatch, model):
-    monkeypatch.setitem(sys.modules, "torch.nn", None)
+    monkeypatch.setitem(sys.modules, "torch", None)
     for function in (lr.plan, lr.train, lr.serve):
         with pytest.raises(lr.UsageError, match=r"pip install 'liverange\[torch\]'"):
             function(model)

@@ -65,3 +65,17 @@ def test_a_built_in_family_agrees_with_a_trace_unless_the_builder_is_wrong(monke
 def test_a_preset_is_the_same_model_to_transformers(preset):
     sizes = {"batch": 2, "seq": 128, "set": {"num_hidden_layers": 2}}
     assert lr.check(preset, trace=True, serve=True, **sizes).rows[0].unexplained_bytes == 0
+
+
+def test_quantised_weights_count_as_stored_and_leave_the_verdict_open():
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4}
+    plain = {"model_type": "llama", "num_hidden_layers": 6, "vocab_size": 64, **sizes}
+    scheme = {"quant_method": "gptq", "bits": 4, "group_size": 128}
+    config = plain | {"quantization_config": scheme | {"dynamic": {r"-:.*layers\.3\.": {}}}}
+    asked = {"batch": 1, "seq": 8, "trace": True, "budget": "8GB"}
+    floats, quantised = lr.serve(plain, **asked), lr.serve(config, **asked)
+    values = 5 * (4 * 128 * 128 + 3 * 128 * 256)  # Layer 3 stays in bf16.
+    stored = values // 2 + values // 128 * (16 + 4) // 8  # A scale and a zero point for each group.
+    assert floats.weight_bytes - quantised.weight_bytes == 2 * values - stored
+    assert (floats.fits, quantised.fits) == (True, None)
+    assert lr.serve(config, **asked, set={"quantization_config": "none"}).fits

@@ -43,6 +43,7 @@ class TracedTrainable(Trainable):
     """Patterns of the modules to checkpoint. Without any, they are the repeated blocks."""
     chosen: frozenset[str] | None = None
     """Those of them that `auto` took."""
+    keeps_float64: bool = False
     _models: dict[Request, TracedModel] = field(default_factory=dict)
 
     @property
@@ -63,7 +64,7 @@ class TracedTrainable(Trainable):
             refuse(changed, {"recompute": "Name the modules with --checkpoint."}, self.subject)
         if setup.recompute != "none" and not self.checkpointable:
             remedy = "It has no repeated blocks. Name the modules with --checkpoint."
-            if self.outline.tracer.first.is_exported:
+            if self.outline.is_exported:
                 remedy = "An export has no modules to wrap. Give the model as FILE.py:FUNCTION."
             changed |= {"checkpoint": self.named} if self.named else {}
             refuse(changed, dict.fromkeys(("checkpoint", "recompute"), remedy), self.subject)
@@ -78,13 +79,17 @@ class TracedTrainable(Trainable):
         """The modules that may be checkpointed."""
         return self.outline.modules(self.named, flag("checkpoint"))
 
+    def is_float64(self, setup: TrainingSetup) -> bool:
+        """A module in doubles stays so unless it is cast. Its state then follows as in fp32."""
+        return self.keeps_float64 and setup.precision == "fp32"
+
     def traced(self, setup: TrainingSetup) -> TracedModel:
         stored, compute = setup.formats()
         wrapped = () if setup.recompute == "none" else self.checkpointable
         return self._model(
             replace(
                 self.request,
-                dtype=stored.name,
+                dtype="float64" if self.is_float64(setup) else stored.name,
                 autocast=compute.name if setup.autocasts or stored != compute else None,
                 checkpointed=frozenset(wrapped) if self.chosen is None else self.chosen,
             )
@@ -110,6 +115,7 @@ class TracedTrainable(Trainable):
             "freeze": list(self.request.frozen),
             "checkpoint": list(self.named),
             "trace": self.subject.is_config,
+            "precision": "fp64" if self.is_float64(setup) else None,
         }
         return setup.values() | {name: value for name, value in own.items() if value}
 
@@ -118,6 +124,7 @@ class TracedTrainable(Trainable):
 
     def described(self, setup: TrainingSetup) -> str:
         text = notes.described(setup).replace(f"{setup.kernels} kernels", self._kernels)
+        text = text.replace("fp32", "fp64") if self.is_float64(setup) else text
         attention = f"{self.request.attention} attention, " if self.request.attention else ""
         return text.replace(f"{setup.attention} attention, ", attention)
 
@@ -145,7 +152,10 @@ def trainable(
     if subject.is_config:
         request = replace(request, dtype=setup.formats()[0].name)
     model = TracedTrainable(subject, request, tuple(asked.get("checkpoint", ())))
-    if "precision" not in asked and not subject.is_config and setup.precision != "fp32":
+    is_own = not subject.is_config and "precision" not in asked
+    if is_own and model.outline.dtype == "float64" and not setup.code.casts_model:
+        model, setup = replace(model, keeps_float64=True), replace(setup, precision="fp32")
+    if is_own and setup.precision != "fp32":
         own = _PRECISIONS.get(model.outline.dtype, "fp32")
         own = "autocast" if setup.code.autocasts and own == "fp32" else own
         setup = setup if setup.code.casts_model else replace(setup, precision=own)
