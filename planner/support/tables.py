@@ -63,7 +63,7 @@ class Table:
                 if raw and raw[-1].endswith(_END):
                     raise csv.Error("a quote is never closed")
                 if (len(cells) > 1 and cells[-1].isdigit()) or self._is_data(cells):
-                    if any(cells[width:]):
+                    if len(cells) > width and any(cells[width:]):
                         raise self.error(
                             line,
                             f"it has {len(cells)} values, and the header has {width}. "

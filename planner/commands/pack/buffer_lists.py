@@ -22,6 +22,8 @@ MAX_DIGITS = 60
 
 _TOO_LARGE = 10**MAX_DIGITS
 _FIGURES = ("lower", "upper", "size")
+_PLAIN_ROW = re.compile(r"[^'\0][^\0]*(?:\0[0-9]{1,18}){3}")
+"""An id and three runs of digits, joined by nulls. Such rows take a fast path."""
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}([,.'’_ \xa0\u202f])\d{3}(\1\d{3})*", re.ASCII)
 _WHOLE = re.compile(r"([-+]?\d+)(?:[.,](?:0{1,2}|0{4,}))?", re.ASCII)
 
@@ -35,16 +37,17 @@ class BufferList:
 
     def add(self, name: str, block: Block) -> None:
         """Raises a ValueError that says what is wrong with it."""
+        lower, upper, size = block
         _expect_within_limit(len(self.blocks) + 1)
-        if max(map(abs, block)) >= _TOO_LARGE:
+        if lower <= -_TOO_LARGE or upper >= _TOO_LARGE or size >= _TOO_LARGE:
             raise ValueError(f"a number may have up to {MAX_DIGITS} digits.")
         if name in self.blocks:
             raise ValueError(f"the id {_quoted(name)} is used twice. Give each buffer its own.")
-        if block.size < 0:
-            raise ValueError(f"the size is {block.size}. It must be 0 or more.")
-        if block.upper <= block.lower:
+        if size < 0:
+            raise ValueError(f"the size is {size}. It must be 0 or more.")
+        if upper <= lower:
             raise ValueError(
-                f"upper ({block.upper}) must be above lower ({block.lower}). A buffer is alive "
+                f"upper ({upper}) must be above lower ({lower}). A buffer is alive "
                 "from lower up to, but not at, upper: if yours is the last step, add 1."
             )
         self.blocks[name] = block
@@ -102,9 +105,13 @@ def read_buffer_file(path: PathLike) -> BufferList:
     table, buffers = _buffer_table(path), BufferList()
     if table.text.count("\n") > MAX_BUFFERS:
         _expect_within_limit(sum(1 for _ in islice(table.rows(), MAX_BUFFERS + 1)))
+    is_usual = table.columns == ["id", *_FIGURES]
     for line, cells in table.rows():
         try:
-            _add_row(buffers, dict(zip(table.columns, cells)), table)
+            if is_usual and _PLAIN_ROW.fullmatch("\0".join(cells)) and not is_total(cells[0]):
+                buffers.add(cells[0], Block(int(cells[1]), int(cells[2]), int(cells[3])))
+            else:
+                _add_row(buffers, dict(zip(table.columns, cells)), table)
         except ValueError as error:
             raise table.error(line, error) from None
     if ignored := sorted(set(table.columns) - {"", "id", "alignment", *_FIGURES}):

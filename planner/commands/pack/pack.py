@@ -71,7 +71,9 @@ def pack(options: PackOptions) -> Arena:
         contents = _of_plan(model)
     elif _is_list(model):
         _refuse("a list of buffers", settings)
+        start = time.monotonic()
         contents = _of_list(model, align)
+        time_limit -= time.monotonic() - start
     else:
         start = time.monotonic()
         contents = _of_plan(plan(model, **settings, align=align, time_limit=time_limit / 2))

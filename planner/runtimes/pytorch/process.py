@@ -10,6 +10,7 @@ from liverange.jobs.runtime import Allocator, Cure, Process
 from liverange.runtimes.pytorch.caching import CachingState
 from liverange.runtimes.pytorch.expandable import ExpandableState
 from liverange.runtimes.pytorch.kernels import is_fused_bf16_attention
+from liverange.runtimes.pytorch.long_schedules import sample_of
 from liverange.runtimes.pytorch.replay import MIB, AllocatorState, Replay, Request
 from liverange.runtimes.pytorch.requests import requests_of
 from liverange.support.notes import Note
@@ -63,19 +64,21 @@ class CudaProcess(Process):
 
     def __init__(self, job: Job, allocator: Caching) -> None:
         super().__init__(job)
-        self._allocator = allocator
+        self._allocator, self._sample = allocator, sample_of(job)
 
     @cached_property
     def replay(self) -> Replay:
-        return self._allocator.replay(requests_of(self.job, self._allocator.cublas_workspace))
+        return self._allocator.replay(
+            requests_of(self._sample.job, self._allocator.cublas_workspace)
+        )
 
     @cached_property
     def reserved(self) -> int:
-        return self.replay.unlimited.reserved
+        return self._sample.scaled(self.replay.unlimited.reserved)
 
     @cached_property
     def least(self) -> int:
-        return self.replay.least_capacity()
+        return self._sample.scaled(self.replay.least_capacity())
 
     @property
     def allowance(self) -> int:

@@ -19,6 +19,8 @@ _QUICK_EFFORT = 200_000
 """About a tenth of a second, counted in work so that the answer is the same on any machine."""
 _WAITED_EFFORT = 1_000_000
 """A first packing of up to 16,000 blocks is finished whatever the time limit."""
+_SECONDS_TO_FINISH = 5e-6
+"""For each block: a last quick pass and the check, for which the search leaves time."""
 
 
 def quick_pack(blocks: Sequence[Block], align: int = 1) -> Packing:
@@ -42,7 +44,7 @@ def search_packing(
     The search starts from `quick_pack`'s answer, which it waits for unless the problem is large.
     It stops early when it has proven a packing optimal, or has one within `capacity`.
     """
-    deadline = time.monotonic() + time_limit
+    deadline = time.monotonic() + time_limit - _SECONDS_TO_FINISH * len(blocks)
     reduction = _reduce(blocks, align)
     search = _Search(reduction, (capacity or 0) // reduction.unit, deadline)
     with suppress(TimeoutError, KeyboardInterrupt):

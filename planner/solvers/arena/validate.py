@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from operator import itemgetter
 
 from liverange.solvers.arena.problem import Block, Packing
 
@@ -33,23 +34,27 @@ def validate(blocks: Sequence[Block], packing: Packing, align: int = 1) -> None:
 
 def _find_overlap(blocks: Sequence[Block], offsets: Sequence[int]) -> tuple[int, int] | None:
     """Replay time, keeping the live blocks in order of offset: only neighbours can collide."""
-    lowers, uppers = [block.lower for block in blocks], [block.upper for block in blocks]
-    ends = [offset + block.size for block, offset in zip(blocks, offsets)]
-    solid = [index for index, block in enumerate(blocks) if block.size]
-    deaths = sorted(solid, key=uppers.__getitem__, reverse=True)
-    live: list[int] = []
+    solid = [
+        (lower, upper, offset, offset + size, index)
+        for index, ((lower, upper, size), offset) in enumerate(zip(blocks, offsets))
+        if size
+    ]
+    solid.sort(key=itemgetter(0))
+    deaths = sorted(solid, key=itemgetter(1), reverse=True)
+    live: list[tuple[int, ...]] = []
     starts: list[int] = []
-    for index in sorted(solid, key=lowers.__getitem__):
-        while uppers[deaths[-1]] <= lowers[index]:
-            at = bisect_left(starts, offsets[deaths.pop()])
+    for block in solid:
+        lower, _, start, end, index = block
+        while deaths[-1][1] <= lower:
+            at = bisect_left(starts, deaths.pop()[2])
             del live[at], starts[at]
-        at = bisect_left(starts, offsets[index])
-        if at and ends[live[at - 1]] > offsets[index]:
-            return live[at - 1], index
-        if at < len(live) and starts[at] < ends[index]:
-            return live[at], index
-        live.insert(at, index)
-        starts.insert(at, offsets[index])
+        at = bisect_left(starts, start)
+        if at and live[at - 1][3] > start:
+            return live[at - 1][4], index
+        if at < len(live) and starts[at] < end:
+            return live[at][4], index
+        live.insert(at, block)
+        starts.insert(at, start)
     return None
 
 
