@@ -77,7 +77,7 @@ def _open_question(result: Result) -> str | None:
     plan: Any = result if hasattr(result, "fits") else getattr(result, "plan", result)
     if hasattr(result, "within_tolerance"):
         if result.within_tolerance is None:
-            return "it is not settled whether the peak grew."
+            return "it is not settled whether memory grew."
         if (plan := plan.after).budget_bytes is None:
             return None
     rows = list(getattr(plan, "sweep", None) or ())

@@ -19,6 +19,7 @@ from liverange.analysis.largest_value import (
 )
 from liverange.analysis.orders import SIZED_ORDERS
 from liverange.analysis.retracing import Retracing
+from liverange.commands.options.files import FILES
 from liverange.commands.options.shared import GraphOptions, SharedOptions, Sweep
 from liverange.jobs.devices import Budget
 from liverange.jobs.footprint import Footprint
@@ -31,7 +32,7 @@ from liverange.support.units import parse_count
 
 MAX_SWEEP_ROWS = 10_000
 KEPT_OPTIONS = ("set", "align", "allocator", "overhead", "backend", "weights", "kv_dtype")
-KEPT_FOR_GRAPHS = (*KEPT_OPTIONS, "kernels")  # A transformer has its kernels among its settings.
+_NOT_REPEATED = ("model", "inputs", "batch", "seq", "max", "sweep", "time_limit")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,12 +52,10 @@ def plan(options: PlanOptions) -> Plan:
     analyzer = options.analyzer(options.order)
     limit = options.limit(analyzer.target)
     answer = question.answer([analyzer], partial(_plan_at, analyzer, limit), limit)
-    return with_options(answer, vars(options), KEPT_FOR_GRAPHS)
+    return with_options(answer, vars(options))
 
 
-def with_options(
-    answer: AnyPlan, given: Mapping[str, Any], names: Sequence[str] = KEPT_OPTIONS
-) -> AnyPlan:
+def with_options(answer: AnyPlan, given: Mapping[str, Any]) -> AnyPlan:
     """The plan with a record of these, each in its one spelling, for when it is saved."""
     read = {
         "set": {key: _plain(value) for key, value in (given.get("set") or {}).items()},
@@ -64,8 +63,24 @@ def with_options(
         "allocator": answer.basis.limit.allocator.name,
         "overhead": answer.overhead_bytes,
     }
-    kept = {n: read.get(n, given[n]) for n in names if given.get(n) not in (None, {})}
-    return replace(answer, basis=replace(answer.basis, options=kept)) if kept else answer
+    kept = {n: read.get(n, given[n]) for n in KEPT_OPTIONS if given.get(n) not in (None, {})}
+    kept["given"] = _as_given(answer, given)
+    rows = answer.sweep and [with_options(row, given) for row in answer.sweep]
+    return replace(answer, basis=replace(answer.basis, options=kept), sweep=rows)
+
+
+def _as_given(answer: Plan, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The command as `diff` repeats it. A dimension that was searched or swept has its value."""
+    given = {name: value for name, value in options["given"].items() if value is not None}
+    dims = {**(options.get("dims") or {}), **{n: given[n] for n in ("batch", "seq") if n in given}}
+    found = {given.get("max"), *given.get("sweep", ())}
+    dims |= {name: size for name, size in answer.dims.items() if name in found}
+    given = {name: value for name, value in given.items() if name not in _NOT_REPEATED}
+    # A config that was given as a dict may hold secrets, so it counts as a file that is gone.
+    given |= {name: "" for name in FILES if isinstance(given.get(name), Mapping)}
+    names = {"target": answer.target, "order": answer.order}
+    given |= {name: value for name, value in names.items() if name in given}
+    return dict(json.loads(json.dumps({**given, "dims": dims}, default=str)))
 
 
 def _plain(value: object) -> object:

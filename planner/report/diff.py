@@ -96,6 +96,9 @@ def _verdict_text(diff: Diff) -> str:
         side = "within" if growth <= allowed else "more than"
         limit = f", {side} the tolerance of {format_size(allowed)}" if allowed else ""
         said = f"The peak grew by {format_size(growth)}{limit}."
+    if diff.failures[:1] == ["required_bytes"]:
+        growth = diff.figures["required_bytes"].growth
+        said += f" The required memory grew by {format_size(growth)}, more than the tolerance."
     if diff.within_tolerance is None:
         return f"{said} That does not settle it: see the note."
     return said

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -65,7 +65,8 @@ class Diff(Result):
 
     before: Side
     after: Side
-    tolerance_bytes: int
+    tolerances: Mapping[str, int]
+    """The bytes by which each judged figure may grow."""
     warnings: list[str]
     basis: DiffBasis
 
@@ -88,9 +89,25 @@ class Diff(Result):
         return {n: Change(a, b) for n, (a, b) in pairs.items() if a is not None and b is not None}
 
     @property
+    def tolerance_bytes(self) -> int:
+        """By how much the peak may grow."""
+        return self.tolerances["peak_bytes"]
+
+    @cached_property
+    def failures(self) -> list[str]:
+        """The figures that grew by more than their tolerance, and `fits` if it no longer does."""
+        growth = {n: self.figures[n].growth for n in self.tolerances if n in self.figures}
+        failed = [name for name, size in growth.items() if size > self.tolerances[name]]
+        # Another version's verdict is stricter or laxer, and that alone is no regression.
+        is_comparable = "required_bytes" in self.tolerances or self.peak_bytes.growth > 0
+        if is_comparable and self.before.fits and self.after.fits is False:
+            failed.append("fits")
+        return failed
+
+    @property
     def within_tolerance(self) -> bool | None:
-        """Whether the peak grew by no more than the tolerance. None if that is not settled."""
-        if self.peak_bytes.growth > self.tolerance_bytes:
+        """Whether the gate passes. None if memory could have grown unseen."""
+        if self.failures:
             return False
         return True if self.basis.is_settled else None
 
@@ -112,6 +129,7 @@ class Diff(Result):
             "format": self.format,
             "within_tolerance": self.within_tolerance,
             "tolerance_bytes": self.tolerance_bytes,
+            "failures": self.failures,
             **{name: change._asdict() for name, change in self.figures.items()},
             **{side: {n: getattr(plan, n) for n in assumed} for side, plan in sides.items()},
             "warnings": self.warnings,

@@ -59,6 +59,10 @@ def as_flag(name: str, value: Any) -> str:
 class Options:
     topic: ClassVar[str] = ""
     """The heading of the options that this class itself declares."""
+    given: Mapping[str, Any] = dataclasses.field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
+    """The keywords that a public function was called with, without defaults or files' options."""
 
     @classmethod
     @functools.cache
@@ -122,10 +126,11 @@ def taking(
         @keeping_inputs
         @functools.wraps(run)
         def call(*args: Keywords.args, **given: Keywords.kwargs) -> Answer:
-            kind = cast(type[Some], options)
-            answer = run(kind.read(*args, **given))
+            record = cast(type[Some], options).read(*args, **given)
+            object.__setattr__(record, "given", record.spelt(given))
+            answer = run(record)
             if hasattr(answer, "call"):
-                vars(answer)["call"] = Call(kind, signature.bind(*args, **given).arguments)
+                vars(answer)["call"] = Call(type(record), signature.bind(*args, **given).arguments)
             return answer
 
         returned = run.__annotations__["return"]

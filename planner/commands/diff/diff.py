@@ -1,4 +1,4 @@
-"""`diff`: whether the peak grew from one model or saved plan to another, and where."""
+"""`diff`: whether memory grew from one model or saved plan to another, and where."""
 
 import os
 import re
@@ -10,6 +10,8 @@ from typing import Any
 from liverange.analysis.binding import Dims, dim_flags, expect_dims
 from liverange.commands.diff import questions
 from liverange.commands.diff.changes import module_changes, tensor_changes
+from liverange.commands.diff.migration import settings_of
+from liverange.commands.diff.questions import NOT_TAKEN
 from liverange.commands.diff.saved_plans import saved_plan
 from liverange.frontends.loading import Model
 from liverange.ir.tensors import shape_text
@@ -17,6 +19,7 @@ from liverange.results.diff import Diff, DiffBasis, Side
 from liverange.results.plan import Plan
 from liverange.results.saved import SavedPlan
 from liverange.support.errors import FileError, LiverangeError, UsageError, unknown_name
+from liverange.support.notes import Note
 from liverange.support.option_kinds import Switch
 from liverange.support.options import flag
 from liverange.support.progress import report_progress
@@ -24,7 +27,6 @@ from liverange.support.protection import keeping_inputs
 from liverange.support.units import lacks_unit, parse_size, size_notes
 
 Tolerance = float | str
-NOT_TAKEN = ("max", "sweep")
 _MOST_LISTED = 6
 
 
@@ -39,10 +41,10 @@ def diff(
     serve: bool = False,
     **options: Any,
 ) -> Diff:
-    """Whether the peak grew by more than a tolerance, and which modules and tensors did.
+    """Whether the peak or the required memory grew too much, or the job stopped fitting, and why.
 
-    Each side is a model, a plan, or a saved plan's JSON. A plan's dimensions and settings apply
-    to a model on the other side, unless they are given here. `tolerance` is a share of the peak
+    Each side is a model, a plan, or a saved plan's JSON. The options that a plan was given apply
+    to a model on the other side, unless they are given here. `tolerance` is a share of the figure
     before, such as `"5%"` or 0.05, or a size. The other keywords are those of `plan`, or with
     `train` or `serve` those of that function.
     """
@@ -64,6 +66,8 @@ def diff(
     _expect_peaks(old, new, given["dims"])
     doubts = list(_doubts(old, new))
     notes = [*doubts, *_differences(old, new), *_own_notes(old, new)]
+    if like is not None and None in made:
+        notes += _file_notes(like, given)
     basis = DiffBasis(
         names=names,
         is_settled=not doubts,
@@ -71,7 +75,24 @@ def diff(
         tensors=partial(tensor_changes, old, new),
     )
     notes += size_notes(tolerance=tolerance) if size else ()
-    return Diff(old, new, size + int(share * (old.peak_bytes or 0)), notes, basis)
+    judged = ["peak_bytes", "required_bytes"] if _is_same_version(old, new) else ["peak_bytes"]
+    allowed = {name: size + int(share * (getattr(old, name) or 0)) for name in judged}
+    return Diff(old, new, allowed, notes, basis)
+
+
+def _is_same_version(old: Side, new: Side) -> bool:
+    """Versions that did not record their options also counted less in `required_bytes`."""
+    return (questions.given_to(old) is None) == (questions.given_to(new) is None)
+
+
+def _file_notes(like: Side, given: Mapping[str, Any]) -> Iterator[Note]:
+    for name in questions.unreadable_files(like, given):
+        yield Note(
+            "config-file-absent",
+            f"the plan's {flag(name)} is not here, so its saved settings apply. To see changes "
+            "in it, give it again.",
+            name,
+        )
 
 
 def _read_tolerance(given: Tolerance) -> tuple[Fraction, int]:
@@ -87,7 +108,9 @@ def _read_tolerance(given: Tolerance) -> tuple[Fraction, int]:
     except UsageError:
         pass
     raise UsageError(
-        f"the tolerance cannot be {given!r:.60}. Write a share such as 5%, or a size such as 10MiB."
+        f"the tolerance cannot be {given!r:.60}. Write a share such as 5%, or a size such as "
+        "10MiB.",
+        "tolerance",
     )
 
 
@@ -112,15 +135,15 @@ def _given(
             f"both sides are plans already, so {unused} changes nothing. Leave it out."
         )
     sizes: dict[str, Any] = {name: given.pop(name) for name in ("batch", "seq") if name in given}
-    for name in sizes.keys() & dims.keys():
-        raise UsageError(f"{name} is given twice, as {flag(name)} and with --dim.")
+    if twice := next((name for name in sizes if name in dims), None):
+        raise UsageError(f"{twice} is given twice, as {flag(twice)} and with --dim.", twice)
     valid = [name for name in questions.OPTIONS[command].declared() if name not in NOT_TAKEN]
-    for name in (name for name in given if name not in valid):
-        takers = [c for c, kind in questions.OPTIONS.items() if name in kind.declared()]
-        if not takers or name in NOT_TAKEN:
-            raise unknown_name("option", name, valid)
+    if stray := next((name for name in given if name not in valid), None):
+        takers = [c for c, kind in questions.OPTIONS.items() if stray in kind.declared()]
+        if not takers or stray in NOT_TAKEN:
+            raise unknown_name("option", stray, valid, stray)
         remedy = f"Add --{takers[0]}" if command == "analyze" else "Leave it out"
-        raise UsageError(f"{flag(name)} is an option of {' and '.join(takers)}. {remedy}.")
+        raise UsageError(f"{flag(stray)} is an option of {' and '.join(takers)}. {remedy}.", stray)
     return given | {"dims": {**dims, **sizes}}
 
 
@@ -151,24 +174,28 @@ def _expect_peaks(old: Side, new: Side, dims: Dims) -> None:
     """A gate that compared nothing would always pass."""
     unbound = dict.fromkeys([*old.unbound_dims, *new.unbound_dims])
     known = dict.fromkeys([*old.dims, *new.dims, *unbound])
-    for name in (name for name in dims if name not in known):
-        raise unknown_name("dimension", name, known)
+    if stray := next((name for name in dims if name not in known), None):
+        raise unknown_name("dimension", stray, known, "dims")
     if old.peak_bytes is None or new.peak_bytes is None:
         raise UsageError(f"the peak depends on the dimensions. Give them: {dim_flags(unbound)}")
 
 
 def _doubts(old: Side, new: Side) -> Iterator[str]:
     if new.accuracy == "lower_bound":
-        yield "some sizes after are not known, so the peak may have grown by more."
-    if questions.settings_of(new).get("recompute") == "auto":
-        yield "--recompute auto recomputes more to fit, which hides growth from the peak."
-    if questions.settings_of(new).get("utilization"):
-        tokens = (getattr(side, "kv_capacity_tokens", None) or 0 for side in (old, new))
-        yield (
-            "the cache is a pool of what is left, which hides growth from the peak. It had room "
-            "for {:,} tokens, and has for {:,}. For a gate, leave out --utilization.".format(
-                *tokens
-            )
+        yield Note(
+            "unknown-size", "some sizes after are not known, so the peak may have grown by more."
+        )
+    if settings_of(new).get("recompute") == "auto":
+        yield Note(
+            "adapts-to-budget",
+            "--recompute auto recomputes more to fit, which hides growth from the peak.",
+        )
+    if settings_of(new).get("utilization"):
+        had, has = (getattr(side, "kv_capacity_tokens", None) or 0 for side in (old, new))
+        yield Note(
+            "adapts-to-budget",
+            "the KV cache is a pool of what is left, which hides growth from the peak. It had "
+            f"room for {had:,} tokens, and has for {has:,}. For a gate, give no budget or device.",
         )
 
 
@@ -181,12 +208,14 @@ def _differences(old: Side, new: Side) -> Iterator[str]:
         if second.get(name, value) != value
     ]
     if changed:
-        more = f", and {len(changed) - _MOST_LISTED} more" * (len(changed) > _MOST_LISTED)
-        yield f"these changed too: {', '.join(changed[:_MOST_LISTED])}{more}."
+        more = f", and {len(changed) - _MOST_LISTED} more" if changed[_MOST_LISTED:] else ""
+        yield Note(
+            "settings-changed", f"these changed too: {', '.join(changed[:_MOST_LISTED])}{more}."
+        )
 
 
 def _assumed(side: Side, with_inputs: bool) -> dict[str, object]:
-    command, settings = questions.command_of(side), questions.settings_of(side)
+    command, settings = questions.command_of(side), settings_of(side)
     if not settings.get("utilization"):
         settings.pop("overhead", None)
     found = {"the command": command, "the target": side.target, "the order": side.order}
@@ -201,14 +230,27 @@ def _assumed(side: Side, with_inputs: bool) -> dict[str, object]:
 def _own_notes(old: Side, new: Side) -> Iterator[str]:
     for side in (side for side in (old, new) if isinstance(side, SavedPlan)):
         if side.options is None:
-            yield (
+            yield Note(
+                "earlier-version",
                 f"{side.name} is from an earlier version, which may have planned otherwise and "
-                "did not record --set, --input or --align. If it had any of those, give them again."
+                "did not record --set, --input or --align. If it had any of those, give them "
+                "again.",
+            )
+        elif not _is_same_version(old, new) and questions.given_to(side) is None:
+            yield Note(
+                "earlier-version",
+                f"{side.name} is from an earlier version, so all its settings apply and only the "
+                "peak is judged. Save it again to judge the required memory too.",
             )
         if not side.tensors:
-            yield f"{side.name} lists no tensors, so only the figures are compared."
+            yield Note(
+                "no-tensors", f"{side.name} lists no tensors, so only the figures are compared."
+            )
     if old.accuracy == "lower_bound":
-        yield "some sizes before were not known, so the peak may have grown by less."
+        yield Note(
+            "unknown-size-before",
+            "some sizes before were not known, so the peak may have grown by less.",
+        )
     if "upper_bound" in (old.accuracy, new.accuracy):
-        yield "data decides some sizes, and the worst cases are compared."
-    yield from map(str, new.warnings)
+        yield Note("worst-case", "data decides some sizes, and the worst cases are compared.")
+    yield from new.warnings

@@ -1,30 +1,37 @@
 """The question that a plan answered, asked again of another model."""
 
 import inspect
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from liverange.commands.plan import KEPT_FOR_GRAPHS, PlanOptions, plan, with_options
+from liverange.commands.diff.migration import (
+    Keywords,
+    keywords_from_settings,
+    settings_of,
+    with_earlier_defaults,
+)
+from liverange.commands.options.files import FILES
+from liverange.commands.plan import PlanOptions, plan, with_options
 from liverange.commands.serve.serve import ServeOptions, serve
 from liverange.commands.train.train import TrainOptions, train
-from liverange.frameworks.serving_setup import ServingSetup
-from liverange.frameworks.training_setup import TrainingSetup
 from liverange.frontends.loading import Model, load
+from liverange.frontends.torch.loading import is_pytorch
 from liverange.frontends.transformer.quantization import WEIGHT_FORMATS
 from liverange.ir.graph import Graph
 from liverange.results.diff import Side
 from liverange.results.plan import Plan
 from liverange.support.errors import UsageError
 from liverange.support.options import Options
+from liverange.support.protection import keeping_inputs
 
-Keywords = dict[str, Any]
 OPTIONS: dict[str, type[Options]] = {
     "analyze": PlanOptions,
     "train": TrainOptions,
     "serve": ServeOptions,
 }
-_OF_A_TRACE = {"backend", "trace", "freeze", "checkpoint"}
+NOT_TAKEN = ("max", "sweep")
 
 
 def command_of(side: Side) -> str:
@@ -33,60 +40,52 @@ def command_of(side: Side) -> str:
     return "serve" if hasattr(side, "settings") else "analyze"
 
 
-def keywords_of(side: Side, given: Mapping[str, Any]) -> Keywords:
-    """Those that ask the plan's question, with the given ones in their place."""
+def given_to(side: Side) -> Keywords | None:
+    """The options that its command was given. Earlier versions did not record them."""
+    given = (side.options or {}).get("given")
+    return None if given is None else dict(given)
+
+
+def unreadable_files(side: Side, given: Mapping[str, Any]) -> list[str]:
+    """The options that named a config file which is not here, unless they name another now."""
+    saved = given_to(side) or {}
+    return [n for n in FILES if n in saved and n not in given and not os.path.isfile(saved[n])]
+
+
+def keywords_of(side: Side, given: Keywords) -> Keywords:
+    """The plan's command as it was given, with these options in the place of its own."""
     command = command_of(side)
-    # A file is not trusted with any other option: one may name code to run.
-    kept = (*KEPT_FOR_GRAPHS, "inputs", "device")
-    asked = {name: value for name, value in (side.options or {}).items() if name in kept}
-    if command != "analyze":
-        asked |= _settings(side, command)
-    if "target" not in given:
-        target = side.basis.target if isinstance(side, Plan) else side.target
-        asked |= {"target": target, "order": side.order}
+    asked = _asked(side, command, given)
+    if inputs := (side.options or {}).get("inputs"):
+        asked["inputs"] = inputs
+    if "target" in given:  # Another runtime has another order.
+        asked.pop("order", None)
+    elif isinstance(side, Plan) and "target" in asked:
+        asked["target"] = side.basis.target
     if "budget" in given or "device" in given:
-        asked.pop("device", None)
-    elif "device" not in asked and side.budget_bytes is not None:
-        asked["budget"] = side.budget_bytes
-    changes = [asked.get("set", {}), given.get("set", {})]
-    merged = {**asked, **given, "dims": {**_dims(side, command), **given["dims"]}}
-    if all(changes) and all(isinstance(keys, Mapping) for keys in changes):
-        merged["set"] = {**changes[0], **changes[1]}
+        asked = {name: value for name, value in asked.items() if name not in ("budget", "device")}
+    merged = {**asked, **given}
+    for name in ("dims", "set"):
+        if isinstance(asked.get(name), Mapping) and isinstance(given.get(name), Mapping):
+            merged[name] = {**asked[name], **given[name]}
     declared = OPTIONS[command].declared()
     return {name: value for name, value in merged.items() if name in declared or name in given}
 
 
-def _dims(side: Side, command: str) -> Mapping[str, int | str]:
-    """Serving has further dimensions, which follow from these unless one was given."""
-    dims = side.dims
-    if command != "serve":
-        return dims
-    is_own = dims.get("new_tokens") != dims.get("seq") and not settings_of(side).get("chunk")
-    return {n: dims[n] for n in ("batch", "seq", *["new_tokens"] * is_own) if n in dims}
-
-
-def settings_of(side: Side) -> Keywords:
-    return dict(getattr(side, "settings", {}))
-
-
-def _settings(side: Side, command: str) -> Keywords:
-    """Those that differ from the defaults, since some may be given only beside others."""
-    settings, setup = settings_of(side), TrainingSetup if command == "train" else ServingSetup
-    if stray := sorted(settings.keys() - setup.declared().keys() - _OF_A_TRACE):
-        raise UsageError(f"this version has no setting {stray[0]!r:.60}. Save the plan again.")
-    if command == "train":
-        settings["framework"] = settings.get("framework") or "textbook"  # As plans once had it.
-        usual = setup.read(framework=settings["framework"]).values() | {"framework": None}
-        if "backend" in settings:  # A traced module's usual precision is its own.
-            del usual["precision"]
-        return {name: value for name, value in settings.items() if value != usual.get(name)}
-    # What a config decides is left to the other config. Only an old plan cannot tell which that is.
-    for name in ("weights", "kv_dtype"):
-        if side.options is not None or settings.get(name) == settings.get("precision"):
-            settings.pop(name, None)
-    if side.options is not None or not settings.get("utilization"):
-        settings.pop("overhead", None)
-    return settings
+def _asked(side: Side, command: str, given: Keywords) -> Keywords:
+    saved = given_to(side)
+    if saved is None:
+        asked = keywords_from_settings(side, command, given)
+        return with_earlier_defaults(side, command, asked, given)
+    for name, value in saved.items():
+        # A saved plan is data, so it must not name code to run.
+        if name not in OPTIONS[command].declared() or name in NOT_TAKEN or is_pytorch(value):
+            raise UsageError(f"this version has no setting {name!r:.60}. Save the plan again.")
+    if absent := unreadable_files(side, given):
+        kept = {name: value for name, value in saved.items() if name not in absent}
+        followed = keywords_from_settings(side, command, kept | given)
+        return followed | kept | {"dims": followed["dims"] | kept["dims"]}
+    return saved
 
 
 def ask(command: str, model: Model, keywords: Keywords, like: Side | None) -> Plan:
@@ -111,6 +110,7 @@ def _served(model: Model, keywords: Keywords, like: Side | None) -> Plan:
     return serve(model, **keywords)
 
 
+@keeping_inputs
 def _analyzed(model: Model, keywords: Keywords, like: Side | None) -> Plan:
     """The two models need not have the same dimensions."""
     loading = {n: v for n, v in keywords.items() if n in inspect.signature(load).parameters}
@@ -118,7 +118,7 @@ def _analyzed(model: Model, keywords: Keywords, like: Side | None) -> Plan:
     dims = {**(_from_inputs(graph, like) if like is not None else {}), **keywords["dims"]}
     own = {name: size for name, size in dims.items() if name in graph.symbols}
     rest = {name: value for name, value in keywords.items() if name not in (*loading, "dims")}
-    return with_options(plan(graph, own, **rest), keywords, KEPT_FOR_GRAPHS)
+    return with_options(plan(graph, own, **rest), {**keywords, "dims": own, "given": keywords})
 
 
 def _from_inputs(graph: Graph, like: Side) -> dict[str, int]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from liverange.commands.options.files import FILES
 from liverange.results.base import FORMAT
 from liverange.results.saved import SavedPlan
 from liverange.support.errors import FileError, UsageError
@@ -109,7 +110,7 @@ def _parsed(name: str, text: str) -> SavedPlan:
         raise FileError(f"{name} is not JSON: {cause}. {_AGAIN}") from None
     if not isinstance(plan, dict) or not _is_size(plan.get("format")):
         raise FileError(f"{name} is no plan: it has no whole number as its 'format'. {_AGAIN}")
-    for command in (command for key, command in _OTHER_COMMANDS.items() if key in plan):
+    if command := next((command for key, command in _OTHER_COMMANDS.items() if key in plan), None):
         raise FileError(f"{name} is from `{command}`. Save the JSON of analyze, train or serve.")
     if plan["format"] != FORMAT:
         raise FileError(
@@ -139,6 +140,10 @@ def _check(name: str, plan: Mapping[str, Any]) -> None:
     expect(plan, {key: _SIZE for key in plan if key.endswith("_bytes")})
     dimension: Rule = (lambda value: isinstance(value, str) or _is_size(value), "a size")
     expect(plan["dims"], dict.fromkeys(plan["dims"], dimension), "dims.")
+    if "given" in plan.get("options", ()):
+        given = plan["options"]["given"]
+        expect(given, {"dims": _TABLE}, "options.given.")
+        expect(given, {name: _TEXT for name in FILES if name in given}, "options.given.")
     if plan.get("peak_step") is not None:
         expect(plan["peak_step"], {"index": _STEP, "node": _TEXT}, "peak_step.")
     for index, step in enumerate(plan.get("steps", ())):
