@@ -158,7 +158,7 @@ class _SubgraphImporter:
                 f"operator {node!r} writes tensor {record.name!r:.80}, which is already in use. "
                 "The operators are out of order, or form a cycle. Convert the model again."
             )
-        is_output = record in self.subgraph.outputs
+        is_output = self.last_use.get(record) == len(self.subgraph.operators)
         return self._define(record, Role.OUTPUT if is_output else Role.INTERMEDIATE)
 
     def _define(self, record: TensorDef, role: Role) -> Tensor:

@@ -153,11 +153,11 @@ class Process:
 
     def model_file(self) -> bytes:
         """Where the runtime has a `model_suffix`: the model, in the order of this job."""
-        raise NotImplementedError
+        raise UsageError("to save the model, leave --allocator out.", "allocator")
 
     def packed(self, time_limit: float, limit: int | None) -> PackedModel:
         """The same with offsets. Their search ends when `least` would be within `limit`."""
-        raise NotImplementedError
+        raise UsageError("to pack the model, leave --allocator out.", "allocator")
 
 
 @dataclass(frozen=True)

@@ -167,6 +167,13 @@ def test_subgraphs_without_a_bound_are_refused(subgraphs, error, words):
         lr.load(serialized(Model(tuple(subgraphs))))
 
 
+def test_too_many_tensors_at_once_are_refused():
+    net = Net()
+    inputs = [net.input((1,)) for _ in range(2100)]
+    with pytest.raises(LimitError, match="pairs of tensors"):
+        _ = lr.plan(serialized(net.model(*inputs))).required_bytes
+
+
 def test_operators_out_of_order_and_open_shapes_are_refused():
     turned, open_shape = small(), small()
     turned.subgraphs[0].operators.reverse()

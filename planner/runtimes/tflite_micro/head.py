@@ -12,9 +12,12 @@ import numpy as np
 
 from liverange.frontends.tflite.model import Model, Operator, TensorDef
 from liverange.runtimes.tflite_micro.builds import aligned
+from liverange.support.errors import LimitError
 
 NEVER = -1
 """The time of a tensor that nothing writes, or that nothing uses."""
+MAX_PAIRS = 2_000_000
+"""Of buffers that are in use at the same time. Placing takes time for each."""
 
 
 @dataclass(slots=True, eq=False)
@@ -96,6 +99,9 @@ def place(buffers: Sequence[Buffer]) -> int:
     waiting = [buffer for buffer in reversed(buffers) if buffer.offset is None]
     order = [b for b in buffers if b.offset is not None] + sorted(waiting, key=lambda b: -b.size)
     first, last = np.array([b.first for b in order]), np.array([b.last for b in order])
+    apart = np.searchsorted(np.sort(last), first).sum()
+    if len(order) * (len(order) - 1) // 2 - apart > MAX_PAIRS:
+        raise LimitError(f"more than {MAX_PAIRS:,} pairs of tensors are alive together, the limit.")
     taken = [(b.offset, b.offset + b.size) for b in order if b.offset is not None]
     for turn in range(len(taken), len(order)):
         buffer, offset = order[turn], 0

@@ -12,7 +12,7 @@ from liverange.frontends.tflite.writer import serialized
 from liverange.jobs.job import Job
 from liverange.jobs.runtime import PackedModel, Part, Process
 from liverange.runtimes.tflite_micro import arena
-from liverange.runtimes.tflite_micro.builds import ANY, BUILDS, CHOICES, REFERENCE, REFERENCE_32
+from liverange.runtimes.tflite_micro.builds import ANY, BUILDS, CHOICES, REFERENCE, REFERENCE_32, Build
 from liverange.runtimes.tflite_micro.offline import OfflinePlan, plan_offline
 from liverange.runtimes.tflite_micro.refusals import refusals, unknowns
 from liverange.support.errors import UsageError
@@ -34,12 +34,12 @@ class Interpreter(Process):
         if not isinstance(origin := lifetimes.graph.origin, TfliteOrigin):
             raise UsageError("TFLite Micro runs .tflite files. Name another target.", "target")
         self.origin, self.model = origin, origin.in_order(lifetimes.steps)
+        self._layouts: dict[Build, arena.Layout] = {}
 
     @cached_property
     def layout(self) -> arena.Layout:
         """That of the build which needs most."""
-        layouts = (arena.lay_out(self.model, build) for build in self.builds)
-        return max(layouts, key=lambda layout: layout.size)
+        return max(map(self._lay_out, self.builds), key=lambda layout: layout.size)
 
     @property
     def reserved(self) -> int:
@@ -164,9 +164,14 @@ class Interpreter(Process):
     def _refusals(self) -> list[Note]:
         return refusals(self.model, self.builds)
 
-    @cached_property
+    @property
     def _sizes(self) -> dict[str, int]:
-        return {build.name: arena.lay_out(self.model, build).size for build in BUILDS}
+        return {build.name: self._lay_out(build).size for build in BUILDS}
+
+    def _lay_out(self, build: Build) -> arena.Layout:
+        if build not in self._layouts:
+            self._layouts[build] = arena.lay_out(self.model, build)
+        return self._layouts[build]
 
     @property
     def _file_bytes(self) -> int:
