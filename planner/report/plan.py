@@ -64,7 +64,7 @@ def plan_answer(plan: Plan) -> Answer:
         return Figure(key, label, qualified(plan, getattr(plan, key)), note)
 
     if own := own_figures(plan):
-        return Answer(own[0], plan_verdicts(plan), budget=plan.budget, figures=own[1:])
+        return Answer(own[0], plan_verdicts(plan), "", (), own[:1], plan.budget, own[1:])
     weights = Figure("weight_bytes", "weights", Bytes(plan.weight_bytes))
     if plan.peak_bytes is None:
         return answer_of(plan, weights._replace(label="Weights"))

@@ -53,7 +53,8 @@ def _answer(answer: Answer) -> list[list[str]]:
     if answer.text is not None:
         return [_blocks(answer.text), table(*answer.bars), verdict]
     parts = (part._replace(label=f"  {part.label}") for part in answer.parts)
-    return [table(answer.headline, *parts, *answer.bars, *answer.figures), verdict]
+    bars = (bar for bar in answer.bars if bar != answer.headline)
+    return [table(answer.headline, *parts, *bars, *answer.figures), verdict]
 
 
 def _section(section: Section) -> list[str]:

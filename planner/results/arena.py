@@ -119,6 +119,8 @@ class Arena(Result):
     @property
     def capacity_bytes(self) -> int | None:
         """The room for the arena. It is negative if the weights alone pass the budget."""
+        if self.basis.contents.packed and (whole := self.basis.limit.for_arena(0)) is not None:
+            return whole - (self.resident_bytes or 0)
         return self.basis.limit.for_arena(self.resident_bytes)
 
     @property

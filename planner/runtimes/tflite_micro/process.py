@@ -144,7 +144,7 @@ class Interpreter(Process):
 
     def packed(self, time_limit: float, limit: int | None) -> PackedModel:
         if self._refusals:
-            raise UsageError(f"there is no arena to pack. {self._refusals[0]}", code="refused")
+            raise UsageError(f"there is no arena to pack, since {self._refusals[0]}", code="refused")
         plan = self.plan_offline(self.model, time_limit, limit)
         data = self.model_file() if plan.model is self.model else serialized(plan.model)
         graph = graph_of(read_bytes(data), self.origin.path)

@@ -41,7 +41,7 @@ def refusals(model: Model, builds: Sequence[Build]) -> list[Note]:
         for index, op in enumerate(subgraph.operators):
             for fault in (fault for build in builds for fault in _faults(op, build)):
                 found.setdefault((op.name, fault), f"operator {index} is {op.name}, {fault}")
-    return [Note("refused", f"TFLite Micro refuses this model: {text}") for text in found.values()]
+    return [Note("refused", f"the runtime refuses this model: {text}") for text in found.values()]
 
 
 def unknowns(model: Model, build: Build) -> list[Note]:

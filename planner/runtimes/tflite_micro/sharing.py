@@ -31,6 +31,10 @@ class Group:
     last: int
     members: dict[TensorDef, int] = field(default_factory=dict)
     """Each with its offset within the group."""
+    extent: int = 0
+    """Where the last of its members ends, before alignment."""
+    is_returned: bool = False
+    """Whether it holds an output of a subgraph, which is read after the last operator."""
 
     @property
     def block(self) -> Block:
@@ -39,8 +43,9 @@ class Group:
 
 
 def unshared(buffer: head.Buffer) -> Group:
-    members = {buffer.owner: 0} if isinstance(buffer.owner, TensorDef) else {}
-    return Group(buffer.size, buffer.first, buffer.last, members)
+    if isinstance(buffer.owner, TensorDef):
+        return Group(buffer.size, buffer.first, buffer.last, {buffer.owner: 0}, buffer.owner.nbytes)
+    return Group(buffer.size, buffer.first, buffer.last)
 
 
 def groupings(model: Model, timeline: head.Timeline, overlaps_pads: bool) -> list[list[Group]]:
@@ -54,11 +59,13 @@ def groupings(model: Model, timeline: head.Timeline, overlaps_pads: bool) -> lis
 class _Sharing:
     def __init__(self, model: Model, timeline: head.Timeline) -> None:
         self.timeline = timeline
-        self.returned = {tensor for subgraph in model.subgraphs for tensor in subgraph.outputs}
         # What nothing uses is left to the runtime, which puts it where it is in nobody's way.
         groups = [unshared(buffer) for buffer in timeline.buffers if buffer.last != head.NEVER]
         self.group_of = {tensor: group for group in groups for tensor in group.members}
         self.scratch = [group for group in groups if not group.members]
+        for tensor in (tensor for subgraph in model.subgraphs for tensor in subgraph.outputs):
+            if tensor in self.group_of:
+                self.group_of[tensor].is_returned = True
 
     def groups(self, joins: bool, overlaps_pads: bool) -> list[Group]:
         # An operator that is called twice counts at its last call, which is when its inputs die.
@@ -132,19 +139,18 @@ class _Sharing:
         if not self._fills_its_group(tensor):
             return False
         group = self.group_of[tensor]
-        return group.last == time and self.returned.isdisjoint(group.members)
+        return group.last == time and not group.is_returned
 
     def _fills_its_group(self, tensor: TensorDef) -> bool:
         group = self.group_of.get(tensor)
-        return group is not None and all(
-            offset + member.nbytes <= tensor.nbytes and not group.members[tensor]
-            for member, offset in group.members.items()
-        )
+        return group is not None and group.extent == tensor.nbytes
 
     def _merge(self, tensor: TensorDef, into: Group, offset: int) -> None:
         """Move a tensor into another group, with all that shares its bytes."""
         group = self.group_of[tensor]
         into.size = max(into.size, offset + group.size)
+        into.extent = max(into.extent, offset + group.extent)
+        into.is_returned |= group.is_returned
         into.first, into.last = min(into.first, group.first), max(into.last, group.last)
         for member, inner in group.members.items():
             into.members[member], self.group_of[member] = offset + inner, into
