@@ -12,7 +12,14 @@ from liverange.frontends.tflite.writer import serialized
 from liverange.jobs.job import Job
 from liverange.jobs.runtime import PackedModel, Part, Process
 from liverange.runtimes.tflite_micro import arena
-from liverange.runtimes.tflite_micro.builds import ANY, BUILDS, CHOICES, REFERENCE, REFERENCE_32, Build
+from liverange.runtimes.tflite_micro.builds import (
+    ANY,
+    BUILDS,
+    CHOICES,
+    REFERENCE,
+    REFERENCE_32,
+    Build,
+)
 from liverange.runtimes.tflite_micro.offline import OfflinePlan, plan_offline
 from liverange.runtimes.tflite_micro.refusals import refusals, unknowns
 from liverange.support.errors import UsageError
@@ -144,7 +151,9 @@ class Interpreter(Process):
 
     def packed(self, time_limit: float, limit: int | None) -> PackedModel:
         if self._refusals:
-            raise UsageError(f"there is no arena to pack, since {self._refusals[0]}", code="refused")
+            raise UsageError(
+                f"there is no arena to pack, since {self._refusals[0]}", code="refused"
+            )
         plan = self.plan_offline(self.model, time_limit, limit)
         data = self.model_file() if plan.model is self.model else serialized(plan.model)
         graph = graph_of(read_bytes(data), self.origin.path)
