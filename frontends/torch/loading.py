@@ -14,7 +14,7 @@ from liverange.support.errors import UsageError
 if TYPE_CHECKING:
     from liverange.frontends.torch.model import TracedModel
 
-INSTALL = "pip install 'liverange[torch]'"
+INSTALL = "pip install torch transformers"
 _FUNCTION = re.compile(r"(.+\.py)(?::(.*))?", re.IGNORECASE | re.DOTALL)
 _PICKLES = (".pt", ".pth", ".ckpt", ".pkl")
 

@@ -106,8 +106,8 @@ def _library(name: str) -> ModuleType:
         import huggingface_hub
     except ImportError:
         raise UsageError(
-            f"there is no file or folder {name}. If that is a hub id, install the extra that "
-            "downloads configs: pip install 'liverange[hub]'.",
+            f"there is no file or folder {name}. If that is a hub id, install the package that "
+            "downloads configs: pip install huggingface_hub.",
             option="model",
         ) from None
     return huggingface_hub

@@ -55,7 +55,7 @@ def test_a_search_of_the_wrong_type(wrong):
 
 @pytest.mark.parametrize("align", [0, -64, 1.5])
 def test_a_target_with_no_alignment(align):
-    with pytest.raises(lr.UsageError, match="alignment"):
+    with pytest.raises(lr.UsageError, match="align"):
         lr.Target("board", align=align)
 
 

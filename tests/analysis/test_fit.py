@@ -184,7 +184,7 @@ def test_a_search_that_cannot_try_every_value_says_so():
         ({"sweep": {"seq": range(200), "past": range(200)}}, "up to 10,000 rows"),
         ({"budget": 9, "device": "t4"}, "not both"),
         ({"order": "best"}, "depends on the dimensions"),
-        ({"align": 0}, "alignment"),
+        ({"align": 0}, "--align"),
         ({"time_limit": float("nan")}, "time limit"),
     ],
 )

@@ -11,7 +11,7 @@ import liverange as lr
 def test_the_message_has_the_line_that_installs_it(monkeypatch, model):
     monkeypatch.setitem(sys.modules, "torch", None)
     for function in (lr.plan, lr.train, lr.serve):
-        with pytest.raises(lr.UsageError, match=r"pip install 'liverange\[torch\]'"):
+        with pytest.raises(lr.UsageError, match="pip install torch"):
             function(model)
 
 
