@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from operator import itemgetter
 
 from liverange.jobs.job import Job
 from liverange.jobs.runtime import Allocator, Cure, Process
@@ -11,13 +10,14 @@ from liverange.runtimes.pytorch.caching import CachingState
 from liverange.runtimes.pytorch.expandable import ExpandableState
 from liverange.runtimes.pytorch.kernels import is_fused_bf16_attention
 from liverange.runtimes.pytorch.long_schedules import sample_of
-from liverange.runtimes.pytorch.replay import MIB, AllocatorState, Replay, Request
+from liverange.runtimes.pytorch.replay import MIB, AllocatorState, Replay, Request, largest_request
 from liverange.runtimes.pytorch.requests import requests_of
 from liverange.support.notes import Note
 
-# Real jobs have needed up to 2.2% more than the replay, and small ones six more segments of 20 MiB.
-# docs/benchmarks.md has the measurements.
-_SHARE, _STRAY_SEGMENTS, _MOST_STRAY_SHARE = 0.025, 128 * MIB, 0.05
+# The allowance. docs/figures.md has the measurements behind each.
+_UNSPLIT_SHARE = 0.005
+_MISPLACED_SHARE = _PINNED_SHARE = 0.04
+_STRAY_SEGMENTS, _STRAY_SHARE = 8 * 20 * MIB, 0.07
 _CUBLAS_BEFORE_HOPPER, _CUBLAS_FROM_HOPPER = 8 * MIB + 128 * 2**10, 32 * MIB
 
 
@@ -43,9 +43,7 @@ class Caching(Allocator):
         return Replay(self._start(runs), runs)
 
     def _start(self, runs: Sequence[Sequence[Request]]) -> AllocatorState:
-        distinct = {id(run): run for run in runs if run}.values()
-        largest = max((max(run, key=itemgetter(1))[1] for run in distinct), default=0)
-        return CachingState((largest + 21 * MIB) * sum(map(len, runs)))
+        return CachingState((largest_request(runs) + 21 * MIB) * sum(map(len, runs)))
 
 
 @dataclass(frozen=True)
@@ -73,6 +71,11 @@ class CudaProcess(Process):
         )
 
     @cached_property
+    def _largest_request(self) -> int:
+        """Of the runs. What is loaded has a segment of its own already."""
+        return largest_request(self.replay.runs[1:])
+
+    @cached_property
     def reserved(self) -> int:
         return self._sample.scaled(self.replay.unlimited.reserved)
 
@@ -86,12 +89,18 @@ class CudaProcess(Process):
 
     @property
     def allowance_is(self) -> str:
-        own = "fragmentation, which has cost real jobs up to 2.2% more"
+        own = "one more large block, which real jobs have needed"
         return " and for ".join([own, *(each.what for each in self.job.allowances)])
 
     def _allowance_above(self, least: int) -> int:
-        """It grows with `least`. A card that is not known may have the larger cuBLAS workspaces."""
-        size = int(least * _SHARE) + min(_STRAY_SEGMENTS, int(least * _MOST_STRAY_SHARE))
+        """A real job may put one large tensor in a new segment, or fail to release a cached one.
+
+        The sum with `least` grows with it. An unknown card may have the larger cuBLAS workspaces.
+        """
+        pinned = min(self.reserved - least, int(least * _PINNED_SHARE))
+        large = min(self._largest_request, int(least * _MISPLACED_SHARE) + pinned)
+        small = min(_STRAY_SEGMENTS, int(least * _STRAY_SHARE))
+        size = int(least * _UNSPLIT_SHARE) + max(large, small)
         if self._allocator.capability is None and self.job.runs:
             size += 2 * (_CUBLAS_FROM_HOPPER - _CUBLAS_BEFORE_HOPPER)
         return size + sum(each.size for each in self.job.allowances)

@@ -8,6 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from functools import cached_property
+from operator import itemgetter
 from typing import NamedTuple, Self
 
 from liverange.support.bisection import bisect_last
@@ -77,7 +78,7 @@ class Replay:
     """`runs` has the requests of loading and of each run. A repeated run is the same object."""
 
     def __init__(self, start: AllocatorState, runs: Sequence[Sequence[Request]]) -> None:
-        self._runs, self._checkpoints = runs, [_Checkpoint(0, 0, start, None)]
+        self.runs, self._checkpoints = runs, [_Checkpoint(0, 0, start, None)]
         self._failures: list[AllocatorState] = []
 
     @cached_property
@@ -93,8 +94,8 @@ class Replay:
             return None
         shared = (point for point in self._checkpoints if _shares_course(point.state, capacity))
         run, offset, state, free_at_start = max(shared, key=lambda point: point[:2])
-        while run < len(self._runs):
-            state, requests = state.copy(), self._runs[run]
+        while run < len(self.runs):
+            state, requests = state.copy(), self.runs[run]
             state.capacity = capacity
             free_at_start = free_at_start if offset else state.free_blocks()
             if not state.run(requests[offset : offset + _CHECKPOINT_INTERVAL]):
@@ -109,9 +110,7 @@ class Replay:
     def _after(self, run: int, is_steady: bool) -> int:
         """The next run that can go otherwise."""
         following = run + 1
-        while (
-            is_steady and following < len(self._runs) and self._runs[following] is self._runs[run]
-        ):
+        while is_steady and following < len(self.runs) and self.runs[following] is self.runs[run]:
             following += 1
         return following
 
@@ -139,6 +138,11 @@ class Replay:
 
         bisect_last(fails, self.lowest_capacity, reserved - 1, precision)
         return running[-1]
+
+
+def largest_request(runs: Sequence[Sequence[Request]]) -> int:
+    distinct = {id(run): run for run in runs}.values()
+    return max((max(map(itemgetter(1), run)) for run in distinct if run), default=0)
 
 
 def _shares_course(state: AllocatorState, capacity: float) -> bool:
