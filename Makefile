@@ -8,7 +8,7 @@ CUDA_VENV ?= .venv-cuda
 .PHONY: demo test test-slow test-browser test-torch test-cuda lint types format benchmarks
 
 demo: $(READY)
-	$(BIN)/liverange analyze examples/encoder.onnx --dim batch=8 --dim seq=512 --device t4-16gb
+	$(BIN)/python examples/plan_and_measure.py
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m 'not slow'

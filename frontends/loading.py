@@ -65,6 +65,10 @@ FRONTENDS = (
 """The first that reads a model loads it."""
 
 
+def frontend_of(model: Model) -> Frontend:
+    return next(frontend for frontend in FRONTENDS if frontend.reads(model))
+
+
 @keeping_inputs
 def load(
     model: Model,
@@ -78,7 +82,7 @@ def load(
     `inputs` gives whole shapes for inputs of an ONNX model, or a module's example inputs. `set`
     overrides keys of a config. `backend` says whose kernels a traced model runs: cuda or cpu.
     """
-    frontend = next(frontend for frontend in FRONTENDS if frontend.reads(model))
+    frontend = frontend_of(model)
     if inputs is not None and not is_pytorch(model):
         _check_inputs(inputs)
         inputs = inputs or None

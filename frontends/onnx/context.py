@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     import onnx
 
 _LONGEST_NAME = 48
+_BLOCKED = "com.microsoft.nchwc"
 _FORMER_DOMAINS = dict.fromkeys(
     ("finn.custom_op.general", "onnx.brevitas"), "qonnx.custom_op.general"
 )
@@ -48,6 +49,19 @@ def rule_for(name: str, domain: str) -> type[Op] | None:
     return find_op(name, domain) or (find_op(name, usual) if usual else None)
 
 
+def _block_width(graph: onnx.GraphProto) -> int:
+    """A file in the blocked layout does not name its processor, but its filters fill the blocks."""
+    shapes = {tensor.name: [*tensor.dims, 0, 0] for tensor in graph.initializer}
+    producers = (n for n in graph.node if n.domain == _BLOCKED and n.op_type != "ReorderOutput")
+    blocked = {name for node in producers for name in node.output}
+    for node in graph.node:
+        if (node.domain, node.op_type) == (_BLOCKED, "Conv") and len(node.input) > 1:
+            filters, depth = shapes.get(node.input[1], [0, 0])[:2]
+            if filters % 16 or (depth % 16 == 8 and node.input[0] in blocked):
+                return 8
+    return 16
+
+
 class ModelContext:
     def __init__(
         self,
@@ -57,7 +71,7 @@ class ModelContext:
         trusts_declared: bool,
         evaluates: bool,
     ) -> None:
-        self.dimensions = dimensions
+        self.dimensions, self._graph = dimensions, model.graph
         self.trusts_declared = trusts_declared
         self.evaluates = evaluates
         """Whether nodes whose inputs are numbers are run, where their rules give no values."""
@@ -98,7 +112,10 @@ class ModelContext:
         op = self._ops.get(key)
         if op is None:
             op_class, opset = self.op_class(entry, opsets)
-            op = self._ops[key] = op_class(opset, **self.attributes(attributes))
+            attrs = self.attributes(attributes)
+            if (domain, entry.op_type) == (_BLOCKED, "ReorderInput"):
+                attrs["block"] = _block_width(self._graph)
+            op = self._ops[key] = op_class(opset, **attrs)
         return op
 
     def op_class(self, entry: Entry, opsets: Mapping[str, int]) -> tuple[type[Op], int]:

@@ -62,7 +62,7 @@ class Op:
     never_saved: ClassVar[bool] = False
     """Whether the backward pass always recomputes its output, in place of saving it."""
     returns_body_outputs: ClassVar[bool] = False
-    """Whether a body's outputs are the node's own, so that they are counted once."""
+    """Whether a body's outputs are the node's own."""
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
@@ -108,6 +108,11 @@ class Op:
     def runs_body(self, node: Node, index: int) -> Dim:
         """1 at the dimensions at which this one of a node's bodies may run, and 0 at others."""
         return 1
+
+    def returned(self, node: Node, body: Graph) -> dict[Tensor, Tensor]:
+        """The outputs of a body that are the node's own outputs, and so are counted once."""
+        pairs = zip(body.outputs, node.outputs) if self.returns_body_outputs else ()
+        return {inner: outer for inner, outer in pairs if outer}
 
     def body_scratch(self, node: Node) -> Sequence[Dim]:
         """Bytes that the node itself holds while each of its bodies runs, and then after them."""

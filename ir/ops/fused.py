@@ -102,14 +102,14 @@ class Memcpy(Op):
 class ReorderInput(Typed):
     """Channels are stored in blocks as wide as the processor's vectors, and padded to fill them.
 
-    The file does not say which processor it was saved for: a block holds 8 floats or 16.
+    A block holds 8 floats or 16. The importer sets `block` from the file's convolutions.
     """
 
     def shape(self, ctx: Context, x: TensorType) -> Sequence[Dim]:
         batch, *sizes = x.shape
         channels = sizes.pop(-1 if self.attrs.get("channels_last") else 0)
-        narrow, wide = (dims.ceil_divide(channels, block) * block for block in (8, 16))
-        return batch, narrow + ctx.unknown(wide - narrow), *sizes
+        block = self.attrs.get("block", 16)
+        return batch, dims.ceil_divide(channels, block) * block, *sizes
 
 
 @register(domain="com.microsoft.nchwc")

@@ -221,9 +221,8 @@ class Lifetimes:
     def _copies(self, node: Node, index: int, start: int) -> dict[Buffer, Buffer]:
         """For the buffers of one body, ours. What it captures or returns has one already."""
         bodies, runs = self.bodies[node], node.op.runs_body(node, index)
-        body, pairs = bodies[index], list(bodies[index].graph.outer.items())
-        if node.op.returns_body_outputs:
-            pairs = [*((t, at) for t, at in zip(body.graph.outputs, node.outputs) if at), *pairs]
+        body = bodies[index]
+        pairs = (node.op.returned(node, body.graph) | dict(body.graph.outer)).items()
         ours = {body.buffer_of[t]: self.buffer_of[at] for t, at in pairs if at in self.buffer_of}
         is_later_trip = any(each.graph.name == body.graph.name for each in bodies[:index])
         for old in body.buffers:

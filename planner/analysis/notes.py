@@ -7,76 +7,92 @@ from liverange.analysis.binding import Binding, dim_flags
 from liverange.analysis.position_tables import overruns
 from liverange.analysis.rounding import loses_value
 from liverange.ir.graph import Graph, Node
-from liverange.ir.symbolic.dims import Unknown
+from liverange.ir.symbolic.dims import Expr, Substitution
 from liverange.ir.tensors import Role, Tensor
 from liverange.support.notes import Note
 
 _NO_FORMULA = "follows from the dimensions by no formula that liverange can keep"
 _REASONS = {"length": _NO_FORMULA, "setting": "follows from a setting that the caller passes"}
 _MOST_REASONS = 4
+_SHARE_THAT_MATTERS = 0.05
+_GUESS = 1000
+"""It only ranks the symbols in a note, and is in no figure."""
+
+
+def overrun_notes(binding: Binding) -> Iterator[Note]:
+    for lookup, rows, needed in islice(overruns(binding), 1):
+        words = (
+            f"node {lookup.name!r} looks up {needed:,} positions in a table of {rows:,}, so the "
+            "model cannot run at these dimensions. The figures are those of a run that could."
+        )
+        yield Note("past-position-table", words, "dims")
 
 
 def caveats(binding: Binding) -> Iterator[str]:
-    for lookup, rows, needed in islice(overruns(binding), 1):
-        yield Note(
-            "past-position-table",
-            f"node {lookup.name!r} looks up {needed:,} positions in a table of {rows:,}, so the "
-            "model cannot run at these dimensions. The figures are those of a run that could.",
-        )
+    yield from overrun_notes(binding)
     tensor = binding.first_unsized if binding.has_unsized else None
     if tensor and not _is_explained(binding.graph, tensor):
-        node = binding.graph.producers.get(tensor)
-        if tensor.dtype.name == "string":
-            yield Note(
-                "string-tensor",
-                f"{tensor.name!r} holds strings, which have no fixed size and are not counted.",
-            )
-        elif node is None and tensor in binding.graph.inputs:
-            remedy = f"Give it with --input {tensor.name}=2x3x224x224."
-            yield Note(
-                "unshaped-input",
-                f"input {tensor.name!r} has no declared shape, so it is not counted. {remedy}",
-                "inputs",
-            )
-        else:
-            source = f" from node {node.name!r} ({node.op.name})" if node else ""
-            yield Note(
-                "unknown-size",
-                f"the size of {tensor.name!r}{source} is not known, so the figures are lower "
-                "bounds. Bind every dimension, declare its shape in the model, or register a rule.",
-            )
+        yield _unsized(binding.graph, tensor)
     yield from binding.graph.omissions
     yield from _open_sizes(binding)
 
 
+def _unsized(graph: Graph, tensor: Tensor) -> Note:
+    node, name = graph.producers.get(tensor), tensor.name
+    if tensor.dtype.name == "string":
+        return Note(
+            "string-tensor",
+            f"{name!r} holds strings, which have no fixed size and are not counted.",
+        )
+    if node is None and tensor in graph.inputs:
+        words = f"input {name!r} has no declared shape, so it is not counted."
+        return Note("unshaped-input", f"{words} Give it with --input {name}=2x3x224x224.", "inputs")
+    source = f" from node {node.name!r} ({node.op.name})" if node else ""
+    return Note(
+        "unknown-size",
+        f"the size of {name!r}{source} is not known, so the figures are lower bounds. Bind every "
+        "dimension, declare its shape in the model, or register a rule.",
+    )
+
+
 def _open_sizes(binding: Binding) -> Iterator[Note]:
-    """A sentence for each reason why sizes are not known, with the first of those sizes."""
-    blamed = dict(_blame(binding.graph, {})) if binding.data_dependent else {}
-    by_reason: dict[str, list[tuple[str, Unknown]]] = {}
-    for found in binding.data_dependent:
-        if cause := found.unknown:
-            reason = _REASONS.get(cause.cause) or blamed.get(cause.node, "depends on the data")
-            by_reason.setdefault(reason, []).append((found.name, cause))
-    for reason, causes in islice(by_reason.items(), _MOST_REASONS):
-        name, cause = next((pair for pair in causes if pair[1].bound is None), causes[0])
-        start = f"a size at node {cause.node!r} ({cause.op})"
+    """A sentence for each reason why sizes are not known, with the sizes that matter most."""
+    if not binding.data_dependent:
+        return
+    blamed, reach = dict(_blame(binding.graph, {})), _largest_tensors(binding)
+    causes = {found.name: found.unknown for found in binding.data_dependent if found.unknown}
+    by_reason: dict[str, list[str]] = {}
+    for name in sorted(causes, key=lambda n: (causes[n].bound is not None, -reach.get(n, 0))):
+        cause = causes[name]
+        reason = _REASONS.get(cause.cause) or blamed.get(cause.node, "depends on the data")
+        by_reason.setdefault(reason, []).append(name)
+    least = max(reach.values(), default=0) * _SHARE_THAT_MATTERS
+    for reason, (first, *others) in islice(by_reason.items(), _MOST_REASONS):
+        start = f"a size at node {causes[first].node!r} ({causes[first].op}) {reason}"
         if reason == _NO_FORMULA and binding.open:
-            yield Note(
-                "no-formula",
-                f"{start} {reason}, so the formula leaves it out. Give every dimension.",
-                "dims",
-            )
+            words = f"{start}, so the formula leaves it out. Give every dimension."
+            yield Note("no-formula", words, "dims")
             continue
         taken = "its bound" if binding.accuracy == "upper_bound" else "its least"
-        others = [other for other, _ in causes if other != name]
-        verb = "does" if len(others) == 1 else "do"
-        more = f" So {verb} {len(others):,} more: {', '.join(others[:3])}" if others else ""
-        yield Note(
-            "data-dependent",
-            f"{start} {reason}, and is taken at {taken}. Bind it with {dim_flags([name])}."
-            f"{more}{', ...' if len(others) > 3 else '.' if others else ''}",
-            "dims",
-        )
+        matter = [n for n in others if causes[n].bound is None or reach.get(n, 0) > least]
+        words = f"{start}, and is taken at {taken}. Bind it with {dim_flags([first])}."
+        if matter:
+            listed = ", ".join(matter[:3]) + (", ..." if len(matter) > 3 else ".")
+            words += f" So {'does' if len(matter) == 1 else 'do'} {len(matter):,} more: {listed}"
+        if minor := len(others) - len(matter):
+            words += f" {minor:,} more {'is' if minor == 1 else 'are'} bounded and small."
+        yield Note("data-dependent", words, "dims")
+
+
+def _largest_tensors(binding: Binding) -> dict[str, int]:
+    """For each symbol, the bytes of the largest tensor with it. One with no bound is guessed."""
+    guessed = Substitution(dict.fromkeys(binding.graph.symbols, _GUESS))
+    largest: dict[str, int] = {}
+    for size in {kind.nbytes for kind in binding.graph.types}:
+        if isinstance(size, Expr) and isinstance(at := guessed(binding.at_bounds(size)), int):
+            for found in size.symbols:
+                largest[found.name] = max(largest.get(found.name, 0), at)
+    return largest
 
 
 def _blame(graph: Graph, outer: Mapping[Tensor, str]) -> Iterator[tuple[str, str]]:

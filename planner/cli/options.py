@@ -73,9 +73,13 @@ def described(option: Option) -> str:
         return (
             f"{words} Of {','.join(kind.choices)}; or {', '.join(kind.groups)}. Default: {usual}."
         )
-    if isinstance(kind, Pairs):
+    if isinstance(kind, Pairs) or kind.repeats:
         return f"{words} Repeatable."
     return f"{words} Default: {default:g}." if default and type(default) in (int, float) else words
+
+
+def _listed(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> object:
+    return texts or None
 
 
 def _flag(name: str, option: Option, hidden: bool) -> Callable[[Command], Command]:
@@ -83,6 +87,8 @@ def _flag(name: str, option: Option, hidden: bool) -> Callable[[Command], Comman
     declare = partial(click.option, cls=_Flag, topic=option.topic, help=words, hidden=hidden)
     if isinstance(kind, Switch):
         return declare(flag(name), is_flag=True, default=None)
+    if kind.repeats:
+        return declare(flag(name), multiple=True, metavar=kind.metavar, callback=_listed)
     if isinstance(kind, Pairs):
         read = partial(_pairs, kind)
         return declare(kind.flag, name, multiple=True, metavar=kind.metavar, callback=read)

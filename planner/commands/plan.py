@@ -3,7 +3,8 @@
 import itertools
 import json
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,13 +21,22 @@ from liverange.analysis.largest_value import (
 from liverange.analysis.orders import SIZED_ORDERS
 from liverange.analysis.retracing import Retracing
 from liverange.commands.options.files import FILES
-from liverange.commands.options.shared import GraphOptions, SharedOptions, Sweep
+from liverange.commands.options.shared import (
+    GraphOptions,
+    ServiceOptions,
+    SharedOptions,
+    Sweep,
+    expect_service,
+)
+from liverange.commands.other_models import Models, OtherModel, listed, split_options
+from liverange.frontends.loading import Model
+from liverange.ir.graph import Graph
 from liverange.jobs.devices import Budget
 from liverange.jobs.footprint import Footprint
 from liverange.jobs.memory_limit import MemoryLimit
 from liverange.results.plan import AnyPlan, Basis, Largest, Plan
 from liverange.support.errors import LimitError, ShapeError, UsageError
-from liverange.support.options import taking
+from liverange.support.options import option, taking
 from liverange.support.progress import report_progress
 from liverange.support.units import parse_count
 
@@ -37,7 +47,15 @@ _NOT_REPEATED = ("model", "inputs", "batch", "seq", "max", "sweep", "time_limit"
 
 @dataclass(frozen=True, kw_only=True)
 class PlanOptions(GraphOptions, SharedOptions):
-    pass
+    topic = ServiceOptions.topic
+
+    beside: Sequence[Model] = option(
+        (), Models(), "Another ONNX model in the same process, such as an encoder's decoder."
+    )
+
+    @property
+    def is_deployed(self) -> bool:
+        return super().is_deployed or bool(self.beside)
 
 
 @taking(PlanOptions)
@@ -49,10 +67,24 @@ def plan(options: PlanOptions) -> Plan:
     `sweep` maps dimensions to values, and gives a row for each combination.
     """
     question = Question(options.dims or {}, options.found_budget, options.max, options.sweep)
-    analyzer = options.analyzer(options.order)
+    own, *rest = split_options(options, options.beside)
+    analyzer, others = own.analyzer(options.order), list(map(OtherModel, rest))
     limit = options.limit(analyzer.target)
-    answer = question.answer([analyzer], partial(_plan_at, analyzer, limit), limit)
+    if others:
+        expect_service(limit, "beside")
+    plan_at = partial(_plan_at, analyzer, limit, others)
+    answer = replace(question, dims=own.dims or {}).answer([analyzer], plan_at, limit)
+    if options.target is None and analyzer.target.name != analyzer.graph.target and not others:
+        other_code = partial(_as_written, options, analyzer.graph, answer.dims)
+        answer = replace(answer, basis=replace(answer.basis, other_code=other_code))
     return with_options(answer, vars(options))
+
+
+def _as_written(options: PlanOptions, graph: Graph, dims: Dims) -> Iterator[tuple[str, Plan]]:
+    """The same question under the graph's own target, where a limit has brought in another."""
+    if options.concurrency == 1 and options.allocator is None and options.order is None:
+        limits = {name: getattr(options, name) for name in ("budget", "device", "overhead")}
+        yield f"--target {graph.target}", plan(graph, dims, target=graph.target, **limits)
 
 
 def with_options(answer: AnyPlan, given: Mapping[str, Any]) -> AnyPlan:
@@ -78,7 +110,10 @@ def _as_given(answer: Plan, options: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in given.items() if name not in _NOT_REPEATED}
     # A config that was given as a dict may hold secrets, so it counts as a file that is gone.
     given |= {name: "" for name in FILES if isinstance(given.get(name), Mapping)}
-    names = {"target": answer.target, "order": answer.order}
+    others = [
+        m if isinstance(m, str | os.PathLike) else "" for m in listed(given.get("beside", ()))
+    ]
+    names = {"target": answer.target, "order": answer.order, "beside": others}
     given |= {name: value for name, value in names.items() if name in given}
     return dict(json.loads(json.dumps({**given, "dims": dims}, default=str)))
 
@@ -91,10 +126,14 @@ def _plain(value: object) -> object:
     return json.loads(json.dumps(value, default=str))
 
 
-def _plan_at(analyzer: Analyzer, limit: MemoryLimit, dims: Dims) -> Plan:
-    again, usage = partial(_plan_at, analyzer, limit), analyzer.usage(dims)
-    footprint = Footprint.of(usage, limit)
-    basis = Basis(graph=analyzer.graph, usage=usage, footprint=footprint, plan_at=again)
+def _plan_at(analyzer: Analyzer, limit: MemoryLimit, others: list[OtherModel], dims: Dims) -> Plan:
+    again, usage = partial(_plan_at, analyzer, limit, others), analyzer.usage(dims)
+    beside = [other.usage(dims, must_be_known=usage.peak is not None) for other in others]
+    notes = [other.note(each) for other, each in zip(others, beside)]
+    footprint = Footprint.of(usage, limit, beside)
+    basis = Basis(
+        graph=analyzer.graph, usage=usage, footprint=footprint, plan_at=again, notes=notes
+    )
     return Plan(basis, order_name(analyzer))
 
 

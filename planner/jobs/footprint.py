@@ -6,7 +6,7 @@ from functools import cached_property
 from liverange.analysis.interval_bounds import cannot_fit
 from liverange.analysis.usage import Usage
 from liverange.ir.tensors import Role
-from liverange.jobs.job import Job, Run
+from liverange.jobs.job import REPEATS, Job, Run
 from liverange.jobs.memory_limit import MemoryLimit
 from liverange.jobs.runtime import Process
 from liverange.jobs.verdict import Demand, Verdict, judge
@@ -29,9 +29,10 @@ class Footprint(Demand):
         self.jobs, self.limit, self._processes = jobs, limit, processes
 
     @classmethod
-    def of(cls, usage: Usage, limit: MemoryLimit) -> "Footprint":
-        """Of a process that runs one graph at one binding, again and again."""
-        return cls([Job.repeating(Run(usage))], limit)
+    def of(cls, usage: Usage, limit: MemoryLimit, beside: Sequence[Usage] = ()) -> "Footprint":
+        """Of a process that runs one graph again and again, and perhaps others beside it."""
+        runs = tuple(map(Run, (usage, *beside))) * REPEATS
+        return cls([Job(runs, sizes=limit.sizes, concurrency=limit.concurrency)], limit)
 
     def under(self, limit: MemoryLimit) -> "Footprint":
         """The same jobs with another budget, allocator or overhead."""

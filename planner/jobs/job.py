@@ -65,6 +65,8 @@ class Job:
     borrows_weights: bool = False
     """Whether the runs read weights that are among those, in the place of their graphs' own."""
     allowances: tuple[Allowance, ...] = ()
+    sizes: str | None = None
+    """For a runtime that adds smaller requests itself: `fixed` if there are none."""
 
     @classmethod
     def repeating(cls, run: Run, **settings: Any) -> Self:

@@ -20,6 +20,9 @@ class MemoryLimit:
     doubts: tuple[Note, ...] = ()
     """Why no plan under this limit can be said to fit."""
     notes: tuple[str, ...] = ()
+    sizes: str | None = None
+    concurrency: int = 1
+    """These two are for the job of a model that is served: see `Job`."""
 
     @property
     def device(self) -> Device | None:

@@ -114,6 +114,11 @@ class Process:
         """Why it can fail where its tensors fit, as in "The tensors would fit, but ..."."""
         return ""
 
+    @property
+    def workload(self) -> str:
+        """In words, which requests its figures are for, if the dimensions do not say it all."""
+        return ""
+
     def is_within(self, capacity: int) -> bool:
         """A subclass may settle this with less work than the two figures take."""
         return self.least + self.allowance <= capacity
@@ -172,6 +177,8 @@ class Allocator:
     is_erratic = False
     """Whether a smaller size often needs much more than a larger one, as in an arena that doubles.
     """
+    serves = False
+    """Whether it replays runs at the same time, and several models in one process."""
 
     def process(self, job: Job) -> Process:
         return Process(job)
@@ -198,6 +205,13 @@ class Runtime(KernelRules):
     def with_kernels(self, name: str) -> "Runtime":
         """Itself as built with one of several libraries of kernels."""
         raise UsageError("--kernels is for a .tflite model. Leave it out.", "kernels")
+
+    assumes = ""
+    """What a target says of itself once it is placed with this runtime, if that differs."""
+
+    def is_usual_for(self, graph: Graph) -> bool:
+        """Whether such a model is usually deployed on it, so that a limit is judged by it."""
+        return False
 
     def allocators(self) -> tuple[Allocator, ...]:
         """Its default comes first."""

@@ -24,11 +24,14 @@ def process_figures(plan: Plan) -> list[Figure]:
         note = f"the {allocator.name} allocator adds {process.reserved_adds}"
         if process.touched is not None or process.reserved < (plan.peak_bytes or 0):
             note = f"held by the {allocator.name} allocator, without the weights"
+        elif process.workload:
+            note += f", {process.workload}"
         elif process.reserved > required:
             note += "; it frees some when memory is short"
         rows.append(("reserved_bytes", "Reserved", process.reserved, note))
     if process.touched is not None:
-        rows.append(("touched_bytes", "Touched", process.touched, "its pages that are used"))
+        note = f"its pages that are used {process.workload}"
+        rows.append(("touched_bytes", "Touched", process.touched, note))
     if allowance := plan.allowance_bytes:
         rows.append(
             (

@@ -41,9 +41,13 @@ def target_of(
     target: Target | str | None,
     align: int | None = None,
     device: Device | None = None,
+    backend: str | None = None,
+    is_deployed: bool = False,
 ) -> Target:
-    """The graph's own unless another is named."""
-    backend = graph.traced.backend if graph.traced else None
+    """Unless one is named: the graph's own, or the runtime that it is usually deployed on."""
+    backend = graph.traced.backend if graph.traced else backend
+    if target is None and is_deployed:
+        target = next((t for t in TARGETS.values() if runtime_of(t).is_usual_for(graph)), None)
     return placed(find_target(target or graph.target, align), device, backend)
 
 
@@ -51,7 +55,9 @@ def placed(target: Target, device: Device | None, backend: str | None) -> Target
     """With the kernels that its runtime takes on that device."""
     own = runtime_of(target)
     runtime = own.placed_on(device, backend)
-    return target if runtime == own else replace(target, runtime=runtime)
+    if runtime == own:
+        return target
+    return replace(target, runtime=runtime, assumes=runtime.assumes or target.assumes)
 
 
 def find_target(target: Target | str, align: Any = None) -> Target:

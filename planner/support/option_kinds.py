@@ -20,6 +20,8 @@ class Kind:
     """Text that whoever uses the option checks, such as a target's name."""
 
     metavar: str = field(default="NAME", kw_only=True)
+    repeats = False
+    """Whether its flag may be given several times, which makes a list."""
 
     def read(self, flag: str, value: Any) -> Any:
         """The value in its one spelling. Raises a `UsageError` that names the flag."""

@@ -12,7 +12,9 @@ NONZERO = "g (float[n, 8] x) => (int64[] y) { [pick] y = NonZero(x) }"
 
 def test_a_size_that_data_decides_stays_within_its_bound():
     graph = graph_of(NONZERO)
-    assert lr.plan(graph, {"n": 2}, max="pick_size", budget="1MB").max.value == 2 * 8
+    assert (
+        lr.plan(graph, {"n": 2}, max="pick_size", budget="1MB", target="static").max.value == 2 * 8
+    )
     with pytest.raises(lr.ShapeError, match=r"pick_size can be at most 8\*n"):
         lr.plan(graph, {"n": 2, "pick_size": 17})
     # 32n bytes go in, and 100 pairs of int64 come out.
@@ -22,7 +24,7 @@ def test_a_size_that_data_decides_stays_within_its_bound():
 
 def test_a_largest_value_says_when_the_shapes_set_it():
     graph = graph_of("g (float[n] x, float[5] w) => (float[] y) { [sum] y = Add(x, w) }")
-    (note,) = lr.plan(graph, max="n", budget="1MB").warnings
+    (note,) = lr.plan(graph, max="n", budget="1MB", target="static").warnings
     assert note.startswith("n=6 would fit, but node 'sum' (Add) does not allow it")
     assert lr.plan(graph, max="n", budget=3 * 20, target="plain").warnings == []
 
@@ -43,7 +45,7 @@ def test_an_unknown_size_gets_one_note_and_never_reads_as_empty(text):
 
 def test_no_limit_is_not_promised_while_sizes_are_unknown():
     graph = graph_of("g (string[n] x) => (string[n] y) { y = Identity(x) }")
-    shown = " ".join(str(lr.plan(graph, max="n", budget="1MB")).split())
+    shown = " ".join(str(lr.plan(graph, max="n", budget="1MB", target="static")).split())
     assert "The sizes that are known set n no limit" in shown
 
 

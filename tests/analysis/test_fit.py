@@ -94,7 +94,7 @@ def test_sizes_past_64_bits():
 
 def test_no_limit():
     graph = lr.load(model_of("g (float[n, m] x) => (float[] y) { y = Neg(x) }"))
-    plan = lr.plan(graph, {"m": 0}, max="n", budget=1)
+    plan = lr.plan(graph, {"m": 0}, max="n", budget=1, target="static")
     assert (plan.max.value, plan.fits) == (None, True)
     assert "no limit" in str(plan)
 
@@ -124,7 +124,8 @@ def test_a_search_in_each_row_of_a_sweep():
 
 
 def test_the_budget_has_no_hidden_reserve():
-    fits = [lr.plan(model_of(CHAIN), {"n": 2}, budget=size).fits for size in (127, 128, None)]
+    model = model_of(CHAIN)
+    fits = [lr.plan(model, {"n": 2}, budget=n, target="static").fits for n in (127, 128, None)]
     assert fits == [False, True, None]
 
 
@@ -161,7 +162,7 @@ def test_a_peak_that_is_highest_at_the_start():
 
 
 def test_values_that_lie_far_apart():
-    found = lr.plan(model_of(SQUARE), max="n", budget=4 * 1000**2, align=1).max
+    found = lr.plan(model_of(SQUARE), max="n", budget=4 * 1000**2, align=1, target="static").max
     assert (found.value, found.is_certain) == (999**2, True)
 
 

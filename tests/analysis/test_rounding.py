@@ -72,4 +72,5 @@ def test_it_is_so_within_a_branch():
         then_branch = a () => (float[] p) { %s p = ConstantOfShape(k) },
         else_branch = b () => (float[] q) { %s q = ConstantOfShape(k) }> }"""
     nodes = "s = Shape(x) v = Cast<to = 10>(s) k = Cast<to = 7>(v)"
-    assert lr.plan(model_of(text % (nodes, nodes)), {"n": 2049}).tensors[-1].shape == [2048]
+    plan = lr.plan(model_of(text % (nodes, nodes)), {"n": 2049})
+    assert [row.shape for row in plan.tensors if row.name == "y"] == [[2048]]

@@ -172,7 +172,7 @@ def test_a_peak_in_the_middle_trip_is_found():
     body = """done = Unsqueeze(i, zero) all = Shape(x) left = Sub(all, done)
         shape = Concat<axis = 0>(done, left) table = ConstantOfShape(shape) next = Relu(s)"""
     graph = graph_of(loop(body))
-    assert any("between them" in warning for warning in graph.warnings)
+    assert any("rise and fall" in warning for warning in graph.warnings)
     bound = graph.origin.reload({"n": 10}, {})
     assert max(kind.nbytes for kind in bound.types) == 4 * 5 * 5
     assert not bound.warnings

@@ -151,7 +151,8 @@ def test_the_regions_are_the_sessions(with_pattern, seed, tmp_path):
     kernels = profiled(model, dims, tmp_path, runs=3, enable_mem_pattern=with_pattern)
     weights = int(kernels[0]["mem_arena_held"]) - int(kernels[0]["mem_arena_held_delta"])
     usage = planned(model, dims).basis.usage
-    arena = runs.replay(SessionRun(usage.lifetimes).requests(usage.number), (), with_pattern)
+    run = SessionRun(usage.lifetimes).requests(usage.number)
+    arena = runs.replay([run] * 3, BfcArena(), with_pattern)
     assert sum(arena.sizes) == int(kernels[-1]["mem_arena_held"]) - weights
 
 

@@ -2,12 +2,14 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import onnx
 import pytest
 
 import liverange as lr
+from liverange.runtimes.onnxruntime.runtime import ONNXRUNTIME, OnnxRuntime
 
 from support.networks import Net, convolutional, quantised, tangle, transformer
 from support.onnx_text import model_of
@@ -173,11 +175,38 @@ def test_given_shapes_do_not_change_what_the_runtime_knows():
     assert [step.op for step in planned(model, inputs={"x0": [2, 3, 8]}).steps] == ["MatMul", "Add"]
 
 
-@pytest.mark.parametrize(("filters", "warnings"), [(24, 1), (32, 0)])
-def test_channels_that_a_wider_vector_would_pad_are_noted(filters, warnings):
+@pytest.mark.parametrize(("filters", "is_padded"), [(8, True), (32, False)])
+def test_required_covers_the_channels_that_a_wider_vector_pads(filters, is_padded):
     net = Net()
-    model = net.model(net("Conv", net.input(1, 3, 8, 8), net.weight(filters, 3, 1, 1)))
-    assert len(lr.plan(model, target="onnxruntime").warnings) == warnings
+    model = net.model(net("Conv", net.input(1, 3, 512, 512), net.weight(filters, 3, 1, 1)))
+    plan = lr.plan(model, target="onnxruntime")
+    narrow, wide = (
+        lr.plan(model, target=replace(ONNXRUNTIME, runtime=OnnxRuntime(block))) for block in (8, 16)
+    )
+    assert plan.required_bytes == wide.required_bytes
+    assert (wide.required_bytes > narrow.required_bytes) == is_padded
+    assert [note.code for note in plan.warnings] == (["wide-blocks"] if is_padded else [])
+
+
+def test_a_file_whose_nodes_are_out_of_order(tmp_path):
+    model, dims = tangle(1, transposes=False)
+    model.graph.node.reverse()
+    kernels = profiled(model, dims, tmp_path)
+    ran = [kernel["node"].removesuffix("_new_reshape") for kernel in kernels]
+    assert [step.node for step in planned(model, dims).steps] == ran
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_saved_graph_says_how_wide_its_blocks_are(seed, tmp_path):
+    model, dims = convolutional(seed)
+    optimised = saved(model, tmp_path)
+    plan = planned(optimised, dims)
+    assert plan.accuracy == "exact"
+    made = {row.name: row.bytes for row in plan.tensors}
+    outputs = {node.name: node.output[0] for node in optimised.graph.node}
+    for kernel in profiled(optimised, dims, tmp_path):
+        if kernel["op_name"] == "ReorderInput":
+            assert made[outputs[kernel["node"]]] == int(kernel["output_size"])
 
 
 def shuffled(model, rng):

@@ -90,7 +90,7 @@ def test_absent_weights_are_taken_at_the_worse_of_both_ways(tmp_path):
 )
 def test_the_cure_that_is_offered_works(build, budget, cure, settings, tmp_path, capsys):
     path, dims = stored(build, tmp_path)
-    ask = ["--target", "onnxruntime", "--allocator", "onnxruntime", "--budget", f"{budget}MiB"]
+    ask = ["--target", "onnxruntime", "--sizes", "fixed", "--budget", f"{budget}MiB"]
     assert main(["analyze", str(path), "--dim", f"batch={dims['batch']}", *ask]) == 1
     assert cure in " ".join(capsys.readouterr().out.split())
     before = measure(path, dims)["peak"]
@@ -100,7 +100,7 @@ def test_the_cure_that_is_offered_works(build, budget, cure, settings, tmp_path,
 
 def test_the_largest_batch_leaves_no_smaller_one_that_fails():
     """The arena's doubling makes some batches need more than larger ones."""
-    model, ask = transformer(3, scale=3)[0], {"target": "onnxruntime", "allocator": "onnxruntime"}
+    model, ask = transformer(3, scale=3)[0], {"target": "onnxruntime", "sizes": "fixed"}
     rows = lr.plan(model, {"seq": 512}, sweep={"batch": range(1, 12)}, **ask).sweep
     needs = [row.required_bytes for row in rows]
     budget = next(later for need, later in pairwise(needs) if later < need)
@@ -112,6 +112,6 @@ def test_the_largest_batch_leaves_no_smaller_one_that_fails():
 
 
 def test_a_plan_for_the_cpu_does_not_vouch_for_a_gpu():
-    plan = lr.plan(*wide(), target="onnxruntime", device="t4-16gb")
+    plan = lr.plan(*wide(), backend="cpu", device="t4-16gb")
     assert plan.fits is None
     assert "CPU" in plan.warnings[0]

@@ -9,16 +9,21 @@ import mmap
 import os
 import re
 import sys
+from threading import Thread
 
 RUNS = 3
 _DTYPES = {"float": "float32", "double": "float64"}
 
 
-def measure(path, dims, settings=None, variables=None):
-    """Bytes: `imported`, `loading` and `peak`, and the arena's `reserved` and `touched`."""
+def measure(path, dims, settings=None, variables=None, **service):
+    """Bytes: `imported`, `loading` and `peak`, and the arena's `reserved` and `touched`.
+
+    `service` may have `earlier`, the dimensions of requests that come first; `concurrency`;
+    `fed_back`, an output's name for an input's; and `beside`, the path of a second model.
+    """
     import subprocess
 
-    command = [sys.executable, __file__, str(path), json.dumps([dims, settings or {}])]
+    command = [sys.executable, __file__, str(path), json.dumps([dims, settings or {}, service])]
     env = os.environ | (variables or {})
     return json.loads(subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout)
 
@@ -35,8 +40,27 @@ def _resident(start, end):
     return mmap.PAGESIZE * sum(byte & 1 for byte in pages.raw)
 
 
-def _run(path, dims, settings):
+def _serve(session, requests, concurrency=1, fed_back=None):
     import numpy as np
+
+    kept, names = {}, [output.name for output in session.get_outputs()]
+    for dims in requests:
+        feeds = dict(kept)
+        for given in (given for given in session.get_inputs() if given.name not in kept):
+            dtype = given.type[len("tensor(") : -1]
+            shape = [dims.get(size, size) for size in given.shape]
+            feeds[given.name] = np.ones(shape, _DTYPES.get(dtype, dtype))
+        others = [Thread(target=session.run, args=(None, feeds)) for _ in range(concurrency - 1)]
+        for thread in others:
+            thread.start()
+        results = dict(zip(names, session.run(None, feeds)))
+        kept = {name: results[output] for name, output in (fed_back or {}).items()}
+        del results
+        for thread in others:
+            thread.join()
+
+
+def _run(path, dims, settings, service):
     import onnxruntime
 
     found = {"imported": _highest()}
@@ -49,14 +73,12 @@ def _run(path, dims, settings):
     os.dup2(log, 2)
     onnxruntime.set_default_logger_severity(1)  # The arena tells the addresses of its regions.
     try:
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        found["loading"], feeds = _highest(), {}
-        for given in session.get_inputs():
-            dtype = given.type[len("tensor(") : -1]
-            shape = [dims.get(size, size) for size in given.shape]
-            feeds[given.name] = np.ones(shape, _DTYPES.get(dtype, dtype))
-        for _ in range(RUNS):
-            session.run(None, feeds)
+        paths = [path, *filter(None, [service.pop("beside", None)])]
+        providers = ["CPUExecutionProvider"]
+        sessions = [onnxruntime.InferenceSession(p, options, providers=providers) for p in paths]
+        found["loading"], requests = _highest(), [*service.pop("earlier", ()), *[dims] * RUNS]
+        for session in sessions:
+            _serve(session, requests, **service)
     finally:
         os.dup2(errors, 2)
     found["peak"] = _highest()

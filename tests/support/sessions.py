@@ -55,4 +55,4 @@ def local_target():
 
 
 def planned(model, dims=None, **options):
-    return lr.plan(model, dims, target=local_target(), **options)
+    return lr.plan(model, dims, target=local_target(), **{"sizes": "fixed", **options})

@@ -22,7 +22,7 @@ from liverange.ir.ops.base import (
 from liverange.ir.ops.control.bodies import Body, Types, adopt, either, output_types, truth
 from liverange.ir.ops.control.trips import run_loop
 from liverange.ir.symbolic.dims import Dim, Expr
-from liverange.ir.tensors import MAX_VALUES, TensorType, Undetermined
+from liverange.ir.tensors import MAX_VALUES, Tensor, TensorType, Undetermined
 from liverange.support.errors import ShapeError
 
 
@@ -114,6 +114,16 @@ class Loop(ControlFlow):
         own = self.own(inputs)
         limit, condition, *state = own + [None] * (2 - len(own))
         return run_loop(ctx, self.attrs["body"], limit, condition, state)
+
+    def returned(self, node: Node, body: Graph) -> dict[Tensor, Tensor]:
+        """A sequence that each trip appends to is not copied: the loop's result gains a tensor."""
+        found = {}
+        for given, result, outer in zip(body.inputs[2:], body.outputs[1:], node.outputs):
+            producer = body.producers.get(result)
+            appends = producer and producer.op.name == "SequenceInsert"
+            if outer and producer and appends and producer.inputs[0] is given:
+                found[result] = outer
+        return found
 
 
 @register()

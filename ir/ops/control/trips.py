@@ -199,8 +199,8 @@ def _demanding_trips(
         return [body_at(0, "@first"), body_at(dims.maximum(trips - 1, 0), "@last")]
     if not _peaks_at_an_end(trip, graph):
         loop.ctx.warnings.append(
-            f"sizes in the body of {loop.ctx.node!r} both rise and fall, and only its first and "
-            "last trips are counted. A trip between them may need more."
+            f"sizes in the body of {loop.ctx.node!r} both rise and fall, so each is counted at "
+            "the most that it can be in any trip."
         )
     # The trip stays a symbol with a bound, and the result says so.
     return [body_at(0, "@first"), graph]

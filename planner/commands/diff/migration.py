@@ -12,7 +12,9 @@ from liverange.commands.plan import KEPT_OPTIONS
 from liverange.commands.train.train import TrainOptions
 from liverange.frameworks.serving_setup import ServingSetup
 from liverange.frameworks.training_setup import TrainingSetup
+from liverange.jobs.runtime import runtime_of
 from liverange.results.diff import Side
+from liverange.runtimes.registry import TARGETS
 from liverange.support.errors import UsageError
 
 Keywords = dict[str, Any]
@@ -44,6 +46,9 @@ def with_earlier_defaults(side: Side, command: str, asked: Keywords, given: Keyw
         earlier["framework"] = settings.get("framework") or "textbook"
     if command == "train" and "backend" not in settings:
         earlier["task"] = "lm"
+    target = TARGETS.get(str(side.target))
+    if command == "analyze" and target and runtime_of(target).allocators()[0].serves:
+        earlier["backend"] = "cpu"  # A device did not bring in other kernels.
     if settings.get("utilization"):
         return earlier | asked
     if settings.get("kernels") == "vllm":  # A limit would now give it a pool.

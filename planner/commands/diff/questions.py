@@ -13,10 +13,11 @@ from liverange.commands.diff.migration import (
     with_earlier_defaults,
 )
 from liverange.commands.options.files import FILES
+from liverange.commands.other_models import Models
 from liverange.commands.plan import PlanOptions, plan, with_options
 from liverange.commands.serve.serve import ServeOptions, serve
 from liverange.commands.train.train import TrainOptions, train
-from liverange.frontends.loading import Model, load
+from liverange.frontends.loading import Model, frontend_of, load
 from liverange.frontends.torch.loading import is_pytorch
 from liverange.frontends.transformer.quantization import WEIGHT_FORMATS
 from liverange.ir.graph import Graph
@@ -114,9 +115,12 @@ def _served(model: Model, keywords: Keywords, like: Side | None) -> Plan:
 def _analyzed(model: Model, keywords: Keywords, like: Side | None) -> Plan:
     """The two models need not have the same dimensions."""
     loading = {n: v for n, v in keywords.items() if n in inspect.signature(load).parameters}
+    if "backend" not in frontend_of(model).options:  # Then it chooses the runtime's kernels.
+        loading.pop("backend", None)
     graph = load(model, **loading)
     dims = {**(_from_inputs(graph, like) if like is not None else {}), **keywords["dims"]}
-    own = {name: size for name, size in dims.items() if name in graph.symbols}
+    graphs = [graph, *map(load, Models().read("--beside", keywords.get("beside") or ()))]
+    own = {name: size for name, size in dims.items() if any(name in g.symbols for g in graphs)}
     rest = {name: value for name, value in keywords.items() if name not in (*loading, "dims")}
     return with_options(plan(graph, own, **rest), {**keywords, "dims": own, "given": keywords})
 

@@ -10,12 +10,13 @@ from liverange.analysis.analyzer import DEFAULT_TIME_LIMIT, Analyzer
 from liverange.analysis.binding import Dims
 from liverange.analysis.orders import Order
 from liverange.analysis.target import Target
-from liverange.frontends.loading import Inputs, Model, load
+from liverange.frontends.loading import Inputs, Model, frontend_of, load
 from liverange.frontends.torch.loading import is_pytorch
 from liverange.frontends.torch.request import BACKENDS
 from liverange.jobs.devices import Budget, Device, find_budget
 from liverange.jobs.memory_limit import MemoryLimit, memory_limit
 from liverange.jobs.runtime import runtime_of
+from liverange.jobs.sizes import SizeOptions
 from liverange.runtimes.registry import ALLOCATORS, TARGETS, target_of
 from liverange.runtimes.tflite_micro.builds import CHOICES as KERNELS
 from liverange.support.errors import UsageError
@@ -88,7 +89,9 @@ class RuntimeOptions(ModelOptions):
 
     target: Target | str | None = option(None, Kind(), f"One of: {', '.join(TARGETS)}.")
     backend: str | None = option(
-        None, Choice(BACKENDS), "Plan PyTorch's CUDA or CPU kernels. Default: cuda."
+        None,
+        Choice(BACKENDS),
+        "Plan CUDA or CPU kernels. Default: cuda, but cpu for ONNX Runtime without a --device.",
     )
     align: int | None = option(None, Count(metavar="BYTES"), "Round every buffer up to this.")
     order: Order | None = option(
@@ -149,7 +152,14 @@ class SharedOptions(LimitOptions, RuntimeOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GraphOptions(LimitOptions, RuntimeOptions):
+class ServiceOptions(SizeOptions):
+    topic = "The requests that a service gets"
+
+    concurrency: int = option(1, Count(), "Runs at the same time on one ONNX Runtime session.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphOptions(ServiceOptions, LimitOptions, RuntimeOptions):
     """Those of every command that takes any model as a graph."""
 
     topic = ModelOptions.topic
@@ -171,9 +181,32 @@ class GraphOptions(LimitOptions, RuntimeOptions):
     def analyzer(self, order: Order | None) -> Analyzer:
         if not isinstance(self.dims, Mapping | None) and is_pytorch(self.model):
             raise UsageError("the second argument binds dimensions. Give the example as inputs=...")
-        card = self.card
-        graph = load(self.model, inputs=self.inputs, set=self.set, backend=self.backend)
-        target = target_of(graph, self.target, self.align, card)
+        card, is_traced = self.card, "backend" in frontend_of(self.model).options
+        backend = self.backend if is_traced else None
+        graph = load(self.model, inputs=self.inputs, set=self.set, backend=backend)
+        target = target_of(graph, self.target, self.align, card, self.backend, self.is_deployed)
+        if self.backend and not is_traced and not runtime_of(target).is_usual_for(graph):
+            words = "--backend is for a PyTorch model, or for ONNX Runtime. Leave it out."
+            raise UsageError(words, "backend")
         if self.kernels is not None:
             target = replace(target, runtime=runtime_of(target).with_kernels(self.kernels))
         return Analyzer(graph, target, order, self.time_limit)
+
+    @property
+    def is_deployed(self) -> bool:
+        """Whether the question is about a real process, and not about the graph as written."""
+        is_served = self.sizes or self.concurrency > 1 or self.backend
+        return bool(self.found_budget or is_served)
+
+    def limit(self, target: Target, ranks: int = 1) -> MemoryLimit:
+        limit = super().limit(target, ranks)
+        if self.concurrency > 1:
+            expect_service(limit, "concurrency")
+        return replace(limit, sizes=self.sizes, concurrency=self.concurrency)
+
+
+def expect_service(limit: MemoryLimit, name: str) -> None:
+    if not limit.allocator.serves:
+        able = " or ".join(each.name for each in ALLOCATORS.values() if each.serves)
+        words = f"--{name} is planned only for {able}, with its own allocator. Add --target {able}."
+        raise UsageError(words, name)

@@ -38,6 +38,8 @@ class PackOptions(GraphOptions):
     topic = "The arena"
 
     allocator: None = field(default=None, init=False)  # The arena takes an allocator's place.
+    sizes: None = field(default=None, init=False)  # Its offsets are for one run at one size.
+    concurrency: int = field(default=1, init=False)
     capacity: int | str | None = option(
         None, Kind(metavar="SIZE"), "Stop at the first arena that is no larger."
     )

@@ -61,6 +61,7 @@ class OrtGraph(Rewriter):
         """`protos` are the ONNX graphs that may declare its shapes."""
         self._stale: set[MutableNode] = set()
         super().__init__(source)
+        self._number_as_in_file(protos)
         opsets = (node.op.opset for node in source.nodes if not node.op.domain)
         self.opset = max(opsets, default=LATEST_OPSET)
         self.known: dict[Tensor, Known] = dict(known_shapes.declared_shapes(source, protos))
@@ -77,6 +78,17 @@ class OrtGraph(Rewriter):
         self._named: set[Tensor] = set()
         self._propagated: set[Tensor] = set()
         self._order: tuple[int, list[MutableNode]] = (-1, [])
+
+    def _number_as_in_file(self, protos: Sequence[Any]) -> None:
+        """The importer sorts a file whose nodes are out of order, and the runtime does not."""
+        listed = (name for proto in protos for node in proto.node for name in node.output[:1])
+        index = {name: position for position, name in enumerate(listed)}
+        places, place = {}, 0
+        for node in self.nodes:  # One from a function has no place, and follows the one before.
+            place = places[node] = index.get(node.writes[0].name if node.writes else "", place)
+        self.nodes = dict.fromkeys(sorted(places, key=places.__getitem__))
+        for number, node in enumerate(self.nodes):
+            node.number = number
 
     def kind_of(self, op: Op) -> str:
         return kind_of(op)

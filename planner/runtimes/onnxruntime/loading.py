@@ -63,13 +63,13 @@ def _weights_in(graph: Any, path: str, depth: int) -> Iterator[Nested]:
             yield from _weights_in(inner, f"{path}/{node.label.lstrip('/')}/{key}", depth + 1)
 
 
-def ways_stored(graph: Optimised, all_external: bool = False) -> list[set[str]]:
+def ways_stored(graph: Graph, all_external: bool = False) -> list[set[str]]:
     """The names of the weights that lie in files of their own, for each way that this may be.
 
     Where those files are absent, the graph may have been stripped of weights that were inside it.
     """
     origin = graph.origin
-    if all_external:
+    if all_external and isinstance(graph, Optimised):
         return [{tensor.name for tensor in (graph.source or graph).resident}]
     if not isinstance(origin, OnnxOrigin):
         return [set()]
@@ -81,9 +81,8 @@ def ways_stored(graph: Optimised, all_external: bool = False) -> list[set[str]]:
     return [set(external)] if is_here else [set(external), set()]
 
 
-def load(graph: Optimised, external: set[str], threshold: int | None = None) -> Heap:
-    """The heap when the session has been made, and has read each of its weights once."""
-    heap = Heap(threshold)
+def load(graph: Optimised, external: set[str], heap: Heap) -> None:
+    """Brings the heap to where the session has been made, and has read each weight once."""
     weights = [tensor for tensor in _stored(graph) if _size(tensor)]
     inline = [tensor for tensor in weights if tensor.name not in external]
     heap.map(0, _count_nodes(graph.source or graph) * _NODE_BYTES + len(weights) * _WEIGHT_BYTES)
@@ -103,7 +102,6 @@ def load(graph: Optimised, external: set[str], threshold: int | None = None) -> 
         else:
             on_disk.discard(event)
     heap.map(0, sum(map(_size, on_disk)))
-    return heap
 
 
 def _freed(heap: Heap, addresses: list[int]) -> list[int]:

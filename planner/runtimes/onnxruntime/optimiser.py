@@ -36,36 +36,48 @@ Constants = Mapping[Tensor, Tensor]
 _MOST_ROUNDS = 10
 _FIRST_IR_WITH_DEFAULT_INPUTS = 4
 _ONLY_IN_FIRST_ROUND = (trimming.share_constants, push_transposes)
+_CPU_FUSIONS = (
+    sweep(quantised.drop_relu_before_rounding, products.fuse_transposes_of_gemm),
+    push_transposes,
+    sweep(quantised.make_unsigned),
+    sweep(quantised.work_on_bytes),
+    sweep(products.fuse_activation_of_gemm),
+    sweep(products.fuse_integer_product),
+    sweep(products.fuse_dynamic_quantisation),
+    sweep(convolutions.fuse_activation),
+)
+_FUSE_PACKED_BIAS = sweep(products.fuse_bias_of_packed)
+_ONLY_ON_CPU = (*_CPU_FUSIONS, _FUSE_PACKED_BIAS)
 
 
-def optimised(source: Graph, block: int) -> Graph:
-    """A program that ONNX cannot express, such as a training step, only gets its casts."""
+def optimised(source: Graph, block: int | None) -> Graph:
+    """`block` is the width of the CPU's blocked layout, or None for the CUDA provider.
+
+    A program that ONNX cannot express, such as a training step, only gets its casts.
+    """
     is_program = any(
         n.phase or n.holds or n.after or n.overwrites is not None for n in source.nodes
     )
     if is_program or source.blocks.names:
-        return with_casts(source)
+        return with_casts(source) if block else source
     protos = [source.origin.model.graph] if isinstance(source.origin, OnnxOrigin) else []
     graph = OrtGraph(source, protos)
     for weight in _overridable(source):
         del graph.constants[weight]
-    pack_weights(_optimise(graph, block, {}))
+    graphs = _optimise(graph, block, {})
+    if block:
+        pack_weights(graphs)
     return graph.finish()
 
 
-def _optimise(graph: OrtGraph, block: int, around: Constants) -> list[OrtGraph]:
+def _optimise(graph: OrtGraph, block: int | None, around: Constants) -> list[OrtGraph]:
     """Returns it, and the bodies within it."""
     run_passes(graph, [trimming.lift_constants, sweep(quantised.give_each_reader_its_own)])
     _repeat(graph, _basic(graph.opset))
-    run_passes(graph, [expand_definitions])
-    graph.without_kernel = casts.without_kernel(graph)
-    later = _extended(graph.opset), _layouts(block)
-    for passes in later:
-        _repeat(graph, passes)
-    run_passes(graph, [casts.widen, casts.join_casts])
-    if run_passes(graph, [casts.widen_weights]):
-        for passes in later:
-            _repeat(graph, passes)
+    if block:
+        _optimise_for_cpu(graph, block)
+    else:
+        _repeat(graph, [each for each in _extended(graph.opset) if each not in _ONLY_ON_CPU])
     inner = [
         each
         for node in list(graph.nodes)
@@ -76,8 +88,20 @@ def _optimise(graph: OrtGraph, block: int, around: Constants) -> list[OrtGraph]:
     return [graph, *inner]
 
 
+def _optimise_for_cpu(graph: OrtGraph, block: int) -> None:
+    run_passes(graph, [expand_definitions])
+    graph.without_kernel = casts.without_kernel(graph)
+    later = _extended(graph.opset), _layouts(block)
+    for passes in later:
+        _repeat(graph, passes)
+    run_passes(graph, [casts.widen, casts.join_casts])
+    if run_passes(graph, [casts.widen_weights]):
+        for passes in later:
+            _repeat(graph, passes)
+
+
 def _optimise_bodies(
-    outer: OrtGraph, node: MutableNode, block: int, around: Constants
+    outer: OrtGraph, node: MutableNode, block: int | None, around: Constants
 ) -> list[OrtGraph]:
     """A loop has a body for each shape that its trips take, and the runtime only one for all."""
     own = len(node.inputs) - node.op.attrs.get("captures", 0)
@@ -159,14 +183,7 @@ def _basic(opset: int) -> list[Pass]:
 
 def _extended(opset: int) -> list[Pass]:
     return [
-        sweep(quantised.drop_relu_before_rounding, products.fuse_transposes_of_gemm),
-        push_transposes,
-        sweep(quantised.make_unsigned),
-        sweep(quantised.work_on_bytes),
-        sweep(products.fuse_activation_of_gemm),
-        sweep(products.fuse_integer_product),
-        sweep(products.fuse_dynamic_quantisation),
-        sweep(convolutions.fuse_activation),
+        *_CPU_FUSIONS,
         *_spelled_out(opset, in_onnx=False),
         sweep(norms.fuse_rms_norm),
         reshapes.split_at_once,
@@ -178,7 +195,7 @@ def _extended(opset: int) -> list[Pass]:
         sweep(activations.fuse_tanh_gelu),
         sweep(activations.fuse_swish),
         sweep(products.fuse_scales),
-        sweep(products.fuse_bias_of_packed),
+        _FUSE_PACKED_BIAS,
     ]
 
 

@@ -1,7 +1,8 @@
 """The copies of their weights that kernels lay out for themselves when a session starts.
 
-Each node packs its own, so a weight that two nodes share is there twice. The original goes once
-every node that reads it has packed it. The sizes come from tracing each kernel's allocations.
+Each node packs its own, and then drops it if another node of the graph has made the same. The
+original goes once every node that reads it has packed it. The sizes come from tracing each
+kernel's allocations.
 """
 
 from collections import Counter
@@ -27,6 +28,9 @@ _LAID_OUT_AGAIN = {
     **dict.fromkeys(("QLinearConv", "ms.QLinearConv"), (3,)),
 }
 _INTO_THE_ARENA = ("ConvTranspose",)
+_PINNED_HOLES = 8
+"""So many freed copies of one size were seen to stay in the heap before one was reused."""
+_NOTHING = Tensor("", TensorType(UINT8, (0,)))
 
 
 def pack_weights(graphs: Sequence[OrtGraph]) -> None:
@@ -34,13 +38,20 @@ def pack_weights(graphs: Sequence[OrtGraph]) -> None:
     nodes = [(graph, node) for graph in graphs for node in graph.nodes if not node.bodies]
     unpacked = Counter(tensor for _, node in nodes for tensor in node.reads)
     unpacked.update(tensor for graph in graphs for tensor in graph.outputs)
-    history = graphs[0].history
+    history, made, repeats = graphs[0].history, set[object](), Counter[int]()
     for graph, node in nodes:
         for weight, size in _packed(graph, node):
             if node.kind in _INTO_THE_ARENA:
                 graphs[0].in_arena.append(size)
             else:
-                history.append(NewWeight(Tensor("", TensorType(UINT8, (size,))), [weight], ()))
+                packed, key = Tensor("", TensorType(UINT8, (size,))), (graph, weight, node.op)
+                if key in made:  # The copy is made only to be compared.
+                    repeats[size] += 1
+                    copies = [packed] if repeats[size] <= _PINNED_HOLES else [_NOTHING, packed]
+                    history.append(NewWeight(_NOTHING, [weight], copies))
+                else:
+                    history.append(NewWeight(packed, [weight], ()))
+                made.add(key)
             unpacked[weight] -= 1
             if not unpacked[weight] and (graph is graphs[0] or _is_captured(graph, weight)):
                 history.append(weight)

@@ -9,24 +9,35 @@ from liverange.ir.ops.base import View
 from liverange.ir.symbolic.dims import Dim
 from liverange.jobs.devices import Device
 from liverange.jobs.job import Job
-from liverange.jobs.runtime import Allocator, Overhead, Process, Runtime
+from liverange.jobs.runtime import Allocator, Overhead, Process, Runtime, cuda_overhead
+from liverange.support.notes import Note
 
 # Python with numpy and onnxruntime 1.32 has 45 MiB resident, and 55 to 60 MiB once a session has
 # run. benchmarks/onnxruntime_process.py measures it.
 _OWN_BYTES = 64 * 2**20
-_WIDEST_BLOCK = 16
+_USUAL_BLOCK = 8
 
 
 @dataclass(frozen=True)
 class SessionArena(Allocator):
     name = "onnxruntime"
-    is_replayed = is_erratic = True
+    is_replayed = is_erratic = serves = True
     is_portable = False
 
     def process(self, job: Job) -> Process:
-        from liverange.runtimes.onnxruntime.session import Session
+        from liverange.runtimes.onnxruntime.session import CpuSessions
 
-        return Session(job)
+        return CpuSessions(job)
+
+
+@dataclass(frozen=True)
+class CudaArena(SessionArena):
+    is_unified: bool = False
+
+    def process(self, job: Job) -> Process:
+        from liverange.runtimes.onnxruntime.cuda import CudaSessions
+
+        return CudaSessions(job, self.is_unified)
 
 
 @dataclass(frozen=True)
@@ -34,14 +45,27 @@ class OnnxRuntime(Runtime):
     title = "ONNX Runtime on the CPU"
     has_own_arena = True
 
-    block: int = 8
-    """The floats in a vector, to which it pads channels: 8 with AVX2, and 16 with AVX-512."""
+    block: int | None = None
+    """The floats in a vector, to which it pads channels: 8 with AVX2, and 16 with AVX-512. Without
+    one, the tensors are those of AVX2, and what the process requires covers both."""
     optimises: bool = True
+
+    def is_usual_for(self, graph: Graph) -> bool:
+        if graph.origin is None or graph.traced:
+            return False
+        from liverange.frontends.onnx.importer import OnnxOrigin
+
+        return isinstance(graph.origin, OnnxOrigin)
+
+    def placed_on(self, device: Device | None, backend: str | None) -> Runtime:
+        if backend == "cuda" or (backend is None and device and device.capability):
+            return OnnxRuntimeOnCuda(is_unified=bool(device and device.unified))
+        return self
 
     def rewrite(self, graph: Graph, target: Target) -> Graph:
         from liverange.runtimes.onnxruntime.optimiser import optimised, with_casts
 
-        return optimised(graph, self.block) if self.optimises else with_casts(graph)
+        return optimised(graph, self.block or _USUAL_BLOCK) if self.optimises else with_casts(graph)
 
     def without_fusions(self) -> Runtime:
         return replace(self, optimises=False)
@@ -70,12 +94,37 @@ class OnnxRuntime(Runtime):
         from liverange.runtimes.onnxruntime.casts import AddedCast
 
         if any(isinstance(node.op, AddedCast) for node in nodes):
-            yield "most x86-64 CPU kernels take no float16, so those nodes are counted in float32."
-        if self.block < _WIDEST_BLOCK and any(map(_has_narrow_blocks, nodes)):
-            yield (
-                "convolutions are planned for AVX2, which pads channels to 8. With AVX-512 they "
-                "are padded to 16, and some of this model's then need more."
+            words = (
+                "most x86-64 CPU kernels take no float16, so those nodes are counted in float32."
             )
+            yield Note("widened-float16", words)
+
+
+@dataclass(frozen=True)
+class OnnxRuntimeOnCuda(OnnxRuntime):
+    title = "ONNX Runtime's CUDA provider"
+    assumes = "the CUDA provider, with its fusions and workspaces"
+
+    is_unified: bool = False
+
+    def rewrite(self, graph: Graph, target: Target) -> Graph:
+        from liverange.runtimes.onnxruntime.optimiser import optimised
+
+        return optimised(graph, None) if self.optimises else graph
+
+    def scratch(self, node: Node) -> Sequence[Dim]:
+        from liverange.runtimes.onnxruntime.cuda import scratch
+
+        return scratch(node)
+
+    def allocators(self) -> tuple[Allocator, ...]:
+        return (CudaArena(self.is_unified),)
+
+    def overhead(self, device: Device | None, ranks: int) -> Overhead:
+        return cuda_overhead(ranks)
+
+    def runs_on(self, device: Device) -> bool:
+        return bool(device.capability)
 
 
 def _does_nothing(node: Node) -> bool:
@@ -87,15 +136,10 @@ def _does_nothing(node: Node) -> bool:
     return False
 
 
-def _has_narrow_blocks(node: Node) -> bool:
-    is_blocked = node.op.domain == "com.microsoft.nchwc" and node.op.name == "Conv"
-    return is_blocked and (node.reads[1].type.known_shape or (0,))[0] % _WIDEST_BLOCK != 0
-
-
 ONNXRUNTIME = Target(
     "onnxruntime",
     "ONNX Runtime on the CPU, with its fusions, views, folding and scratch",
-    leaves_out="outputs that are kept from run to run, and runs at other shapes",
+    leaves_out="what your own code holds, such as outputs that it keeps",
     views=frozenset({View.FLAT}),
     folds=True,
     holds_inputs=True,

@@ -20,11 +20,21 @@ from liverange.ir.ops.reduce import Softmax
 from liverange.ir.ops.selection import NonZero
 from liverange.ir.symbolic.dims import Dim, maximum, minimum, product, select
 from liverange.ir.tensors import Tensor
+from liverange.runtimes.onnxruntime.graph import names
 
 # These allocate their scratch and then their outputs. All others go the other way round.
 _EARLY = ("Where", "Sum", "Mean", "Min", "Max", "Einsum", "DynamicQuantizeMatMul", "Loop", "Scan")
 _FROM_THE_HEAP = ("GatherND", "ScatterND", "Scatter", "ScatterElements", "NonZero")
+_NOT_TRACED = names("""DecoderAttention DynamicSparseAttention FlexAttention GatedDeltaNet
+    LongformerAttention MoE PackedAttention PackedMultiHeadAttention PagedAttention QMoE
+    QOrderedAttention QOrderedLongformerAttention SparseAttention SparsePagedAttention""")
 _CONV_TILE = 65536
+
+
+def is_unbounded(node: Node) -> bool:
+    """Whether its kernel may hold much, and no rule says how much."""
+    is_unknown = not node.op.has_rule or node.op.name in _NOT_TRACED
+    return is_unknown and type(node.op).scratch is Op.scratch
 
 
 def precedes_outputs(node: Node) -> bool:

@@ -9,6 +9,8 @@
 Three requests of 3 MiB take regions of 4, 4 and 8 MiB, and touch 9 MiB of them.
 """
 
+from collections.abc import Iterable
+
 from liverange.runtimes.onnxruntime.allocators.holes import Holes
 from liverange.runtimes.onnxruntime.allocators.pages import Pages
 
@@ -18,12 +20,16 @@ _HANDLE_BYTES = 8
 
 
 class BfcArena:
-    def __init__(self) -> None:
+    def __init__(self, kept: Iterable[int] = (), doubles: bool = True) -> None:
+        """`kept` has the sizes that a session takes for good when it starts."""
+        self._doubles = doubles
         self.regions: list[range] = []
         """Their addresses. Linux maps each below the last, and their chunks never merge."""
         self._pages, self._holes = Pages(), Holes()
         self._next = _FIRST_REGION
         self._used: dict[int, int] = {}
+        for size in kept:
+            self.allocate(size)
 
     @property
     def sizes(self) -> list[int]:
@@ -54,7 +60,7 @@ class BfcArena:
         self._holes.give(address, self._used.pop(address))
 
     def _extend(self, rounded: int) -> tuple[int, int]:
-        size = self._next
+        size = self._next if self._doubles else rounded
         while size < rounded:
             size *= 2
         self._next = size if size > self._next else min(2 * size, _LARGEST_STEP)

@@ -1,17 +1,16 @@
 """Runs of an ONNX Runtime session, replayed through its arena.
 
-The first run takes each tensor from the arena. Any later one at the same shapes first takes one
-block for the memory pattern, and asks the arena only for outputs and scratch. That block seldom
-fits where the first run's tensors were, so the second run often needs as much again.
+The first run at some shapes takes each tensor from the arena. Any later one at those shapes first
+takes one block for the memory pattern, and asks the arena only for outputs and scratch. That block
+seldom fits where the first run's tensors were, so the second run often needs as much again.
 """
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from liverange.runtimes.onnxruntime.allocators.bfc import ROUNDING, BfcArena
 from liverange.runtimes.onnxruntime.allocators.pattern import Pattern
-
-RUNS = 3
 
 
 class Request(NamedTuple):
@@ -19,27 +18,49 @@ class Request(NamedTuple):
     size: int
     """0 frees the slot. What is never freed goes when the run ends."""
     in_pattern: bool = False
+    is_fed_back: bool = False
+    """Whether the caller keeps it as an input of the next run."""
 
 
 class Call(NamedTuple):
-    """A branch or a loop's body, which has a pattern of its own."""
+    """One run of a branch or of a loop's body, which has a pattern of its own."""
 
     run: "Run"
-    times: int
+    has_pattern: bool = True
+    appends: Sequence[Request] = ()
+    """The tensors that it adds to sequences, in slots of its caller."""
 
 
 Run = Sequence[Request | Call]
 
 
-def replay(
-    run: Run, kept: Sequence[int] = (), with_pattern: bool = True, times: int = RUNS
-) -> BfcArena:
-    """`kept` has the sizes that the session takes from the arena for good when it starts."""
-    arena = BfcArena()
-    for size in kept:
-        arena.allocate(size)
-    _repeat(Call(run, times), arena, {} if with_pattern else None)
+def replay(runs: Iterable[Run], arena: BfcArena, with_pattern: bool = True) -> BfcArena:
+    """Two runs have the same shapes if they are the same object.
+
+    A cache that is fed back lives through the next run. Each step makes a slightly longer one,
+    which does not fit where the last but one was, so that one is held for a further run.
+    """
+    replayer, caches = _Replayer(arena, with_pattern), deque[list[int]]([[], []])
+    for run in runs:
+        caches.append(replayer.call(Call(run)))
+        for address in caches.popleft():
+            arena.free(address)
     return arena
+
+
+def scaled(run: Run, share: float) -> Run:
+    """The run of a smaller request, with each size this share of what it was."""
+    bodies: dict[int, Run] = {}
+
+    def request(item: Request) -> Request:
+        return Request(item.slot, item.size and int(item.size * share) + 1, *item[2:])
+
+    def call(item: Call) -> Call:
+        if id(item.run) not in bodies:
+            bodies[id(item.run)] = scaled(item.run, share)
+        return Call(bodies[id(item.run)], item.has_pattern, list(map(request, item.appends)))
+
+    return [call(item) if isinstance(item, Call) else request(item) for item in run]
 
 
 def pattern_size(run: Run) -> int:
@@ -52,19 +73,39 @@ def pattern_size(run: Run) -> int:
     return pattern.size
 
 
-def _repeat(call: Call, arena: BfcArena, patterns: dict[int, int] | None) -> None:
-    """`patterns` has the size of the block for each run that has been traced, by its identity."""
-    for _ in range(call.times):
-        block = patterns.get(id(call.run)) if patterns else None
-        held = {-1: arena.allocate(block)} if block else {}
+class _Replayer:
+    def __init__(self, arena: BfcArena, with_pattern: bool) -> None:
+        self.arena, self.with_pattern = arena, with_pattern
+        self.traced: dict[int, Run] = {}
+        self.blocks: dict[int, int] = {}
+
+    def call(self, call: Call) -> list[int]:
+        """Returns the addresses that outlive it: what it appends, and what is fed back."""
+        arena, block = self.arena, self._block(call)
+        held, kept = {-1: [arena.allocate(block)]} if block else {}, []
         for item in call.run:
             if isinstance(item, Call):
-                _repeat(item, arena, patterns)
+                for request, address in zip(item.appends, self.call(item)):
+                    held.setdefault(request.slot, []).append(address)
+            elif item.is_fed_back:
+                kept.append(arena.allocate(item.size))
             elif item.size and not (item.in_pattern and block):
-                held[item.slot] = arena.allocate(item.size)
+                held[item.slot] = [arena.allocate(item.size)]
             elif item.slot in held:
-                arena.free(held.pop(item.slot))
-        for address in held.values():
-            arena.free(address)
-        if patterns is not None and block is None:
-            patterns[id(call.run)] = pattern_size(call.run)
+                for address in held.pop(item.slot):
+                    arena.free(address)
+        kept += [arena.allocate(request.size) for request in call.appends]
+        for addresses in held.values():
+            for address in addresses:
+                arena.free(address)
+        return kept
+
+    def _block(self, call: Call) -> int:
+        """The size of the pattern's block, or 0 in the run that is traced for it."""
+        key = id(call.run)
+        if key not in self.traced or not (self.with_pattern and call.has_pattern):
+            self.traced[key] = call.run
+            return 0
+        if key not in self.blocks:
+            self.blocks[key] = pattern_size(call.run)
+        return self.blocks[key]
