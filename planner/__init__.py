@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from liverange.commands.phases.phases import phases
     from liverange.commands.plan import plan
     from liverange.commands.serve.serve import serve
+    from liverange.commands.shrink.shrink import shrink
     from liverange.commands.train.train import train
     from liverange.frontends.einsum.axes import Operand
     from liverange.frontends.einsum.builder import EinsumBuilder
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from liverange.results.plan import Plan
     from liverange.results.saved import SavedPlan
     from liverange.results.serving import ServingPlan
+    from liverange.results.shrink import Shrunk
     from liverange.results.training import TrainingPlan
     from liverange.support.errors import (
         FileError,
@@ -78,6 +80,7 @@ _EXPORTS = {
     "results.plan": ["Plan"],
     "results.saved": ["SavedPlan"],
     "results.serving": ["ServingPlan"],
+    "results.shrink": ["Shrunk"],
     "results.training": ["TrainingPlan"],
     "commands.check.check": ["check"],
     "commands.diff.diff": ["diff"],
@@ -88,6 +91,7 @@ _EXPORTS = {
     "commands.phases.phases": ["phases"],
     "commands.plan": ["plan"],
     "commands.serve.serve": ["serve"],
+    "commands.shrink.shrink": ["shrink"],
     "commands.train.train": ["train"],
     "analysis.target": ["Target"],
 }
@@ -114,6 +118,7 @@ __all__ = [
     "SavedPlan",
     "ServingPlan",
     "ShapeError",
+    "Shrunk",
     "Target",
     "TensorType",
     "TrainingPlan",
@@ -131,6 +136,7 @@ __all__ = [
     "plan",
     "register",
     "serve",
+    "shrink",
     "symbol",
     "train",
 ]

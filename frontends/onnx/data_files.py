@@ -102,6 +102,10 @@ def referred_files(model: onnx.ModelProto, path: Path) -> Iterator[str]:
         yield from (os.path.join(folder, location) for folder in folders)
 
 
+def absent_files(model: onnx.ModelProto, path: Path | None) -> list[str]:
+    return [location for location in _locations(model) if _find(path, location) is None]
+
+
 def _find(model: Path | None, location: str) -> Path | None:
     try:
         return model and inside_folder(model, location)
@@ -124,7 +128,7 @@ def _remove(path: Path) -> None:
             path.unlink()
 
 
-def _absence(locations: list[str], destination: Path) -> str:
+def _absence(locations: list[str], destination: Path) -> Note:
     more = f" and {len(locations) - 1:,} more files" if len(locations) > 1 else ""
     return Note(
         "missing-external-data",

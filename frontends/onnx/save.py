@@ -19,11 +19,11 @@ from liverange.frontends.onnx import foreign
 from liverange.frontends.onnx.data_files import DataFiles, copy_range
 from liverange.frontends.onnx.importer import OnnxOrigin
 from liverange.frontends.onnx.order import entries
-from liverange.frontends.onnx.reader import SUFFIXES, is_text_form, read_model
+from liverange.frontends.onnx.reader import SUFFIXES, is_text_form, model_from_bytes, read_model
 from liverange.frontends.onnx.wire import DELIMITED, Field, Walk, encode_varint
-from liverange.ir.graph import Graph
 from liverange.support.errors import FileError, LimitError, UsageError
 from liverange.support.files import PathLike, atomic_file, expect_writable
+from liverange.support.notes import Note
 
 if TYPE_CHECKING:
     import onnx
@@ -47,21 +47,49 @@ def check_destination(origin: OnnxOrigin, path: PathLike) -> DataFiles:
     return DataFiles(origin.model, origin.path, path)
 
 
-def save_reordered(origin: OnnxOrigin, steps: Mapping[str, int], path: PathLike) -> list[str]:
-    """Save the model so that its tensors are made at these steps. Returns the warnings."""
+@contextmanager
+def saving(origin: OnnxOrigin, path: PathLike) -> Iterator[tuple[BinaryIO, list[Note]]]:
+    """The file to write a version of the model to, with its external data beside it, and notes.
+
+    If the block fails, nothing is left behind.
+    """
     data = check_destination(origin, path)
-    order = node_order(origin.model.graph, steps)
-    with _serialised(origin) as source, data.copied(), atomic_file(path) as output:
+    with data.copied(), atomic_file(path) as output:
+        yield output, data.warnings
+
+
+def save_reordered(origin: OnnxOrigin, steps: Mapping[str, int], path: PathLike) -> list[Note]:
+    """Save the model so that its tensors are made at these steps. Returns the warnings."""
+    with saving(origin, path) as (output, notes):
+        write_reordered(origin, steps, output)
+    return notes
+
+
+def write_reordered(origin: OnnxOrigin, steps: Mapping[str, int], output: BinaryIO) -> None:
+    order = node_order(origin.model.graph, steps) if steps else range(len(origin.model.graph.node))
+    with _serialised(origin) as source:
         _write(source, order, output)
-    return data.warnings
 
 
-def reordered_graph(origin: OnnxOrigin, steps: Mapping[str, int]) -> Graph:
-    """The graph that the saved model loads as."""
-    model, nodes = copy.deepcopy(origin.model), origin.model.graph.node
-    del model.graph.node[:]
-    model.graph.node.extend(nodes[index] for index in node_order(origin.model.graph, steps))
-    return replace(origin, model=model).reload({}, {})
+def with_weights(origin: OnnxOrigin) -> onnx.ModelProto:
+    """A copy of the model with all that its file holds. External data stays where it is."""
+    with _serialised(origin) as source:
+        source.seek(0)
+        return model_from_bytes(source.read())
+
+
+def reordered_origin(origin: OnnxOrigin, steps: Mapping[str, int]) -> OnnxOrigin:
+    """What the saved model loads as."""
+    model = copy.deepcopy(origin.model)
+    put_in_order(model.graph, node_order(model.graph, steps))
+    return replace(origin, model=model)
+
+
+def put_in_order(graph: onnx.GraphProto, order: list[int]) -> None:
+    if order != sorted(order):
+        nodes = [graph.node[index] for index in order]
+        del graph.node[:]
+        graph.node.extend(nodes)
 
 
 def node_order(graph: onnx.GraphProto, steps: Mapping[str, int]) -> list[int]:

@@ -36,10 +36,6 @@ class KernelRules:
         run_passes(rewriter, passes)
         return rewriter.finish()
 
-    def without_fusions(self) -> "KernelRules":
-        """The same runtime with its graph optimiser turned off."""
-        return self
-
     def aliases(self, graph: Graph) -> Mapping[Node, bool]:
         """Exceptions to the target's `views`: whether a node's output shares its first input."""
         return {}

@@ -13,7 +13,10 @@ import click
 from liverange.support.errors import LiverangeError, unknown_name
 
 # Each is the `command` of the module of its name, which is imported only when it is needed.
-COMMANDS = ("analyze", "compare", "pack", "train", "serve", "fit", "phases", "check", "diff", "ui")
+COMMANDS = (
+    *("analyze", "compare", "shrink", "pack", "train", "serve", "fit"),
+    *("phases", "check", "diff", "ui"),
+)
 
 BAD_INPUT = 2
 INTERRUPTED = 130

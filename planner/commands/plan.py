@@ -20,6 +20,7 @@ from liverange.analysis.largest_value import (
 )
 from liverange.analysis.orders import SIZED_ORDERS
 from liverange.analysis.retracing import Retracing
+from liverange.analysis.target import Target
 from liverange.commands.options.files import FILES
 from liverange.commands.options.shared import (
     GraphOptions,
@@ -85,6 +86,13 @@ def _as_written(options: PlanOptions, graph: Graph, dims: Dims) -> Iterator[tupl
     if options.concurrency == 1 and options.allocator is None and options.order is None:
         limits = {name: getattr(options, name) for name in ("budget", "device", "overhead")}
         yield f"--target {graph.target}", plan(graph, dims, target=graph.target, **limits)
+
+
+def planning(options: GraphOptions, target: Target | str) -> Callable[[Graph], Plan]:
+    """Plans versions of a loaded model with another command's dimensions, limit and options."""
+    names = (PlanOptions.declared().keys() & options.declared().keys()) - {"inputs", "set", "order"}
+    given: dict[str, Any] = {name: getattr(options, name) for name in names}
+    return partial(plan, **{**given, "target": target})
 
 
 def with_options(answer: AnyPlan, given: Mapping[str, Any]) -> AnyPlan:

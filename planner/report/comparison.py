@@ -168,5 +168,13 @@ def _saved(comparison: Comparison) -> list[Block]:
     paths = comparison.saved_paths
     if not paths:
         return []
+    if steered := comparison.steered:
+        before = format_size(comparison.plans["onnxruntime"].required_bytes or 0)
+        figures = (
+            "A default ONNX Runtime session runs that file at a peak of "
+            f"{format_size(steered.peak_bytes or 0)}, and requires "
+            f"{format_size(steered.required_bytes or 0)}. The original requires {before}."
+        )
+        return [Lines([f"Saved to {paths[-1]}."]), figures]
     follows_file = runtime_of(comparison.base.target_rules).model_suffix
     return [Lines([f"Saved to {paths[-1]}."]), "" if follows_file else _FOLLOW_THE_FILE]

@@ -27,6 +27,7 @@ _REPORTS = {
         "comparison.comparison_report", "comparison.order_table", "charts.comparison.OrderCharts"
     ),
     "Arena": _Report("arena.arena_report", "arena.buffer_table", "charts.arena.ArenaCharts"),
+    "Shrunk": _Report("shrink.shrink_report", "shrink.rewrite_table"),
     "PhasePlan": _Report("phases.phases_report", "phases.phase_table"),
     "Layouts": _Report("layouts.layouts_report", "layouts.layout_table"),
     "Diff": _Report("diff.diff_report", "diff.diff_table"),

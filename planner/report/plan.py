@@ -22,6 +22,7 @@ from liverange.report.document import (
 )
 from liverange.report.growth import growth
 from liverange.report.own_account import declaration_section, own_figures
+from liverange.report.shrink_hint import shrink_section
 from liverange.report.text import chart
 from liverange.report.verdict import (
     largest_text,
@@ -41,6 +42,7 @@ def plan_report(plan: Plan) -> Document:
     steps = plural(len(timeline or plan.usage.lifetimes.steps), "step")
     sections = [
         declaration_section(plan),
+        shrink_section(plan),
         sweep_section(plan, {"activations": "activation_peak_bytes"}),
         treemap_section(partial(at_peak, plan)),
         timeline_section(partial(chart, timeline)),

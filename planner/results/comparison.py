@@ -1,7 +1,7 @@
 """The result of `compare`."""
 
 from bisect import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +17,16 @@ from liverange.support.protection import protecting
 
 
 @dataclass(frozen=True)
+class Steered:
+    """What a default ONNX Runtime session runs: of the file as it is, and in its best order."""
+
+    before: Plan
+    after: Plan
+    steps: Mapping[str, int]
+    """Where that file makes each tensor. It is empty if the file is best as it is."""
+
+
+@dataclass(frozen=True)
 class ComparisonBasis:
     base: Plan
     """The row that savings count from."""
@@ -24,6 +34,7 @@ class ComparisonBasis:
     contractions: Callable[[], list[dict[str, Any]]]
     save: Callable[[PathLike], list[str]]
     """Writes the model in the best order, and gives the warnings."""
+    steered: Callable[[], Steered | None]
     saved: list[tuple[Path, list[str]]] = field(default_factory=list)
     """A log of those writes."""
 
@@ -134,8 +145,16 @@ class Comparison(Result):
 
     @property
     def fits(self) -> bool | None:
-        """Whether the best order fits the budget."""
+        """Whether the best order that the runtime can be made to run fits the budget."""
+        if self.budget_bytes is not None and self.steered:
+            return self.steered.fits
         return (self.best or self.basis.base).fits
+
+    @property
+    def steered(self) -> Plan | None:
+        """Under `onnxruntime`, the plan of the file that `save` writes, in a default session."""
+        found = self.basis.steered()
+        return found.after if found else None
 
     @property
     def warnings(self) -> list[str]:
@@ -165,6 +184,7 @@ class Comparison(Result):
             "optimal": self.optimal,
             "floor_step": _step_dict(self.floor_step),
             **({"budget_bytes": self.budget_bytes, "fits": self.fits} if has_budget else {}),
+            **({"steered": self._steered_row()} if has_budget or self.basis.saved else {}),
             "warnings": self.warnings,
             "best_order": self.best_order,
         }
@@ -172,6 +192,12 @@ class Comparison(Result):
     @property
     def _meets_bound(self) -> bool:
         return self.best is not None and self.peak_bytes == self.peak_lower_bound_bytes
+
+    def _steered_row(self) -> dict[str, Any] | None:
+        if (found := self.basis.steered()) is None:
+            return None
+        required = {"before": found.before.required_bytes, "after": found.after.required_bytes}
+        return {**self._row("steered", found.after), "required_bytes": required}
 
     def _row(self, name: str, plan: Plan) -> dict[str, Any]:
         before, peak = self.basis.base.peak_bytes, plan.peak_bytes

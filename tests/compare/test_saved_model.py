@@ -57,7 +57,7 @@ def run(path, settings=""):
     return outputs, [n.removesuffix("_kernel_time") for n in names if n.endswith("_kernel_time")]
 
 
-@pytest.mark.parametrize(("seed", "target"), [(0, "plain"), (1, "static"), (2, "onnxruntime")])
+@pytest.mark.parametrize(("seed", "target"), [(0, "plain"), (1, "static")])
 def test_onnxruntime_follows_the_plan_with_the_printed_settings(seed, target, tmp_path, capsys):
     (tmp_path / "new").mkdir()
     before, after = tmp_path / "model.onnx", tmp_path / "new" / "best.onnx"
@@ -73,10 +73,26 @@ def test_onnxruntime_follows_the_plan_with_the_printed_settings(seed, target, tm
     assert lr.plan(after, {"batch": 4}, target=target, order="file").peak_bytes == found.peak_bytes
 
     outputs, order = run(after, settings)
-    # With its optimisations off, it also runs the nodes that it would have found to be repeats.
-    assert [node for node in order if target != "onnxruntime" or node in planned] == planned
+    assert order == planned
+    saved = lr.compare(before, {"batch": 4}, target=target, save=after)
+    assert saved.warnings[-1].code == "order-not-followed"
     assert run(after)[1] != planned
     np.testing.assert_array_equal(outputs, run(before)[0])
+
+
+def test_a_default_session_runs_the_steered_order(tmp_path):
+    before, after = tmp_path / "model.onnx", tmp_path / "best.onnx"
+    onnx.save(wired_model(3), before)
+    found = lr.compare(before, {"batch": 4096}, target="onnxruntime", save=after)
+    required = found.to_dict()["steered"]["required_bytes"]
+    assert required["after"] < required["before"]
+    assert lr.plan(after, {"batch": 4096}, target="onnxruntime").required_bytes == required["after"]
+    assert "A default ONNX Runtime session runs that file" in str(found)
+
+    outputs, order = run(after, "pass")
+    assert order != run(before, "pass")[1]
+    assert [name.partition("/")[0] for name in order] == [s.node for s in found.steered.steps]
+    np.testing.assert_array_equal(outputs, run(before, "pass")[0])
 
 
 def test_folded_and_dead_nodes_are_saved_too_and_folding_is_noted(tmp_path):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from liverange.analysis.analyzer import Analyzer
@@ -13,16 +13,19 @@ from liverange.analysis.liveness import Lifetimes
 from liverange.analysis.orders import ORDERS, SIZED_ORDERS, Order, ordering_problem, reordered
 from liverange.analysis.usage import Usage
 from liverange.commands.compare.model_files import check_model_path, save_least
+from liverange.commands.compare.steering import steer
 from liverange.commands.options.shared import GraphOptions
+from liverange.commands.plan import planning
 from liverange.ir.graph import Graph
 from liverange.jobs.footprint import Footprint
 from liverange.jobs.runtime import runtime_of
-from liverange.results.comparison import Comparison, ComparisonBasis
+from liverange.results.comparison import Comparison, ComparisonBasis, Steered
 from liverange.results.plan import Basis, Plan
 from liverange.solvers.schedule.heuristics import breadth_first, depth_first, greedy
 from liverange.solvers.schedule.search import Schedule, best_schedule
 from liverange.support.errors import UsageError, unknown_name
 from liverange.support.files import PathLike
+from liverange.support.notes import Note
 from liverange.support.option_kinds import Kind
 from liverange.support.options import option, taking
 from liverange.support.progress import report_progress
@@ -76,8 +79,9 @@ def compare(options: CompareOptions) -> Comparison:
     }
     plans = {name: Plan(basis, name) for name, basis in bases.items()}
     base, best = plans[baseline], plans.get("best", plans[baseline])
-    saving = partial(save_least, plans) if suffix else partial(_save, best)
-    later = partial(_contractions, base), saving
+    steered = cache(partial(_steered, graph, plans, options))
+    saving = partial(save_least, plans) if suffix else partial(_save, best, steered)
+    later = partial(_contractions, base), saving, steered
     comparison = Comparison(plans, baseline, ComparisonBasis(base, search, *later))
     if save is not None:
         comparison.save(save)
@@ -151,10 +155,24 @@ def _contractions(plan: Plan) -> list[dict[str, Any]]:
     return contraction_orders(plan)
 
 
-def _save(best: Plan, path: PathLike) -> list[str]:
+def _steered(graph: Graph, plans: Mapping[str, Plan], options: CompareOptions) -> Steered | None:
+    """For an ONNX model under ONNX Runtime: the best order that a file can make it run."""
+    from liverange.frontends.onnx.importer import OnnxOrigin
+
+    best = plans.get("best")
+    if best is None or best.target != "onnxruntime" or not isinstance(graph.origin, OnnxOrigin):
+        return None
+    plan_of = planning(options, best.basis.target)
+    return steer(graph.origin, plan_of(graph), best.basis.usage, plan_of, options.time_limit)
+
+
+def _save(best: Plan, steered: Callable[[], Steered | None], path: PathLike) -> list[str]:
     from liverange.frontends.onnx.save import save_reordered
 
     origin = _savable_origin(best.graph, best.basis.usage)
+    if found := steered():
+        report_progress("Saving the model")
+        return [*save_reordered(origin, found.steps, path)]
     nodes = best.basis.usage.lifetimes.steps
     steps = {tensor.name: step for step, node in enumerate(nodes) for tensor in node.writes}
     report_progress("Saving the model")
@@ -172,27 +190,29 @@ def _savable_origin(graph: Graph, usage: Usage) -> OnnxOrigin:
     return graph.origin
 
 
-def _departures(best: Plan, origin: OnnxOrigin, steps: Mapping[str, int]) -> Iterator[str]:
+def _departures(best: Plan, origin: OnnxOrigin, steps: Mapping[str, int]) -> Iterator[Note]:
     """Ways in which a run of the saved model differs from the plan."""
-    from liverange.frontends.onnx.save import reordered_graph
+    from liverange.frontends.onnx.save import reordered_origin
 
     storage = best.basis.usage.lifetimes.storage
     if folded := [node for node in storage.folded if node.op.name != "Constant"]:
-        yield (
+        yield Note(
+            "folded-nodes",
             f"the plan folds {len(folded):,} of the nodes into weights, first {folded[0].name!r}. "
-            "With its optimisations off, ONNX Runtime runs them, and their results take memory."
+            "With its optimisations off, ONNX Runtime runs them, and their results take memory.",
         )
-    unfused = replace(storage.target, runtime=storage.target.runtime.without_fusions())
-    if not origin.model.functions and unfused == storage.target:
-        return
-    saved = Analyzer(reordered_graph(origin, steps), unfused, "file")
-    known = {name: size for name, size in best.dims.items() if name in saved.graph.symbols}
-    usage = saved.usage(known)
-    if usage.activation_peak != best.activation_peak_bytes:
-        why = "the nodes within its functions cannot move. Inline them first, with onnx.inliner"
-        if not origin.model.functions:
-            why = (
-                "with its optimisations off, ONNX Runtime fuses nothing. To keep the fusions, "
-                "compare and save the model that it writes to optimized_model_filepath"
+    if origin.model.functions:
+        saved = Analyzer(reordered_origin(origin, steps).reload({}, {}), storage.target, "file")
+        usage = saved.usage({n: size for n, size in best.dims.items() if n in saved.graph.symbols})
+        if usage.activation_peak != best.activation_peak_bytes:
+            yield Note(
+                "order-within-functions",
+                f"the saved model peaks at {usage.peak:,} bytes, not {best.peak_bytes:,}: the "
+                "nodes within its functions cannot move. Inline them first, with onnx.inliner.",
             )
-        yield f"the saved model peaks at {usage.peak:,} bytes, not {best.peak_bytes:,}: {why}."
+    yield Note(
+        "order-not-followed",
+        "a default ONNX Runtime session will not follow the file's order. To steer one, compare "
+        "and save with --target onnxruntime.",
+        "target",
+    )

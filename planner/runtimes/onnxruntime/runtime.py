@@ -1,7 +1,7 @@
 """The target `onnxruntime`. Its rules are imported when they are first needed."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from liverange.analysis.target import Target
 from liverange.ir.graph import Graph, Node
@@ -48,7 +48,6 @@ class OnnxRuntime(Runtime):
     block: int | None = None
     """The floats in a vector, to which it pads channels: 8 with AVX2, and 16 with AVX-512. Without
     one, the tensors are those of AVX2, and what the process requires covers both."""
-    optimises: bool = True
 
     def is_usual_for(self, graph: Graph) -> bool:
         if graph.origin is None or graph.traced:
@@ -63,12 +62,9 @@ class OnnxRuntime(Runtime):
         return self
 
     def rewrite(self, graph: Graph, target: Target) -> Graph:
-        from liverange.runtimes.onnxruntime.optimiser import optimised, with_casts
+        from liverange.runtimes.onnxruntime.optimiser import optimised
 
-        return optimised(graph, self.block or _USUAL_BLOCK) if self.optimises else with_casts(graph)
-
-    def without_fusions(self) -> Runtime:
-        return replace(self, optimises=False)
+        return optimised(graph, self.block or _USUAL_BLOCK)
 
     def aliases(self, graph: Graph) -> Mapping[Node, bool]:
         """An output of the graph gets storage of its own, even where it is a view."""
@@ -110,7 +106,7 @@ class OnnxRuntimeOnCuda(OnnxRuntime):
     def rewrite(self, graph: Graph, target: Target) -> Graph:
         from liverange.runtimes.onnxruntime.optimiser import optimised
 
-        return optimised(graph, None) if self.optimises else graph
+        return optimised(graph, None)
 
     def scratch(self, node: Node) -> Sequence[Dim]:
         from liverange.runtimes.onnxruntime.cuda import scratch

@@ -1,0 +1,1 @@
+"""`shrink`: a model that computes the same in less memory."""
