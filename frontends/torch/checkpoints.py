@@ -118,13 +118,13 @@ def _save_safetensors(
 
 
 def _load(
-    real: Any, files: PrivateFiles | None, f: Any, map_location: Any = None, **more: Any
+    real: Any, files: PrivateFiles | None, f: Any, map_location: Any = None, *args: Any, **more: Any
 ) -> Any:
     """The file is mapped where its format allows, so its tensors take no memory until read."""
     f = files.for_reading(f) if files else f
     more["mmap"] = _is_path(f) and zipfile.is_zipfile(f)
     with for_real():
-        return real(f, "meta" if str(map_location) == "meta" else "cpu", **more)
+        return real(f, "meta" if str(map_location) == "meta" else "cpu", *args, **more)
 
 
 def _load_safetensors(

@@ -97,3 +97,12 @@ def test_a_saved_plan_names_no_code_and_no_other_question(given):
     saved["options"]["given"] |= given
     with pytest.raises(lr.UsageError, match="has no setting"):
         lr.diff(saved, "tiny")
+
+
+def test_an_earlier_plan_for_onnx_runtime_had_fixed_sizes():
+    model, dims = HERE.parents[1] / "examples/encoder.onnx", {"batch": 2, "seq": 16}
+    fixed = lr.plan(model, dims, target="onnxruntime", sizes="fixed")
+    saved = fixed.to_dict() | {"options": {}}
+    varying = lr.plan(model, dims, target="onnxruntime")
+    assert lr.diff(saved, model).after.required_bytes == fixed.required_bytes
+    assert fixed.required_bytes < varying.required_bytes

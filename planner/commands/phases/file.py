@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from liverange.commands.phases.source_locations import Keys, Places
+from liverange.commands.phases.key_paths import KeyPaths, Keys
 from liverange.commands.phases.step_log import MAX_SECONDS, timer_name
 from liverange.commands.phases.step_log_formats import STEP_TIME
 from liverange.jobs.devices import Budget, find_budget
@@ -78,7 +78,7 @@ class PhaseSpec:
 
 @dataclass(frozen=True)
 class PhaseFile:
-    places: Places
+    key_paths: KeyPaths
     folder: Path
     """Where the paths in it start."""
     budget: Budget | None
@@ -92,7 +92,7 @@ class PhaseFile:
 
 def read_phase_file(file: PathLike | Mapping[str, Any]) -> PhaseFile:
     if isinstance(file, Mapping):
-        return _Reader(Places("the phases")).file(file, Path())
+        return _Reader(KeyPaths("the phases")).file(file, Path())
     if not isinstance(file, str | os.PathLike):
         raise UsageError(f"a {type(file).__name__} is no phase file. Give a path or a dict.")
     text = read_text(file, MAX_FILE_BYTES)
@@ -100,7 +100,7 @@ def read_phase_file(file: PathLike | Mapping[str, Any]) -> PhaseFile:
         table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise FileError(f"{file} is not TOML: {error}. Correct it there.") from None
-    return _Reader(Places(os.fspath(file))).file(table, Path(file).parent)
+    return _Reader(KeyPaths(os.fspath(file))).file(table, Path(file).parent)
 
 
 def parse_bandwidth(rate: object) -> int:
@@ -119,11 +119,11 @@ def parse_bandwidth(rate: object) -> int:
 
 
 class _Reader:
-    def __init__(self, places: Places) -> None:
-        self._places = places
+    def __init__(self, key_paths: KeyPaths) -> None:
+        self._key_paths = key_paths
 
     def file(self, table: Mapping[str, Any], folder: Path) -> PhaseFile:
-        at = self._places.at
+        at = self._key_paths.at
         self._expect_keys(table, _TOP_KEYS)
         with at("device" if "device" in table else "budget"):
             budget = find_budget(table.get("budget"), table.get("device"))
@@ -139,19 +139,19 @@ class _Reader:
         phases = self._phases(table.get("phases"), tenants)
         stated = (budget, host, unified, bandwidth, tenants, phases)
         notes = size_notes(host_budget=table.get("host_budget"))
-        return PhaseFile(self._places, folder, *stated, notes)
+        return PhaseFile(self._key_paths, folder, *stated, notes)
 
     def _expect_keys(
         self, table: Mapping[str, Any], valid: Collection[str], *keys: str | int
     ) -> None:
-        for key in (str(key) for key in table if key not in valid):
+        if (key := next((str(key) for key in table if key not in valid), None)) is not None:
             error = unknown_name("key", key, valid)
             if key in _TOP_KEYS:
                 error = UsageError(f"{key} is for the whole file. Move it above the first table.")
-            raise self._places.placed(error, *keys, key)
+            raise self._key_paths.error_at(error, *keys, key)
 
     def _tenants(self, table: object) -> dict[str, Tenant]:
-        with self._places.at("tenants"):
+        with self._key_paths.at("tenants"):
             if not table or not isinstance(table, Mapping):
                 raise UsageError("the file needs tenants. Add a table like [tenants.engine.serve].")
             if len(table) > MAX_TENANTS:
@@ -163,7 +163,7 @@ class _Reader:
         if "shares" not in tenant.options:
             return tenant
         options = dict(tenant.options)
-        with self._places.at(*tenant.keys, "shares"):
+        with self._key_paths.at(*tenant.keys, "shares"):
             name = _typed(options.pop("shares"), str, "the name of one tenant")
             owner = _tenant_named(
                 name if name in tenants else name.removesuffix(".weights"), tenants
@@ -177,13 +177,13 @@ class _Reader:
         return replace(tenant, options=options, shares=owner.name)
 
     def _tenant(self, name: str, kinds: object) -> Tenant:
-        with self._places.at("tenants", name):
+        with self._key_paths.at("tenants", name):
             if not isinstance(kinds, Mapping) or len(kinds) != 1 or "model" in kinds:
                 raise UsageError(
                     f"a tenant is one plan. Write [tenants.{name}.serve], or train or forward."
                 )
         ((kind, options),) = kinds.items()
-        with self._places.at("tenants", name, str(kind)):
+        with self._key_paths.at("tenants", name, str(kind)):
             if kind not in PARTS:
                 raise unknown_name("kind of tenant", str(kind), PARTS)
             if not isinstance(options, Mapping):
@@ -191,25 +191,25 @@ class _Reader:
         return Tenant(name, kind, options)
 
     def _phases(self, tables: object, tenants: Mapping[str, Tenant]) -> tuple[PhaseSpec, ...]:
-        with self._places.at("phases"):
+        with self._key_paths.at("phases"):
             if not tables or not isinstance(tables, list | tuple):
                 raise UsageError("the file needs phases. Add a [[phases]] table for each.")
             if len(tables) > MAX_PHASES:
                 raise LimitError(f"a file may have up to {MAX_PHASES} phases. Merge some.")
         phases: list[PhaseSpec] = []
         for index, table in enumerate(tables):
-            with self._places.at("phases", index):
+            with self._key_paths.at("phases", index):
                 _typed(table, dict, "a table")
             self._expect_keys(table, _PHASE_KEYS, "phases", index)
-            with self._places.at("phases", index, "name"):
+            with self._key_paths.at("phases", index, "name"):
                 name = _phase_name(table.get("name"), [spec.name for spec in phases])
-            with self._places.at("phases", index, "run"):
+            with self._key_paths.at("phases", index, "run"):
                 run = _tenant_named(table["run"], tenants) if "run" in table else None
-            with self._places.at("phases", index, "hold"):
+            with self._key_paths.at("phases", index, "hold"):
                 hold = _held_parts(table.get("hold", []), tenants)
-            with self._places.at("phases", index, "seconds"):
+            with self._key_paths.at("phases", index, "seconds"):
                 seconds = _seconds(table["seconds"]) if "seconds" in table else None
-            with self._places.at("phases", index, "timers"):
+            with self._key_paths.at("phases", index, "timers"):
                 timers = _timers(table.get("timers", []))
             borrowed = {run.weights} if run and run.shares else set()
             phases.append(PhaseSpec(name, run, hold | borrowed, seconds, timers))
@@ -219,11 +219,11 @@ class _Reader:
     def _expect_timers_within(self, phases: list[PhaseSpec]) -> None:
         whole = {STEP_TIME, *(timer_name(spec.name) for spec in phases)}
         for index, spec in enumerate(phases):
-            for name in (name for name in spec.timers if timer_name(name) in whole):
+            if name := next((name for name in spec.timers if timer_name(name) in whole), None):
                 error = UsageError(
                     f"{name!r} is a phase or the step, not a part of one. Remove it."
                 )
-                raise self._places.placed(error, "phases", index, "timers")
+                raise self._key_paths.error_at(error, "phases", index, "timers")
 
 
 def _typed(value: object, kind: type[Value], what: str) -> Value:

@@ -25,7 +25,7 @@ class PhaseCycle:
         tenants = {name: self._tenant(found) for name, found in memory.tenants.items()}
         counts = LogCounts(len(log.steps), log.incomplete, log.paused) if log else None
         resident = [memory.phase(memory.never_leaving(spec)) for spec in file.phases]
-        source, own = file.places.source, tenants.items()
+        source, own = file.key_paths.source, tenants.items()
         return PhasePlan(
             basis=PhaseBasis(source, file.budget, file.bandwidth, counts, tenants, self._largest),
             phases=self.phases,

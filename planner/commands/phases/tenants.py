@@ -124,11 +124,11 @@ def plan_tenant(
     try:
         planned = _planned(tenant, model, options, trainer)
     except LiverangeError as error:
-        raise file.places.placed(error, *tenant.keys, *_blamed(error, tenant)) from None
+        raise file.key_paths.error_at(error, *tenant.keys, *_blamed(error, tenant)) from None
     if planned.plan.peak_bytes is None:
         missing = " and ".join(name for name in ("batch", "seq") if name not in options)
         unsized = UsageError(f"the peak depends on {missing or 'batch and seq'}. Add a number.")
-        raise file.places.placed(unsized, *tenant.keys)
+        raise file.key_paths.error_at(unsized, *tenant.keys)
     return planned
 
 
@@ -149,7 +149,7 @@ def _with_shared(file: PhaseFile, tenant: Tenant) -> tuple[dict[str, Any], Train
     fixed = (*_OF_THE_WEIGHTS, "precision") if tenant.kind == "forward" else _OF_THE_WEIGHTS
     if name := next((n for n in fixed if n in own and own[n] != theirs.get(n)), None):
         error = UsageError(f"the weights are {owner.name}'s, and so is {name}. Leave it out.")
-        raise file.places.placed(error, *tenant.keys, name)
+        raise file.key_paths.error_at(error, *tenant.keys, name)
     taken = {name: theirs[name] for name in (*fixed, "precision") if name in theirs}
     if owner.kind == "train":
         trainer = TrainingSetup.read(
@@ -161,7 +161,7 @@ def _with_shared(file: PhaseFile, tenant: Tenant) -> tuple[dict[str, Any], Train
     if tenant.kind == "serve":
         if ForwardSetup.read(zero=taken.pop("zero", None)).zero == 3:
             error = UsageError(f"an engine cannot run on {owner.name}'s shards. Give it a model.")
-            raise file.places.placed(error, *tenant.keys, "shares")
+            raise file.key_paths.error_at(error, *tenant.keys, "shares")
         taken.pop("dp", None)
     return taken | own, trainer
 
@@ -172,7 +172,7 @@ def _options(file: PhaseFile, tenant: Tenant) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for key, value in tenant.options.items():
         name = str(key).lower().replace("-", "_")
-        with file.places.at(*tenant.keys, str(key)):
+        with file.key_paths.at(*tenant.keys, str(key)):
             if name in ("device", "budget", "host_budget", "unified", "bandwidth"):
                 raise UsageError(f"{key} is for the whole file. Move it above the first table.")
             if name not in valid:
@@ -185,7 +185,7 @@ def _options(file: PhaseFile, tenant: Tenant) -> dict[str, Any]:
         options[name] = value
     if "model" not in options and not tenant.shares:
         error = UsageError('a tenant needs a model. Add model = "llama-3-8b", or a path.')
-        raise file.places.placed(error, *tenant.keys)
+        raise file.key_paths.error_at(error, *tenant.keys)
     return options
 
 

@@ -10,7 +10,7 @@ Keys = tuple[str | int, ...]
 
 
 @dataclass(frozen=True)
-class Places:
+class KeyPaths:
     source: str
 
     @contextmanager
@@ -19,9 +19,9 @@ class Places:
         try:
             yield
         except LiverangeError as error:
-            raise self.placed(error, *keys) from None
+            raise self.error_at(error, *keys) from None
 
-    def placed(self, error: LiverangeError, *keys: str | int) -> LiverangeError:
+    def error_at(self, error: LiverangeError, *keys: str | int) -> LiverangeError:
         path = "".join(f"[{key + 1}]" if isinstance(key, int) else f".{key:.60}" for key in keys)
         where = f"{self.source}, {path[1:]}" if path else self.source
         error.args = (f"{where}: {error}",)
