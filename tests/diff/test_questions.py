@@ -103,6 +103,5 @@ def test_an_earlier_plan_for_onnx_runtime_had_fixed_sizes():
     model, dims = HERE.parents[1] / "examples/encoder.onnx", {"batch": 2, "seq": 16}
     fixed = lr.plan(model, dims, target="onnxruntime", sizes="fixed")
     saved = fixed.to_dict() | {"options": {}}
-    varying = lr.plan(model, dims, target="onnxruntime")
-    assert lr.diff(saved, model).after.required_bytes == fixed.required_bytes
-    assert fixed.required_bytes < varying.required_bytes
+    after = lr.diff(saved, model).after
+    assert after.options["given"]["sizes"] == "fixed" and after == fixed
