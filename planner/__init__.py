@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from liverange.commands.compare.compare import compare
     from liverange.commands.diff.diff import diff
     from liverange.commands.diff.saved_plans import load_plan
+    from liverange.commands.dry_run import dry_run
     from liverange.commands.fit.fit import fit
     from liverange.commands.pack.pack import pack
     from liverange.commands.phases.phases import phases
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from liverange.results.check import CrossCheck
     from liverange.results.comparison import Comparison
     from liverange.results.diff import Diff
+    from liverange.results.dry_run import DryRunPlan
     from liverange.results.layouts import Layouts
     from liverange.results.phases import PhasePlan
     from liverange.results.plan import Plan
@@ -75,6 +77,7 @@ _EXPORTS = {
     "results.check": ["CrossCheck"],
     "results.comparison": ["Comparison"],
     "results.diff": ["Diff"],
+    "results.dry_run": ["DryRunPlan"],
     "results.layouts": ["Layouts"],
     "results.phases": ["PhasePlan"],
     "results.plan": ["Plan"],
@@ -85,6 +88,7 @@ _EXPORTS = {
     "commands.check.check": ["check"],
     "commands.diff.diff": ["diff"],
     "commands.diff.saved_plans": ["load_plan"],
+    "commands.dry_run": ["dry_run"],
     "commands.fit.fit": ["fit"],
     "commands.compare.compare": ["compare"],
     "commands.pack.pack": ["pack"],
@@ -103,6 +107,7 @@ __all__ = [
     "DType",
     "Diff",
     "Dim",
+    "DryRunPlan",
     "EinsumBuilder",
     "FileError",
     "Graph",
@@ -126,6 +131,7 @@ __all__ = [
     "check",
     "compare",
     "diff",
+    "dry_run",
     "dtype",
     "fit",
     "load",

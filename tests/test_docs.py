@@ -24,6 +24,7 @@ def blocks(*languages, torch=False):
             r"^```(\w*)\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE
         )
         texts = (text for language, text in found if language in languages)
+        texts = (text for text in texts if "liverange dry-run" not in text)  # tests/cuda runs it.
         yield from ((page, text) for text in texts if bool(NEEDS_TORCH.search(text)) == torch)
 
 

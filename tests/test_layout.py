@@ -133,7 +133,8 @@ def test_every_data_file_is_packaged():
 def test_every_module_imports_and_has_what_it_exports():
     """But for those that need torch, which tests/torch imports."""
     for path in sources(*PACKAGES):
-        if is_within(module_name(path), "liverange.frontends.torch", "liverange.commands.traced"):
+        needs_torch = ("frontends.torch", "frontends.dry_run.child", "commands.traced")
+        if is_within(module_name(path).removeprefix("liverange."), *needs_torch):
             continue
         module = import_module(module_name(path))
         assert [n for n in getattr(module, "__all__", ()) if not hasattr(module, n)] == []

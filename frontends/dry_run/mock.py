@@ -19,7 +19,7 @@ from pathlib import Path
 from liverange.support.errors import UsageError
 
 _SOURCE = Path(__file__).with_name("assets") / "dry_gpu.c"
-_INSTALL = "pip install 'liverange[dry-run]'"
+_INSTALL = "pip install 'torch==2.14.*'"
 _TORCH = "2.14."
 _HEADERS = ("cuda.h", "cuda_runtime_api.h", "cuda_profiler_api.h", "cublas_api.h", "cublasLt.h")
 _DECLARED = re.compile(r"\b(?:CUDAAPI|CUDARTAPI|CUBLASWINAPI)\s+(cu\w+)\s*\(")
@@ -29,7 +29,7 @@ _UNDECLARED = (
     *("__cudaRegisterFatBinaryEnd", "__cudaRegisterFunction", "__cudaRegisterVar"),
     *("__cudaUnregisterFatBinary", "cudaProfilerStart", "cudaProfilerStop"),
 )
-_LEFT_OUT = re.compile(r"cuGetProcAddress|cuGetExportTable|cublas\w*(String|Name|Version)$")
+_LEFT_OUT = re.compile(r"cuGetProcAddress|cublas\w*(String|Name|Version)$")
 """A stub would hand its caller a pointer that leads nowhere."""
 
 
@@ -69,6 +69,7 @@ def build(folder: Path) -> dict[str, str]:
         "LD_PRELOAD": _before(library, "LD_PRELOAD"),
         "LD_LIBRARY_PATH": _before(folder, "LD_LIBRARY_PATH"),
         "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",
+        "USE_PYTORCH_KERNEL_CACHE": "0",  # A real GPU must never be given the mock's kernels.
     }
 
 

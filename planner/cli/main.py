@@ -15,7 +15,7 @@ from liverange.support.errors import LiverangeError, unknown_name
 # Each is the `command` of the module of its name, which is imported only when it is needed.
 COMMANDS = (
     *("analyze", "compare", "shrink", "pack", "train", "serve", "fit"),
-    *("phases", "check", "diff", "ui"),
+    *("phases", "check", "diff", "dry-run", "ui"),
 )
 
 BAD_INPUT = 2
@@ -31,7 +31,9 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
         if (cmd_name := cmd_name.lower()) not in COMMANDS:
             raise unknown_name("command", cmd_name, COMMANDS)
-        command: click.Command = import_module(f"liverange.cli.{cmd_name}").command
+        command: click.Command = import_module(
+            f"liverange.cli.{cmd_name.replace('-', '_')}"
+        ).command
         return command
 
 

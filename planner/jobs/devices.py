@@ -28,6 +28,7 @@ class Device:
     """Whether host and device share this memory."""
     capability: float | None = None
     """Its CUDA compute capability, which decides the kernels. None for another maker's."""
+    cuda_name: str = ""
 
     @property
     def has_bf16(self) -> bool:
@@ -48,6 +49,7 @@ def known_devices() -> dict[str, Device]:
             row["source"],
             row.get("unified", False),
             row.get("capability"),
+            row.get("cuda_name", name),
         )
         for name, row in _table().items()
     }

@@ -23,6 +23,7 @@ _REPORTS = {
     "Plan": _Report("plan.plan_report", charts="charts.plan.PlanCharts"),
     "TrainingPlan": _Report("training.training_report", charts="charts.training.TrainingCharts"),
     "ServingPlan": _Report("serving.serving_report", charts="charts.serving.ServingCharts"),
+    "DryRunPlan": _Report("dry_run.dry_run_report", charts="charts.dry_run.DryRunCharts"),
     "Comparison": _Report(
         "comparison.comparison_report", "comparison.order_table", "charts.comparison.OrderCharts"
     ),

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+import liverange
 from liverange.frontends.dry_run import mock
 
 
@@ -32,5 +33,21 @@ def on_mock(mock_variables, tmp_path):
         )
         assert done.returncode == 0, done.stderr[-3000:]
         return done.stdout
+
+    return run
+
+
+@pytest.fixture
+def dry_run(tmp_path, monkeypatch, capsys):
+    """Runs Python source under `liverange.dry_run`, as train.py in an empty folder.
+
+    It gives the plan and what the script printed. A failed assertion in it is a `LiverangeError`.
+    """
+    monkeypatch.chdir(tmp_path)
+
+    def run(source, *args, **options):
+        (tmp_path / "train.py").write_text(source.lstrip("\n"), "utf-8")
+        plan = liverange.dry_run("train.py", args, **options)
+        return plan, capsys.readouterr().err
 
     return run

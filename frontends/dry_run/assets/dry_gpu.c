@@ -29,7 +29,7 @@
 #define MULTIPROCESSORS 108
 
 static struct { char *at; size_t size; } live[SLOTS];
-static size_t used, next_offset;
+static size_t used, managed, next_offset;
 static char *space;
 static void *handle;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -43,6 +43,14 @@ static size_t setting(const char *name, size_t otherwise) {
 static size_t capacity(void) { return setting("DRY_GPU_BYTES", ADDRESS_SPACE / 8); }
 static size_t shown(void) { return setting("DRY_GPU_SHOWN", capacity()); }
 static int capability(void) { return setting("DRY_GPU_CC", 80); }
+
+/* Of those that PyTorch is built for, the one whose code the device runs. CUB accepts no other. */
+static int architecture(void) {
+    static const int built[] = {120, 100, 90, 86, 80};
+    for (int i = 0; i < sizeof built / sizeof *built; i++)
+        if (built[i] <= capability()) return built[i];
+    return 75;
+}
 
 /* ---- Memory ---- */
 
@@ -80,6 +88,7 @@ static void sign_in(void) {
 }
 
 size_t dry_gpu_used(void) { return used; }
+size_t dry_gpu_managed(void) { return managed; }
 
 cudaError_t cudaMalloc(void **out, size_t size) {
     sign_in();
@@ -120,7 +129,7 @@ cudaError_t cudaMemGetInfo(size_t *free_, size_t *total) {
 /* Pinned memory is the host's, and managed memory moves there when the device is full. */
 cudaError_t cudaHostAlloc(void **out, size_t size, unsigned flags) { *out = reserve(size); return 0; }
 cudaError_t cudaMallocHost(void **out, size_t size) { *out = reserve(size); return 0; }
-cudaError_t cudaMallocManaged(void **out, size_t size, unsigned flags) { *out = reserve(size); return 0; }
+cudaError_t cudaMallocManaged(void **out, size_t size, unsigned flags) { managed += size; return cudaMallocHost(out, size); }
 
 cudaError_t cudaMemcpy(void *to, const void *from, size_t n, enum cudaMemcpyKind kind) {
     int is_on_host = kind == cudaMemcpyHostToHost;
@@ -231,7 +240,9 @@ const char *cudaGetErrorName(cudaError_t error) { return cudaGetErrorString(erro
 CUresult cuGetErrorString(CUresult error, const char **text) { *text = "dry GPU error"; return 0; }
 
 const char *cudaGetErrorString(cudaError_t error) {
-    return error == cudaErrorInvalidDevice ? "invalid device ordinal" : error ? "dry GPU error" : "no error";
+    static __thread char text[32];
+    snprintf(text, sizeof text, "dry GPU error %d", error);
+    return error == cudaErrorInvalidDevice ? "invalid device ordinal" : error ? text : "no error";
 }
 
 /* ---- Streams are never busy, and kernels are never launched. ---- */
@@ -260,7 +271,7 @@ cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *a, const void *f) {
     memset(a, 0, sizeof *a);
     a->maxThreadsPerBlock = 1024;
     a->numRegs = 32;
-    a->ptxVersion = a->binaryVersion = capability();
+    a->ptxVersion = a->binaryVersion = architecture();
     a->maxDynamicSharedSizeBytes = 49152;
     return 0;
 }
@@ -275,6 +286,22 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, 
     *function = dlsym(RTLD_DEFAULT, name);
     if (!*function) *function = nothing;
     if (result) *result = cudaDriverEntryPointSuccess;
+    return 0;
+}
+
+/* NVIDIA's own libraries, such as the compiler that PyTorch calls for a few kernels, ask for the
+ * driver's private parts. They carry on without. */
+CUresult cuGetExportTable(const void **table, const CUuuid *id) { return CUDA_ERROR_NOT_SUPPORTED; }
+
+CUresult cuGetProcAddress_v2(const char *name, void **function, int version, cuuint64_t flags,
+                             CUdriverProcAddressQueryResult *result) {
+    *function = 0;
+    if (result) *result = CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
+    return CUDA_ERROR_NOT_FOUND;
+}
+
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
+    *function = (CUfunction)&handle;
     return 0;
 }
 

@@ -151,6 +151,8 @@ class _Template:
             if node.phase in threads and buffers and _multiplies(op.name):
                 workspace = f"cublas:{threads.pop(node.phase)}", _CUBLAS_WORKSPACE, 0
                 requests.insert(start + 1, workspace)
+            if not buffers and op.name == "EmptyCache":
+                requests.append((EMPTY_CACHE, 0, 0))
             for buffer in freed[step]:
                 requests.append((buffer, 0, 0))
         return requests

@@ -1,0 +1,1 @@
+"""What runs in the script's own process, on the mock. Only these modules import torch."""
