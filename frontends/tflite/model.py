@@ -157,7 +157,7 @@ class Subgraph:
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
+class Model(Record):
     subgraphs: tuple[Subgraph, ...]
     """An invocation runs the first."""
     offsets: Mapping[TensorDef, int] | None = None

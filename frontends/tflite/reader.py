@@ -106,7 +106,7 @@ class _Reader:
             for entry in self._tables(signature, "Inputs") + self._tables(signature, "Outputs"):
                 self._text(entry.Name())
                 _at(subgraph.tensors, entry.TensorIndex(), "tensor")
-        return Model(subgraphs, offsets, frozenset(metadata), self.data)
+        return _placed(Model(subgraphs, offsets, frozenset(metadata), self.data), self.root)
 
     def _buffer(self, table: Any) -> tuple[Array | None, bool]:
         """Its bytes, and whether they lie outside the flatbuffer."""

@@ -33,6 +33,8 @@ _LAST_BYTE_CODE = 127  # Operator codes from here on do not fit the schema's old
 
 
 def serialized(model: Model) -> bytes:
+    if model.position is not None:
+        return model.source
     if any(tensor.is_external for tensor in model.tensors()):
         raise UsageError(
             "this model keeps its weights outside the flatbuffer, and cannot be written again. "

@@ -23,6 +23,6 @@ def command(model: str, **given: Any) -> Result:
     the order. With a limit it makes the cheapest change that fits. The saved file keeps its inputs,
     outputs and dynamic dimensions, and needs no special settings.
 
-    MODEL is an ONNX file.
+    MODEL is an ONNX file, or a .tflite file for TFLite Micro.
     """
     return liverange.shrink(model, **given)

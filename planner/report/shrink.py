@@ -17,6 +17,7 @@ from liverange.report.document import (
     Table,
     change,
 )
+from liverange.report.own_account import declaration_section
 from liverange.report.plan import at_sizes, facts
 from liverange.report.verdict import qualified, where_text, worded
 from liverange.report.words import plural, sentences
@@ -44,6 +45,7 @@ def shrink_report(result: Shrunk) -> Document:
         Section("What keeps it from being less", result.obstacles),
         Section("What was done", _rewrites(result.rewrites)),
         Section("The saved model", _saved(result)),
+        declaration_section(after),
     ]
     subtitle = plural(len(result.rewrites), "rewrite")
     heading = f"Shrinking {before.name}{at_sizes(before)}"
@@ -87,6 +89,8 @@ def _rewrites(rewrites: Sequence[Rewrite]) -> list[Block]:
 def _what(rewrite: Rewrite) -> str:
     if rewrite.kind == "order":
         return "another order of its nodes"
+    if rewrite.kind == "offsets":
+        return "an offline plan of the arena"
     if rewrite.kind == "recompute":
         return "run again, so that the result need not be kept"
     axis = rewrite.dimension or f"axis {rewrite.axis}"

@@ -4,16 +4,17 @@ import os
 import shlex
 
 from liverange.frameworks.launch.snippet import Snippet
+from liverange.jobs.runtime import runtime_of
 from liverange.report.document import Section
 from liverange.results.plan import Plan
 from liverange.support.options import flag
 
-_TARGETS = ("onnxruntime", "tflite-micro")
 _REPEATED = ("align", "allocator", "overhead", "backend", "kernels", "sizes", "concurrency")
 
 
 def shrink_section(plan: Plan) -> Section:
-    path = plan.graph.origin.path if plan.target in _TARGETS and plan.graph.origin else None
+    runs_files = runtime_of(plan.target_rules).has_own_arena and plan.verdict.reason != "refused"
+    path = plan.graph.origin.path if runs_files and plan.graph.origin else None
     is_one_size = not (plan.max or plan.sweep or plan.unbound_dims)
     if path is None or plan.fits is not False or not is_one_size:
         return Section("Making it fit", [])

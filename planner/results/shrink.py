@@ -23,7 +23,7 @@ class Change:
 class Rewrite:
     """One thing that was done to the model. The fields from `axis` on are a region's."""
 
-    kind: Literal["chunks", "strips", "recompute", "order"]
+    kind: Literal["chunks", "strips", "recompute", "order", "offsets"]
     module: str = ""
     nodes: int = 0
     first_node: str = ""

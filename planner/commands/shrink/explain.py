@@ -70,6 +70,8 @@ def _fixed_part(plan: Plan) -> str:
         "outputs": usage.bytes_of_tensors(graph.outputs),
         plan.basis.limit.overhead.what or "overhead": plan.overhead_bytes,
     }
+    own = plan.basis.footprint.fullest.parts()
+    parts["the runtime's records"] = sum(part.size for part in own if part.key == "tail_bytes")
     listed = ", ".join(f"{format_size(size)} for {name}" for name, size in parts.items() if size)
     return Note("fixed-memory", f"No rewrite removes these: {listed or 'nothing'}.")
 

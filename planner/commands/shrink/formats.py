@@ -8,7 +8,7 @@ from typing import Protocol
 from liverange.ir.graph import Graph
 from liverange.ir.regions import Solution
 from liverange.results.plan import Plan
-from liverange.results.shrink import Proof
+from liverange.results.shrink import Proof, Rewrite
 from liverange.support.errors import UsageError
 from liverange.support.notes import Note
 from liverange.transforms.shrink.problem import Problem
@@ -16,7 +16,10 @@ from liverange.transforms.shrink.problem import Problem
 PlanOf = Callable[[Graph], Plan]
 """Plans a graph at the user's dimensions, and with their limit and options."""
 
-_FORMATS = {"OnnxOrigin": ("liverange.commands.shrink.onnx_model", "OnnxModel")}
+_FORMATS = {
+    "OnnxOrigin": ("liverange.commands.shrink.onnx_model", "OnnxModel"),
+    "TfliteOrigin": ("liverange.commands.shrink.tflite_model", "TfliteModel"),
+}
 """By the class of a graph's origin: the module and the class that rewrite it."""
 
 
@@ -37,6 +40,9 @@ class Rewritable(Protocol):
         That is `before` itself if the order stays.
         """
 
+    def besides_regions(self, solution: Solution) -> list[Rewrite]:
+        """What else its file gets, such as the order."""
+
     def problem(self) -> Problem:
         """What to search, without the user's limits. A `GraphError` says why there is nothing."""
 
@@ -50,7 +56,8 @@ class Rewritable(Protocol):
 def format_of(graph: Graph) -> type[Rewritable]:
     if (found := _FORMATS.get(type(graph.origin).__name__)) is None:
         raise UsageError(
-            "only a model's file can be shrunk, since the result is a file. Export it to ONNX.",
+            "only a model's file can be shrunk, since the result is a file. Export it to ONNX or "
+            "TFLite.",
             option="model",
         )
     kind: type[Rewritable] = getattr(import_module(found[0]), found[1])

@@ -24,7 +24,7 @@ from liverange.ir.regions import Solution
 from liverange.ir.rewriter import Rewritten
 from liverange.ir.symbolic.polynomial import lone_atom
 from liverange.results.plan import Plan
-from liverange.results.shrink import Proof
+from liverange.results.shrink import Proof, Rewrite
 from liverange.support.errors import GraphError, LimitError, UsageError
 from liverange.support.notes import Note
 from liverange.support.progress import report_progress
@@ -59,6 +59,9 @@ class OnnxModel:
             return before
         self._steps = steered.steps
         return steered.after
+
+    def besides_regions(self, solution: Solution) -> list[Rewrite]:
+        return [Rewrite("order")] if self._steps else []
 
     def problem(self) -> Problem:
         graph, usage = self._usage.binding.graph, self._usage

@@ -14,7 +14,7 @@ from liverange.frontends.loading import load
 from liverange.ir.graph import Graph
 from liverange.ir.regions import Solution
 from liverange.results.plan import Plan
-from liverange.results.shrink import Proof, Rewrite, Shrunk
+from liverange.results.shrink import Proof, Shrunk
 from liverange.support.errors import GraphError, LiverangeError, UsageError
 from liverange.support.files import PathLike
 from liverange.support.notes import Note
@@ -65,7 +65,7 @@ def shrink(options: ShrinkOptions) -> Shrunk:
     ordered = model.reorder(before, options.time_limit * _ORDER_SHARE)
     found = _Search(model, plan_of, ordered, options)
     solution = found.outcome.best.solution
-    done = [] if ordered is before else [Rewrite("order")]
+    done = model.besides_regions(solution)
     done += rewrites(found.problem.graph, solution, found.problem.number) if found.problem else []
 
     def result(

@@ -143,9 +143,7 @@ class Interpreter(Process):
 
     def model_file(self) -> bytes:
         """A file that had an offline plan gets a new one, for its new order."""
-        if self.model is self.origin.model:
-            return self.model.source
-        if self.origin.model.offsets is None or self._refusals:
+        if self.model is self.origin.model or not self.origin.model.offsets or self._refusals:
             return serialized(self.model)
         return serialized(self.plan_offline(self.model).model)
 
@@ -155,7 +153,7 @@ class Interpreter(Process):
                 f"there is no arena to pack, since {self._refusals[0]}", code="refused"
             )
         plan = self.plan_offline(self.model, time_limit, limit)
-        data = self.model_file() if plan.model is self.model else serialized(plan.model)
+        data = serialized(plan.model)
         graph = graph_of(read_bytes(data), self.origin.path)
         names = {record: name for name, record in self.origin.tensors.items()}
         nodes = {operator_of(node): node.name for node in self.job.usages[0].trace.steps}
@@ -182,6 +180,6 @@ class Interpreter(Process):
             self._layouts[build] = arena.lay_out(self.model, build)
         return self._layouts[build]
 
-    @property
+    @cached_property
     def _file_bytes(self) -> int:
-        return len(self.model.source)
+        return len(self.model.source if self._refusals else serialized(self.model))

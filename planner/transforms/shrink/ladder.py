@@ -21,7 +21,10 @@ _SMALL_LOOP = 0.125
 
 
 class Ladder:
-    """`candidates` lacks those that another beats in both memory and cost."""
+    """`candidates` lacks those that another beats in both memory and cost.
+
+    Where pieces are unrolled it has them all, since what each copy takes is only a mean.
+    """
 
     def __init__(self, timeline: Timeline) -> None:
         with reported_as("Finding regions"):
@@ -29,14 +32,38 @@ class Ladder:
         self._timeline, self._flops = timeline, max(sum(timeline.flops), 1)
         self._too_dear: list[Path] = []
         self.candidates: list[Candidate] = []
-        lowest = math.inf
+        self._path_of: dict[int, Path] = {}
+        """By the id of a candidate's solution."""
+        lowest, is_unrolled = math.inf, bool(timeline.problem.costs.unrolled_bytes)
         for path in sorted(self._paths(), key=lambda path: (path.cost, sum(path.peak))):
             is_lower = _estimate(timeline, path) < _DISTINCT * lowest
-            if is_lower and (candidate := _candidate(timeline, self._partitioner, path)):
+            if (is_lower or is_unrolled) and (candidate := self._candidate(path)):
                 self.candidates.append(candidate)
-                lowest = candidate.estimate
+                lowest = min(lowest, candidate.estimate)
         lower = (p for p in self._too_dear if _estimate(timeline, p) < _RUNG * lowest)
         self.work_for_less = min((path.work / self._flops for path in lower), default=None)
+
+    def neighbours(self, candidate: Candidate) -> Iterator[Candidate]:
+        """With one region in fewer pieces, or in more. The rungs skip most such counts."""
+        path = self._path_of.get(id(candidate.solution), Path())
+        for index, (choice, region) in enumerate(zip(path.choices, candidate.solution.regions)):
+            steps = dict.fromkeys((max(region.pieces // 4, 1), 1))
+            for pieces in (region.pieces + sign * step for sign in (-1, 1) for step in steps):
+                other = self._partitioner.resized(choice, pieces) if pieces > 1 else None
+                choices = (
+                    *path.choices[:index],
+                    *filter(None, [other]),
+                    *path.choices[index + 1 :],
+                )
+                near = Path(sum(each.cost for each in choices), path.peak, choices)
+                is_allowed = near.work <= self._timeline.problem.extra_work * self._flops
+                if is_allowed and (found := self._candidate(near)):
+                    yield found
+
+    def _candidate(self, path: Path) -> Candidate | None:
+        if candidate := _candidate(self._timeline, self._partitioner, path):
+            self._path_of[id(candidate.solution)] = path
+        return candidate
 
     def _paths(self) -> Iterator[Path]:
         """Down in steps, and by halving once a target is out of reach."""

@@ -132,6 +132,12 @@ class Partitioner:
         cost = size.time * again + overhead
         return Choice(span, chunk, size.inside * share, size.flops * again, cost)
 
+    def resized(self, choice: Choice, pieces: int) -> Choice | None:
+        """The same span in at most so many pieces."""
+        size = choice.span.footprint
+        chunk = math.ceil((size.length - size.halo) / pieces)
+        return self._in_pieces(choice.span, (chunk + size.halo + 0.5) / size.length)
+
     def _nested(self, span: Span, room: float) -> Iterator[Choice]:
         """One unit at a time is still too much, so the steps within are partitioned again."""
         length, region = span.footprint.length, self._region(span)

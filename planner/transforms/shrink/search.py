@@ -5,10 +5,10 @@ then says what a few of them require, and only those figures decide.
 """
 
 from dataclasses import replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from time import monotonic
 
-from liverange.ir.regions import Solution
+from liverange.ir.regions import Region, Solution
 from liverange.solvers.schedule.deadline import OutOfTime
 from liverange.support.progress import reported_as
 from liverange.transforms.shrink.ladder import Ladder
@@ -36,6 +36,8 @@ def search(problem: Problem, evaluate: Evaluate, before: int) -> Outcome:
     try:
         ladder = Ladder(timeline)
         trials.choose_among(ladder.candidates)
+        if problem.costs.unrolled_bytes:
+            trials.climb(ladder)
         if problem.recomputes:
             trials.try_recomputing(timeline)
     except (KeyboardInterrupt, OutOfTime):
@@ -49,6 +51,7 @@ class _Trials:
     def __init__(self, problem: Problem, evaluate: Evaluate, plain: Candidate, before: int) -> None:
         self._problem, self._evaluate = problem, evaluate
         self._known = [(plain, before)]
+        self._failed: list[tuple[Region, ...]] = []
         self._count, self._deadline = 0, monotonic() + problem.seconds
 
     def fits(self, required: float) -> bool:
@@ -80,6 +83,15 @@ class _Trials:
             if not hopeful:
                 return
 
+    def climb(self, ladder: Ladder) -> None:
+        """Where each piece takes memory of its own: every rung, then counts near the best one's."""
+        while self._count < self._problem.evaluations:
+            tried = [known.solution.regions for known, _ in self._known] + self._failed
+            near = chain(ladder.candidates, ladder.neighbours(self.outcome().best))
+            if not (untried := next((c for c in near if c.solution.regions not in tried), None)):
+                return
+            self._try(untried)
+
     def try_recomputing(self, timeline: Timeline) -> None:
         """All that look useful at once, and then the one that saves most."""
         outcome, flops = self.outcome(), max(sum(timeline.flops), 1)
@@ -103,6 +115,8 @@ class _Trials:
             required = self._evaluate(candidate.solution)
         if required is not None:
             self._known.append((candidate, required))
+        else:
+            self._failed.append(candidate.solution.regions)
 
     def _rank(self, candidate: Candidate, required: float) -> tuple[int, float, float]:
         """Lower is better."""
