@@ -47,6 +47,7 @@ def training_job(rng: random.Random) -> Job:
     config, options = _common(rng, name)
     options |= {
         "framework": "trainer" if kind == "trainer" else "pytorch",
+        "sizes": "fixed",
         "recompute": rng.choice(("none", "full")),
         "microbatches": rng.choice((1, 1, 2)),
         "optimizer_impl": "fused" if kind == "trainer" else rng.choice(("fused", "foreach")),
@@ -67,6 +68,7 @@ def offloading_job(rng: random.Random) -> Job:
     config, options = _common(rng, name)
     config |= {"num_hidden_layers": rng.choice((3, 4)), "vocab_size": 32_000}
     options |= {"framework": "pytorch", "dp": 8, "zero": 3, "offload": "parameters"}
+    options["sizes"] = "fixed"
     options |= {"recompute": rng.choice(("none", "full")), "microbatches": rng.choice((1, 2))}
     options |= {"precision": rng.choice(("bf16", "mixed")), "optimizer_impl": "fused"}
     return Job(f"{name}, offloaded", config, "train", options)

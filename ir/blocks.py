@@ -51,6 +51,12 @@ class Blocks:
         absent = {name for repeat in repeats for period in repeat.periods[2:-1] for name in period}
         return Blocks(tuple(name for name in names if name not in absent), tuple(repeats))
 
+    @property
+    def all_names(self) -> list[str]:
+        """With those that are folded away."""
+        absent = {r.periods[-1][0]: r.periods[2:-1] for r in self.repeats}
+        return [n for name in self.names for part in (*absent.get(name, ()), (name,)) for n in part]
+
     def of(self, scope: str) -> str:
         """The block that a module lies within, or "" if it is outside all of them."""
         found = self._by_scope.get(scope)

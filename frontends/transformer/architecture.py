@@ -44,6 +44,11 @@ class Architecture(Trunk):
     caps_logits: bool = False
     head_activation: str = ""
     """Of a masked language model's head."""
+    task: str = "lm"
+    """What its config is for: `lm` or `classification`."""
+    labels: int = 2
+    labels_tokens: bool = False
+    """A classifier's labels, and whether each token has one."""
     expert_count: int = 0
     """As the config has it, even if it is cut down to its first, dense layers."""
     towers: tuple[Tower, ...] = ()

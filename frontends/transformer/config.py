@@ -24,6 +24,7 @@ _SIZING = re.compile(
 )
 """Keys that change a model's size in some family."""
 _PREDICTS = re.compile(r"nextn|(^|_)mtp(_|$)")
+_CLASSIFIES = re.compile("Classification|QuestionAnswering|MultipleChoice|Reward")
 _NEVER_SIZING = ("chunk_size_feed_forward", "max_window_layers", "output_", "num_beam", "_")
 
 
@@ -58,6 +59,7 @@ def read_architecture(
     keys = text_keys(source.values, changes, source.name)
     model = _family(source, keys)(keys)
     model = replace(model, name=source.name, towers=towers_of(source, keys, model.hidden))
+    model = _with_task(model, source, keys)
     stored = keys.raw("quantization_config", "compression_config", "quantization")
     model = as_stored(model, stored, source)
     if unused := sorted(changes.keys() - keys.asked):
@@ -69,7 +71,7 @@ def read_architecture(
         *tower_notes(model.towers),
         *_default_notes(keys, model),
         *_unread_notes(keys, model),
-        *_other_heads(source.values.get("architectures"), model),
+        *_other_heads(_class_name(source), model),
         *(() if changes else size_notes(model, source)),
     ]
     return replace(model, notes=(*notes, *model.notes))
@@ -130,9 +132,24 @@ def _unread_notes(keys: Keys, model: Architecture) -> Iterator[str]:
         )
 
 
-def _other_heads(classes: object, model: Architecture) -> list[str]:
+def _class_name(source: Source) -> str:
+    classes = source.values.get("architectures")
+    return str(classes[0]) if isinstance(classes, list) and classes else ""
+
+
+def _with_task(model: Architecture, source: Source, keys: Keys) -> Architecture:
+    name, names = _class_name(source), source.values.get("id2label")
+    labels = keys.size("num_labels", default=len(names) if names and isinstance(names, dict) else 2)
+    return replace(
+        model,
+        task="classification" if _CLASSIFIES.search(name) else "lm",
+        labels=labels,
+        labels_tokens=bool(re.search("TokenClassification|QuestionAnswering", name)),
+    )
+
+
+def _other_heads(name: str, model: Architecture) -> list[str]:
     """A classifier has no logits over the vocabulary, which often set a language model's peak."""
-    name = str(classes[0]) if isinstance(classes, list) and classes else ""
     if not name or re.search("LM|Generation|PreTraining", name):
         return []
     head = "causal" if model.causal else "masked"

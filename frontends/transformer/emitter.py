@@ -19,6 +19,8 @@ class Emitter(GraphBuilder):
         super().__init__(name)
         self.recipe, self.phase = recipe, "forward"
         self.batch, self.seq = symbol("batch"), symbol("seq")
+        if recipe.task == "dpo":
+            self.batch *= 2
         self.outliving: list[Tensor] = []
         """Tensors that stay alive until the run ends."""
 

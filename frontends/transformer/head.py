@@ -2,14 +2,15 @@
 
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.blocks.feed_forward import activated
+from liverange.frontends.transformer.classifier import classified
 from liverange.frontends.transformer.net import Net
 from liverange.ir import dtypes
 from liverange.ir.ops.kernels.collectives import AllGather
 from liverange.ir.ops.kernels.fused import LinearCrossEntropy
+from liverange.ir.ops.kernels.tiled_loss import TiledCrossEntropy
+from liverange.ir.ops.layout import Copy
 from liverange.ir.symbolic.dims import ceil_divide, minimum
 from liverange.ir.tensors import Tensor
-
-_EMBEDDING = "embedding.weight"
 
 
 def _own_vocab(net: Net, vocab: int) -> int:
@@ -25,8 +26,15 @@ def vocabulary_table(net: Net, model: Architecture) -> Tensor:
 class Head:
     def __init__(self, net: Net, model: Architecture) -> None:
         self.net, self.model = net, model
+        self.logits: Tensor | None = None
+        """Those that the model returns beside its loss."""
 
     def result(self, final: Tensor) -> Tensor:
+        if self.net.recipe.task == "classification":
+            with self.net.inside("head"):
+                loss, self.logits = classified(self.net, self.model, final)
+                self.net.hold(final, *self.net.autocast_cache)
+                return loss
         net, x, weights = self.net, final, [self._table()]
         with net.inside("head"):
             if not net.recipe.training and not net.recipe.all_logits:
@@ -40,8 +48,6 @@ class Head:
 
     def _table(self) -> Tensor:
         """A tied head on a later stage of a pipeline has its own copy of the embedding."""
-        if self.model.tied and _EMBEDDING in self.net.tensors:
-            return self.net.tensors[_EMBEDDING]
         with self.net.inside("embedding" if self.model.tied else "head"):
             return vocabulary_table(self.net, self.model)
 
@@ -70,20 +76,38 @@ class Head:
 
     def _loss(self, x: Tensor, weights: list[Tensor]) -> Tensor:
         net = self.net
-        labels = net.tensors.get("input_ids") or net.input("labels", x.shape[:2], dtypes.INT64)
+        labels = net.tensors.get("input_ids") or net.tensors.get("labels")
+        labels = labels or net.input("labels", x.shape[:2], dtypes.INT64)
         if self.model.causal:
             labels = net.kernels.shifted(labels)
-        if net.recipe.loss == "liger":
+        needs_logits = bool(net.recipe.evaluation and net.recipe.evaluation.gathered)
+        if net.recipe.loss == "tiled":
+            loss = self._tiled_loss(x, weights[0], labels)
+            if needs_logits:  # TRL runs the model again for them.
+                self._return(x, self._logits(x, weights))
+            return loss
+        if net.recipe.loss == "liger" and not needs_logits:
             return self._linear_loss(x, weights[0], labels)
-        if net.recipe.loss_chunks > 1:
+        if net.recipe.loss_chunks > 1 and not needs_logits:
             return self._chunked_loss(x, weights, labels)
         logits = self._logits(x, weights)
         loss = self._cross_entropy(logits, labels)
+        self._return(x, logits)
+        return loss
+
+    def _return(self, x: Tensor, logits: Tensor) -> None:
+        net, self.logits = self.net, logits
         if net.recipe.widens_logits:
             net.hold(x, *net.autocast_cache)
             net.autocast_cache.clear()
-            net.cast(logits, dtypes.FLOAT32)
-        return loss
+            self.logits = net.cast(logits, dtypes.FLOAT32)
+
+    def _tiled_loss(self, x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+        """TRL first copies out the tokens that have a label, which may be all."""
+        net = self.net
+        op = TiledCrossEntropy(dtype=net.recipe.compute, trains_weight=net.trains_weights)
+        with net.inside("loss"):
+            return net.apply(op, net.apply(Copy(), x), weight, labels)
 
     def _linear_loss(self, x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
         """A chunk's logits are as many as the inputs. Liger rounds its rows up to a power of two,
@@ -94,7 +118,7 @@ class Head:
         attrs = {
             "rows": rows,
             "dtype": net.recipe.compute,
-            "trains_weight": not net.recipe.lora_rank,
+            "trains_weight": not (net.recipe.lora_rank or net.recipe.evaluation),
         }
         with net.inside("loss"):
             narrow = net.cast(weight, net.recipe.compute)  # Autocast makes this for each product.

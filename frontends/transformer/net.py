@@ -4,8 +4,9 @@ Tensor parallelism follows Megatron-LM (arXiv 1909.08053, 2205.05198): a block `
 layer that is split by its outputs, and `leave`s with one that is split by its inputs.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from liverange.frontends.transformer.emitter import Emitter
@@ -13,7 +14,7 @@ from liverange.frontends.transformer.recipe import Recipe
 from liverange.frontends.transformer.stacks import STACKS
 from liverange.frontends.transformer.stacks.base import Norm
 from liverange.ir.dtypes import DType
-from liverange.ir.ops.einsum import Linear
+from liverange.ir.ops.einsum import Einsum, Linear
 from liverange.ir.ops.kernels.collectives import AllGather, AllReduce, ReduceScatter, Replicated
 from liverange.ir.ops.kernels.fused import Dequantize, FusedDropout
 from liverange.ir.program import Parameter
@@ -21,6 +22,7 @@ from liverange.ir.symbolic.dims import Dim, ceil_divide
 from liverange.ir.tensors import Tensor
 
 Cut = Literal["outputs", "inputs", None]
+_REFERENCE = "reference"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +57,20 @@ class Net(Emitter):
         self.autocast_cache: list[Tensor] = []
         self.until_layer_ends: list[Tensor] = []
         """Tensors that the layer's Python variables keep alive."""
+        self.is_reference = False
+
+    @contextmanager
+    def as_reference(self) -> Iterator[None]:
+        """DPO's frozen model. Where adapters are trained, it is the same one without them."""
+        recipe, self.is_reference, self.shared = self.recipe, True, {}
+        self.recipe = replace(recipe, lora_targets=frozenset())
+        with self.inside(_REFERENCE):
+            yield
+        self.recipe, self.is_reference = recipe, False
+
+    @property
+    def trains_weights(self) -> bool:
+        return self.recipe.training and not (self.recipe.lora_rank or self.is_reference)
 
     def share(self, key: Hashable, make: Callable[[], tuple[Tensor, ...]]) -> None:
         if key not in self.shared:
@@ -79,10 +95,17 @@ class Net(Emitter):
         is_expert: bool = False,
         is_adapter: bool = False,
     ) -> Tensor:
+        """A module that runs twice has its parameters once."""
         name = f"{self.scope}.{name}"
+        if self.is_reference and self.recipe.lora_rank:
+            name = name.removeprefix(f"{_REFERENCE}.")
+        if name in self.parameters:
+            return self.parameters[name].tensor
         tensor = self.weight(name, own or whole, dtype or self.recipe.stored)
-        trainable = is_adapter or not self.recipe.lora_rank
-        self.parameters[name] = Parameter(tensor, tuple(whole), trainable, is_expert, is_adapter)
+        trainable = is_adapter or not (self.recipe.lora_rank or self.is_reference)
+        self.parameters[name] = Parameter(
+            tensor, tuple(whole), trainable, is_expert, is_adapter, not self.is_reference
+        )
         return tensor
 
     def matrix_dtype(self, columns: int, is_expert: bool = False, name: str = "") -> DType:
@@ -105,12 +128,12 @@ class Net(Emitter):
             expands = self.kernels.expands(weight.dtype)
             return self.apply(Dequantize(to=self.recipe.compute), weight) if expands else weight
         result = self.cast(weight, self.recipe.compute)
-        if result is not weight and self.recipe.training and not self.recipe.lora_rank:
+        if result is not weight and self.trains_weights:
             self.autocast_cache.append(result)
         return result
 
     def dropout(self, x: Tensor, rate: float) -> Tensor:
-        if not (self.recipe.training and rate):
+        if not (self.recipe.drops_out and rate):
             return x
         return self.apply(FusedDropout(rate=rate, seed=self.scope), x)
 
@@ -195,8 +218,27 @@ class Net(Emitter):
             operands = self.cast(z, inner), self.cast(self.replicated(weight, ranks_differ), inner)
             z = self.apply(Linear(), *operands)
         total = self.cast(self.apply("Add", y, self.scale(z, 2.0)), y.dtype)
-        self.variables(wide if recipe.lora_dtype else None)
+        self.variables(x, wide if recipe.lora_dtype else None)
         return total
+
+    def merged(self, weight: Tensor, rank: int) -> Tensor:
+        """peft adds the adapters of a bare matrix, or of a stack of them, to a copy of it."""
+        base, stack = self.parameters[weight.name], weight.shape[:-2]
+        name = weight.name.rpartition(".")[2]
+        own = [size for size in weight.shape if isinstance(size, int)]
+        dtype = self.recipe.lora_dtype or self.recipe.stored
+
+        def factor(part: str, shape: Callable[[Sequence[int]], Sequence[int]]) -> Tensor:
+            sizes = shape(base.shape), shape(own)
+            tensor = self.parameter(f"{name}.{part}", *sizes, dtype, base.is_expert, True)
+            return self.cast(tensor, self.recipe.stored)
+
+        down = factor("lora_a", lambda sizes: (*sizes[:-2], rank, sizes[-1]))
+        up = factor("lora_b", lambda sizes: (*sizes[:-1], rank))
+        delta = self.apply(Einsum(equation="eor,eri->eoi" if stack else "or,ri->oi"), up, down)
+        if weight.dtype.block:
+            weight = self.apply(Dequantize(to=delta.dtype), weight)
+        return self.apply("Add", delta, self.cast(weight, delta.dtype), overwrites=0)
 
     def norm(self, name: str, x: Tensor, inside_block: bool = False) -> Tensor:
         width = x.shape[-1]

@@ -21,6 +21,16 @@ class Cache:
 
 
 @dataclass(frozen=True)
+class Evaluation:
+    """The training code's own forward pass, with no dropout and no gradients."""
+
+    batch: int = 0
+    gathered: int = 0
+    """The sequences whose logits are kept, which come `batch` at a time from each of `ranks`."""
+    ranks: int = 1
+
+
+@dataclass(frozen=True)
 class Recipe:
     kernels: str = "transformers"
     """The name of a kernel stack."""
@@ -38,6 +48,11 @@ class Recipe:
     weights: WeightFormat | None = None
     """The format of frozen matrices, if it is not `stored`."""
     training: bool = False
+    evaluation: Evaluation | None = None
+    task: str = "lm"
+    """`lm`, `classification`, or `dpo`, where `batch` counts pairs and a reference model runs."""
+    padded: bool = False
+    """Whether batches have padding, and so attention a mask."""
     cache: Cache | None = None
     all_logits: bool = True
     scores: bool = False
@@ -51,6 +66,8 @@ class Recipe:
     lora_dtype: DType | None = None
     """If it is not `stored`."""
     lora_dropout: float = 0.0
+    adapts_experts: bool = False
+    """Whether the feed-forward targets reach routed experts."""
     keeps_input_dtype: bool = False
     """Whether a quantised layer returns its input's dtype, as bitsandbytes' layers do."""
     tp: int = 1
@@ -70,6 +87,11 @@ class Recipe:
         """Before Ampere, neither of sdpa's fused kernels takes bf16."""
         is_old = self.capability is not None and self.capability < 8
         return is_old and self.kernels == "transformers" and self.compute == dtypes.BFLOAT16
+
+    @property
+    def drops_out(self) -> bool:
+        """DPO turns dropout off."""
+        return self.training and not self.evaluation and self.task != "dpo"
 
     @property
     def autocasts(self) -> bool:

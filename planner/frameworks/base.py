@@ -11,11 +11,15 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from liverange.ir import dtypes
-from liverange.transforms.training.data_parallel import Fsdp
+from liverange.transforms.training.data_parallel import Fsdp, ZeroEngine
 
-NAMES = ("textbook", "pytorch", "trainer", "deepspeed", "megatron")
+NAMES = ("textbook", "pytorch", "trainer", "trl", "deepspeed", "megatron")
 USUAL = ("trainer", "deepspeed", "megatron")
 """With no framework named, a job takes the first of these that runs it."""
+ENGINE_OPTIONS = (
+    *("reduce_bucket_size", "prefetch_bucket_size", "max_reuse_distance", "sub_group_size"),
+    "overlap_comm",
+)
 CHUNKED_LOSS: Mapping[str, Any] = {"loss": "plain", "loss_chunks": 16}
 LIGER_LOSS: Mapping[str, Any] = {"loss": "liger", "loss_chunks": 1}
 
@@ -36,6 +40,8 @@ class Offers(NamedTuple):
     losses: tuple[Mapping[str, Any], ...] = (CHUNKED_LOSS,)
     by_hand: tuple[str, ...] = ("loss_chunks", "activations")
     """What takes some code of the user's own, and so is a last resort."""
+    free: Mapping[str, Any] = {}
+    """Settings that save memory with FSDP and accumulation, and change no result."""
     other_numerics: bool = True
     """Pure bf16, 8-bit optimizers and LoRA."""
 
@@ -58,8 +64,18 @@ class Framework:
     has_fsdp: bool = False
     has_fused_loss: bool = False
     detaches_loss: bool = False
-    reduce_bucket: int = 0
-    """The values in the bucket through which it reduces gradients, if it does not use DDP's."""
+    defers_reduction: bool = False
+    """Whether under FSDP2 it runs all micro-batches but the last under `no_sync`."""
+    spares_embeddings: bool = False
+    """Whether it keeps an 8-bit optimizer's state in fp32 for embeddings."""
+    loads_fp32: bool = False
+    """Whether fp16 means fp32 weights even where they are frozen."""
+    has_device_map: bool = False
+    """Whether it loads a model straight onto the device, into one block that it reserves first."""
+    eval_batch: int | None = None
+    """How many sequences it evaluates at a time unless told, if it has an evaluation."""
+    has_engine: bool = False
+    """Whether it is DeepSpeed's engine, and so takes its settings."""
     for_modules: str | None = None
     """The framework that takes its place as the default, for a module that it cannot train."""
 
@@ -74,7 +90,13 @@ class Framework:
             given.get("kernels", self.kernels) == self.kernels
             and (self.offers.splits_model or not is_split)
             and (self.has_fused_loss or given.get("loss") != "fused")
+            and (self.has_engine or not any(map(given.get, ENGINE_OPTIONS)))
         )
+
+    def defaults_for(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Whatever runs transformers' layers does DPO through TRL."""
+        is_trls = given.get("task") == "dpo" and self.kernels == "transformers"
+        return {**self.defaults, "loss": "tiled"} if is_trls else self.defaults
 
     def is_common_for(self, given: Mapping[str, Any]) -> bool:
         """Whether someone who gives these options, and names no framework, may well mean it."""
@@ -84,17 +106,9 @@ class Framework:
         """Its mixed-precision policy under FSDP2."""
         return Fsdp(dtypes.FLOAT32, dtypes.FLOAT32) if precision == "mixed" else Fsdp()
 
-    def keeps_gradient_buffer(self, zero: int) -> bool:
-        """Whether gradients have one flat buffer from the start, whatever its kernels do."""
-        return False
-
-    def widened_at_once(self, zero: int) -> int:
-        """How many gradients its optimizer converts to fp32 together. 0 is a tensor at a time."""
-        return 0
-
-    def kept_whole(self, zero: int) -> int:
-        """How many parameters stay gathered from the forward pass to the backward."""
-        return 0
+    def engine(self, settings: Mapping[str, Any]) -> ZeroEngine | None:
+        """From the `ENGINE_OPTIONS`, each of which may be None."""
+        return None
 
 
 def module_of(name: str) -> ModuleType:
@@ -108,4 +122,6 @@ def find_framework(name: str) -> Framework:
 
 def default_framework(given: Mapping[str, Any]) -> str:
     """`given` has the user's options, each in its one spelling."""
-    return next((name for name in USUAL if find_framework(name).runs(given)), "textbook")
+    asks_trl = given.get("task") == "dpo" or given.get("loss") == "tiled"
+    names = ("trl", "deepspeed") if asks_trl else USUAL
+    return next((name for name in names if find_framework(name).runs(given)), "textbook")

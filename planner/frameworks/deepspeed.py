@@ -2,15 +2,31 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from liverange.frameworks.base import Framework
-from liverange.frameworks.launch.loading import call, model_lines
+from liverange.frameworks.launch.loading import call, model_lines, program
 from liverange.frameworks.launch.script import Launch, Script
 from liverange.frameworks.launch.snippet import Snippet
 from liverange.frameworks.libraries import FSDP_OFFERS
+from liverange.transforms.training.data_parallel import ZeroEngine
 
 FILE = "ds_config.json"
+
+
+class Size(NamedTuple):
+    key: str
+    """In the section `zero_optimization`."""
+    default: int
+
+
+SIZES = {
+    "reduce_bucket_size": Size("reduce_bucket_size", 5 * 10**8),
+    "prefetch_bucket_size": Size("stage3_prefetch_bucket_size", 5 * 10**7),
+    "max_reuse_distance": Size("stage3_max_reuse_distance", 10**9),
+    "sub_group_size": Size("sub_group_size", 10**9),
+}
+"""By the name of our option."""
 
 
 class DeepSpeed(Framework):
@@ -20,47 +36,53 @@ class DeepSpeed(Framework):
     def is_common_for(self, given: Mapping[str, Any]) -> bool:
         return bool(given.get("zero")) and self.runs(given)
 
-    def keeps_gradient_buffer(self, zero: int) -> bool:
-        return zero == 3
+    def engine(self, settings: Mapping[str, Any]) -> ZeroEngine:
+        def size(name: str) -> int:
+            given = settings[name]
+            return given if isinstance(given, int) else SIZES[name].default
 
-    def widened_at_once(self, zero: int) -> int:
-        """It steps its whole partition at once, or in stage 3 a `sub_group_size`."""
-        return 10**9 if zero == 3 else 2**62
-
-    def kept_whole(self, zero: int) -> int:
-        """Half of `stage3_max_reuse_distance`: the way to the loss and back counts both passes."""
-        return 10**9 // 2 if zero == 3 else 0
+        reduced, prefetched, reuse, sub_group = map(size, SIZES)
+        return ZeroEngine(reduced, prefetched, reuse, sub_group, bool(settings["overlap_comm"]))
 
 
 FRAMEWORK = DeepSpeed(
     "DeepSpeed",
-    {"attention": "sdpa", "optimizer_impl": "fused", "lora_targets": ("q", "v")},
+    {"attention": "sdpa", "optimizer_impl": "fused", "lora_targets": (), "sizes": "varying"},
     FSDP_OFFERS._replace(
         zeros=(0, 1, 2, 3),
         context_zeros=(),
         offloads={("optimizer",): (1, 2, 3), ("optimizer", "parameters"): (3,)},
     ),
     casts_model=True,
-    reduce_bucket=5 * 10**8,
+    has_engine=True,
 )
 
 
 def write(launch: Launch) -> Script:
     script, setup = Script(), launch.setup
     config = json.dumps(_config(launch, script), indent=2)
-    lines = list(model_lines(launch, script, setup.precision in ("fp32", "autocast")))
+    lines = ["deepspeed.init_distributed()"]  # Stage 3 needs the other ranks to load a model.
     if setup.zero == 3:  # While it lives, transformers shards the model as it loads it.
-        lines.insert(0, f"sharding = transformers.integrations.HfDeepSpeedConfig({FILE!r})")
+        lines.append(f"sharding = transformers.integrations.HfDeepSpeedConfig({FILE!r})")
+    lines += model_lines(launch, script, setup.precision in ("fp32", "autocast"))
+    script.reasons |= dict.fromkeys(("task", "loss"), f"give TRL's config deepspeed={FILE!r}")
     if setup.lora and setup.lora_dtype == "fp32" and setup.precision in ("mixed", "fp16"):
         script.said.discard("lora_dtype")
         script.reasons["lora_dtype"] = "it casts the whole model to 16 bits"
     lines.append("trained = [p for p in model.parameters() if p.requires_grad]")
     arguments = {"model": "model", "model_parameters": "trained", "config": repr(FILE)}
     lines.append(call("engine, *_ = deepspeed.initialize", arguments))
+    lines += [
+        "engine.train()",
+        "for batch in BATCHES:",
+        "    engine.backward(engine(**batch.to('cuda')).loss)",
+        "    engine.step()",
+    ]
+    title = f"train.py, on batches of {launch.batch:,} x {launch.seq:,} tokens"
     script.remarks.append("keep your own learning rate, clipping and schedule. None is planned.")
     script.snippets += [
         Snippet(FILE, config),
-        Snippet(f"In train.py, on sequences of {launch.seq:,} tokens", "\n".join(lines)),
+        Snippet(title, program(script, lines)),
         Snippet("The command", f"{launch.launcher} train.py"),
     ]
     return script
@@ -117,6 +139,11 @@ def _zero(launch: Launch, script: Script) -> dict[str, Any]:
     script.say("zero")
     script.reasons["offload:optimizer"] = "it offloads only from --zero 1 on"
     section: dict[str, Any] = {"stage": setup.zero}
+    for name, size in SIZES.items():
+        if script.say(name, getattr(setup, name) is not None):
+            section[size.key] = getattr(setup, name)
+    if script.say("overlap_comm", setup.overlap_comm):
+        section["overlap_comm"] = True
     for name, key in (("optimizer", "offload_optimizer"), ("parameters", "offload_param")):
         if script.say(f"offload:{name}", name in setup.offload and setup.zero):
             section[key] = {"device": "cpu", "pin_memory": True}

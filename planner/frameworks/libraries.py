@@ -3,7 +3,8 @@
 from liverange.frameworks.base import CHUNKED_LOSS, LIGER_LOSS, Offers
 from liverange.frontends.transformer.architecture import Architecture
 
-PEFT_DEFAULTS = {"lora_dtype": "fp32", "lora_targets": ("q", "v"), "unquantised": "fp32"}
+PEFT_DEFAULTS = {"lora_dtype": "fp32", "lora_targets": (), "unquantised": "fp32"}
+"""No targets stands for the family's own."""
 FSDP_OFFERS = Offers(
     splits_model=False,
     zeros=(0, 3),
@@ -12,7 +13,7 @@ FSDP_OFFERS = Offers(
     losses=(LIGER_LOSS, CHUNKED_LOSS),
 )
 _WITH_LIGER = (
-    *("deepseek_v2", "deepseek_v3", "gemma", "gemma2", "gemma3", "gemma4", "gpt_oss", "granite"),
+    *("deepseek_v2", "deepseek_v3", "gemma", "gemma2", "gemma3", "gemma4", "gpt_oss"),
     *("llama", "llama4", "ministral", "mistral", "mixtral", "olmo2", "olmo3", "phi3", "smollm3"),
     *("qwen2", "qwen2_vl", "qwen2_5_vl", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5"),
     *("qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"),
@@ -20,7 +21,7 @@ _WITH_LIGER = (
 
 
 def has_liger(model: Architecture) -> bool:
-    """Whether Liger 0.8.7 patches this family. Any other it leaves as it is, without an error."""
+    """Whether Liger 0.8.7 fuses this family's loss. Any other keeps its logits, with no error."""
     return model.family.removesuffix("_text") in _WITH_LIGER
 
 

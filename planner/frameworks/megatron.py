@@ -56,6 +56,7 @@ def _sizes(launch: Launch, script: Script) -> _Flags:
     yield "--micro-batch-size", launch.batch
     yield "--global-batch-size", launch.global_batch
     script.say("microbatches dp tp pp cp ep expert_tp")
+    script.say("task", setup.task == "lm")
     sizes = {"tensor-model": setup.tp, "pipeline-model": setup.pp, "context": setup.cp}
     for name, size in (sizes | {"expert-model": setup.ep}).items():
         if size > 1:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from liverange.frameworks.base import Framework
-from liverange.frameworks.launch.loading import call, half, model_lines
+from liverange.frameworks.launch.loading import call, half, model_lines, program
 from liverange.frameworks.launch.script import Launch, Script
 from liverange.frameworks.launch.snippet import Snippet
 from liverange.frameworks.libraries import FSDP_OFFERS, PEFT_DEFAULTS
@@ -19,7 +19,7 @@ class PlainLoop(Framework):
 
 FRAMEWORK = PlainLoop(
     "a plain loop",
-    {"precision": "bf16", "attention": "sdpa", **PEFT_DEFAULTS},
+    {"precision": "bf16", "attention": "sdpa", "sizes": "varying", **PEFT_DEFAULTS},
     FSDP_OFFERS._replace(by_hand=()),
     has_fsdp=True,
 )
@@ -48,18 +48,32 @@ def write(launch: Launch) -> Script:
     lines += model_lines(launch, script, in_fp32)
     lines += _sharded(launch, script, has_policy) if is_sharded else _replicated(launch)
     lines += _optimizer(launch, script)
-    if autocasts:
-        scaled = ", and scale the loss with torch.amp.GradScaler()" * (setup.precision == "fp16")
-        lines.append(f"# Run the model under torch.autocast('cuda', {half(launch)}){scaled}.")
+    lines += _loop(launch, autocasts)
     script.say("dp microbatches")
     script.reasons["cp"] = "run it under torch.distributed.tensor.experimental.context_parallel"
-    step = f"{setup.microbatches:,} of {launch.batch:,} x {launch.seq:,} tokens"
-    lines.append(f"# Micro-batches in each step: {step}. Keep only the loss of the model's output.")
+    title = f"train.py, on batches of {launch.batch:,} x {launch.seq:,} tokens"
     script.snippets += [
-        Snippet("In train.py", "\n".join(lines)),
+        Snippet(title, program(script, lines)),
         Snippet("The command", f"{launch.launcher} train.py"),
     ]
     return script
+
+
+def _loop(launch: Launch, autocasts: bool) -> Iterator[str]:
+    """Only the loss is kept of the model's output, so that the logits are freed."""
+    count, scales = launch.setup.microbatches, launch.setup.precision == "fp16"
+    forward = "loss = model(**batch.to('cuda')).loss" + (f" / {count}" if count > 1 else "")
+    if scales:
+        yield "scaler = torch.amp.GradScaler()"
+    yield "model.train()"
+    yield "for count, batch in enumerate(BATCHES, 1):"
+    if autocasts:
+        yield f"    with torch.autocast('cuda', {half(launch)}):"
+    yield f"        {forward}" if autocasts else f"    {forward}"
+    yield "    scaler.scale(loss).backward()" if scales else "    loss.backward()"
+    yield f"    if count % {count} == 0:"
+    steps = ("scaler.step(optimizer)", "scaler.update()") if scales else ("optimizer.step()",)
+    yield from (f"        {line}" for line in (*steps, "optimizer.zero_grad()"))
 
 
 def _replicated(launch: Launch) -> Iterator[str]:

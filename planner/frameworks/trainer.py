@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from liverange.frameworks.base import Framework
-from liverange.frameworks.launch.loading import call, model_lines
+from liverange.frameworks.launch.loading import call, model_lines, program
 from liverange.frameworks.launch.script import Launch, Script
 from liverange.frameworks.launch.snippet import Snippet
 from liverange.frameworks.libraries import (
@@ -31,22 +31,52 @@ class Trainer(Framework):
 
     def fsdp(self, precision: str) -> Fsdp:
         """Accelerate keeps what is trained in fp32, and reduces in the dtype of the passes."""
-        return Fsdp(dtypes.FLOAT32)
+        return Fsdp(dtypes.FLOAT32, wraps_ends=True)
 
 
 FRAMEWORK = Trainer(
     "the Trainer",
-    {"precision": "bf16", "attention": "sdpa", "optimizer_impl": "fused", **PEFT_DEFAULTS},
-    FSDP_OFFERS,
+    {
+        "precision": "bf16",
+        "attention": "sdpa",
+        "optimizer_impl": "fused",
+        "sizes": "varying",
+        **PEFT_DEFAULTS,
+    },
+    FSDP_OFFERS._replace(free={"sync_each_batch": True}),
     autocasts=True,
     has_fsdp=True,
     detaches_loss=True,
+    defers_reduction=True,
+    spares_embeddings=True,
+    eval_batch=8,
     for_modules="pytorch",
 )
 
 
 def write(launch: Launch) -> Script:
     script, setup = Script(), launch.setup
+    in_fp32 = setup.precision in ("fp32", "autocast") or (
+        setup.precision == "fp16" and not setup.lora
+    )
+    data = {"data_collator": "COLLATOR", **data_arguments(launch, script)}
+    # The arguments come first, since they say how a sharded model is loaded.
+    lines = [
+        call("args = transformers.TrainingArguments", training_arguments(launch, script)),
+        *model_lines(launch, script, in_fp32),
+        call("trainer = transformers.Trainer", data, "model", "args"),
+        "trainer.train()",
+    ]
+    title = f"train.py, for the Trainer, on sequences of up to {launch.seq:,} tokens"
+    script.snippets += [
+        Snippet(title, program(script, lines)),
+        Snippet("The command", f"{launch.launcher} train.py"),
+    ]
+    return script
+
+
+def training_arguments(launch: Launch, script: Script) -> dict[str, str]:
+    setup = launch.setup
     is_sharded = setup.shards == 3
     if is_sharded:
         script.say("precision", setup.code.is_real_code or setup.precision != "bf16")
@@ -54,34 +84,35 @@ def write(launch: Launch) -> Script:
     else:
         script.say("precision", setup.precision != "mixed")
         script.reasons["precision"] = "it keeps no master copy. See --precision autocast"
-    in_fp32 = setup.precision in ("fp32", "autocast") or (
-        setup.precision == "fp16" and not setup.lora
-    )
     arguments = {name: repr(value) for name, value in _arguments(launch, script, is_sharded)}
     can_split = is_sharded and torch_splits_context(launch.model, setup.attention)
     if script.say("cp", setup.cp > 1 and can_split):
         sizes = f"dp_shard_size={setup.dp}, cp_size={setup.cp}"
         arguments["parallelism_config"] = f"accelerate.ParallelismConfig({sizes})"
     script.reasons["cp"] = "that takes --zero 3, --attention sdpa and only full, causal attention"
-    # The arguments come first, since they say how a sharded model is loaded.
-    lines = [
-        call("args = transformers.TrainingArguments", arguments),
-        *model_lines(launch, script, in_fp32),
-    ]
-    script.snippets += [
-        Snippet(
-            f"In train.py, for the Trainer, on sequences of {launch.seq:,} tokens", "\n".join(lines)
-        ),
-        Snippet("The command", f"{launch.launcher} train.py"),
-    ]
-    return script
+    return arguments
+
+
+def data_arguments(launch: Launch, script: Script) -> dict[str, str]:
+    setup, arguments = launch.setup, {"train_dataset": "DATASET"}
+    script.say("eval_batch eval_rows")
+    if setup.eval_batch:
+        arguments["eval_dataset"] = "EVAL_DATASET"
+    if setup.eval_rows:
+        arguments["compute_metrics"] = "COMPUTE_METRICS"
+    return arguments
 
 
 def _arguments(launch: Launch, script: Script, is_sharded: bool) -> Iterator[tuple[str, object]]:
     setup = launch.setup
-    script.say("dp microbatches optimizer")
+    script.say("dp microbatches optimizer sync_each_batch")
     yield "per_device_train_batch_size", launch.batch
     yield "gradient_accumulation_steps", setup.microbatches
+    if is_sharded and setup.microbatches > 1 and not setup.keeps_whole_gradients:
+        yield "accelerator_config", {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
+    if setup.eval_batch:
+        yield "per_device_eval_batch_size", setup.eval_batch
+        yield "eval_strategy", "epoch"
     if setup.precision != "fp32":
         yield "fp16" if setup.precision == "fp16" else "bf16", True
     is_fused = setup.optimizer_impl == "fused"

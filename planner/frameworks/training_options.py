@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from liverange.frameworks.base import NAMES
 from liverange.frameworks.layout_options import LayoutOptions
@@ -14,6 +15,7 @@ from liverange.transforms.training.pipeline import SCHEDULES
 LORA_TARGETS = ("q", "k", "v", "o", "gate", "up", "down")
 OFFLOADS = ("optimizer", "parameters", "activations")
 MAX_LOSS_CHUNKS = 256
+MOST_VALUES = 10**15
 _OPTIMIZER = Choice(
     OPTIMIZERS,
     dict.fromkeys(("adam", "adamwtorch", "adamwtorchfused"), "adamw")
@@ -32,6 +34,15 @@ class CodeOptions(Options):
         Choice(NAMES),
         "The code that trains, which sets the other defaults. Default: trainer, or deepspeed or "
         "megatron where the options call for it.",
+    )
+    task: str | None = option(
+        None,
+        Choice(
+            ("lm", "classification", "dpo"),
+            {"sft": "lm", "causallm": "lm", "seqcls": "classification"},
+        ),
+        "What the model is trained for. With dpo, --batch counts pairs. Default: by the config's "
+        "architectures.",
     )
     precision: str = option(
         "mixed",
@@ -60,10 +71,17 @@ class SavingOptions(Options):
     microbatches: int = option(
         1, Count(), "Gradient accumulation steps, or a pipeline's micro-batches in a step."
     )
+    sync_each_batch: bool = option(
+        False,
+        Switch(),
+        "Under the Trainer with FSDP, reduce every micro-batch's gradients. Otherwise they stay "
+        "whole until the last.",
+    )
     loss: str = option(
         "plain",
-        Choice(("plain", "liger", "fused")),
-        "liger is Liger's fused linear cross-entropy, and fused is Megatron's compiled loss.",
+        Choice(("plain", "liger", "tiled", "fused")),
+        "liger is Liger's fused linear cross-entropy, tiled is TRL's fused head, and fused is "
+        "Megatron's compiled loss.",
     )
     loss_chunks: int = option(
         1, Count(most=MAX_LOSS_CHUNKS), "Compute the logits and the loss in this many chunks."
@@ -99,6 +117,47 @@ class ParallelOptions(LayoutOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class EvaluationOptions(Options):
+    topic = "Evaluation"
+
+    eval_batch: int | None = option(
+        None, Count(), "The job also evaluates, this many sequences at a time on each device."
+    )
+    eval_rows: int | None = option(
+        None, Count(), "compute_metrics gathers the logits of this many sequences on the device."
+    )
+
+
+@dataclass(frozen=True)
+class _Values(Count):
+    """A count of values, or the Trainer's `auto`, which follows the model's width."""
+
+    def read(self, flag: str, value: Any) -> Any:
+        return "auto" if str(value).strip().lower() == "auto" else super().read(flag, value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions(Options):
+    topic = "DeepSpeed's zero_optimization"
+
+    reduce_bucket_size: int | str | None = option(
+        None, _Values(1, MOST_VALUES), "Its key of this name, or auto. Default: 5e8."
+    )
+    prefetch_bucket_size: int | str | None = option(
+        None, _Values(0, MOST_VALUES), "stage3_prefetch_bucket_size, or auto. Default: 5e7."
+    )
+    max_reuse_distance: int | None = option(
+        None, Count(0, MOST_VALUES), "stage3_max_reuse_distance. Default: 1e9."
+    )
+    sub_group_size: int | None = option(
+        None, Count(1, MOST_VALUES), "The values that stage 3 steps at a time. Default: 1e9."
+    )
+    overlap_comm: bool = option(
+        False, Switch(), "In stages 1 and 2, reduce while computing, which takes a second bucket."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class LoraOptions(Options):
     topic = "LoRA and QLoRA"
 
@@ -108,7 +167,8 @@ class LoraOptions(Options):
     lora_targets: str | Sequence[str] = option(
         LORA_TARGETS[:4],
         Names(LORA_TARGETS, {"all": LORA_TARGETS}, suffixes=("_proj", "-linear", "_linear")),
-        "The modules that get adapters, as peft's target_modules.",
+        "The modules that get adapters, as peft's target_modules. Default: under peft, the "
+        "family's own.",
     )
     lora_dropout: float = option(
         0.0, Number("from 0 to below 1", lambda x: 0 <= x < 1, metavar="P"), "LoRA dropout."

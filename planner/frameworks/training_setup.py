@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from liverange.frameworks.base import Framework, default_framework, find_framework
+from liverange.frameworks.base import ENGINE_OPTIONS, Framework, default_framework, find_framework
 from liverange.frameworks.training_options import (
     OFFLOADS,
     CodeOptions,
+    EngineOptions,
+    EvaluationOptions,
     LoraOptions,
     ParallelOptions,
     SavingOptions,
@@ -17,21 +19,30 @@ from liverange.frontends.transformer.stacks import STACKS
 from liverange.ir import dtypes
 from liverange.ir.dtypes import DType
 from liverange.jobs.devices import Budget
+from liverange.jobs.sizes import SizeOptions
 from liverange.support.errors import UsageError
 from liverange.support.options import flag
-from liverange.transforms.training.data_parallel import DataParallel
+from liverange.transforms.training.data_parallel import DataParallel, ZeroEngine
 from liverange.transforms.training.optimizer import Optimizer
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingSetup(LoraOptions, ParallelOptions, SavingOptions, CodeOptions):
+class TrainingSetup(
+    EngineOptions,
+    EvaluationOptions,
+    LoraOptions,
+    ParallelOptions,
+    SavingOptions,
+    CodeOptions,
+    SizeOptions,
+):
     @classmethod
     def with_defaults(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
         for name in ("lora_targets", "lora_dtype", "lora_dropout"):
             if given.get(name) and not given.get("lora"):
                 raise UsageError(f"{flag(name)} is about the adapters. Add --lora RANK.", name)
         name = given.get("framework") or default_framework(given)
-        return {**find_framework(name).defaults, **given, "framework": name}
+        return {**find_framework(name).defaults_for(given), **given, "framework": name}
 
     @cached_property
     def code(self) -> Framework:
@@ -67,6 +78,8 @@ class TrainingSetup(LoraOptions, ParallelOptions, SavingOptions, CodeOptions):
         """The same setup in its one spelling. Raises a `UsageError` if no model can run so."""
         self._check_pipeline()
         self._check_offloading()
+        self._check_task()
+        self._check_engine()
         if self.cp > 1 and self.attention == "eager":
             raise UsageError(
                 "--cp needs fused attention. Use --attention flash, or leave it out.", "cp"
@@ -79,9 +92,9 @@ class TrainingSetup(LoraOptions, ParallelOptions, SavingOptions, CodeOptions):
             raise UsageError(
                 "--loss fused is Megatron's. Add --framework megatron, or use liger.", "loss"
             )
-        if self.loss == "liger" and (self.loss_chunks > 1 or self.tp > 1):
+        if self.loss in ("liger", "tiled") and (self.loss_chunks > 1 or self.tp > 1):
             raise UsageError(
-                "--loss liger has its own chunks, and needs --tp 1. Leave one out.", "loss"
+                f"--loss {self.loss} has its own chunks, and needs --tp 1. Leave one out.", "loss"
             )
         if self.code.kernels not in (None, self.kernels):
             raise UsageError(
@@ -94,7 +107,20 @@ class TrainingSetup(LoraOptions, ParallelOptions, SavingOptions, CodeOptions):
             offload=tuple(name for name in OFFLOADS if name in {*self.offload, *implied}),
             optimizer_impl="fused" if is_eight_bit else self.optimizer_impl,
             sequence_parallel=self.sequence_parallel and self.tp > 1,
+            sizes=self.sizes or "fixed",
+            eval_batch=self.eval_batch or (self.code.eval_batch if self.eval_rows else None),
         )
+
+    def _check_task(self) -> None:
+        if self.task == "dpo" and self.pp > 1:
+            raise UsageError("DPO is not planned in a pipeline. Use --zero 3 for --pp.", "task")
+        if self.eval_rows and not (self.eval_batch or self.code.eval_batch):
+            raise UsageError("--eval-rows needs an evaluation. Add --eval-batch N.", "eval_rows")
+
+    def _check_engine(self) -> None:
+        for name in () if self.code.has_engine else ENGINE_OPTIONS:
+            if getattr(self, name) != getattr(TrainingSetup, name):
+                raise UsageError(f"{flag(name)} is DeepSpeed's. Add --framework deepspeed.", name)
 
     def _check_offloading(self) -> None:
         if "parameters" in self.offload and self.zero < 3:
@@ -129,7 +155,7 @@ class TrainingSetup(LoraOptions, ParallelOptions, SavingOptions, CodeOptions):
         if self.has_fsdp and (self.precision == "mixed" or self.code.autocasts):
             return "fp32" if self.precision == "fp32" else "bf16"
         if self.precision == "fp16" and self.code.has_fsdp:
-            return "bf16" if self.lora else "autocast"
+            return "bf16" if self.lora and not self.code.loads_fp32 else "autocast"
         return "mixed" if self.precision == "fp16" else self.precision
 
     def formats(self) -> tuple[DType, DType]:
@@ -144,32 +170,50 @@ class TrainingSetup(LoraOptions, ParallelOptions, SavingOptions, CodeOptions):
         asked = self.code.autocasts or (self.precision == "fp16" and self.code.has_fsdp)
         return asked and self.precision != "fp32"
 
+    @property
+    def keeps_whole_gradients(self) -> bool:
+        """Whether FSDP holds unsharded gradients between micro-batches."""
+        accumulates = self.has_fsdp and self.microbatches > 1
+        return accumulates and self.code.defers_reduction and not self.sync_each_batch
+
+    @cached_property
+    def engine(self) -> ZeroEngine | None:
+        """DeepSpeed's pipelines, and offloading without ZeRO, are planned as the textbook's."""
+        if self.pp > 1 or (self.zero == 0 and "optimizer" in self.offload):
+            return None
+        return self.code.engine({name: getattr(self, name) for name in ENGINE_OPTIONS})
+
     def data_parallel(self) -> DataParallel:
         """Megatron-LM always has a gradient buffer, and PyTorch from the second micro-batch on."""
-        code, zero = self.code, self.shards
+        zero = self.zero if self.engine else self.shards
         experts = self.replicas * self.tp // (self.ep * (self.expert_tp or self.tp))
+        has_sums = self.keeps_gradient_buffer or self.microbatches > 1 or self.fp32_gradients
+        least_offloading = 1 if self.engine else 2
         return DataParallel(
             ranks=self.replicas,
             expert_ranks=experts,
             zero=zero,
-            accumulates=self.keeps_gradient_buffer or self.microbatches > 1 or self.fp32_gradients,
+            accumulates=has_sums and not self.keeps_whole_gradients,
             fp32_gradients=self.fp32_gradients,
-            has_buckets=not (self.keeps_gradient_buffer or self.zero or code.reduce_bucket),
-            bucket=code.reduce_bucket if self.zero or self.replicas > 1 else 0,
-            kept_whole=code.kept_whole(zero),
-            fsdp=code.fsdp(self.precision) if self.has_fsdp else None,
+            has_buckets=not (self.keeps_gradient_buffer or self.zero or self.code.has_engine),
+            fsdp=self.code.fsdp(self.precision) if self.has_fsdp else None,
+            defers_reduction=self.keeps_whole_gradients,
+            engine=self.engine,
             offloads_weights="parameters" in self.offload,
             offloads_gradients="optimizer" in self.offload
-            and ("parameters" in self.offload if self.has_fsdp else zero >= 2),
+            and ("parameters" in self.offload if self.has_fsdp else zero >= least_offloading),
         )
 
     @property
     def keeps_gradient_buffer(self) -> bool:
-        own = self.code.keeps_gradient_buffer(self.zero)
+        own = self.code.has_engine and self.zero == 3
         return own or STACKS[self.kernels].keeps_gradient_buffer
 
     def stepper(self) -> Optimizer:
-        is_mixed = self.held_as == "mixed"
-        on_host = "optimizer" in self.offload
-        widened = self.code.widened_at_once(0 if on_host else self.zero) if is_mixed else 0
-        return Optimizer(self.optimizer, self.optimizer_impl, is_mixed, widened, on_host)
+        return Optimizer(
+            self.optimizer,
+            self.optimizer_impl,
+            has_master=self.held_as == "mixed",
+            on_host="optimizer" in self.offload,
+            spares_embeddings=self.code.spares_embeddings,
+        )

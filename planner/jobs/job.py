@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from liverange.analysis.trace import Buffer, Trace
 from liverange.analysis.usage import Usage
@@ -58,6 +58,9 @@ class Job:
     lie in one buffer from the start."""
     loading_shards: int = 1
     """Above 1, each block's weights are loaded whole, and then cut into so many shards."""
+    loading: Literal["tensors", "reserved", "flattened"] = "tensors"
+    """How whole weights arrive: one by one; into one block that was reserved for them; or one by
+    one, to be moved into one flat buffer."""
     concurrency: int = 1
     """How many of its runs may be under way at one time."""
     held: tuple[int, ...] = ()
@@ -65,6 +68,8 @@ class Job:
     borrows_weights: bool = False
     """Whether the runs read weights that are among those, in the place of their graphs' own."""
     allowances: tuple[Allowance, ...] = ()
+    pins_blocks: bool = False
+    """Whether its runs were chosen to pin cached blocks, so that no allowance need stand for it."""
     sizes: str | None = None
     """For a runtime that adds smaller requests itself: `fixed` if there are none."""
 
@@ -99,7 +104,7 @@ class Job:
             resident_name(buffer): other.number(buffer.size) or 0
             for other in others.values()
             for buffer in other.trace.buffers
-            if buffer.resident
+            if buffer.resident and not (self.lazy_gradients and buffer.role is Role.GRADIENT)
         }
         own = {resident_name(buffer) for buffer in usage.trace.buffers if buffer.resident}
         return sum(size for name, size in sizes.items() if name not in own)

@@ -34,6 +34,7 @@ PHASES = {
     "recompute": "a recomputation",
     "backward": "the backward pass",
     "optimizer": "the optimizer's step",
+    "evaluation": "the evaluation",
 }
 FP32_GRADIENTS = "The optimizer takes the gradients as fp32 copies."
 _MOST_STAGES = 8
@@ -84,8 +85,26 @@ def training_answer(plan: TrainingPlan) -> Answer:
     if plan.host_bytes:
         figures.append(Figure("host_bytes", "Host", Bytes(plan.host_bytes), "for each device"))
     peak = Figure("peak_bytes", "Peak", qualified(plan, plan.peak_bytes))
-    remark = "" if plan.recomputed else _recomputation_text(plan)
+    remarks = _evaluation_text(plan), "" if plan.recomputed else _recomputation_text(plan)
+    remark = " ".join(filter(None, remarks))
     return common.answer_of(plan, peak, (), figures, remark, _breakdown(plan))
+
+
+def _evaluation_text(plan: TrainingPlan) -> str:
+    """Which batch of an evaluation fits, whether or not the job has one."""
+    asked, largest = plan.evaluation and plan.evaluation.batch, plan.largest_eval_batch
+    if largest is None or (asked and plan.fits):
+        return ""
+    batch = asked or plan.usual_eval_batch
+    default = "" if asked else ", the default,"
+    if largest == batch:
+        return f"An evaluation in batches of {batch}{default} fits too, without compute_metrics."
+    if not largest:
+        return "No evaluation fits, even in batches of 1."
+    return (
+        f"An evaluation in batches of {batch}{default} runs out of memory. "
+        f"per_device_eval_batch_size={largest} fits (--eval-batch {largest})."
+    )
 
 
 def _gradients(plan: TrainingPlan) -> str:

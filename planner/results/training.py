@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -14,7 +14,7 @@ from liverange.analysis.usage import Usage
 from liverange.ir.symbolic.dims import Dim
 from liverange.ir.tensors import Role, Space
 from liverange.results.base import as_dict
-from liverange.results.plan import Basis, Plan
+from liverange.results.plan import Basis, Plan, StepRow
 from liverange.transforms.training.recompute import repeated_fraction
 from liverange.transforms.training.step import TrainingStep
 
@@ -102,6 +102,14 @@ class StagePlan:
     peak_bytes: int | None
 
 
+@dataclass(frozen=True, slots=True)
+class EvaluationPlan:
+    batch: int
+    rows: int | None
+    """The sequences whose logits are gathered."""
+    peak_bytes: int | None
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TrainingBasis(Basis):
     """Its graph and its usage are the fullest stage's."""
@@ -113,6 +121,9 @@ class TrainingBasis(Basis):
     """The settings in a sentence."""
     parameters: int
     trained_parameters: int
+    usual_eval_batch: int | None
+    """The framework's own."""
+    largest_eval_batch: Callable[[], int | None]
     schedules: Callable[[], list[Alternative]]
     suggestions: Callable[[], list[Alternative]]
 
@@ -145,6 +156,50 @@ class TrainingPlan(Plan):
     def stage(self) -> int:
         """The pipeline stage that these figures are for."""
         return self.basis.fullest.index
+
+    @property
+    def peak_bytes(self) -> int | None:
+        """The most live bytes in the whole job, which may be in its evaluation."""
+        return self.basis.footprint.peak if self.evaluation else self.basis.usage.peak
+
+    @cached_property
+    def _evaluating(self) -> tuple[Usage, int] | None:
+        """The fullest run of the evaluation, and what training keeps on the device beside it."""
+        found = [
+            (usage, job.resident_beside(usage))
+            for job in self.basis.footprint.jobs
+            for usage in job.usages
+            if not any(node.phase == "optimizer" for node in usage.trace.steps[-1:])
+        ]
+        return max(found, key=lambda pair: (pair[0].peak or 0) + pair[1], default=None)
+
+    @cached_property
+    def evaluation(self) -> EvaluationPlan | None:
+        settings = self.basis.settings
+        if not settings["eval_batch"] or self._evaluating is None:
+            return None
+        usage, beside = self._evaluating
+        peak = None if usage.peak is None else usage.peak + beside
+        return EvaluationPlan(settings["eval_batch"], settings["eval_rows"], peak)
+
+    @property
+    def _peaks_in_evaluation(self) -> bool:
+        step = self.basis.usage.peak
+        return bool(self.evaluation and step and (self.evaluation.peak_bytes or 0) > step)
+
+    @property
+    def usual_eval_batch(self) -> int | None:
+        """The framework's default."""
+        return self.basis.usual_eval_batch
+
+    @cached_property
+    def largest_eval_batch(self) -> int | None:
+        """The evaluation's batch if that fits, or else the largest half, quarter and so on that
+        does, or 0. Without `eval_batch` it starts from the framework's own. None unless training
+        itself fits."""
+        if self.fits is None or not (self.fits or self._peaks_in_evaluation):
+            return None
+        return self.basis.largest_eval_batch()
 
     @property
     def parameter_bytes(self) -> int | None:
@@ -186,11 +241,28 @@ class TrainingPlan(Plan):
     @cached_property
     def at_peak(self) -> dict[str, int] | None:
         """Bytes by category at the worst step."""
+        if self._peaks_in_evaluation and self._evaluating:
+            usage, beside = self._evaluating
+            sizes, state = by_category(usage), self.optimizer_bytes or 0
+            return sizes | {
+                "optimizer": state,
+                "temporaries": sizes["temporaries"] + beside - state,
+            }
         return None if self.peak_bytes is None else by_category(self.basis.usage)
 
     @property
+    def peak_step(self) -> StepRow | None:
+        if not (self._peaks_in_evaluation and self._evaluating):
+            return super().peak_step
+        usage = self._evaluating[0]
+        step = replace(self.basis, usage=usage).step(usage.peak_step or 0)
+        return replace(step, resident_bytes=self.peak_bytes)
+
+    @property
     def peak_phase(self) -> str | None:
-        """`forward`, `recompute`, `backward` or `optimizer`."""
+        """`forward`, `recompute`, `backward`, `optimizer` or `evaluation`."""
+        if self._peaks_in_evaluation:
+            return "evaluation"
         step = self.basis.usage.peak_step
         return None if step is None else self.basis.usage.trace.steps[step].phase
 
@@ -240,6 +312,8 @@ class TrainingPlan(Plan):
             "trained_parameters": self.trained_parameters,
             "settings": self.settings,
             "best_fit": self.best_fit and self.best_fit.to_dict(),
+            "evaluation": self.evaluation and as_dict(self.evaluation),
+            "largest_eval_batch": self.largest_eval_batch,
             "saved_by_layer": self.saved_by_layer,
             **{name: list(map(as_dict, getattr(self, name) or ())) for name in lists},
             **super().to_dict(),

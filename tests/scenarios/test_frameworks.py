@@ -99,10 +99,11 @@ def test_megatrons_fused_gate_saves_only_its_input():
 
 
 def test_deepspeed_steps_an_fp32_copy_of_its_gradients():
-    sizes = {"set": {"num_hidden_layers": 4}, "batch": 1, "seq": 8, "dp": 2, "zero": 1}
-    plan = train("llama-3-70b", framework="deepspeed", **sizes)
+    """Beside the rank's half of them, with the tensor at its edge, and a flat copy of that."""
+    sizes = {"set": {"num_hidden_layers": 4}, "batch": 1, "seq": 8, "dp": 2, "zero": 2}
+    plan = train("llama-2-70b", framework="deepspeed", **sizes)
     assert plan.peak_phase == "optimizer"
-    assert plan.at_peak["temporaries"] == pytest.approx(4 * plan.parameters / 2, rel=1e-6)
+    assert plan.at_peak["gradients"] == pytest.approx((2 + 2 + 4) * plan.parameters / 2, rel=0.02)
 
 
 def test_a_gpt2_config_can_have_grouped_queries():

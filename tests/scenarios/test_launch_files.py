@@ -27,7 +27,7 @@ def test_a_deepspeed_file_plans_as_its_options_do():
     plan = lr.train("tiny", deepspeed_config=EXAMPLES / "ds_config.json", dp=4, seq=64)
     options = {"framework": "deepspeed", "zero": 3, "offload": "optimizer", "microbatches": 4}
     assert plan == lr.train("tiny", batch=1, dp=4, seq=64, **options)
-    assert [w for w in plan.warnings if "stage3_max_live_parameters=500000000" in w]
+    assert not [w for w in plan.warnings if "not followed" in w]
 
 
 def test_an_accelerate_file_plans_as_its_options_do(capsys):
@@ -112,7 +112,6 @@ def test_what_is_not_followed_is_named_and_nothing_else():
     options, [note] = deepspeed(config)
     named = [pair.partition("=")[0] for pair in note.partition(": ")[2].split(", ")]
     assert [key.removeprefix("zero_optimization.") for key in named] == [
-        "reduce_bucket_size",
         "zero_quantized_weights",
         "contiguous_gradients",
         "offload_optimizer.device",

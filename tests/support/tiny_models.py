@@ -72,7 +72,7 @@ def stages_of(family, keys=None, norm=None, **options):
     for block in model.blocks_of(DeltaNet):  # Four tokens then make two chunks, one of them padded.
         model = model.with_layers(is_linear.__getitem__, mixer=replace(block, chunk=3))
     model = Transformer(replace(model, norm=norm or model.norm))
-    stages = model.stages(model.checked(TrainingSetup.read(**options)))
+    stages = model.stages(model.checked(TrainingSetup.read(**{"framework": "textbook"} | options)))
     return [stage.unfolded for stage in stages]
 
 

@@ -4,9 +4,11 @@ import random
 
 import pytest
 
+from liverange.frameworks.libraries import has_liger
+from liverange.frontends.transformer.config import read_architecture
 from liverange.ir.tensors import Role
 
-from support.tiny_models import FAMILIES, stages_of
+from support.tiny_models import FAMILIES, config_of, stages_of
 
 CHOICES = {
     "precision": ["fp32", "bf16", "autocast", "mixed"],
@@ -54,8 +56,8 @@ def test_a_step_is_well_formed_and_updates_each_trained_weight_once(seed):
         options |= {"loss_chunks": 1, "attention": "flash"}
     if "parameters" in options.get("offload", ""):
         options["zero"] = 3
-    if family == "bert":
-        options.pop("loss", None)
+    if options.get("loss") == "liger" and not has_liger(read_architecture(config_of(family))):
+        del options["loss"]
     layers = 2 * options.get("interleave", 1)
     keys = {"num_hidden_layers": layers}
     if family == "gemma4_text":  # What its layers share cannot cross stages.
@@ -70,4 +72,7 @@ def test_a_step_is_well_formed_and_updates_each_trained_weight_once(seed):
         updates = (n.reads[0] for n in graph.nodes if n.op.name == "Update")
         updated = [t.name.removesuffix(".shard") for t in updates if t.role is Role.WEIGHT]
         trained = [p.tensor.name for c in stage.chunks for p in c.parameters if p.trainable]
-        assert sorted(updated) == sorted(trained)
+        if updated == ["partition"]:  # DeepSpeed steps one flat buffer.
+            assert stage.setup.framework == "deepspeed"
+        else:
+            assert sorted(updated) == sorted(trained)

@@ -14,9 +14,14 @@ from liverange.ir.tensors import Tensor
 _EVERY_TARGET = frozenset(("q", "k", "v", "o", "gate", "up", "down"))
 
 
+def adapts_all(net: Net) -> bool:
+    """Whether the LoRA targets are peft's `all-linear`."""
+    return net.recipe.lora_targets >= _EVERY_TARGET
+
+
 def other_linear(net: Net) -> Sequence[str]:
-    """The LoRA targets of a matrix that only peft's `all-linear` reaches."""
-    return ["q"] if net.recipe.lora_targets >= _EVERY_TARGET else ["none"]
+    """The LoRA targets of a matrix that only `all-linear` reaches."""
+    return ["q"] if adapts_all(net) else ["none"]
 
 
 @dataclass(frozen=True)

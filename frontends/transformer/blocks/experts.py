@@ -5,7 +5,7 @@ from fractions import Fraction
 from functools import partial
 from typing import Literal
 
-from liverange.frontends.transformer.blocks.base import Block, other_linear
+from liverange.frontends.transformer.blocks.base import Block, adapts_all, other_linear
 from liverange.frontends.transformer.blocks.feed_forward import Dense, activated, gated
 from liverange.frontends.transformer.net import Net
 from liverange.ir import dtypes
@@ -108,6 +108,8 @@ class Experts(Block):
 
     def router_weights(self, net: Net) -> list[Tensor]:
         weights = [net.parameter("weight", (self.count, net.model.hidden))]
+        if net.recipe.adapts_experts and adapts_all(net):
+            weights = [net.merged(weights[0], net.recipe.lora_rank)]
         weights += [net.parameter("bias", [self.count])] if self.bias else []
         return [net.replicated(weight) for weight in weights]
 
@@ -178,6 +180,8 @@ def _stack(net: Net, name: str, experts: Experts) -> list[Tensor]:
     count, dtype = -(-experts.count // net.recipe.ep), net.matrix_dtype(own[1], True, name)
     padded = (count, *matrix(*net.kernels.expert_sizes(dtype, hidden, part)))
     stack = [net.parameter(name, (experts.count, *whole), padded, dtype, is_expert=True)]
+    if net.recipe.adapts_experts and (parts := net.recipe.lora_targets & {*name.split("_")}):
+        stack = [net.merged(stack[0], net.recipe.lora_rank * len(parts))]  # A rank for each part.
     if experts.bias:
         shapes = (experts.count, whole[0]), (count, own[0])
         stack.append(net.parameter(f"{name}_bias", *shapes, is_expert=True))

@@ -33,19 +33,21 @@ class Scores:
         if rotary := self.rotary:
             tables, context = net.kernels.rotary_tables, net.model.context
             net.share(rotary, lambda: tables(rotary, net.tokens, context))
-        if net.model.causal and not (net.recipe.flash or net.kernels.fuses_softmax):
+        if _has_mask(net) and not (net.recipe.flash or net.kernels.fuses_softmax):
             shape = (net.rows, 1, net.tokens, visible_tokens(net, self.window))
             net.share(
                 ("mask", self.window),
                 lambda: (net.filled("causal", net.recipe.stored, *shape, window=self.window),),
             )
-
         if (is_masked := self._is_masked(net)) != 0:
-            size = (is_masked * net.tokens, visible_tokens(net, self.window))
+            rows = net.rows if net.recipe.padded else 1
+            size = (rows, is_masked * net.tokens, visible_tokens(net, self.window))
             net.share(("sdpa", self.window), lambda: (net.workspace(dtypes.BOOL, size),))
 
     def _is_masked(self, net: Net) -> Dim:
-        """1 where transformers gives sdpa a mask, which is from the window's length on."""
+        """1 where transformers gives sdpa a mask: for padding, or from the window's length on."""
+        if net.recipe.padded and net.recipe.masks_windows:
+            return 1
         return is_less(self.window - 1, net.seq) if self.window and net.recipe.masks_windows else 0
 
     def _for_mask(self, net: Net, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
@@ -59,9 +61,9 @@ class Scores:
         if on == 0:
             return [net.workspace(dtype, shape) for shape in more if repeats != 0]
         (mask,) = net.shared["sdpa", self.window]
-        additive = (net.rows, mask.shape[0], ceil_divide(mask.shape[1], 8) * 8)
+        additive = (net.rows, mask.shape[1], ceil_divide(mask.shape[2], 8) * 8)
         return [
-            *(net.workspace(dtype, shape) for shape in more),
+            *(net.workspace(dtype, shape) for shape in more if shape[3] != 0),
             net.workspace(dtype, additive, mask),
         ]
 
@@ -77,13 +79,22 @@ class Scores:
             with net.inside("math"):
                 return self._math(net, q, k, v)
         with net.inside("flash"):
+            if net.recipe.padded:
+                q, k, v = self._for_padding(net, q, k, v)
             carried = self._for_mask(net, q, k, v)
             op = FlashAttention(causal=net.model.causal, window=self.window, carried=len(carried))
             inputs = [net.cast(x, net.recipe.compute) for x in (q, k, v, *sinks)]
             inputs[1:3] = map(net.whole_context, inputs[1:3])
             mixed = net.apply(op, *inputs, *carried)
             # The result is laid out as the query is, and the next product wants whole tokens.
-            return net.apply(Copy(), mixed) if self._is_head_by_head(net) else mixed
+            is_unpadded = net.recipe.padded and not net.recipe.masks_windows
+            return net.apply(Copy(), mixed) if self._is_head_by_head(net) or is_unpadded else mixed
+
+    def _for_padding(self, net: Net, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+        """sdpa gets keys and values for every head, and flash attention copies without padding."""
+        if net.recipe.masks_windows:
+            return [q, *(_for_each_head(net, x, q, True)[0] for x in (k, v))]
+        return [net.apply(Copy(), net.cast(x, net.recipe.compute)) for x in (q, k, v)]
 
     def _is_head_by_head(self, net: Net) -> bool:
         """Whether rotation leaves each head of the query and the key contiguous."""
@@ -135,6 +146,8 @@ class Scores:
                 net.filled("causal", scores.dtype, *scores.shape[2:], window=self.window),
             )
             scores = net.apply("Add", scores, mask)
+        elif masks := net.shared.get(("mask", self.window)):
+            scores = net.apply("Add", scores, *masks)
         if sinks:
             return _with_sinks(net, scores, *sinks)
         is_wide = self.softmax_fp32 or recipe.autocasts
@@ -142,6 +155,10 @@ class Scores:
         weights = net.cast(weights, recipe.stored if self.softmax_fp32 else recipe.compute)
         net.variables(scores)
         return weights
+
+
+def _has_mask(net: Net) -> bool:
+    return net.model.causal or net.recipe.padded
 
 
 def _batched(net: Net, x: Tensor, is_contiguous: bool) -> Tensor:

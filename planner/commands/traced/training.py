@@ -22,6 +22,7 @@ _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 _SPLITS = "Only a built-in family can be split. Shard it with --dp N --zero 3."
 _ADAPTERS = "Add adapters with peft in a function, and give it as FILE.py:FUNCTION."
 _LOSS = "The loss is the model's own."
+_EVALUATION = "Plan its forward pass alone with `liverange analyze`."
 _KERNELS = "It runs its own kernels."
 # What rewrites the inside of a layer, which only a built-in family declares.
 _REMEDIES = {
@@ -29,6 +30,8 @@ _REMEDIES = {
     **dict.fromkeys(("interleave", "schedule", "imbalance"), _SPLITS),
     **dict.fromkeys(("lora", "weights"), _ADAPTERS),
     **dict.fromkeys(("loss", "loss_chunks"), _LOSS),
+    **dict.fromkeys(("eval_batch", "eval_rows"), _EVALUATION),
+    "task": "Trace the model for that task: give it as FILE.py:FUNCTION.",
     "kernels": _KERNELS,
     "offload": "Only a built-in family is offloaded. Try --recompute full or --dp N --zero 3.",
 }
@@ -56,6 +59,10 @@ class TracedTrainable(Trainable):
 
     def checked(self, setup: TrainingSetup) -> TrainingSetup:
         usual = TrainingSetup()
+        if setup.loss == setup.code.defaults.get("loss"):  # It keeps its own, which needs more.
+            setup = replace(setup, loss=usual.loss)
+        if setup.task == "lm":
+            setup = replace(setup, task=None)
         changed = {n: v for n, v in vars(setup).items() if v != getattr(usual, n)}
         if setup.code.stack:
             refuse(changed, {"framework": _KERNELS}, self.subject)

@@ -44,7 +44,15 @@ def _changes(setup: TrainingSetup, batch: object) -> Iterator[Changes]:
         yield {"recompute": "full"}
     if setup.attention != "flash":
         yield {"attention": "flash"}
-    if setup.loss_chunks == 1 and setup.loss != "liger":
+    if setup.keeps_whole_gradients:
+        yield {"sync_each_batch": True}
+    if setup.eval_batch and setup.eval_batch > 1:
+        yield {"eval_batch": setup.eval_batch // 2}
+    if setup.eval_batch and setup.eval_rows and setup.eval_rows > setup.eval_batch * setup.dp:
+        yield {"eval_rows": setup.eval_batch * setup.dp}
+    if setup.precision == "autocast" and setup.lora:
+        yield {"precision": "bf16"}
+    if setup.loss_chunks == 1 and setup.loss in ("plain", "fused"):
         yield {"loss_chunks": _SUGGESTED_LOSS_CHUNKS}
     if setup.optimizer_impl != "fused":
         yield {"optimizer_impl": "fused"}

@@ -15,11 +15,14 @@ from liverange.commands.transformers import (
     listed,
     window_notes,
 )
+from liverange.frameworks import peft
+from liverange.frameworks.libraries import has_liger
 from liverange.frameworks.training_setup import TrainingSetup
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.builder import build_forward
-from liverange.frontends.transformer.recipe import Recipe
+from liverange.frontends.transformer.recipe import Evaluation, Recipe
 from liverange.ir import dtypes
+from liverange.ir.program import Program
 from liverange.jobs.job import Allowance
 from liverange.results.plan import Context
 from liverange.support.errors import UsageError
@@ -49,10 +52,7 @@ class Transformer(Trainable):
                 f"--cp is planned only for full or sliding attention, and {model.name} has other "
                 "layers. Leave it out."
             )
-        if setup.loss == "liger" and not model.causal:
-            raise UsageError(
-                f"--loss liger is for causal language models, and {model.name} is not."
-            )
+        setup = _with_widths_filled(_with_targets(_with_task(setup, model), model), model)
         if setup.code.is_real_code and setup.attention == "sdpa" and not model.has_sdpa:
             return replace(setup, attention="eager").checked()
         return setup
@@ -74,6 +74,8 @@ class Transformer(Trainable):
             amp=setup.autocasts,
             weights=weights,
             training=True,
+            task=setup.task or "lm",
+            padded=setup.sizes == "varying" and is_transformers and setup.cp == 1,
             loss_chunks=setup.loss_chunks,
             loss=setup.loss,
             widens_logits=setup.code.autocasts,
@@ -81,6 +83,7 @@ class Transformer(Trainable):
             lora_targets=frozenset(setup.lora_targets if setup.lora else ()),
             lora_dtype=_adapter_dtype(setup),
             lora_dropout=setup.lora_dropout,
+            adapts_experts=_follows_peft(setup) and peft.adapts_experts(self.architecture),
             keeps_input_dtype=is_bitsandbytes,
             tp=setup.tp,
             sequence_parallel=setup.sequence_parallel,
@@ -95,12 +98,27 @@ class Transformer(Trainable):
         )
 
     def passes(self, setup: TrainingSetup, blocks: range, folded: bool) -> Passes:
-        key = (recipe := self.recipe(setup), blocks)
+        recipe = self.recipe(setup)
         if not folded:
             return Passes.of(build_forward(self.architecture, recipe, blocks))
-        if key not in self._built:
-            self._built[key] = Passes.of(build_forward(self.architecture, recipe, blocks, True))
+        passes = self._folded(recipe, blocks, None)
+        if apart := _where_bucket_fills(setup, passes.program):
+            return self._folded(recipe, blocks, apart)
+        return passes
+
+    def _folded(self, recipe: Recipe, blocks: range, apart: str | None) -> Passes:
+        if (key := (recipe, blocks, apart)) not in self._built:
+            program = build_forward(self.architecture, recipe, blocks, True, apart)
+            self._built[key] = Passes.of(program)
         return self._built[key]
+
+    can_evaluate = True
+
+    def evaluation(
+        self, setup: TrainingSetup, blocks: range, kind: Evaluation, folded: bool
+    ) -> Program:
+        recipe = replace(self.recipe(setup), evaluation=kind)
+        return build_forward(self.architecture, recipe, blocks, folded)
 
     def kind(self, blocks: range) -> Hashable:
         return self.architecture.layers[blocks.start : blocks.stop]
@@ -116,6 +134,65 @@ class Transformer(Trainable):
         yield from window_notes(self.architecture, recipe, dims.get("seq"))
         yield from notes.setup_notes(setup)
         yield from notes.model_notes(setup, self.architecture, recipe)
+
+
+def _where_bucket_fills(setup: TrainingSetup, program: Program) -> str | None:
+    """The layer from which on DeepSpeed reduces gradients, if folding would hide it."""
+    if setup.engine is None or setup.zero < 2:
+        return None
+    from liverange.transforms.training.deepspeed import first_full_bucket
+
+    blocks = program.blocks
+    name = first_full_bucket(program.parameters, blocks, setup.engine.reduce_bucket)
+    is_own = name in blocks.names and blocks.copies(name or "") == 1
+    return None if is_own else name
+
+
+def _with_task(setup: TrainingSetup, model: Architecture) -> TrainingSetup:
+    task = setup.task or model.task
+    if task == "dpo" and not model.causal:
+        raise UsageError(f"DPO is for causal language models, and {model.name} is not.", "task")
+    if setup.loss in ("liger", "tiled") and (task == "classification" or not model.causal):
+        remedy = "Use --framework trainer" if "loss" in setup.code.defaults else "Leave it out"
+        raise UsageError(
+            f"--loss {setup.loss} is for causal language models, and {model.name} is not trained "
+            f"as one. {remedy}.",
+            "loss",
+        )
+    if (
+        setup.loss == "liger"
+        and setup.code.is_real_code
+        and (task == "dpo" or not has_liger(model))
+    ):
+        subject = "DPO" if task == "dpo" else f"{model.family} models"
+        raise UsageError(
+            f"Liger has no fused loss for {subject}, so the logits stay. Leave out --loss liger, "
+            "or use --framework trl, whose head is fused.",
+            "loss",
+        )
+    if task == "classification" and setup.loss_chunks > 1:
+        raise UsageError("a classifier has no logits to take in chunks.", "loss_chunks")
+    return replace(setup, task=task)
+
+
+def _follows_peft(setup: TrainingSetup) -> bool:
+    return bool(setup.lora) and setup.code.kernels == "transformers"
+
+
+def _with_targets(setup: TrainingSetup, model: Architecture) -> TrainingSetup:
+    targets = tuple(setup.lora_targets) or peft.default_targets(model)
+    if _follows_peft(setup):
+        peft.expect_targets(model, targets, setup.lora_dropout)
+    return replace(setup, lora_targets=targets)
+
+
+def _with_widths_filled(setup: TrainingSetup, model: Architecture) -> TrainingSetup:
+    """As the Trainer fills in `auto` in DeepSpeed's config."""
+    if setup.reduce_bucket_size == "auto":
+        setup = replace(setup, reduce_bucket_size=model.hidden**2)
+    if setup.prefetch_bucket_size == "auto":
+        setup = replace(setup, prefetch_bucket_size=int(0.9 * model.hidden**2))
+    return setup
 
 
 def _adapter_dtype(setup: TrainingSetup) -> dtypes.DType | None:

@@ -22,6 +22,12 @@ def described(setup: TrainingSetup, weights: WeightFormat | None = None) -> str:
         f"{setup.microbatches:,} micro-batch{'es' * (setup.microbatches > 1)}",
     ]
     optional = {
+        "padded batches of varying length": setup.sizes == "varying",
+        "classification": setup.task == "classification",
+        "DPO on pairs, with a reference model": setup.task == "dpo",
+        f"evaluation in batches of {setup.eval_batch}": bool(setup.eval_batch),
+        f"the logits of {setup.eval_rows} sequences gathered": bool(setup.eval_rows),
+        "gradients reduced after each micro-batch": setup.sync_each_batch,
         "one device": setup.devices == 1,
         f"{setup.devices:,} devices": setup.devices > 1,
         f"tp {setup.tp}": setup.tp > 1,
@@ -56,6 +62,18 @@ def setup_notes(setup: TrainingSetup) -> Iterator[str]:
         yield (
             "each micro-batch's gradients are taken to be sharded at once. PyTorch's pipelines "
             "keep an FSDP stage's weights and gradients whole until the last: see --zero 1."
+        )
+    if setup.keeps_whole_gradients:
+        yield (
+            "the Trainer keeps whole gradients until the last micro-batch. To shard them at once, "
+            "give it accelerator_config={'gradient_accumulation_kwargs': {'sync_each_batch': "
+            "True}} (--sync-each-batch)."
+        )
+    if setup.eval_rows and setup.task != "classification":
+        yield (
+            "compute_metrics gathers all logits on the device. preprocess_logits_for_metrics can "
+            "reduce them first (leave out --eval-rows), and eval_accumulation_steps=N moves them "
+            "to the host (--eval-rows is then N batches)."
         )
     if setup.schedule == "gpipe" and setup.pp == 1:
         yield "--schedule is for a pipeline, and there is one stage. Add --pp N."
@@ -109,4 +127,10 @@ def model_notes(setup: TrainingSetup, model: Architecture, recipe: Recipe) -> It
     if setup.loss == "liger" and not has_liger(model):
         yield f"Liger does not patch {model.family} models, so call its loss in your own code."
     if setup.lora and model.blocks_of(Experts) and {"gate", "up", "down"} & {*setup.lora_targets}:
-        yield "routed experts get no adapters."
+        if recipe.adapts_experts:
+            yield (
+                "peft puts adapters on every routed expert too. To leave them out, use "
+                "--lora-targets q,k,v,o."
+            )
+        else:
+            yield "routed experts get no adapters."

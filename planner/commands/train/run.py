@@ -1,6 +1,6 @@
 """A model and a setup, to be planned at any dimensions."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -20,6 +20,7 @@ from liverange.frameworks.training_setup import TrainingSetup
 from liverange.ir.graph import Graph
 from liverange.ir.tensors import Role
 from liverange.jobs.footprint import Footprint
+from liverange.jobs.job import Job
 from liverange.jobs.memory_limit import MemoryLimit
 from liverange.results.training import Alternative, StageUsage, TrainingBasis, TrainingPlan
 from liverange.support.garbage import collector_paused
@@ -55,10 +56,12 @@ class TrainingRun:
         sizes = {n: v for n, v in fullest.usage.binding.values.items() if isinstance(v, int)}
         attempt = partial(self._attempt, sizes)
         usages = [(stage, found.usage) for stage, found in zip(self.stages, stages)]
+        footprint = self.footprint(usages, _state_bytes(stages) if peak is None else 0)
+        peak = footprint.peak
         basis = TrainingBasis(
             graph=fullest.step.graph,
             usage=fullest.usage,
-            footprint=self.footprint(usages, _state_bytes(stages) if peak is None else 0),
+            footprint=footprint,
             notes=list(self._notes(fullest)),
             context=self.model.context,
             framework=self.setup.code.title,
@@ -69,6 +72,8 @@ class TrainingRun:
             described=self.model.described(self.setup),
             parameters=self.model.text_parameters(self.setup) or parameters,
             trained_parameters=trained,
+            largest_eval_batch=partial(self._largest_eval_batch, usages),
+            usual_eval_batch=self.setup.code.eval_batch,
             schedules=lambda: alternatives.schedules(self.setup, attempt) if peak else [],
             suggestions=lambda: (
                 alternatives.suggestions(self.setup, sizes, peak, attempt) if peak else []
@@ -111,12 +116,12 @@ class TrainingRun:
         setup = self.model.checked(replace(self.setup, **options))
         run = self if setup == self.setup else replace(self, setup=setup)
         usages = list(run.quickly({name: changes.get(name, n) for name, n in dims.items()}))
-        peak = max(usage.peak or 0 for _, usage in usages)
+        footprint = run.footprint(usages)
         is_default = self.given and "framework" not in self.given
         if is_default and default_framework({**self.given, **changes}) != setup.framework:
             changes = {**changes, "framework": setup.framework}  # Or it would bring another.
-        footprint = run.footprint(usages)
-        return Alternative(alternatives.as_flags(changes), peak, footprint.fits, footprint.required)
+        flags, peak = alternatives.as_flags(changes), footprint.peak or 0
+        return Alternative(flags, peak, footprint.fits, footprint.required)
 
     def quickly(self, sizes: Mapping[str, int]) -> Iterable[tuple[Stage, Usage]]:
         """The stages that can be the fullest, the two ends first. No best order is searched for."""
@@ -126,12 +131,24 @@ class TrainingRun:
             yield stage, Analyzer(stage.quick_step(sizes).graph, self.target, order).usage(sizes)
 
     def footprint(self, usages: Sequence[tuple[Stage, Usage]], at_least: int = 0) -> Footprint:
+        return Footprint(self._jobs(usages, self.setup.eval_batch), self.limit, at_least)
+
+    def _jobs(self, usages: Sequence[tuple[Stage, Usage]], eval_batch: int | None) -> list[Job]:
         """Of the stages that are alike, only the fullest is replayed."""
-        jobs = {}
+        jobs: dict[Hashable, list[Job]] = {}
         for stage, usage in sorted(usages, key=lambda pair: -(pair[1].peak or 0)):
             if stage.kind not in jobs:
-                jobs[stage.kind] = stage.job(usage)
-        return Footprint(list(jobs.values()), self.limit, at_least)
+                jobs[stage.kind] = stage.jobs(usage, stage.evaluations(usage, eval_batch))
+        return [job for own in jobs.values() for job in own]
+
+    def _largest_eval_batch(self, usages: Sequence[tuple[Stage, Usage]]) -> int | None:
+        """The framework's own if that fits, or else the largest half, quarter and so on, or 0."""
+        batch = self.setup.eval_batch or self.setup.code.eval_batch
+        if not (batch and self.model.can_evaluate):
+            return None
+        while batch and Footprint(self._jobs(usages, batch), self.limit).fits is False:
+            batch //= 2
+        return batch
 
     def _fits(self, usages: Sequence[tuple[Stage, Usage]]) -> bool:
         return self.footprint(usages).fits is not False

@@ -4,18 +4,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
+from liverange.analysis.analyzer import Analyzer
 from liverange.analysis.usage import Usage
+from liverange.commands.train.jobs import training_jobs
 from liverange.frameworks.training_setup import TrainingSetup
+from liverange.frontends.transformer.recipe import Evaluation
+from liverange.ir.graph import Graph
+from liverange.ir.program import Program
 from liverange.ir.symbolic.dims import Dim, Substitution
-from liverange.jobs.job import Allowance, Job, Pass, Run, steps_by_pass
+from liverange.jobs.job import Allowance, Job
 from liverange.results.plan import Context
 from liverange.support.errors import UsageError
 from liverange.support.progress import report_progress
-from liverange.transforms.training.pipeline import in_flight, split_layers, turns
+from liverange.transforms.training.pipeline import in_flight, split_layers
 from liverange.transforms.training.recompute import Dropped
-from liverange.transforms.training.step import Passes, TrainingStep, training_step
+from liverange.transforms.training.step import Passes, TrainingStep, evaluation_step, training_step
 
 _USUAL_SIZE = {"batch": 1, "seq": 4096}
 """At which a stage's chunks are weighed while the dimensions have no values."""
@@ -46,6 +51,14 @@ class Trainable(ABC):
 
     @abstractmethod
     def notes(self, setup: TrainingSetup, dims: Mapping[str, object]) -> Iterator[str]: ...
+
+    can_evaluate: ClassVar[bool] = False
+
+    def evaluation(
+        self, setup: TrainingSetup, blocks: range, kind: Evaluation, folded: bool
+    ) -> Program:
+        """A batch of an evaluation through these blocks, if it `can_evaluate`."""
+        raise NotImplementedError
 
     def kind(self, blocks: range) -> Hashable:
         """Equal for ranges whose passes differ only in names."""
@@ -84,6 +97,10 @@ class Stage:
     layers: Sequence[range]
     """One range for each chunk."""
     folded: bool = True
+
+    @cached_property
+    def _evaluating(self) -> dict[Evaluation, list[Analyzer]]:
+        return {}
 
     @cached_property
     def unfolded(self) -> "Stage":
@@ -126,25 +143,30 @@ class Stage:
     def step_without(self, chosen: Dropped) -> TrainingStep:
         return self._step(self.passes_without(chosen), _USUAL_SIZE)
 
-    def job(self, usage: Usage) -> Job:
-        """Loading, and then the steps of a rank of this stage."""
-        setup = self.setup
-        return Job.repeating(
-            self._run(usage),
-            lazy_gradients=not (setup.keeps_gradient_buffer or setup.fp32_gradients),
-            allowances=self.model.allowances(setup, usage),
-            loading_shards=setup.replicas if setup.has_fsdp else 1,
-        )
+    def jobs(self, usage: Usage, evaluations: Sequence[Usage]) -> list[Job]:
+        """Each course that a rank of this stage may take, and that must fit."""
+        allowances = self.model.allowances(self.setup, usage)
+        kept = self.chunks[0].kept_by_loss
+        return training_jobs(self.setup, self.index, usage, kept, evaluations, allowances)
 
-    def _run(self, usage: Usage) -> Run:
-        setup = self.setup
-        if steps_by_pass(usage.trace, setup.interleave) is None:
-            return Run(usage)  # The order mixes the passes, so it runs as one sequence.
-        schedule = setup.schedule if setup.pp > 1 else "1f1b"
-        passes = turns(setup.interleave, self.index, setup.pp, setup.microbatches, schedule)
-        keeps_loss = setup.pp == 1 and not setup.code.detaches_loss
-        kept = self.chunks[0].kept_by_loss if keeps_loss else frozenset()
-        return Run(usage, tuple(map(Pass._make, passes)), kept)
+    def evaluations(self, usage: Usage, batch: int | None) -> list[Usage]:
+        """Of each chunk, at this batch and at the length that `usage` has."""
+        if not batch:
+            return []
+        rows, target = self.setup.eval_rows, usage.lifetimes.storage.target
+        kind = Evaluation(batch, rows, self.setup.dp) if rows else Evaluation()
+        if kind not in self._evaluating:
+            graphs = (self._evaluation(part, kind, self.folded) for part in self.layers)
+            self._evaluating[kind] = [Analyzer(graph, target) for graph in graphs]
+        dims = {n: size for n, size in usage.binding.values.items() if isinstance(size, int)}
+        return [analyzer.usage(dims | {"batch": batch}) for analyzer in self._evaluating[kind]]
+
+    def _evaluation(self, blocks: range, kind: Evaluation, folded: bool) -> Graph:
+        program = self.model.evaluation(self.setup, blocks, kind, folded)
+        graph = evaluation_step(program, self.setup.data_parallel())
+        if not graph.blocks.repeats:
+            return graph
+        return replace(graph, unfolded=cache(lambda: self._evaluation(blocks, kind, False)))
 
     @property
     def kind(self) -> Hashable:

@@ -79,7 +79,7 @@ class Launcher:
             )
         file.get("distributed_type")
         processes = file.count("num_processes", -1)  # -1 leaves it to the command line.
-        self.devices = processes if processes and processes > 0 else None
+        self.devices = processes if processes and processes > 0 else self._listed_devices()
         self.options["precision"] = file.choice(
             "mixed_precision", {"bf16": None, "fp16": "fp16", "no": None, "false": None}
         )
@@ -89,6 +89,20 @@ class Launcher:
             self._parallelism()
         self.notes += file.notes(_HARMLESS, _USUAL)
         return self
+
+    def _listed_devices(self) -> int | None:
+        """Without a count, `accelerate launch` takes all that it sees."""
+        listed = self.file.peek("gpu_ids")
+        words = listed if isinstance(listed, list) else str(listed).strip("[]").split(",")
+        ids = [word for word in (str(word).strip() for word in words) if word]
+        if ids and all(word.isdecimal() for word in ids):
+            return len(ids) * (self.file.count("num_machines") or 1)
+        if self.kind != "no" and "dp" not in self.given:
+            self.notes.append(
+                f"{self.file.name} has no num_processes, so it takes all devices, and one is "
+                "planned. Add --dp N."
+            )
+        return None
 
     @property
     def kind(self) -> str:

@@ -1,9 +1,11 @@
-"""A DeepSpeed config as options. The keys are those of deepspeed/runtime in DeepSpeed 0.19."""
+"""A DeepSpeed config as options. The keys are those of deepspeed/runtime in DeepSpeed 0.20."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from liverange.frameworks.config_files.entries import Entries, Settings, read_entries
+from liverange.frameworks.deepspeed import SIZES
+from liverange.frameworks.training_options import MOST_VALUES
 from liverange.support.errors import FileError
 
 ZERO = "zero_optimization"
@@ -20,16 +22,11 @@ _HARMLESS = f"""
     {ZERO}.allgather_partitions {ZERO}.reduce_scatter {ZERO}.round_robin_gradients
     {ZERO}.ignore_unused_parameters {ZERO}.*_on_model_save {ZERO}.*checkpoint {ZERO}.log_*
     {ZERO}.load_from_fp32_weights {ZERO}.*pin_memory {ZERO}.*.nvme_path {ZERO}.*.fast_init
+    {ZERO}.allgather_bucket_size
 """
 _USUAL = {
     f"{ZERO}.contiguous_gradients": True,
-    f"{ZERO}.reduce_bucket_size": 5e8,
-    f"{ZERO}.allgather_bucket_size": 5e8,
-    f"{ZERO}.sub_group_size": 1e9,
-    f"{ZERO}.stage3_prefetch_bucket_size": 5e7,
     f"{ZERO}.stage3_param_persistence_threshold": 1e5,
-    f"{ZERO}.stage3_max_live_parameters": 1e9,
-    f"{ZERO}.stage3_max_reuse_distance": 1e9,
     f"{ZERO}.memory_efficient_linear": True,
     f"{ZERO}.zero_hpz_partition_size": 1,
     f"{ZERO}.mics_shard_size": -1,
@@ -81,11 +78,12 @@ def deepspeed_options(
         "ep": file.count("expert_parallel.autoep_size") if is_expert_parallel else None,
         "batch": file.count("train_micro_batch_size_per_gpu"),
         "microbatches": file.count("gradient_accumulation_steps"),
+        **_buckets(file, given.get("zero", stage)),
     }
     file.get("train_batch_size")
-    if stage == 3:
-        file.get(f"{ZERO}.overlap_comm")  # It is that stage's default.
-    else:
+    if file.peek(key := f"{ZERO}.stage3_param_persistence_threshold") == "auto":
+        file.get(key)  # That keeps only norms and biases whole.
+    if stage < 3:
         file.followed.update(key for key in file.values if key.startswith(f"{ZERO}.stage3_"))
     notes = list(file.notes(_HARMLESS, _USUAL))
     if file.has("activation_checkpointing") and "recompute" not in given:
@@ -94,6 +92,23 @@ def deepspeed_options(
             "If yours does, add --recompute full."
         )
     return options, notes
+
+
+def _buckets(file: Entries, stage: int) -> dict[str, Any]:
+    """The sizes that this stage uses. Stage 3 always overlaps, with its one bucket."""
+    sizes: dict[str, Any] = {}
+    for name, size in SIZES.items():
+        key = f"{ZERO}.{size.key}"
+        follows_width = file.peek(key) == "auto" and "bucket" in name
+        count = file.count(key, int("stage3" not in key), MOST_VALUES)
+        if stage == 3 or name == "reduce_bucket_size":
+            sizes[name] = "auto" if follows_width else count
+    live = file.count(f"{ZERO}.stage3_max_live_parameters", 0, MOST_VALUES)
+    prefetched = sizes.get("prefetch_bucket_size") or SIZES["prefetch_bucket_size"].default
+    if stage == 3 and live is not None and prefetched != "auto" and live < prefetched:
+        sizes["prefetch_bucket_size"] = live
+    overlaps = file.switch(f"{ZERO}.overlap_comm")
+    return sizes | {"overlap_comm": True if overlaps and stage in (1, 2) else None}
 
 
 def offloaded(file: Entries, key: str, stage: int) -> tuple[str, ...] | None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from liverange.frameworks.base import ENGINE_OPTIONS
 from liverange.frameworks.config_files.accelerate import Launcher, located, read_accelerate
 from liverange.frameworks.config_files.deepspeed import deepspeed_options, read_deepspeed
 from liverange.frameworks.config_files.entries import Entries, Settings
@@ -37,6 +38,8 @@ def options_from_files(
         if own["precision"] == "fp32" and launcher and launcher.is_half:
             del own["precision"]
         found, notes = found | _said(own), [*notes, *own_notes]
+    if given.get("framework", "deepspeed") != "deepspeed":
+        found = {name: value for name, value in found.items() if name not in ENGINE_OPTIONS}
     if launcher and launcher.devices:
         found["dp"] = _data_parallel(launcher, found | given)
     if file:

@@ -1,13 +1,38 @@
 """The lines that load a transformers model, with peft's adapters and its own checkpointing."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 
+from liverange.frameworks import peft
 from liverange.frameworks.launch.script import Launch, Script
 from liverange.frameworks.libraries import has_liger
-from liverange.frameworks.training_options import LORA_TARGETS
 
 _ATTENTION = {"eager": "eager", "sdpa": "sdpa", "flash": "flash_attention_2"}
 _HALVES = {"fp16": "torch.float16"}
+_TOWERS = ".*(vis|audio|projector).*"
+"""The modules of a multimodal model that text does not run."""
+_LIBRARIES = (
+    *("os", "re", "accelerate", "bitsandbytes", "deepspeed", "liger_kernel.transformers"),
+    *("peft", "torch", "transformers", "trl"),
+)
+_PLACEHOLDERS = {
+    "MODEL": "the folder or hub id of the model's weights",
+    "DATASET": "your training data",
+    "COLLATOR": "its collator",
+    "EVAL_DATASET": "your evaluation data",
+    "COMPUTE_METRICS": "your function",
+    "BATCHES": "your data loader",
+}
+
+
+def program(script: Script, lines: Iterable[str]) -> str:
+    """These lines with their imports. A remark names what is left for the user to fill in."""
+    text = "\n".join(lines)
+    code = re.sub(r"'.*?'|#.*", "", text)
+    used = [name for name in _LIBRARIES if re.search(rf"(?<![\w.]){name}\.", code)]
+    blanks = [f"{n} to {what}" for n, what in _PLACEHOLDERS.items() if re.search(rf"\b{n}\b", code)]
+    script.remarks.append(f"set {', '.join(blanks)}.")
+    return f"import {', '.join(used)}\n\n{text}"
 
 
 def call(start: str, arguments: dict[str, str], *first: str) -> str:
@@ -23,31 +48,67 @@ def half(launch: Launch) -> str:
     return _HALVES.get(launch.setup.precision, "torch.bfloat16")
 
 
-def model_lines(launch: Launch, script: Script, in_fp32: bool) -> Iterator[str]:
-    setup, (name, revision) = launch.setup, launch.checkpoint
+def model_name(launch: Launch) -> str:
+    return repr(launch.checkpoint.name) if launch.checkpoint.name else "MODEL"
+
+
+def is_quantised(launch: Launch) -> bool:
+    return launch.setup.weights in ("nf4", "int8")
+
+
+def loading_arguments(launch: Launch, script: Script, in_fp32: bool) -> dict[str, str]:
+    """Those of `from_pretrained`."""
+    setup, revision = launch.setup, launch.checkpoint.revision
     script.say("attention")
     dtype = "torch.float32" if in_fp32 else half(launch)
     arguments = {"dtype": dtype, "attn_implementation": repr(_ATTENTION[setup.attention])}
     arguments["use_kernels"] = "False"  # The plan is of its own code, not of the hub's kernels.
     arguments |= {"revision": repr(revision)} if revision else {}
     for key, value in launch.overrides.items():
-        if key.isidentifier() and key.isascii():
+        if key.isidentifier() and key.isascii() and not launch.model.towers:
             arguments[key] = repr(value)
         else:
             script.remarks.append(f"--set {key} is not expressed: change it in the model's config.")
     script.reasons["weights"] = "load a checkpoint that has this format"
-    if script.say("weights", setup.weights in ("nf4", "int8")):
+    if script.say("weights", is_quantised(launch)):
         arguments["quantization_config"] = "quantization"
-        yield call("quantization = transformers.BitsAndBytesConfig", _quantization(launch, dtype))
-    loader = f"transformers.AutoModelFor{'Causal' if launch.model.causal else 'Masked'}LM"
-    yield call(f"model = {loader}.from_pretrained", arguments, repr(name) if name else "MODEL")
-    if name is None:
-        script.remarks.append(
-            f"set MODEL to the folder or hub id of {launch.model.name}'s weights."
-        )
-    yield "model.config.use_cache = False"
+    return arguments
+
+
+def quantization_lines(launch: Launch, in_fp32: bool) -> Iterator[str]:
+    if is_quantised(launch):
+        yield call("quantization = transformers.BitsAndBytesConfig", _quantization(launch, in_fp32))
+
+
+def _loader(launch: Launch) -> str:
+    model = launch.model
+    if launch.setup.task == "classification":
+        return "TokenClassification" if model.labels_tokens else "SequenceClassification"
+    if model.towers:
+        return "MultimodalLM"
+    return "CausalLM" if model.causal else "MaskedLM"
+
+
+def freezing_lines(launch: Launch, model: str) -> Iterator[str]:
+    if launch.model.towers and not launch.setup.lora:
+        yield f"for name, weight in {model}.named_parameters():"
+        yield f"    weight.requires_grad_(not re.match({_TOWERS!r}, name))"
+
+
+def model_lines(launch: Launch, script: Script, in_fp32: bool) -> Iterator[str]:
+    setup = launch.setup
+    script.say("task", setup.task != "dpo")
+    script.reasons["task"] = "use --framework trl"
+    yield from quantization_lines(launch, in_fp32)
+    loader = f"model = transformers.AutoModelFor{_loader(launch)}.from_pretrained"
+    yield call(loader, loading_arguments(launch, script, in_fp32), model_name(launch))
+    yield "model.config.get_text_config().use_cache = False"
+    if setup.task == "classification" and launch.model.causal:
+        yield "if model.config.pad_token_id is None:  # It scores the last token before padding."
+        yield "    model.config.pad_token_id = model.config.eos_token_id"
+    yield from freezing_lines(launch, "model")
     script.say("unquantised")
-    if setup.weights in ("nf4", "int8") and setup.unquantised == "fp32":
+    if is_quantised(launch) and setup.unquantised == "fp32":
         plain = {"use_gradient_checkpointing": "False"}
         yield call("model = peft.prepare_model_for_kbit_training", plain, "model")
     is_patched = setup.loss == "liger" and has_liger(launch.model)
@@ -55,18 +116,21 @@ def model_lines(launch: Launch, script: Script, in_fp32: bool) -> Iterator[str]:
         yield "liger_kernel.transformers._apply_liger_kernel_to_instance(model=model)"
     yield from _checkpointing(launch, script)
     if setup.lora:
-        yield from _adapters(launch, script)
+        yield adapter_config(launch, script)
+        narrow = {} if setup.lora_dtype == "fp32" else {"autocast_adapter_dtype": "False"}
+        script.say("lora_dtype")
+        yield call("model = peft.get_peft_model", narrow, "model", "adapters")
 
 
-def _quantization(launch: Launch, dtype: str) -> dict[str, str]:
+def _quantization(launch: Launch, in_fp32: bool) -> dict[str, str]:
     if launch.setup.weights == "int8":
         return {"load_in_8bit": "True"}
-    is_sharded = launch.setup.shards == 3
+    is_sharded, dtype = launch.setup.shards == 3, "torch.float32" if in_fp32 else half(launch)
     return {
         "load_in_4bit": "True",
         "bnb_4bit_quant_type": "'nf4'",
         "bnb_4bit_use_double_quant": "True",
-        "bnb_4bit_compute_dtype": dtype,
+        "bnb_4bit_compute_dtype": dtype if launch.setup.precision == "fp32" else half(launch),
         **({"bnb_4bit_quant_storage": dtype} if is_sharded else {}),
     }
 
@@ -84,14 +148,18 @@ def _checkpointing(launch: Launch, script: Script) -> Iterator[str]:
         yield "model.gradient_checkpointing_enable({'use_reentrant': False})"
 
 
-def _adapters(launch: Launch, script: Script) -> Iterator[str]:
-    setup = launch.setup
-    script.say("lora lora_targets lora_dropout lora_dtype")
-    is_all = tuple(setup.lora_targets) == LORA_TARGETS
-    targets = "all-linear" if is_all else [f"{name}_proj" for name in setup.lora_targets]
-    if not is_all:
-        script.remarks.append("target_modules has Llama's names. Use your model's if they differ.")
-    arguments = {"r": setup.lora, "target_modules": targets, "lora_dropout": setup.lora_dropout}
-    yield call("adapters = peft.LoraConfig", {key: repr(v) for key, v in arguments.items()})
-    narrow = {} if setup.lora_dtype == "fp32" else {"autocast_adapter_dtype": "False"}
-    yield call("model = peft.get_peft_model", narrow, "model", "adapters")
+def adapter_config(launch: Launch, script: Script) -> str:
+    setup, model = launch.setup, launch.model
+    script.say("lora lora_targets lora_dropout")
+    arguments = {
+        "r": setup.lora,
+        "target_modules": peft.target_modules(model, setup.lora_targets),
+        "lora_dropout": setup.lora_dropout,
+    }
+    if model.towers:
+        arguments["exclude_modules"] = _TOWERS
+    if setup.task == "classification":
+        arguments["task_type"] = "TOKEN_CLS" if model.labels_tokens else "SEQ_CLS"
+    elif model.causal:
+        arguments["task_type"] = "CAUSAL_LM"
+    return call("adapters = peft.LoraConfig", {key: repr(v) for key, v in arguments.items()})

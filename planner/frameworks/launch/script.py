@@ -8,6 +8,9 @@ from liverange.frameworks.launch.snippet import Snippet
 from liverange.frameworks.training_setup import TrainingSetup
 from liverange.frontends.transformer.architecture import Architecture
 
+_FACTS = ("sizes", "capability")
+"""These describe the data and the card, and no script sets them."""
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -32,7 +35,7 @@ class Launch:
 @dataclass
 class Script:
     snippets: list[Snippet] = field(default_factory=list)
-    said: set[str] = field(default_factory=set)
+    said: set[str] = field(default_factory=lambda: {*_FACTS})
     """The options that the snippets express. Any other is named unless it is the default."""
     reasons: dict[str, str] = field(default_factory=dict)
     """Why an option is not expressed, where there is more to say than that the code lacks it."""

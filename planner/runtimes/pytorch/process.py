@@ -97,7 +97,8 @@ class CudaProcess(Process):
 
         The sum with `least` grows with it. An unknown card may have the larger cuBLAS workspaces.
         """
-        pinned = min(self.reserved - least, int(least * _PINNED_SHARE))
+        cached = 0 if self.job.pins_blocks else self.reserved - least
+        pinned = min(cached, int(least * _PINNED_SHARE))
         large = min(self._largest_request, int(least * _MISPLACED_SHARE) + pinned)
         small = min(_STRAY_SEGMENTS, int(least * _STRAY_SHARE))
         size = int(least * _UNSPLIT_SHARE) + max(large, small)

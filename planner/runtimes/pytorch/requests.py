@@ -48,7 +48,7 @@ def requests_of(job: Job, cublas_workspace: int) -> list[Sequence[Request]]:
 
 def _template(job: Job, run: Run) -> "_Template":
     own = _templates.setdefault(run.usage.lifetimes, {})
-    style = job.lazy_gradients, job.loading_shards, job.borrows_weights
+    style = job.lazy_gradients, job.loading_shards, job.loading, job.borrows_weights
     key = run.passes, run.kept_by_loss, run.grows_cache, style
     if key not in own:
         own[key] = _Template(job, run)
@@ -63,7 +63,7 @@ class _Template:
 
     def __init__(self, job: Job, run: Run) -> None:
         self._trace, self._blocks = run.usage.trace, run.usage.lifetimes.graph.blocks
-        self._passes, self._shards = run.passes, job.loading_shards
+        self._passes, self._shards, self._loading = run.passes, job.loading_shards, job.loading
         self._sizes: dict[Dim, int] = {0: 0, -1: _CUBLAS_WORKSPACE}
         self._requests: dict[bool, list[Request]] = {}
         lazy = {Role.OPTIMIZER: True, Role.GRADIENT: job.lazy_gradients}
@@ -101,10 +101,20 @@ class _Template:
         loaded.update(name for name, _ in named)
         weights = [buffer for buffer in new if buffer.role in (Role.WEIGHT, Role.KV_CACHE)]
         is_sharded = weights and self._shards > 1
-        yield from self._sharding(weights) if is_sharded else map(self._make, weights)
+        yield from self._sharding(weights) if is_sharded else self._whole(weights)
         for role in (Role.GRADIENT, Role.INTERMEDIATE):  # A gradient buffer, and DDP's buckets.
             if sizes := [buffer.size for buffer in new if buffer.role is role]:
                 yield object(), self._index(sum(sizes)), 0
+
+    def _whole(self, weights: Sequence[Buffer]) -> Iterator[Request]:
+        """DeepSpeed flattens on the host where the device has no room for a second copy."""
+        block, total = object(), self._index(sum(buffer.size for buffer in weights))
+        if self._loading == "reserved":
+            yield from ((block, total, 0), (block, 0, 0))
+        yield from map(self._make, weights)
+        if self._loading == "flattened":
+            yield from ((resident_name(buffer), 0, 0) for buffer in weights)
+            yield block, total, 0
 
     def _sharding(self, weights: Sequence[Buffer]) -> Iterator[Request]:
         """FSDP shards the blocks one by one, and then the rest as one unit."""

@@ -12,6 +12,7 @@ from liverange.ir.builder import GraphBuilder
 from liverange.ir.graph import Graph, Node
 from liverange.ir.ops.base import Op
 from liverange.ir.ops.elementwise import Cast
+from liverange.ir.ops.kernels.tiled_loss import TiledCrossEntropy
 from liverange.ir.ops.layout import Reshape
 from liverange.ir.ops.reduce import ReduceSum
 from liverange.ir.ops.sources import Fill
@@ -116,7 +117,8 @@ def _differentiate_node(
         if grad is not None:
             fitted = _fitted(builder, grad, x)
             # A matrix's gradient is a transposed view, so tied weights' sum is a third tensor.
-            is_fresh = grad in allocated and results.count(grad) == 1 and x.role is not Role.WEIGHT
+            is_view = x.role is Role.WEIGHT and not isinstance(node.op, TiledCrossEntropy)
+            is_fresh = grad in allocated and results.count(grad) == 1 and not is_view
             sums.add(x, fitted, is_fresh or fitted.type.nbytes != grad.type.nbytes)
 
 

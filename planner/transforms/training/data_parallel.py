@@ -23,8 +23,9 @@ from liverange.ir.ops.kernels.collectives import (
 )
 from liverange.ir.ops.kernels.fused import Update, Workspace
 from liverange.ir.program import Parameter
-from liverange.ir.symbolic.dims import ceil_divide, minimum
+from liverange.ir.symbolic.dims import ceil_divide
 from liverange.ir.tensors import Role, Space, Tensor, TensorType
+from liverange.transforms.training.optimizer import Optimizer, add_optimizer_step
 
 ROOT = ""
 """The unit of all that is outside the blocks. It stays gathered through both passes."""
@@ -37,6 +38,20 @@ class Fsdp:
     shard_dtype: DType | None = None
     """Of what is trained."""
     reduce_dtype: DType | None = None
+    wraps_ends: bool = False
+    """Whether an untied embedding is a unit of its own, and so is the head with the final norm."""
+
+
+@dataclass(frozen=True)
+class ZeroEngine:
+    """DeepSpeed's settings, in values."""
+
+    reduce_bucket: int
+    prefetch_bucket: int
+    reuse_distance: int
+    sub_group: int
+    overlaps: bool
+    """Whether stages 1 and 2 reduce on a stream of their own, from two buckets in turn."""
 
 
 @dataclass(frozen=True)
@@ -50,11 +65,10 @@ class DataParallel:
     fp32_gradients: bool = False
     has_buckets: bool = False
     """Whether gradients are copied into buckets to be reduced, as DDP does by default."""
-    bucket: int = 0
-    """The values in DeepSpeed's one bucket, which every gradient passes through."""
-    kept_whole: int = 0
-    """The values that DeepSpeed leaves gathered, since the backward pass soon needs them."""
     fsdp: Fsdp | None = None
+    defers_reduction: bool = False
+    """Whether FSDP reduces only in the last micro-batch, and keeps whole gradients until then."""
+    engine: ZeroEngine | None = None
     offloads_weights: bool = False
     offloads_gradients: bool = False
     """Whether these shards are kept on the host."""
@@ -85,17 +99,17 @@ class RankStep:
         self._gathered: dict[Tensor, Tensor] = {}
         self._by_unit: dict[str, list[Tensor]] = {}
         self._bucket: Tensor | None = None
+        self._earlier: dict[Tensor, Tensor] = {}
 
     def run(
         self, nodes: Sequence[Node], parameters: Sequence[Parameter], grads: Mapping[Tensor, Tensor]
     ) -> None:
-        units: dict[str, list[Parameter]] = defaultdict(list)
+        units = self._units_of(parameters)
         for parameter in parameters:
-            units[self.builder.blocks.of(parameter.tensor.scope)].append(parameter)
             self._keep_weight(parameter)
         finished = self._finishing(nodes, units, grads)
+        units |= self._borrowed(nodes, units) if self.layout.zero == 3 else {}
         gathers = self._gathers(nodes) if self.layout.zero == 3 else {}
-        buffers = self._buffers(parameters)
         for index, node in enumerate(nodes):
             for unit in gathers.get(index, ()):
                 self._gather(unit, units[unit], node)
@@ -103,20 +117,48 @@ class RankStep:
             for done in finished.get(index, ()):
                 self.builder.phase, self.builder.scope = "backward", done[0].tensor.scope
                 self._collect(done, grads)
-        self.builder.hold(*self._by_unit.pop(ROOT, ()), *buffers)
+        self.builder.hold(*self._by_unit.pop(ROOT, ()))
 
-    def _buffers(self, parameters: Sequence[Parameter]) -> list[Tensor]:
-        """DeepSpeed's, through both passes."""
-        builder, layout = self.builder, self.layout
-        copies = builder.blocks.copies
-        values = sum(p.tensor.type.size * copies(p.tensor.scope) for p in parameters)
-        sizes = [layout.bucket, minimum(layout.kept_whole, values)]
-        dtype = next(p.tensor.dtype for p in parameters if not p.tensor.dtype.block)
-        kinds = tuple(TensorType(dtype, (size,)) for size in sizes if size != 0)
-        builder.phase, builder.scope = "forward", "buckets"
-        return builder.add(Buckets(types=kinds), []).writes if kinds else []
+    def _units_of(self, parameters: Sequence[Parameter]) -> dict[str, list[Parameter]]:
+        units: dict[str, list[Parameter]] = defaultdict(list)
+        for parameter in parameters:
+            units[self._unit_of(parameter.tensor.scope)].append(parameter)
+        return units
 
-    def updates(self, parameters: Sequence[Parameter]) -> list[tuple[Tensor, Tensor]]:
+    def _unit_of(self, scope: str) -> str:
+        return self.builder.blocks.of(scope)
+
+    def _borrowed(
+        self, nodes: Sequence[Node], units: Mapping[str, list[Parameter]]
+    ) -> dict[str, list[Parameter]]:
+        """A block that runs another's weights again, as DPO's reference can, gathers those."""
+        blocks = self.builder.blocks
+        bare = set(blocks.names) - units.keys()
+        return {
+            blocks.of(node.scope): units[blocks.of(tensor.scope)]
+            for node in (nodes if bare else ())
+            for tensor in (node.reads if blocks.of(node.scope) in bare else ())
+            if tensor in self.weights and blocks.of(tensor.scope)
+        }
+
+    def _add_earlier_gradients(self, trained: Sequence[Parameter], dtype: DType | None) -> None:
+        """The whole gradients that earlier micro-batches left, which the last one frees."""
+        builder = self.builder
+        for unit, own in self._units_of(trained).items():
+            builder.phase, builder.scope = "forward", unit or "root"
+            op = Buckets(types=tuple(p.tensor.type.like(dtype=dtype) for p in own))
+            sums = builder.add(op, [], role=Role.GRADIENT).writes
+            self._earlier.update(zip((parameter.tensor for parameter in own), sums))
+
+    def _added_to_earlier(self, parameter: Parameter, grad: Tensor) -> Tensor:
+        if (total := self._earlier.get(parameter.tensor)) is None:
+            return grad
+        return self.builder.apply(Update(), total, grad, overwrites=0, role=Role.GRADIENT)
+
+    def optimize(self, parameters: Sequence[Parameter], optimizer: Optimizer) -> None:
+        add_optimizer_step(self.builder, optimizer, self._updates(parameters))
+
+    def _updates(self, parameters: Sequence[Parameter]) -> list[tuple[Tensor, Tensor]]:
         """Each trained weight, with the part of its gradient that this rank's optimizer takes."""
         builder, layout = self.builder, self.layout
         builder.phase = "optimizer"
@@ -182,7 +224,7 @@ class RankStep:
         """After which node gradients are complete: one by one, or a unit at a time if sharded."""
         made = {tensor: index for index, node in enumerate(nodes) for tensor in node.writes}
         groups = [[p for p in unit if p.tensor in grads] for unit in units.values()]
-        if self.layout.zero < 2 or self.layout.bucket:
+        if self.layout.zero < 2:
             groups = [[parameter] for group in groups for parameter in group]
         finished: dict[int, list[list[Parameter]]] = defaultdict(list)
         for group in filter(None, groups):
@@ -197,11 +239,10 @@ class RankStep:
             self.roles.update(dict.fromkeys(fresh, Role.GRADIENT))
         if layout.zero >= 2:
             # The bucket before this one is kept until now, so that its reduction can overlap.
-            if not layout.bucket:
-                builder.hold(self._bucket)
-                flat = TensorType(dtype, (sum(grad.type.size for grad in fresh),))
-                fresh = [builder.apply(Workspace(types=(flat,)), *fresh)]
-                self._bucket = fresh[0]
+            builder.hold(self._bucket)
+            flat = TensorType(dtype, (sum(grad.type.size for grad in fresh),))
+            fresh = [builder.apply(Workspace(types=(flat,)), *fresh)]
+            self._bucket = fresh[0]
             shards = tuple(layout.shard(p, p.tensor.type.like(dtype=dtype)) for p in group)
             op = ScatterGradients(types=shards)
             fresh = builder.add(op, fresh, role=layout.reduced_role).writes
@@ -219,7 +260,7 @@ class RankStep:
             for index, node in in_pass:
                 starts.setdefault(self.builder.blocks.of(node.scope), index)
             starts.pop(ROOT, None)
-            for unit, earlier in zip(starts, [in_pass[0][0], *starts.values()]):
+            for unit, earlier in zip(starts, [*(i for i, _ in in_pass[:1]), *starts.values()]):
                 gathers[earlier].append(unit)
         return gathers
 

@@ -6,10 +6,9 @@ backward pass gathers one block ahead. A block's gradients are copied into anoth
 which stays until the next block's, and the reduced shards are views of a third, on a third stream.
 """
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from liverange.ir import dtypes
 from liverange.ir.dtypes import DType
@@ -22,62 +21,87 @@ from liverange.transforms.training.data_parallel import ROOT, Fsdp, RankStep
 
 _GATHERING, _REDUCING = 1, 2
 """Streams."""
+_HEAD = "head"
+_ENDS = {"embedding": "embedding", "final_norm": _HEAD, _HEAD: _HEAD}
+"""The unit of each module outside the blocks, where those are wrapped."""
 
 
 class FullyShardedStep(RankStep):
     def run(
         self, nodes: Sequence[Node], parameters: Sequence[Parameter], grads: Mapping[Tensor, Tensor]
     ) -> None:
-        self._units: dict[str, list[Parameter]] = defaultdict(list)
+        is_untied = any(parameter.tensor.scope == _HEAD for parameter in parameters)
+        self._ends = _ENDS if self._policy.wraps_ends and is_untied else {}
+        self._units = self._units_of(parameters)
         for parameter in parameters:
-            self._units[self.builder.blocks.of(parameter.tensor.scope)].append(parameter)
             self._keep_shard(parameter)
+        self._units |= self._borrowed(nodes, self._units)
+        self._grads = dict(grads)
+        self._awaited: dict[Tensor, Parameter] = {}
+        if self.layout.defers_reduction:
+            trained = [parameter for parameter in parameters if parameter.tensor in grads]
+            self._awaited = {grads[parameter.tensor]: parameter for parameter in trained}
+            self._add_earlier_gradients(trained, None)
         self._forward([node for node in nodes if node.phase == "forward"])
-        self._backward([node for node in nodes if node.phase != "forward"], grads)
+        self._backward([node for node in nodes if node.phase != "forward"])
 
     @property
     def _policy(self) -> Fsdp:
         return self.layout.fsdp or Fsdp()
 
+    def _unit_of(self, scope: str) -> str:
+        return self.builder.blocks.of(scope) or self._ends.get(scope.partition(".")[0], ROOT)
+
     def _forward(self, nodes: Sequence[Node]) -> None:
         self.builder.phase, self.builder.scope = "forward", "root"
         flat = self._gather_flat(ROOT)
         self._copy_out(ROOT, flat)
-        for unit, run in groupby(nodes, lambda node: self.builder.blocks.of(node.scope)):
-            if unit:
+        for unit, run in groupby(nodes, lambda node: self._unit_of(node.scope)):
+            if unit and unit not in self._by_unit:
                 self.builder.scope, earlier = unit, flat
                 self._copy_out(unit, flat := self._gather_flat(unit))
                 self.builder.hold(earlier)
-            self._compute(unit, list(run))
+            self._compute(list(run))
+            if unit != _HEAD:  # It stays gathered, since the backward pass starts there.
+                self._reshard(unit)
         self.builder.hold(flat)
 
-    def _backward(self, nodes: Sequence[Node], grads: Mapping[Tensor, Tensor]) -> None:
+    def _backward(self, nodes: Sequence[Node]) -> None:
         builder = self.builder
-        runs = [
-            (unit, list(run)) for unit, run in groupby(nodes, lambda n: builder.blocks.of(n.scope))
-        ]
-        ahead = iter([unit for unit, _ in runs if unit])
+        runs = [(unit, list(run)) for unit, run in groupby(nodes, lambda n: self._unit_of(n.scope))]
+        ahead = iter([unit for unit, _ in runs if unit not in (ROOT, _HEAD)])
         builder.phase, builder.scope = "backward", "root"
-        flat = self._gather_flat(next(ahead, None))
+        flat = None if self._ends else self._gather_flat(next(ahead, None))
         for unit, run in runs:
-            if unit:
-                builder.scope = unit
+            builder.scope = unit or "root"
+            if unit == _HEAD:  # The loss is outside it.
+                loss = list(takewhile(lambda node: node.scope.endswith("loss"), run))
+                self._compute(loss)
+                run, builder.scope = run[len(loss) :], unit
+            elif unit:
                 self._copy_out(unit, flat)
-                flat = self._gather_flat(next(ahead, None))
-            self._compute(unit, run)
             if unit:
-                self._reduce(unit, grads)
+                flat = self._gather_flat(next(ahead, None))
+            self._compute(run)
+            if unit:
+                self._reshard(unit)
+                self._reduce(unit)
         builder.scope = "root"
         builder.hold(*self._by_unit.pop(ROOT, ()))
-        self._reduce(ROOT, grads)
+        self._reduce(ROOT)
 
-    def _compute(self, unit: str, nodes: Sequence[Node]) -> None:
+    def _compute(self, nodes: Sequence[Node]) -> None:
         whole = self._gathered
         for node in nodes:
             if any(tensor in whole for tensor in (*node.reads, *node.holds)):
                 inputs, holds = ([whole.get(t, t) for t in ts] for ts in (node.reads, node.holds))
                 node = replace(node, inputs=tuple(inputs), holds=tuple(holds))
             self.builder.nodes.append(node)
+            for grad in (tensor for tensor in node.writes if tensor in self._awaited):
+                parameter, self.builder.scope = self._awaited[grad], node.scope
+                self._grads[parameter.tensor] = self._added_to_earlier(parameter, grad)
+
+    def _reshard(self, unit: str) -> None:
         if unit:
             self.builder.hold(*self._by_unit.pop(unit, ()))
 
@@ -115,8 +139,9 @@ class FullyShardedStep(RankStep):
             self._by_unit[unit] = self.builder.add(op, [flat]).writes
             self._gathered.update(zip(wholes, self._by_unit[unit]))
 
-    def _reduce(self, unit: str, grads: Mapping[Tensor, Tensor]) -> None:
-        builder, trained = self.builder, [p for p in self._units[unit] if p.tensor in grads]
+    def _reduce(self, unit: str) -> None:
+        builder, grads = self.builder, self._grads
+        trained = [p for p in self._units[unit] if p.tensor in grads]
         if not trained:
             return
         fresh = [grads[parameter.tensor] for parameter in trained]

@@ -7,8 +7,7 @@ from liverange.ir import dtypes
 from liverange.ir.builder import GraphBuilder
 from liverange.ir.ops.elementwise import Cast, Scale
 from liverange.ir.ops.kernels.collectives import Transfer
-from liverange.ir.ops.kernels.fused import Release, Update, Workspace, types_of
-from liverange.ir.symbolic.dims import minimum
+from liverange.ir.ops.kernels.fused import Release, Update, types_of
 from liverange.ir.tensors import Role, Space, Tensor, TensorType
 
 OPTIMIZERS = ("adamw", "adamw8bit", "paged_adamw8bit", "sgd")
@@ -26,9 +25,9 @@ class Optimizer:
     implementation: str
     has_master: bool
     """Whether it steps an fp32 copy of 16-bit parameters."""
-    widened_at_once: int = 0
-    """The most gradient values that it copies to fp32 in one piece, as DeepSpeed does."""
     on_host: bool = False
+    spares_embeddings: bool = False
+    """Whether 8-bit state stays in fp32 for embeddings."""
 
 
 @dataclass
@@ -42,15 +41,13 @@ def add_optimizer_step(
     builder: GraphBuilder, optimizer: Optimizer, updates: Sequence[tuple[Tensor, Tensor]]
 ) -> None:
     """Update each weight from its gradient, which has the shape of this rank's part."""
+    entries = [_Entry(w, g, declare_state(builder, optimizer, w, g.type)) for w, g in updates]
     builder.phase, builder.space = "optimizer", Space.HOST if optimizer.on_host else Space.DEVICE
-    entries = [_Entry(w, grad, _state(builder, optimizer, w, grad)) for w, grad in updates]
     for entry in entries if optimizer.on_host else ():
         _to_host(builder, optimizer, entry)
     if optimizer.implementation == "fused":
-        widened = _widened(builder, optimizer, entries)
         for entry in entries:
             _update(builder, entry, entry.grad, *_paged_in(builder, entry))
-        builder.hold(*widened)
     elif optimizer.implementation == "foreach":
         _all_at_once(builder, optimizer, entries)
     else:
@@ -69,31 +66,30 @@ def _to_host(builder: GraphBuilder, optimizer: Optimizer, entry: _Entry) -> None
         entry.state.insert(0, builder.declare(f"{entry.weight.name}.host", kind, Role.INTERMEDIATE))
 
 
-def _state(
-    builder: GraphBuilder, optimizer: Optimizer, weight: Tensor, grad: Tensor
+def declare_state(
+    builder: GraphBuilder, optimizer: Optimizer, weight: Tensor, grad: TensorType
 ) -> list[Tensor]:
     dtype = dtypes.FLOAT32 if optimizer.has_master else weight.dtype
     kinds = {"master": dtype} if optimizer.has_master else {}
-    count = grad.type.size
+    count = grad.size
     if optimizer.name.endswith("adamw8bit"):
-        dtype = (
-            _EIGHT_BIT
-            if isinstance(count, int) and count >= _SMALLEST_EIGHT_BIT
-            else dtypes.FLOAT32
-        )
+        is_spared = optimizer.spares_embeddings and weight.scope.startswith("embedding")
+        is_large = isinstance(count, int) and count >= _SMALLEST_EIGHT_BIT
+        dtype = _EIGHT_BIT if is_large and not is_spared else dtypes.FLOAT32
     if optimizer.name != "sgd":
         kinds |= {"exp_avg": dtype, "exp_avg_sq": dtype}
     builder.scope = weight.scope
     is_paged = (
         optimizer.name.startswith("paged") and isinstance(count, int) and count >= _SMALLEST_PAGED
     )
-    state, usual = [], builder.space
+    state = []
     for name, kind in kinds.items():
-        builder.space = Space.HOST if is_paged and name != "master" else usual
+        is_away = optimizer.on_host or (is_paged and name != "master")
+        builder.space = Space.HOST if is_away else Space.DEVICE
         state.append(
-            builder.declare(f"{weight.name}.{name}", grad.type.like(dtype=kind), Role.OPTIMIZER)
+            builder.declare(f"{weight.name}.{name}", grad.like(dtype=kind), Role.OPTIMIZER)
         )
-    builder.space = usual
+    builder.space = Space.DEVICE
     return state
 
 
@@ -102,16 +98,6 @@ def _paged_in(builder: GraphBuilder, entry: _Entry) -> list[Tensor]:
     away = [tensor for tensor in entry.state if tensor.space is not builder.space]
     builder.scope = entry.weight.scope
     return builder.add(Transfer(types=types_of(*away)), away).writes if away else []
-
-
-def _widened(builder: GraphBuilder, optimizer: Optimizer, entries: list[_Entry]) -> list[Tensor]:
-    narrow = [entry for entry in entries if entry.grad.dtype != dtypes.FLOAT32]
-    if not (optimizer.widened_at_once and narrow):
-        return []
-    values = sum(e.grad.type.size * builder.blocks.copies(e.weight.scope) for e in narrow)
-    kind = TensorType(dtypes.FLOAT32, (minimum(values, optimizer.widened_at_once),))
-    builder.scope = "optimizer"
-    return [builder.apply(Workspace(types=(kind,)))]
 
 
 def _matching(builder: GraphBuilder, entry: _Entry, role: Role) -> Tensor:

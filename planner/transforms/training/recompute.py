@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 
 from liverange.ir.graph import Graph, Node
+from liverange.ir.ops.kernels.fused import Dequantize
 from liverange.ir.symbolic.dims import Dim
 from liverange.ir.tensors import Tensor
 
@@ -49,7 +50,11 @@ def recompute(graph: Graph, dropped: Dropped) -> Graph:
             last_reader[dropped[tensor]] = node
     held = _arguments(graph, dropped, last_reader)
     position = {node: index for index, node in enumerate(graph.nodes)}
-    last_hold = {t: position[n] for n in graph.nodes if n.phase == "forward" for t in n.holds}
+    forward = [node for node in graph.nodes if node.phase == "forward"]
+    last_hold = {t: position[n] for n in forward for t in (*n.reads, *n.holds)}
+    regions: dict[Hashable, list[Node]] = defaultdict(list)
+    for node in forward:
+        regions[dropped.get(node.writes[0])].append(node)
     copies: dict[Tensor, Tensor] = {}
     nodes: list[Node] = []
     for node in graph.nodes:
@@ -57,17 +62,40 @@ def recompute(graph: Graph, dropped: Dropped) -> Graph:
             groups = [dropped[t] for t in node.reads if t in dropped and t not in copies]
             wanted = [tensor for group in groups for tensor in needed.pop(group, ())]
             originals = sorted(_makers(graph, wanted, dropped, copies), key=position.__getitem__)
+            is_checkpoint = bool(originals) and isinstance(groups[0], str)
+            if is_checkpoint:
+                originals = _up_to(originals, regions[groups[0]], position)
             nodes += [_repeated(original, dropped, copies) for original in originals]
-            if originals and isinstance(groups[0], str):
+            if is_checkpoint:
                 # A checkpoint stops at the last tensor it needs, with its variables still set.
                 stop, made = position[originals[-1]], (t for n in originals for t in n.writes)
                 named = [copies[t] for t in made if t in copies and last_hold.get(t, 0) > stop]
                 nodes[-1] = replace(nodes[-1], holds=(*nodes[-1].holds, *named))
             if node in held:
                 node = replace(node, holds=(*node.holds, *held[node]))
+            nodes += _expanded_again(graph, node, dropped, copies)
             node = _reading_copies(node, dropped, copies)
         nodes.append(node)
     return replace(graph, nodes=tuple(nodes))
+
+
+def _up_to(needed: list[Node], region: list[Node], position: Mapping[Node, int]) -> list[Node]:
+    """A checkpoint runs all its code again, needed or not, as far as the last that is needed."""
+    stop = position[needed[-1]]
+    passed = (node for node in region if position[node] < stop)
+    return sorted({*needed, *passed}, key=position.__getitem__)
+
+
+def _expanded_again(
+    graph: Graph, reader: Node, dropped: Dropped, copies: dict[Tensor, Tensor]
+) -> list[Node]:
+    """A checkpoint saves no dequantised weight either, so its gradient expands it once more."""
+    makers = (graph.producers[t] for t in reader.reads if isinstance(dropped.get(t), str))
+    return [
+        _repeated(maker, dropped, copies, "for_gradient")
+        for maker in makers
+        if isinstance(maker.op, Dequantize)
+    ]
 
 
 def repeated_fraction(graph: Graph, number: Callable[[Dim], int | None]) -> float | None:
@@ -117,11 +145,13 @@ def _reading_copies(node: Node, dropped: Dropped, copies: Mapping[Tensor, Tensor
     return replace(node, inputs=inputs, holds=holds)
 
 
-def _repeated(node: Node, dropped: Dropped, copies: dict[Tensor, Tensor]) -> Node:
-    outputs = tuple(replace(tensor, name=f"{tensor.name}.again") for tensor in node.writes)
+def _repeated(
+    node: Node, dropped: Dropped, copies: dict[Tensor, Tensor], suffix: str = "again"
+) -> Node:
+    outputs = tuple(replace(tensor, name=f"{tensor.name}.{suffix}") for tensor in node.writes)
     again = replace(
         node,
-        name=f"{node.name}.again",
+        name=f"{node.name}.{suffix}",
         phase="recompute",
         inputs=tuple(copies.get(tensor, tensor) for tensor in node.reads),
         outputs=outputs,

@@ -19,7 +19,7 @@ from liverange.transforms.training.autodiff import differentiate
 from liverange.transforms.training.data_parallel import DataParallel, RankStep
 from liverange.transforms.training.fsdp import FullyShardedStep
 from liverange.transforms.training.offload import offload_activations
-from liverange.transforms.training.optimizer import Optimizer, add_optimizer_step
+from liverange.transforms.training.optimizer import Optimizer
 from liverange.transforms.training.recompute import Dropped, inside_regions, never_saved, recompute
 
 
@@ -88,7 +88,7 @@ def training_step(
     chunks: Sequence[Passes],
     in_flight: Sequence[Sequence[int]],
     layout: DataParallel,
-    optimizer: Optimizer,
+    optimizer: Optimizer | None,
 ) -> TrainingStep:
     """`in_flight[i]` has the micro-batches that each chunk holds when chunk `i` is at its worst.
 
@@ -98,7 +98,7 @@ def training_step(
     first = chunks[0].graph
     builder = GraphBuilder(first.name)
     builder.blocks = sum((chunk.graph.blocks for chunk in chunks), Blocks())
-    rank = (FullyShardedStep if layout.fsdp else RankStep)(builder, layout)
+    rank = _rank_step(builder, layout)
     for index, (chunk, counts) in enumerate(zip(chunks, in_flight)):
         builder.inputs += chunk.graph.inputs
         own = {parameter.tensor for parameter in chunk.parameters}
@@ -112,11 +112,25 @@ def training_step(
             builder.phase, builder.scope = "backward", "pipeline"
             builder.add(Release(), stacks)
     parameters = [parameter for chunk in chunks for parameter in chunk.parameters]
-    add_optimizer_step(builder, optimizer, rank.updates(parameters))
+    if optimizer:
+        rank.optimize(parameters, optimizer)
     outputs = tuple(output for chunk in chunks for output in chunk.graph.outputs)
     graph = replace(builder.extend(first), outputs=outputs, roles=rank.roles)
     shared = frozenset[str]().union(*(chunk.program.shared for chunk in chunks))
     return TrainingStep(graph, rank.gradients, shared)
+
+
+def evaluation_step(program: Program, layout: DataParallel) -> Graph:
+    """A forward pass alone, on the weights as this rank keeps them for training."""
+    return training_step([Passes(program, program.graph, {})], [(1,)], layout, None).graph
+
+
+def _rank_step(builder: GraphBuilder, layout: DataParallel) -> RankStep:
+    if layout.engine:
+        from liverange.transforms.training.deepspeed import DeepSpeedStep
+
+        return DeepSpeedStep(builder, layout)
+    return FullyShardedStep(builder, layout) if layout.fsdp else RankStep(builder, layout)
 
 
 def _add_waiting(
