@@ -5,7 +5,7 @@ READY := $(VENV)/.installed
 TORCH_VENV ?= .venv-torch
 CUDA_VENV ?= .venv-cuda
 
-.PHONY: demo test test-slow test-browser test-torch test-cuda lint types format benchmarks
+.PHONY: demo test test-slow test-browser test-firefox test-torch test-cuda lint types format benchmarks
 
 demo: $(READY)
 	$(BIN)/python examples/plan_and_measure.py
@@ -20,6 +20,11 @@ test-slow: $(READY)
 # The report in a real browser: Chromium or Chrome on PATH, or the one that CHROMIUM names.
 test-browser: $(VENV)/.installed-browser
 	$(BIN)/python -m pytest -q tests/browser
+
+# A core set of those in a stock Firefox: firefox-esr or firefox on PATH, or the one that FIREFOX names.
+FIREFOX ?= $(shell command -v firefox-esr || command -v firefox || echo firefox)
+test-firefox: $(VENV)/.installed-browser
+	FIREFOX='$(FIREFOX)' $(BIN)/python -m pytest -q tests/browser -m firefox
 
 # PyTorch models, in an environment of their own: the other tests must pass without torch.
 test-torch: $(TORCH_VENV)/.installed

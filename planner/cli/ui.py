@@ -21,9 +21,9 @@ _SWITCH_SECONDS = 0.001
 )
 @click.option("--no-open", is_flag=True, help="Print the address, and open no browser.")
 def command(model: str | None, port: int | None, no_open: bool) -> None:
-    """A calculator in the browser, for training, serving and ONNX files.
+    """A calculator in the browser, for exported models, training and serving.
 
-    MODEL is one to start with: a preset, a config, a hub id or an ONNX file.
+    MODEL is one to start with: a preset, a config, a hub id, or an ONNX or .tflite file.
     """
     from liverange.ui.server import Server
 
@@ -36,5 +36,8 @@ def _serve(run: Callable[[], None], opened: str | None) -> None:
     if opened:  # Opening a browser can block until it is closed.
         threading.Thread(target=webbrowser.open, args=[opened], daemon=True).start()
     sys.setswitchinterval(_SWITCH_SECONDS)  # A new request must not wait for a slow one.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that copies of files go.
+    for name in ("SIGTERM", "SIGHUP"):  # Each ends it as Ctrl-C does, so that copies of files go.
+        number = getattr(signal, name, None)  # Windows has no SIGHUP, and nohup ignores it.
+        if number and signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
     run()

@@ -105,7 +105,7 @@ def asset(name: str) -> str:
 
 
 def _as_text(value: object) -> object:
-    return printable(value) if type(value) is str else value
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
 @cache
@@ -124,6 +124,7 @@ def environment() -> jinja2.Environment:
         budget=budget_text,
         kind=lambda value: type(value).__name__,
         sentence_case=lambda text: text[:1].upper() + text[1:],
+        around_words=re.compile(r"((?<!\S)--[a-z][a-z-]*|\d[\d,.]* [KMGTPE]iB)").split,
         each_flag=re.compile(" (?=--)").split,
     )
     return made

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from liverange.frameworks.launch.snippet import Snippet
 from liverange.report.document import (
     Answer,
     Block,
@@ -30,7 +31,6 @@ _RANKING = (
     "the layouts, and is no promise of speed. Bytes are what one device sends in a step."
 )
 _COSTS = ("cost", "repeated", "bubble", "in node", "between", "to host")
-TO_RUN = "To run the first layout"
 
 
 def layouts_report(found: Layouts) -> Document:
@@ -50,7 +50,11 @@ def layouts_report(found: Layouts) -> Document:
         Section("Layouts", _listed(first)),
         Section("With a change to the numerics", _listed(others), has_text_title=True),
         Section("Memory against cost", _chart(found, shown)),
-        Section(TO_RUN, found.launch, has_text_title=True),
+        Section("To run the first layout", found.launch, has_text_title=True),
+        Section(
+            "To run another layout" if found.launch else "To run a layout",
+            _other_launches(found, shown),
+        ),
         Section("The search", [effort]),
     ]
     subject = "Training" if found.command == "train" else "Serving"
@@ -71,6 +75,20 @@ def _listed(layouts: Mapping[str, Layout]) -> list[Block]:
     if any(layout.costs for layout in layouts.values()):
         return [Table((*head, *_COSTS), ">" * 10, rows), Table([], "><", options)]
     return [Table((*head, "options"), ">>>><", [(*r, o) for r, (_, o) in zip(rows, options)])]
+
+
+def _other_launches(found: Layouts, layouts: Mapping[str, Layout]) -> list[Block]:
+    """Only a page has room for them."""
+    others = {
+        label: layout for label, layout in layouts.items() if label != "1" or not found.launch
+    }
+    if not others or (launch_for := found.launch_for) is None:
+        return []
+
+    def content() -> list[tuple[str, Flags, Sequence[Snippet]]]:
+        return [(label, Flags(flags(x.options)), launch_for(x)) for label, x in others.items()]
+
+    return [View("launches.html", content=content)]
 
 
 def _costs(layout: Layout) -> list[Cell]:

@@ -88,7 +88,7 @@ def _tenants(plan: PhasePlan) -> Table:
             sizes[0] = f"{_name(tenant.shares)}'s"
         what = f"{tenant.kind} {_name(tenant.plan.name)}"
         rows.append([_name(name), what, Bytes(tenant.peak_bytes), *sizes])
-    return Table(("tenant", "", "peak", *_PARTS), "<<>>>>>", rows)
+    return Table(("tenant", "", "peak", "weights", "KV cache", *_PARTS[2:]), "<<>>>>>", rows)
 
 
 def _phases(plan: PhasePlan) -> Table:

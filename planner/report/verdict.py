@@ -112,6 +112,8 @@ def _pool_verdict(plan: ServingPlan) -> str:
         return ""
     where = budget_text(plan.budget) if plan.budget else ""
     pool = f"The pool holds {tokens:,} tokens, at {plan.settings['utilization']:g} of {where}."
+    if failed := [cause for cause in plan.verdict.causes if cause.code != "pool-too-small"]:
+        return f"Does not start: {' Also, '.join(failed)} {pool}"
     if not tokens:
         return f"{pool} Weights, activations and overhead leave no room for a cache."
     if plan.kv_needed_bytes is None:

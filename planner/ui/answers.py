@@ -26,8 +26,8 @@ from liverange.runtimes.registry import PLAIN
 from liverange.support.errors import LiverangeError
 from liverange.support.units import format_size
 from liverange.ui import fitting
-from liverange.ui.form import value_text
-from liverange.ui.library import Library, expect_built_in, number_fields
+from liverange.ui.form import dimension_fields, value_text
+from liverange.ui.library import Library, context_limit, number_fields
 from liverange.ui.settings import Settings
 from liverange.ui.worker import Asker
 
@@ -62,7 +62,9 @@ class Calculator:
     _frontiers: dict[str, Callable[[], list[FrontierPoint]]] = field(default_factory=dict)
 
     def answer(self, settings: Settings, asker: Asker) -> None:
-        asker.send(fields=self._fields(settings))
+        with _blaming(settings):
+            fields = self._fields(settings)
+        asker.send(fields=fields)
         question = self._question(settings)
         with _blaming(question.settings):
             plan = self._plan(question)
@@ -70,7 +72,8 @@ class Calculator:
             asker.send(tensors=charts.tensors() | charts.expressions())
             document = forms.document_of(plan)
             sections = _shown_sections(document)
-            asker.send(answer=_answer_json(question, plan, document, charts, sections))
+            answer = _answer_json(question, document, charts, sections)
+            asker.send(answer=answer | {"in_force": _in_force(question, plan, fields)})
             slow = [(index, s) for index, s in enumerate(sections) if callable(s.content)]
             asker.wait(_PAUSE_SECONDS if slow else 0)
             for index, section in slow:
@@ -95,8 +98,7 @@ class Calculator:
     def _fields(self, settings: Settings) -> list[Json]:
         if settings.command != "analyze":
             return number_fields(self.library.config(settings))
-        names = self.library.graph(settings)[1].dimensions
-        return [{"name": f"dims.{n}", "label": printable(n), "control": "slider"} for n in names]
+        return dimension_fields(list(self.library.graph(settings)[1].dimensions))
 
     def _question(self, settings: Settings) -> Question:
         with _blaming(settings):
@@ -104,7 +106,7 @@ class Calculator:
                 name, graph = self.library.graph(settings)
                 return Question(settings.filled(_usual_dims(graph, settings)), name, graph)
             source, keywords = self.library.config(settings), settings.keywords()
-            context = expect_built_in(source, keywords.get("set", {}))
+            context = context_limit(source, keywords.get("set", {}))
             usual = {"batch": 1, "seq": min(USUAL_SEQ, context)}
             missing = {n: size for n, size in usual.items() if n not in keywords.get("dims", ())}
             return Question(settings.filled(missing), source.name, source)
@@ -134,7 +136,7 @@ def _shown_sections(document: Document) -> list[Section]:
 
 
 def _answer_json(
-    question: Question, plan: Plan, document: Document, charts: Charts, sections: list[Section]
+    question: Question, document: Document, charts: Charts, sections: list[Section]
 ) -> Json:
     is_changed = any(name.partition(".")[0] == "set" for name in question.settings.texts)
     parts = [
@@ -152,13 +154,18 @@ def _answer_json(
         "parts": parts,
         "assumptions": html.macros().facts(document.facts),
         "command": question.settings.command_line(question.name),
-        "in_force": _in_force(plan) | dict(question.settings.without("config").texts),
     }
 
 
-def _in_force(plan: Plan) -> dict[str, str]:
-    """What an empty field stands for. A framework, for one, sets other options."""
-    values = {**getattr(plan, "settings", {}), "overhead": format_size(plan.overhead_bytes)}
+def _in_force(question: Question, plan: Plan, fields: list[Json]) -> dict[str, str]:
+    """Each field's value in one spelling, also if it is empty. A framework sets other options."""
+    values = {field["name"]: field.get("default") for field in fields}
+    values |= question.settings.without("config").texts
+    values |= {**getattr(plan, "settings", {}), "overhead": format_size(plan.overhead_bytes)}
     values |= {"target": plan.target, "order": plan.order, "allocator": plan.allocator}
-    values |= {f"dims.{name}": size for name, size in plan.dims.items()}
+    prefix = "dims." if question.settings.command == "analyze" else ""
+    values |= {f"{prefix}{name}": size for name, size in plan.dims.items()}
+    values |= {f"set.{key}": value for key, value in plan.options.get("set", {}).items()}
+    if "budget" in question.settings.texts:
+        values["budget"] = format_size(plan.budget_bytes)
     return {name: value_text(value) for name, value in values.items()}

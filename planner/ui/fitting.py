@@ -78,8 +78,9 @@ def _found_json(found: Layouts, fixed: Settings) -> Json:
         "fits": found.fits,
         "verdict": words.verdict_text(found),
         "best": _settings(found.layouts[0], fixed) if found.layouts else None,
-        "lists": [(t, [_layout_json(x, fixed) for x in xs]) for t, xs in lists.items() if xs],
-        "launch": found.launch and (words.TO_RUN, "".join(map(macros().snippet, found.launch))),
+        "lists": [
+            (t, [_layout_json(x, found, fixed) for x in xs]) for t, xs in lists.items() if xs
+        ],
         "notes": list(map(printable, [*nearest, *found.warnings])),
     }
 
@@ -88,12 +89,14 @@ def _settings(layout: Layout, fixed: Settings) -> dict[str, str]:
     return dict(fixed.texts) | {name: value_text(value) for name, value in layout.options.items()}
 
 
-def _layout_json(layout: Layout, fixed: Settings) -> Json:
+def _layout_json(layout: Layout, found: Layouts, fixed: Settings) -> Json:
+    snippets = found.launch_for(layout) if found.launch_for else ()
     return {
         "flags": words.flags(layout.options),
         "settings": _settings(layout, fixed),
         "devices": layout.devices,
         "required": str(layout.required_bytes),
+        "launch": "".join(map(macros().snippet, snippets)),
         "host": str(layout.host_bytes),
         "spare": format_size(layout.spare_bytes),
     }

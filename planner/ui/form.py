@@ -4,18 +4,17 @@ An option's kind gives its control, and its help stands under it. The tables her
 group the fields: an option that they do not know appears under "More", by its own name.
 """
 
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from liverange.analysis.orders import ORDERS
 from liverange.commands.fit.options import FitOptions
-from liverange.commands.options.shared import GraphOptions
-from liverange.commands.plan import plan
+from liverange.commands.plan import PlanOptions
 from liverange.commands.serve.serve import ServeOptions
 from liverange.commands.train.train import TrainOptions
 from liverange.jobs.devices import known_devices
 from liverange.report.document import Json
+from liverange.report.words import printable
 from liverange.runtimes.registry import TARGETS
 from liverange.support.option_kinds import Choice, Count, Names, Pairs, Switch
 from liverange.support.options import Option, flag
@@ -27,7 +26,7 @@ _TRACING = ("trace", "backend", "checkpoint", "freeze")
 """Tracing runs a model's code, which no request may ask for."""
 _LABELS = {
     "seq": "Sequence length",
-    "budget": "Budget for the tensors",
+    "budget": "Or a memory budget",
     "set": "Other keys of the config",
     "dims": "Other dimensions",
     "inputs": "Whole shapes of inputs",
@@ -41,15 +40,19 @@ _LABELS = {
     "ep": "Expert parallel",
     "expert_tp": "An expert's tensor parallel",
     "zero": "ZeRO stage",
-    "microbatches": "Micro-batches",
-    "recompute": "Recomputation",
+    "microbatches": "Gradient accumulation steps",
+    "recompute": "Gradient checkpointing",
     "optimizer_impl": "Optimizer's kernel",
     "fp32_gradients": "fp32 gradients",
-    "lora": "Rank",
-    "lora_targets": "Targets",
+    "lora": "LoRA rank",
+    "lora_targets": "Target modules",
     "lora_dropout": "Dropout",
     "lora_dtype": "Adapters' format",
-    "kv_dtype": "Cache's format",
+    "kv_dtype": "KV cache's format",
+    "eval_batch": "Evaluation batch",
+    "eval_rows": "Rows for compute_metrics",
+    "sizes": "Sizes of batches or requests",
+    "concurrency": "Requests at the same time",
     "max_seqs": "Most sequences in a step",
     "vllm_version": "vLLM's version",
 }
@@ -86,23 +89,29 @@ def _offered(declared: Mapping[str, Option]) -> dict[str, Option]:
 
 def modes() -> dict[str, Mode]:
     """By the name of the command that answers the same question."""
-    keywords = inspect.signature(plan).parameters.keys() - {"set"}
-    of_graphs = {n: option for n, option in GraphOptions.declared().items() if n in keywords}
+    of_graphs = {n: option for n, option in PlanOptions.declared().items() if n != "set"}
     training = {
         NUMBERS: "set",
+        "LoRA and QLoRA": "lora lora_targets weights lora_dtype lora_dropout unquantised",
         "Precision and optimizer": "precision optimizer optimizer_impl fp32_gradients",
-        "Recomputation and offloading": "recompute offload attention loss loss_chunks",
-        "Parallelism": "dp zero tp sequence_parallel cp pp microbatches schedule interleave ep "
-        "expert_tp imbalance",
-        "LoRA": "lora lora_targets weights lora_dtype lora_dropout unquantised",
+        "Checkpointing and offloading": "recompute offload attention loss loss_chunks",
+        "Task and evaluation": "task sizes eval_batch eval_rows",
+        "Parallelism": "dp zero tp sequence_parallel cp pp microbatches sync_each_batch "
+        "schedule interleave ep expert_tp imbalance",
+        "DeepSpeed": "reduce_bucket_size prefetch_bucket_size max_reuse_distance sub_group_size "
+        "overlap_comm",
     }
     serving = {
         NUMBERS: "set",
-        "Cache and prefill": "kv_dtype chunk utilization max_seqs block_size vllm_version",
+        "Cache and prefill": "kv_dtype chunk utilization max_seqs block_size vllm_version "
+        "enforce_eager speculative_tokens",
         "Precision and kernels": "precision attention logits",
         "Parallelism": "tp pp cp ep",
     }
-    graphs = {"Shapes and order": "inputs order align time_limit"}
+    graphs = {
+        "Runtime": "sizes concurrency kernels",
+        "Shapes and order": "inputs order align time_limit",
+    }
     return {
         "train": Mode(
             "Training",
@@ -119,13 +128,16 @@ def modes() -> dict[str, Mode]:
             serving | _MEMORY,
         ),
         "analyze": Mode(
-            "ONNX file", _offered(of_graphs), "", "target device budget", graphs | _MEMORY
+            "Exported model", _offered(of_graphs), "", "target device budget", graphs | _MEMORY
         ),
     }
 
 
 def form_json(mode: Mode) -> Json:
     left, labels = dict(mode.options), {**_LABELS, "batch": mode.batch}
+    if not mode.batch:  # Only a graph's file says which dimensions there are to choose from.
+        del left["max"]
+        labels["budget"] = "Memory budget"
 
     def take(names: Sequence[str]) -> list[Json]:
         return [_field_json(n, labels.get(n), left.pop(n)) for n in names if n in left]
@@ -133,6 +145,13 @@ def form_json(mode: Mode) -> Json:
     in_view = take(mode.in_view.split())
     groups = [(title, take(names.split())) for title, names in mode.groups.items()]
     return {"title": mode.title, "in_view": in_view, "groups": [*groups, ("More", take([*left]))]}
+
+
+def dimension_fields(names: Sequence[str]) -> list[Json]:
+    """For a graph: a slider for each dimension, and a list of them to find the largest of."""
+    sliders = [{"name": f"dims.{n}", "label": printable(n), "control": "slider"} for n in names]
+    largest = _field_json("max", _LABELS["max"], PlanOptions.declared()["max"])
+    return sliders and [*sliders, largest | {"choices": [(n, printable(n)) for n in names]}]
 
 
 def search_json(command: str) -> list[Json]:
@@ -159,7 +178,8 @@ def _choices(name: str, option: Option) -> list[tuple[str, str]]:
     if name == "device":
         devices = known_devices().values()
         return [(d.name, f"{d.name} ({format_size(d.memory_bytes)})") for d in devices]
-    kind, values = option.kind, {"target": tuple(TARGETS), "order": ORDERS}.get(name, ())
+    listed = {"target": tuple(TARGETS), "order": ORDERS, "max": ("batch", "seq")}
+    kind, values = option.kind, listed.get(name, ())
     if isinstance(kind, Choice | Names):
         values = kind.choices
     elif isinstance(kind, Count) and kind.most - kind.least < _FEW_ENOUGH_TO_LIST:

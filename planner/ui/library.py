@@ -14,11 +14,11 @@ from functools import cache, partial
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from liverange.frontends.einsum.text import load_einsum
+from liverange.frontends.loading import load
 from liverange.frontends.onnx.importer import load_onnx
 from liverange.frontends.onnx.reader import SUFFIXES
 from liverange.frontends.transformer.config import UnknownFamily, read_architecture
-from liverange.frontends.transformer.families.base import ACTIVATIONS, known_families
+from liverange.frontends.transformer.families.base import ACTIVATIONS, Family, find_family
 from liverange.frontends.transformer.multimodal import text_keys
 from liverange.frontends.transformer.sources import Source, find, parse_json, presets
 from liverange.ir.graph import Graph
@@ -29,7 +29,9 @@ from liverange.ui.settings import Settings, mistakes_at
 PASTED = "config.json"
 FRESH = {"model": "llama-3-8b", "device": "h100-80gb"}
 _KEPT_FILES = 4
-_GRAPH_SUFFIXES = (*SUFFIXES, ".einsum")
+_NOT_ONNX = (".einsum", ".tflite")
+_GRAPH_SUFFIXES = (*SUFFIXES, *_NOT_ONNX)
+_LONGEST_NAME = 60
 # Each number, with the keys under which families have it.
 _NUMBERS = {
     "Layers": "num_hidden_layers n_layer",
@@ -77,7 +79,7 @@ class Library:
             self.start = {"mode": "analyze", "file": given}
         else:
             source = find(given)
-            expect_built_in(source, {})
+            expect_built_in(source)
             self.configs = {source.name: source} | self.configs | {source.name: source}
             self.start["model"] = source.name
 
@@ -92,22 +94,23 @@ class Library:
             if text is None:
                 raise UsageError("paste a config.json here, or drop the file on this page.")
             source = Source(PASTED, parse_json(text.removeprefix("\ufeff"), PASTED))
-            expect_built_in(source, {})
+            expect_built_in(source)
             return source
 
     def graph(self, settings: Settings) -> tuple[str, Graph]:
         with mistakes_at("file"):
             if "file" not in settings.texts:
-                raise UsageError("choose an ONNX file, or drop one on this page.")
+                raise UsageError("choose an ONNX or .tflite file, or drop one on this page.")
             if (found := self._files.get(settings.texts["file"])) is None:
                 raise UsageError("that file is no longer loaded. Choose it again.")
             return found.name, found.load()
 
     def add_file(self, name: str, contents: IO[bytes]) -> str:
         """Keeps a copy of a graph's file, and gives its key."""
-        name = re.sub(r"[^\w.+-]", "_", name)[-60:].lstrip(".-") or "model"
+        own = re.split(r"[/\\]", name)[-1] or "model"
+        name = re.sub(r"[^\w.+() -]", "_", own)[-_LONGEST_NAME:].lstrip(".-") or "model"
         name += "" if name.lower().endswith(_GRAPH_SUFFIXES) else ".onnx"
-        folder = Path(tempfile.mkdtemp(dir=self._folder.name))
+        folder = self.new_folder()
         try:
             with open(folder / name, "x+b") as file:
                 shutil.copyfileobj(contents, file)
@@ -117,10 +120,14 @@ class Library:
             shutil.rmtree(folder)
             raise
         self._forget(key)
-        self._files[key] = GraphFile(name, cache(partial(_load_copy, folder / name)), folder)
+        self._files[key] = GraphFile(own, cache(partial(_load_copy, folder / name)), folder)
         for old in [key for key, file in self._files.items() if file.folder][:-_KEPT_FILES]:
             self._forget(old)
         return key
+
+    def new_folder(self) -> Path:
+        """One that is removed when the calculator ends."""
+        return Path(tempfile.mkdtemp(dir=self._folder.name))
 
     def _forget(self, key: str) -> None:
         if (found := self._files.pop(key, None)) and found.folder:
@@ -128,7 +135,7 @@ class Library:
 
 
 def _load(path: Path) -> Graph:
-    return load_einsum(path) if path.suffix.lower() == ".einsum" else load_onnx(path)
+    return load(path) if path.suffix.lower() in _NOT_ONNX else load_onnx(path)
 
 
 def _load_copy(path: Path) -> Graph:
@@ -138,21 +145,41 @@ def _load_copy(path: Path) -> Graph:
         raise type(error)(str(error).replace(f"{path.parent}{os.sep}", "")) from None
 
 
-def expect_built_in(source: Source, changes: Json) -> int:
-    """Gives its context limit. The commands trace another family, and that runs its code."""
+def expect_built_in(source: Source) -> None:
+    """Any other fault of a config may yet be mended by a field, as --set would."""
+    if (family := text_keys(source.values, {}, source.name).raw("model_type")) and not _family(
+        family
+    ):
+        raise _not_built_in(source)
+
+
+def context_limit(source: Source, changes: Json) -> int:
     try:
         return read_architecture(source, changes).context
     except UnknownFamily:
-        raise UsageError(
-            f"{source.name} is of no built-in family, and the calculator runs no model's code. "
-            "Give it to `liverange train` or `liverange serve`."
-        ) from None
+        raise _not_built_in(source) from None
+
+
+def _not_built_in(source: Source) -> UsageError:
+    """The commands trace such a family, and that runs its code."""
+    return UsageError(
+        f"{source.name} is of no built-in family, and the calculator runs no model's code. "
+        "Give it to `liverange train` or `liverange serve`."
+    )
+
+
+def _family(model_type: object) -> Family | None:
+    return find_family(str(model_type).strip().lower())
 
 
 def number_fields(source: Source) -> list[Json]:
     """A field for each usual number that this model's family reads, with the config's value."""
     keys = text_keys(source.values, {}, source.name)
-    known_families()[str(keys.raw("model_type")).strip().lower()](keys)
+    try:
+        if family := _family(keys.raw("model_type")):
+            family(keys)
+    except LiverangeError:  # A key is missing. It has been asked for, and so gets a field.
+        keys.asked.update(keys.values)
     asked, fields = set(keys.asked), []
     for label, names in _NUMBERS.items():
         read = sorted((n for n in names.split() if n in asked), key=lambda n: n not in keys.values)

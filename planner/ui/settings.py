@@ -16,11 +16,12 @@ from typing import Any
 from liverange.support.errors import LiverangeError, UsageError, unknown_name
 from liverange.support.option_kinds import Pairs, Switch
 from liverange.support.options import flag
-from liverange.support.units import parse_size
+from liverange.support.units import lacks_unit, parse_size
 from liverange.ui.form import Mode, modes
 
 _SUBJECT = ("mode", "model", "config", "file")
 _LONGEST_VALUE = 2000
+_LEAST_BARE_BYTES = 4096
 
 
 class Mistakes(Exception):
@@ -90,7 +91,7 @@ class Settings:
         kind = self.mode.options[name].kind
         if not isinstance(kind, Pairs):
             if kind.metavar == "SIZE":
-                parse_size(text)
+                _expect_size(text)
             value = kind.read(flag(name), text)
             found[name] = value if isinstance(kind, Switch) or not kind.implied(text) else text
             return
@@ -119,14 +120,23 @@ class Settings:
                 yield flag(field)
 
     def blamed(self, error: LiverangeError) -> Mistakes:
-        """For an error of planning: the filled field that its message names first, if any."""
+        """For an error of planning: the field of its option, or the first that it names."""
+        if error.option in self.texts and error.option not in ("set", "dims", *_SUBJECT):
+            return Mistakes({str(error.option): str(error)})
         message, places = str(error), {}
         for field in self.texts.keys() - set(_SUBJECT):
             key = field.partition(".")[2]
             word = re.escape(key or (field if field in ("batch", "seq") else flag(field)))
             if found := re.search(rf"(?<!\w){word}(?![\w-])", message):
                 places[field] = found.start()
-        return Mistakes({min(places, key=places.__getitem__, default=""): message})
+        otherwise = "config" if "config" in self.texts and error.option in ("model", "set") else ""
+        return Mistakes({min(places, key=places.__getitem__, default=otherwise): message})
+
+
+def _expect_size(text: str) -> None:
+    """Whoever types 24 means a card or a microcontroller, and never 24 bytes."""
+    if lacks_unit(text) and parse_size(f"{text}GiB") and parse_size(text) < _LEAST_BARE_BYTES:
+        raise UsageError(f"add a unit, as in {text}GiB, {text}MiB or {text}KiB.")
 
 
 def _pairs(field: str, text: str) -> list[str]:

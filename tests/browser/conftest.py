@@ -15,6 +15,13 @@ FIREFOX = os.environ.get("FIREFOX")
 PATIENCE_MS = 60_000
 
 
+@pytest.fixture(autouse=True)
+def few_stops(monkeypatch):
+    """So that a page is quick to make, and the same on a machine of any speed."""
+    monkeypatch.setattr("liverange.report.charts.stops.MOST_PLANS", 12)
+    monkeypatch.setattr("liverange.report.charts.stops.CPU_SECONDS", 1000)
+
+
 @pytest.fixture(scope="session")
 def browser():
     path = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, NAMES)), None)
@@ -65,6 +72,10 @@ class Report:
         items = self.page.locator(f"{selector} li[data-category]")
         read = "all => all.map(li => [li.dataset.category, li.querySelector('data').value])"
         return {category: int(size) for category, size in items.evaluate_all(read)}
+
+    @property
+    def command(self):
+        return self.page.locator(".command-line code").first.text_content()
 
     def cut_off(self):
         """Texts that end in an ellipsis, or that only scrolling sideways shows."""
@@ -122,10 +133,6 @@ class Calculator(Report):
 
     def error(self, name):
         return self.text(f"[data-field='{name}'] .error")
-
-    @property
-    def command(self):
-        return self.page.locator("#command code").text_content()
 
 
 @pytest.fixture

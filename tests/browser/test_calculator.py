@@ -14,7 +14,9 @@ from liverange.ui.answers import Question
 from support import pages
 from support.calculator import running
 from support.pages import EXAMPLES, HOSTILE, LLAMA
+from support.textbook import TENSORS_ONLY
 
+TENSORS = "allocator=none&overhead=0"
 PHONE = {"width": 390, "height": 760}
 DROP = """([name, bytes]) => {
   const dataTransfer = new DataTransfer();
@@ -63,7 +65,7 @@ def test_training_follows_every_kind_of_field(calculator, agrees):
         {"framework": "trainer", "precision": "autocast", "optimizer": "sgd"},
         {"recompute": "full", "dp": 4, "zero": 3, "cp": 2},
         {"lora": 8, "weights": "nf4"},
-        {"framework": "", "zero": "", "tp": 2, "sequence_parallel": True},
+        {"framework": "textbook", "zero": "", "tp": 2, "sequence_parallel": True},
         {"pp": 2, "microbatches": 4, "budget": "64MiB"},
     ):
         page.set(**settings)
@@ -78,11 +80,14 @@ def test_training_follows_every_kind_of_field(calculator, agrees):
     assert page.sizes("[data-view=stages]") == [s["peak_bytes"] for s in printed["stages"]]
     page.page.locator("[data-field=lora_targets]").get_by_label("down").check()
     page.settle()
-    assert agrees(page)["settings"]["lora_targets"] == ["down"]
+    assert agrees(page)["settings"]["lora_targets"] == [
+        *printed["settings"]["lora_targets"],
+        "down",
+    ]
 
 
 def test_serving_has_its_bars_and_its_frontier(calculator, agrees):
-    page = calculator("mode=serve&model=tiny&seq=64&budget=1MiB")
+    page = calculator(f"mode=serve&model=tiny&seq=64&budget=1MiB&{TENSORS}")
     for settings in (
         {"batch": 3},
         {"seq": 200},
@@ -97,9 +102,9 @@ def test_serving_has_its_bars_and_its_frontier(calculator, agrees):
         marks = page.page.locator("[data-view=precisions] .mark").all_inner_texts()
         assert marks == ["fits" if row["fits"] else "does not fit" for row in rows]
         assert [row[1].rstrip("*") for row in page.rows("frontier")] == [
-            f"{point['max_seq']:,}" if point["max_seq"] else "none" for point in printed["frontier"]
+            f"{point['max_seq']:,}" if point["max_seq"] else "-" for point in printed["frontier"]
         ]
-        assert page.figure("kv_needed_bytes") == printed["kv_needed_bytes"]
+        assert page.figure("kv_cache_bytes") == printed["kv_cache_bytes"]
 
 
 def test_a_models_own_numbers_and_a_config(calculator, agrees, tmp_path, monkeypatch):
@@ -128,8 +133,8 @@ def test_a_models_own_numbers_and_a_config(calculator, agrees, tmp_path, monkeyp
 def test_an_onnx_file_with_a_field_for_each_dimension(calculator, agrees, monkeypatch):
     monkeypatch.chdir(EXAMPLES)
     page = calculator()
-    page.click("ONNX file")
-    assert "Choose an ONNX file" in page.text("#trouble")
+    page.click("Exported model")
+    assert "Choose an ONNX or .tflite file" in page.text("#trouble")
     page.page.locator("[data-field=file] input").set_input_files(EXAMPLES / "encoder.onnx")
     page.page.wait_for_selector("[data-field='dims.seq']")
     page.set(**{"dims.batch": 8, "dims.seq": "batch*64"}, budget="600MiB")
@@ -245,7 +250,7 @@ def test_a_pinned_result_is_compared_with_the_next(calculator):
     for label, key in (("Peak", "peak_bytes"), ("Required", "required_bytes")):
         sizes = [getattr(plan, key) for plan in (before, now)]
         assert page.sizes(f"#pinned tr:has(b:text-is('{label}'))") == [*sizes, sizes[1] - sizes[0]]
-    assert page.text("#pinned tbody tr:first-child") == "batch default 16"
+    assert page.text("#pinned tbody tr:first-child") == "batch 1 16"
     page.click("Go back to the pinned settings")
     assert page.figure("peak_bytes") == before.peak_bytes
     page.click("Unpin")
@@ -254,7 +259,7 @@ def test_a_pinned_result_is_compared_with_the_next(calculator):
 
 def test_advice_can_be_applied(calculator, agrees):
     budget = lr.train("tiny", batch=8, seq=512, recompute="full").peak_bytes
-    page = calculator(f"mode=train&model=tiny&batch=8&seq=512&budget={budget}")
+    page = calculator(f"mode=train&model=tiny&batch=8&seq=512&budget={budget}&{TENSORS}")
     assert page.fits is False
     page.click("Apply --recompute full")
     assert agrees(page)["fits"] is True
@@ -263,10 +268,12 @@ def test_advice_can_be_applied(calculator, agrees):
 
 @pytest.mark.parametrize("viewport", [{"width": 1280, "height": 720}, PHONE])
 def test_make_it_fit_applies_the_best_layout_and_offers_others(calculator, agrees, viewport):
-    page = calculator("mode=train&model=tiny&batch=8&seq=512&budget=24MiB", viewport=viewport)
+    page = calculator(
+        f"mode=train&model=tiny&batch=8&seq=512&budget=24MiB&{TENSORS}", viewport=viewport
+    )
     assert page.fits is False
     page.click("Make it fit")
-    found = lr.fit("tiny", devices=1, global_batch=8, seq=512, budget="24MiB")
+    found = lr.fit("tiny", devices=1, global_batch=8, seq=512, budget="24MiB", **TENSORS_ONLY)
     printed = agrees(page)
     assert (printed["fits"], printed["peak_bytes"]) == (True, found.layouts[0].peak_bytes)
     assert printed["dims"]["batch"] * printed["settings"]["microbatches"] == 8
@@ -281,7 +288,9 @@ def test_make_it_fit_applies_the_best_layout_and_offers_others(calculator, agree
     page.field("devices").fill("4")
     page.field("devices").press("Enter")
     page.settle()
-    best = lr.fit("tiny", devices=4, global_batch=8, seq=512, budget="24MiB").layouts[0]
+    best = lr.fit(
+        "tiny", devices=4, global_batch=8, seq=512, budget="24MiB", **TENSORS_ONLY
+    ).layouts[0]
     assert agrees(page)["peak_bytes"] == best.peak_bytes
     assert f"each of {best.devices} devices" in page.text("#title")
     page.page.locator("#layouts summary").click()
@@ -395,3 +404,96 @@ def test_a_server_that_has_gone_is_told(calculator):
         page.page.unroute("**/answer")
         page.set(batch=3)
         assert page.figure("peak_bytes") == lr.train("tiny", batch=3, seq=64).peak_bytes
+
+
+@pytest.mark.firefox
+def test_tabbing_through_the_form_leaves_the_verdict_in_the_window(calculator):
+    page = calculator(
+        "mode=train&model=tiny&device=t4-16gb", viewport={"width": 1280, "height": 720}
+    )
+    page.page.locator("#fields details").evaluate_all("all => all.forEach(d => d.open = true)")
+    page.field("precision").focus()
+    for _ in range(30):
+        page.page.keyboard.press("Tab")
+    assert page.page.evaluate("[document.activeElement.form?.id, scrollY]") == ["form", 0]
+
+
+def test_a_second_config_starts_afresh_and_a_field_supplies_a_missing_key(calculator):
+    page = calculator("mode=train&model=config.json&seq=16")
+    page.set(config=json.dumps(LLAMA))
+    page.set(**{"set.num_hidden_layers": 1})
+    deeper = LLAMA | {"num_hidden_layers": 6}
+    page.set(config=json.dumps(deeper))
+    assert f"{lr.train(deeper).parameters:,} parameters" in page.text("#title")
+    assert "--set" not in page.command
+    page.set(config=json.dumps({k: v for k, v in LLAMA.items() if k != "hidden_size"}))
+    assert "has no 'hidden_size'" in page.text("#trouble")
+    page.set(**{"set.hidden_size": 128})
+    assert f"{lr.train(LLAMA).parameters:,} parameters" in page.text("#title")
+
+
+@pytest.mark.firefox
+def test_the_tabs_keep_the_job_and_a_cleared_budget_gives_the_device_back(calculator):
+    page = calculator("mode=train&model=tiny&seq=64&lora=4&device=t4-16gb")
+    job = set(page.command.split())
+    for tab in ("Exported model", "Serving", "Training"):
+        page.click(tab)
+    assert set(page.command.split()) == job
+    page.set(budget=24)
+    assert "24GiB" in page.error("budget")
+    page.set(budget="24GiB")
+    assert "--device" not in page.command
+    page.set(budget="")
+    assert set(page.command.split()) == job
+
+
+@pytest.mark.parametrize("mode", ["train", "serve"])
+def test_what_is_being_typed_stays_out_of_a_bookmark(calculator, mode):
+    page = calculator()
+    page.field("batch").press_sequentially("77")
+    page.page.evaluate(f"location.hash = 'mode={mode}&model=tiny&seq=32'")
+    page.page.wait_for_function("document.querySelector('#command').textContent.includes('seq 32')")
+    page.field("seq").focus()
+    page.settle()
+    assert "77" not in page.page.url.partition("#")[2] + page.command
+
+
+@pytest.mark.firefox
+def test_a_newcomer_finds_lora_and_checkpointing_by_name(calculator, agrees):
+    page = calculator("mode=train&model=tiny&seq=64&device=rtx4090-24gb")
+
+    def press(name):
+        page.page.locator(".switches").get_by_label(name, exact=True).click()
+        page.settle()
+        settings = agrees(page)["settings"]
+        return settings["lora"], settings["weights"] == "nf4", settings["recompute"]
+
+    assert press("QLoRA") == (16, True, "none")
+    assert press("Gradient checkpointing") == (16, True, "full")
+    assert press("QLoRA") == (16, False, "full")
+    assert press("LoRA") == (0, False, "full")
+    assert page.field("max").locator("option").all_text_contents() == ["none", "batch", "seq"]
+    page.set(max="batch")
+    assert f"The largest batch is {agrees(page)['max']['value']:,}." in page.text(".remark")
+
+
+def test_the_pinned_table_lists_only_what_changed(calculator):
+    page = calculator("mode=train&model=tiny&seq=1024&budget=2GiB")
+    page.click("Pin to compare")
+    page.set(batch=1, seq="1k", budget="2048MiB", optimizer="adamw")
+    assert "Change a setting to compare" in page.text("#pinned")
+    page.set(batch=2)
+    assert page.text("#pinned tbody tr:has(code)") == "batch 1 2"
+
+
+@pytest.mark.firefox
+def test_the_command_for_a_file_runs_whatever_its_name(calculator, agrees, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path = tmp_path / "my model's (1).onnx"
+    path.write_bytes(pages.decoder().SerializeToString())
+    page = calculator("mode=analyze&budget=1GiB")
+    page.page.locator("[data-field=file] input").set_input_files(path)
+    page.page.wait_for_selector("[data-field='dims.seq']")
+    assert page.field("max").locator("option").all_text_contents() == ["none", "past", "seq"]
+    page.settle()
+    agrees(page)

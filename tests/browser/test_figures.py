@@ -6,11 +6,12 @@ import pytest
 
 import liverange as lr
 from liverange.ir.symbolic.dims import maximum, minimum, symbol
-from liverange.report.summary import verdict
+from liverange.report.verdict import plan_verdicts
 from liverange.support.units import format_size
 
 from support import pages
 from support.pages import EXAMPLES, LLAMA
+from support.textbook import TENSORS_ONLY, train
 
 BINDINGS = [
     {"batch": 2, "seq": 64},
@@ -35,12 +36,12 @@ def assert_same_answer(report, plan):
 @pytest.mark.parametrize("target", ["plain", "static", "onnxruntime"])
 def test_analyze(show, target):
     graph = lr.load(EXAMPLES / "encoder.onnx")
-    report = show(lr.plan(graph, BINDINGS[0], target=target, budget="500MiB"))
+    report = show(lr.plan(graph, BINDINGS[0], target=target, budget="500MiB", **TENSORS_ONLY))
     for dims in BINDINGS:
-        plan = lr.plan(graph, dims, target=target, budget="500MiB")
+        plan = lr.plan(graph, dims, target=target, budget="500MiB", **TENSORS_ONLY)
         report.set(**dims)
         assert_same_answer(report, plan)
-        assert report.text(".verdict") == " ".join(" ".join(verdict(plan)).split())
+        assert report.text(".verdict") == plan_verdicts(plan)[0].text
         assert report.figure("activation_peak_bytes") == plan.activation_peak_bytes
         assert report.figure("total_bytes") == plan.total_bytes
         assert sum(report.sizes(".alive ol")) == plan.peak_bytes - plan.weight_bytes
@@ -50,6 +51,7 @@ def test_analyze(show, target):
         ]
 
 
+@pytest.mark.firefox
 def test_every_step_of_the_timeline(show):
     report = show(lr.plan(pages.branches(), {"batch": 2}))
     report.set(batch=37)
@@ -73,10 +75,10 @@ def test_every_step_of_the_timeline(show):
     ],
 )
 def test_train(show, options):
-    report = show(lr.train(LLAMA, **BINDINGS[0], budget="40MiB", **options))
+    report = show(train(LLAMA, **BINDINGS[0], budget="40MiB", **TENSORS_ONLY, **options))
     report.page.get_by_role("button", name="Each layer").click()
     for dims in BINDINGS:
-        plan = lr.train(LLAMA, **dims, budget="40MiB", **options)
+        plan = train(LLAMA, **dims, budget="40MiB", **TENSORS_ONLY, **options)
         report.set(**dims)
         assert_same_answer(report, plan)
         assert report.parts(".meter") == {k: size for k, size in plan.at_peak.items() if size}
@@ -85,35 +87,35 @@ def test_train(show, options):
 
 
 def test_context_parallelism_and_the_hosts_memory(show):
-    options = {"cp": 2, "dp": 2, "zero": 3, "offload": "all", "budget": "40MiB"}
-    report = show(lr.train(LLAMA, batch=2, seq=64, **options))
+    options = {"cp": 2, "dp": 2, "zero": 3, "offload": "all", "budget": "40MiB", **TENSORS_ONLY}
+    report = show(train(LLAMA, batch=2, seq=64, **options))
     assert "on each of 4 devices (cp 2 × dp 2)" in report.text("header")
     assert "1/2 of each sequence" in report.text(".figures")
     assert "they wait on the host" in report.text(".figures")
     for dims in ({"batch": 2, "seq": 64}, {"batch": 9, "seq": 200}):
-        plan = lr.train(LLAMA, **dims, **options)
+        plan = train(LLAMA, **dims, **options)
         report.set(**dims)
         assert_same_answer(report, plan)
         assert report.figure("host_bytes") == plan.host_bytes
-    assert show(lr.train(LLAMA, batch=2, seq=64)).figure("host_bytes") is None
+    assert show(train(LLAMA, batch=2, seq=64)).figure("host_bytes") is None
 
 
 def test_the_treemap_of_what_is_saved_goes_down_to_a_layers_parts(show):
-    report = show(lr.train(LLAMA, batch=2, seq=64))
+    report = show(train(LLAMA, batch=2, seq=64))
     report.set(batch=3, seq=100)
     for name in ("Saved for backward", "Each layer"):
         report.page.get_by_role("button", name=name).click()
     report.page.get_by_role("button", name="layers.2:").press("Enter")
-    layer = lr.train(LLAMA, batch=3, seq=100).saved_by_layer["layers.2"]
+    layer = train(LLAMA, batch=3, seq=100).saved_by_layer["layers.2"]
     assert report.sizes(".trail") == [sum(layer.values())]
     assert sorted(report.sizes(".tile.top")) == sorted(layer.values())
 
 
 def test_another_stage_becomes_the_fullest(show):
     config, options = {**LLAMA, "vocab_size": 100}, {"pp": 2, "microbatches": 2}
-    report, fullest = show(lr.train(config, **BINDINGS[0], **options)), set()
+    report, fullest = show(train(config, **BINDINGS[0], **options)), set()
     for dims in BINDINGS:
-        plan = lr.train(config, **dims, **options)
+        plan = train(config, **dims, **options)
         report.set(**dims)
         assert_same_answer(report, plan)
         assert report.sizes("[data-view=stages]") == [stage.peak_bytes for stage in plan.stages]
@@ -125,32 +127,32 @@ def test_another_stage_becomes_the_fullest(show):
     assert report.figure("peak_bytes") == plan.peak_bytes
 
 
-@pytest.mark.parametrize("options", [{}, {"chunk": 48, "pp": 2}, {"kernels": "vllm", "tp": 2}])
+@pytest.mark.parametrize("options", [{}, {"chunk": 48, "pp": 2}, {"tp": 2}])
 def test_serve(show, options):
-    report = show(lr.serve(LLAMA, **BINDINGS[0], budget="4MiB", **options))
+    report = show(lr.serve(LLAMA, **BINDINGS[0], budget="4MiB", **TENSORS_ONLY, **options))
     for dims in BINDINGS:
-        plan = lr.serve(LLAMA, **dims, budget="4MiB", **options)
+        plan = lr.serve(LLAMA, **dims, budget="4MiB", **TENSORS_ONLY, **options)
         report.set(**dims)
         assert_same_answer(report, plan)
-        assert report.figure("kv_needed_bytes") == plan.kv_cache_bytes
+        assert report.figure("kv_cache_bytes") == plan.kv_cache_bytes
         assert report.sizes("[data-view=precisions]") == [r.peak_bytes for r in plan.precisions]
         marks = report.page.locator("[data-view=precisions] .mark").all_inner_texts()
-        assert marks == ["fits" if row.fits else "does not fit" for row in plan.precisions]
+        verdicts = ["fits" if row.fits else "does not fit" for row in plan.precisions]
+        assert marks == (verdicts if dims is BINDINGS[0] else [])
     assert [row[1].rstrip("*") for row in report.rows("frontier")] == [
-        f"{point.max_seq:,}" if point.max_seq else "none" for point in plan.frontier
+        f"{point.max_seq:,}" if point.max_seq else "-" for point in plan.frontier
     ]
 
 
-def test_a_pool_stays_and_the_verdict_follows(show):
-    options = {"kernels": "vllm", "utilization": 0.9, "budget": "1GiB"}
-    report, verdicts = show(lr.serve(LLAMA, **BINDINGS[0], **options)), set()
+def test_a_pool_stays_and_the_sequences_cache_follows(show):
+    options = {"kernels": "vllm", "utilization": 0.9, "budget": "4GiB"}
+    report = show(lr.serve(LLAMA, **BINDINGS[0], **options))
     for dims in BINDINGS:
         plan = lr.serve(LLAMA, **dims, **options)
         report.set(**dims)
-        assert_same_answer(report, plan)
+        assert report.figure("peak_bytes") == plan.peak_bytes
         assert report.figure("kv_needed_bytes") == plan.kv_needed_bytes
-        verdicts.add(plan.fits)
-    assert verdicts == {True, False}
+        assert report.fits is (plan.fits if dims is BINDINGS[0] else None)
     assert "do not follow the sliders" in report.text("#sliders")
 
 
@@ -169,6 +171,7 @@ def test_compare_resizes_each_order(show):
         assert report.sizes(".alive h3") == [plans[-1].peak_bytes]
 
 
+@pytest.mark.firefox
 def test_pack(show):
     arena = lr.pack(pages.branches(), {"batch": 16}, capacity="1KiB")
     report = show(arena)
@@ -180,7 +183,7 @@ def test_pack(show):
 
 
 def test_a_bound_is_called_one(show):
-    report = show(lr.plan(pages.with_nonzero(), {"n": 10}, budget=1000))
+    report = show(lr.plan(pages.with_nonzero(), {"n": 10}, budget=1000, target="static"))
     report.set(n=1000)
     assert_same_answer(report, lr.plan(pages.with_nonzero(), {"n": 1000}))
     assert report.text(".headline strong").startswith("at most")
@@ -188,6 +191,7 @@ def test_a_bound_is_called_one(show):
     assert ["y", "[2, ?]"] in [[row[0], row[4]] for row in report.rows("tensors")]
 
 
+@pytest.mark.firefox
 def test_division_rounds_down_as_in_python(show):
     def size(a, b, low=minimum, high=maximum):
         return 500 + (a - b) // 3 + (a - b) % 7 + (2 * a - 3 * b) // b + low(a, b) * high(a - b, 2)

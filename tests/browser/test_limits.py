@@ -6,6 +6,7 @@ from liverange.ir.symbolic.dims import symbol
 from support import pages
 from support.onnx_text import model_of
 from support.pages import LLAMA
+from support.textbook import TENSORS_ONLY
 
 
 def test_a_tied_dimension_moves_with_its_sliders(show):
@@ -70,10 +71,12 @@ def test_a_sequence_is_no_shorter_than_its_new_tokens(show):
     assert report.figure("peak_bytes") is None
 
 
-def test_notes_that_depend_on_the_sizes_say_so(show):
-    report = show(lr.serve(LLAMA, batch=1, seq=64, kernels="vllm"))
-    report.set(batch=5000)
-    assert "The notes are for batch=1, seq=64." in report.text("#sliders")
+def test_a_note_goes_with_the_values_that_it_is_about(show):
+    plan = lr.plan(pages.windowed(), {"length": 14}, budget="1M", target="static")
+    report = show(plan)
+    assert plan.warnings[0] in report.text("#notes")
+    report.set(length=21)
+    assert report.text("#notes") == ""
 
 
 def test_open_dimensions_start_from_values_that_the_page_names(show):
@@ -89,7 +92,7 @@ def test_a_figure_that_needs_planning_goes_until_the_sliders_are_reset(show):
     report = show(plan)
     report.set(batch=3)
     assert report.figure("arena_bytes") is None
-    assert "does not follow the sliders" in report.text(".figures")
+    assert "not planned at these values" in report.text(".figures")
     assert "The best order was chosen at batch=100" in report.text("#sliders")
     report.page.get_by_role("button", name="Reset").click()
     assert report.figure("arena_bytes") == plan.arena_bytes
@@ -97,7 +100,7 @@ def test_a_figure_that_needs_planning_goes_until_the_sliders_are_reset(show):
 
 
 def test_automatic_recomputation_is_not_chosen_again(show):
-    sizes = {"batch": 8, "seq": 512, "loss_chunks": 16}
+    sizes = {"batch": 8, "seq": 512, "loss_chunks": 16, "framework": "textbook", **TENSORS_ONLY}
     budget = lr.train(LLAMA, **sizes).peak_bytes * 9 // 10
     plan = lr.train(LLAMA, **sizes, recompute="auto", budget=budget)
     report = show(plan)
@@ -105,11 +108,11 @@ def test_automatic_recomputation_is_not_chosen_again(show):
     assert (report.figure("peak_bytes"), report.fits) == (plan.peak_bytes, True)
     report.set(batch=2)
     assert "What to recompute was chosen at batch=8, seq=512" in report.text("#sliders")
-    assert "It does not follow the sliders." in report.text(".fixed")
+    assert report.page.locator(".planned table:visible").count() == 0
     report.set(batch=9)
     assert report.figure("peak_bytes") > budget
     assert report.fits is None
-    assert report.text(".verdict").endswith("Planning again may fit.")
+    assert report.command.endswith("--dim batch=9 --dim seq=512")
 
 
 def test_a_graph_without_nodes_or_dimensions(show):
@@ -133,7 +136,7 @@ def test_past_what_its_formulas_assume_a_page_gives_no_figures_and_no_verdict(sh
     model = model_of("""g (float[1, 2, n] x) => (float[?, ?, ?] y) {
         y = MaxPool<kernel_shape = [8], strides = [8]>(x)
     }""")
-    report = show(lr.plan(model, {"n": 64}, budget="1KiB"))
+    report = show(lr.plan(model, {"n": 64}, budget="1KiB", target="static"))
     report.set(n=3)
     assert (report.figure("peak_bytes"), report.fits) == (None, None)
     assert report.text(".verdict").startswith("Plan at these values")

@@ -6,11 +6,12 @@ import re
 import pytest
 
 import liverange as lr
-from liverange.report.training import PHASES, WIDENED
+from liverange.report.training import FP32_GRADIENTS, PHASES
 from liverange.support.units import format_size
 
 from support import pages
 from support.pages import EXAMPLES, LLAMA
+from support.textbook import TENSORS_ONLY, train
 
 ENCODER = EXAMPLES / "encoder.onnx"
 
@@ -20,7 +21,7 @@ def section(title):
 
 
 def test_fields_and_figures_agree_after_back(show, tmp_path):
-    report = show(lr.plan(ENCODER, {"batch": 8, "seq": 512}, device="t4-16gb"))
+    report = show(lr.plan(ENCODER, {"batch": 8, "seq": 512}, device="t4-16gb", target="static"))
     page = report.page
     report.set(batch=600)
     page.get_by_label("Filter the tensors").fill("softmax")
@@ -49,44 +50,49 @@ def test_a_sweep_has_the_commands_own_figures(show, command):
 
 
 def test_the_headline_of_training_names_the_peaks_phase(show):
-    report, seen = show(lr.train(LLAMA, batch=1, seq=8)), set()
+    moved, seen = show(train(LLAMA, batch=1, seq=8)), set()
     for batch, seq in ((1, 8), (64, 512)):
-        plan = lr.train(LLAMA, batch=batch, seq=seq)
-        report.set(batch=batch, seq=seq)
-        assert PHASES[plan.peak_phase] in report.text(".headline")
+        plan = train(LLAMA, batch=batch, seq=seq)
+        moved.set(batch=batch, seq=seq)
+        assert PHASES[plan.peak_phase] in moved.text(".headline")
+        report = show(plan)
         has_more = plan.at_peak["gradients"] > plan.gradient_bytes
-        assert (WIDENED in report.text(".figures")) == has_more == (WIDENED in str(plan))
+        assert (
+            (FP32_GRADIENTS in report.text(".figures")) == has_more == (FP32_GRADIENTS in str(plan))
+        )
         assert ("do not exist yet" in report.text(".figures")) != has_more
         seen.add((plan.peak_phase, has_more))
     assert seen == {("optimizer", True), ("backward", False)}
 
 
 def test_advice_on_training_stands_in_the_answer(show):
-    sizes = {"batch": 8, "seq": 512, "recompute": "full"}
-    budget = lr.train(LLAMA, **sizes, loss_chunks=8).peak_bytes
-    plan = lr.train(LLAMA, **sizes, budget=budget)
-    remark = show(plan).text("#answer .remark")
-    assert "It fits with --loss-chunks 8" in remark
+    sizes = {"batch": 8, "seq": 512, "recompute": "full", **TENSORS_ONLY}
+    budget = train(LLAMA, **sizes, loss_chunks=8).peak_bytes
+    plan = train(LLAMA, **sizes, budget=budget)
+    report = show(plan)
+    remark = report.text("#answer .remark")
+    changes = report.page.locator(f"{section('With one change')} tbody tr")
+    assert changes.filter(has_text="--loss-chunks 8").locator(".mark.good").count() == 1
     assert f"adds {plan.recompute_flops_fraction:.1%} to the FLOPs" in remark
 
 
 def test_serving_gives_the_limits_of_each_format(show):
-    plan = lr.serve(LLAMA, batch=1, seq=64, budget="5MiB")
+    plan = lr.serve(LLAMA, batch=1, seq=64, budget="5MiB", **TENSORS_ONLY)
     report, where = show(plan), section("The most that fits in each format")
     rows = report.page.locator(f"{where} tbody tr").all_inner_texts()
 
     def count(value, limit=10**9):
-        return f"{value:,}{'*' * (value > limit)}" if value else "none"
+        return f"{value:,}{'*' * (value > limit)}" if value else "-"
 
     expected = [[r.weights, count(r.max_batch), count(r.max_seq, 512)] for r in plan.precisions]
-    assert [row.split() for row in rows] == expected
+    assert [[row.split()[0], *row.split()[-2:]] for row in rows] == expected
     assert {row[2][-1] == "*" for row in expected} == {True, False}
     assert "context limit of 512" in report.text(where)
     assert "With bf16 weights" in report.text(section("Batch against sequence length"))
 
 
 def test_a_frontier_that_is_empty_says_so_and_names_the_formats_that_have_one(show):
-    plan = lr.serve(LLAMA, batch=1, seq=64, weights="fp32", budget="4MiB")
+    plan = lr.serve(LLAMA, batch=1, seq=64, weights="fp32", budget="4MiB", **TENSORS_ONLY)
     assert not plan.frontier
     words = show(plan).text(section("Batch against sequence length"))
     assert "With fp32 weights no sequence fits" in words
@@ -96,7 +102,9 @@ def test_a_frontier_that_is_empty_says_so_and_names_the_formats_that_have_one(sh
 
 @pytest.mark.parametrize("width", [390, 800, 1200])
 def test_a_slider_passes_the_budget_and_stays_under_the_finger(show, width):
-    plan = lr.plan(ENCODER, {"batch": 8, "seq": 512}, device="t4-16gb", max="batch")
+    plan = lr.plan(
+        ENCODER, {"batch": 8, "seq": 512}, device="t4-16gb", max="batch", target="static"
+    )
     report = show(plan, viewport={"width": width, "height": 800})
     slider, mouse = report.page.get_by_role("slider", name="batch"), report.page.mouse
     box = slider.bounding_box()
@@ -142,7 +150,7 @@ def test_what_the_peaks_list_names_is_found_and_marked(show, target):
 
 
 def test_a_label_with_its_module_and_a_nodes_scratch_are_found(show):
-    report = show(lr.train(LLAMA, batch=4, seq=256, attention="eager"))
+    report = show(train(LLAMA, batch=4, seq=256, attention="eager"))
     chart = report.page.get_by_role("slider", name="Step")
     for key in ("p", "Home", "PageUp", "PageUp", "End"):
         chart.press(key)
@@ -172,10 +180,10 @@ def test_the_peak_phase_and_every_hand_offs_time_are_plain(show, log, width):
     label, chart = (report.page.locator(s).bounding_box() for s in (".callout span", ".lanes"))
     assert chart["x"] <= label["x"] <= label["x"] + label["width"] <= chart["x"] + chart["width"]
     rows = report.page.locator(f"{section('Phases and hand-offs')} tbody tr")
-    times = rows.filter(has_text="hand-off").locator("[data-label=Time]").all_text_contents()
-    assert len(times) == 4
-    assert all(re.search(r"\d\.\d\d s$", time) for time in times)
-    assert plan.peak_phase in rows.filter(has_text="(the peak)").inner_text()
+    handoffs = rows.filter(has_text="hand-off").all_text_contents()
+    assert len(handoffs) == 4
+    assert all(re.search(r"\d\.\d\d s|timed within the phases", row) for row in handoffs)
+    assert plan.peak_phase in report.text(".headline")
 
 
 def test_savings_and_waste_have_the_commands_percentages(show):
@@ -188,3 +196,42 @@ def test_savings_and_waste_have_the_commands_percentages(show):
     buffers = [(str(i), start, start + life, size) for i, (start, life, size) in enumerate(spans)]
     waste = lr.pack(buffers, time_limit=0)
     assert re.search(r"[\d.]+% above the bound", str(waste))[0] in show(waste).text(".figures")
+
+
+def test_phases_give_the_commands_figure_for_all_resident(show):
+    plan = lr.phases(pages.phase_file(device="t4-16gb"))
+    size = show(plan).figure("resident_required_bytes")
+    assert size == plan.resident_required_bytes != plan.resident_bytes
+    assert re.search(f"All resident +{format_size(size)}", str(plan))
+
+
+def test_a_diff_that_no_longer_fits_has_no_tick_and_keeps_its_percentages(show):
+    options = {"dims": {"batch": 2, "seq": 64}, **TENSORS_ONLY}
+    budget = lr.plan(LLAMA, **options).peak_bytes
+    diff = lr.diff(LLAMA, LLAMA | {"vocab_size": 4100}, budget=budget, tolerance="50%", **options)
+    report = show(diff)
+    assert (diff.within_tolerance, diff.after.fits) == (True, False)
+    assert report.page.locator(".mark.good").count() == 0
+    assert "no longer fits" in report.text(".verdict.bad")
+    shares = re.findall(r"[\d.]+%", str(diff))
+    assert re.findall(r"[\d.]+%", report.text(section("Figures"))) == shares != []
+    bounds = lr.diff(pages.with_unknown(), pages.with_unknown(), dims={"n": 8})
+    assert "at least" in show(bounds).text(section("Figures"))
+
+
+@pytest.mark.firefox
+def test_fit_plots_its_table_and_has_a_snippet_to_copy_for_each_layout(show):
+    found = lr.fit(LLAMA, serve=True, kernels="vllm", batch=2, seq=64, device="t4-16gb", devices=2)
+    report = show(found)
+    point = report.page.locator(".point").first.get_attribute("style")
+    height = 100 * found.layouts[0].required_bytes / found.budget_bytes
+    assert float(re.search(r"bottom: ([\d.]+)%", point)[1]) == pytest.approx(height, abs=0.1)
+
+    found = pages.RESULTS["fit"]()
+    page = show(found).page
+    others = page.locator("details.launch")
+    assert others.count() == len(found.layouts) + len(found.numerics) - 1 > 0
+    others.first.locator("summary").click()
+    others.first.get_by_role("button", name="Copy").first.click()
+    snippet = found.launch_for(found.layouts[1])[0].text
+    assert page.evaluate("String(getSelection())").strip() == snippet.strip()

@@ -13,6 +13,19 @@ from support.pages import HOSTILE, RESULTS
 NARROW = {"width": 320, "height": 560}
 PHONE = {"width": 390, "height": 760}
 
+FLAG_LINES = """sections => sections.flatMap(section => {
+  const [walker, found] = [document.createTreeWalker(section, NodeFilter.SHOW_TEXT), []];
+  for (let node; (node = walker.nextNode());) {
+    for (const { 0: flag, index } of node.data.matchAll(/--[a-z-]+/g)) {
+      const range = new Range();
+      range.setStart(node, index);
+      range.setEnd(node, index + flag.length);
+      found.push([flag, new Set([...range.getClientRects()].map(box => box.top)).size]);
+    }
+  }
+  return found;
+})"""
+
 
 @cache
 def result_of(command):
@@ -76,6 +89,7 @@ def test_categories_differ_in_texture(show):
     assert len({page.locator(fill).evaluate(read) for fill in fills}) == len(fills) == 5
 
 
+@pytest.mark.firefox
 def test_a_plan_by_keyboard_alone(show):
     plan = result_of("analyze")
     report = show(plan)
@@ -175,3 +189,35 @@ def test_without_scripts_the_page_says_so_and_has_the_text(show):
     report = show(plan, java_script_enabled=False)
     assert report.page.locator("#unscripted").is_visible()
     assert report.page.locator("pre").text_content() == str(plan)
+
+
+def test_by_touch_there_is_a_way_to_the_peak_and_to_exact_bytes(show):
+    plan = result_of("analyze")
+    report = show(plan, viewport=PHONE, has_touch=True)
+    page = report.page
+    page.locator(".headline data").tap()
+    assert report.text("#exact") == f"{plan.peak_bytes:,} bytes"
+    page.get_by_role("slider", name="Step").tap(position={"x": 340, "y": 150})
+    assert report.text("#exact") == ""
+    assert report.text(".alive h3").startswith("At step")
+    page.get_by_role("button", name="Go to the peak").tap()
+    assert report.sizes(".alive h3") == [plan.peak_bytes]
+
+
+@pytest.mark.firefox
+def test_every_band_has_its_legend_and_8k_is_a_number(show):
+    report = show(result_of("train"))
+    read = "all => all.map(e => e.dataset.category)"
+    bands = report.page.locator("polygon[data-category]").evaluate_all(read)
+    assert list(report.parts(".alive")) == bands
+    report.set(batch="8k", seq="0.5k")
+    assert "batch=8192, seq=512" in report.text(".headline")
+
+
+def test_a_flag_is_never_broken_across_lines(show):
+    plan = lr.train(pages.LLAMA, batch=8, seq=512, budget="650MiB")
+    for result in (plan, result_of("fit")):
+        page = show(result, viewport=NARROW).page
+        lines = page.locator("main > section").evaluate_all(FLAG_LINES)
+        assert len(lines) > 1
+        assert [flag for flag, count in lines if count > 1] == []

@@ -1,12 +1,13 @@
 """A page gives the command's verdict, or says that it cannot tell. It never gives another."""
 
-import random
+import json
+import shlex
 
 import pytest
 
 import liverange as lr
-from liverange.report.verdict import ladder, verdict_text
-from liverange.support.bisection import last_true
+from liverange.cli.main import main
+from liverange.report.verdict import plan_verdicts, process_figures
 
 from support import pages
 from support.pages import EXAMPLES, LLAMA
@@ -24,75 +25,90 @@ def of_llama(command):
 
 train, serve = of_llama(lr.train), of_llama(lr.serve)
 JUDGED = {
-    "a budget": (train, {"budget": "300MiB"}),
-    "a device": (train, {"device": "t4-16gb", "framework": "trainer"}),
-    "an allocator": (train, {"budget": "1GiB", "allocator": "caching"}),
+    "a device": (train, {"device": "t4-16gb"}),
     "an overhead": (train, {"device": "t4-16gb", "allocator": "none", "overhead": "3GiB"}),
-    "a pipeline": (train, {"device": "t4-16gb", "pp": 2, "microbatches": 3}),
-    "interleaved": (train, {"budget": "300MiB", "pp": 2, "interleave": 2, "microbatches": 4}),
+    "a pipeline": (train, {"budget": "4GiB", "pp": 2, "microbatches": 3}),
     "serving": (serve, {"device": "t4-16gb"}),
-    "a pool": (serve, {"device": "t4-16gb", "kernels": "vllm", "utilization": 0.9}),
-    "a graph": (analyzed, {"device": "t4-16gb"}),
-    "a graph on a CPU": (analyzed, {"device": "t4-16gb", "target": "onnxruntime"}),
-    "a session": (
-        analyzed,
-        {"budget": "2GiB", "target": "onnxruntime", "allocator": "onnxruntime"},
-    ),
+    "a pool": (serve, {"device": "t4-16gb", "kernels": "vllm", "precision": "fp16"}),
+    "a graph": (analyzed, {"device": "t4-16gb", "target": "static"}),
+    "a session": (analyzed, {"budget": "2GiB", "target": "onnxruntime"}),
 }
 
 
+def stops_of(report, name):
+    """Moves the slider over all its stops, and gives each value while it stands there."""
+    slider, seen = report.page.get_by_role("slider", name=name), set()
+    slider.press("Home")
+    while (value := int(slider.get_attribute("aria-valuetext").replace(",", ""))) not in seen:
+        seen.add(value)
+        yield value
+        slider.press("ArrowRight")
+
+
 @pytest.mark.parametrize("case", JUDGED)
-def test_sliders_give_no_verdict_that_the_command_would_not(show, case):
+def test_every_stop_of_a_slider_has_the_commands_verdict(show, case):
     ask, options = JUDGED[case]
-    report, rng = show(ask(batch=2, seq=256, **options)), random.Random(case)
-    edge = last_true(lambda n: ask(batch=n, seq=256, **options).fits is not False, 1, 10**6)
-    shown = set()
-    for batch in (2, 1, edge, edge + 1, edge * 21 // 20, rng.randint(1, edge), edge * 3):
-        plan = ask(batch=batch, seq=256, **options)
+    report, shown = show(ask(batch=2, seq=256, **options)), set()
+    report.page.get_by_role("slider", name="seq").press("ArrowLeft")
+    shorter = int(report.page.get_by_label("seq, exactly").input_value())
+    for seq in (shorter, 256):
+        report.set(seq=seq)
+        for batch in stops_of(report, "batch"):
+            plan = ask(batch=batch, seq=seq, **options)
+            assert (report.fits, report.figure("peak_bytes")) == (plan.fits, plan.peak_bytes)
+            assert report.sizes(".required") in ([], [plan.required_bytes])
+            shown.add(plan.fits)
+    assert shown == {True, False}
+
+
+@pytest.mark.firefox
+def test_a_page_finds_where_a_session_stops_fitting(show, capsys):
+    options = {"budget": "1GiB", "target": "onnxruntime"}
+    largest = lr.plan(ENCODER, {"seq": 512}, max="batch", **options).max.value
+    report = show(analyzed(1, 512, **options))
+    assert f"At seq=512, the largest batch is {largest}." in report.text("#sliders")
+    for batch in (largest, largest + 1):
+        plan = analyzed(batch, 512, **options)
         report.set(batch=batch)
-        assert report.fits in (plan.fits, None), batch
-        assert report.fits is not None or "fits" not in report.text(".readout")
-        if batch == 2:
-            assert (report.fits, report.text(".verdict")) == (plan.fits, verdict_text(plan))
-        shown.add(report.fits)
-    assert False in shown
+        assert (report.fits, report.text(".verdict")) == plan_verdicts(plan)[0]
+        assert report.sizes(".required") == [plan.required_bytes]
+    assert "without the weights" in report.text(".size-bars")
 
-
-def test_where_the_tensors_fit_and_the_job_does_not_run(show):
-    options = {"seq": 256, "budget": "1GiB", "allocator": "caching"}
-    batch = 1 + lr.train(LLAMA, **options, max="batch").max.value
-    plan = lr.train(LLAMA, batch=batch, **options)
-    assert (plan.peak_bytes < plan.basis.limit.for_tensors, plan.fits) == (True, False)
-    assert show(plan).fits is False
-    report = show(lr.train(LLAMA, batch=1, **options))
-    report.set(batch=batch)
-    assert report.fits is None
-    assert "Plan at these values" in report.text(".verdict")
+    report.set(batch=3, seq=333)
+    assert (report.fits, report.sizes(".required")) == (None, [])
+    assert "largest" not in report.text("#sliders")
+    main([*shlex.split(report.command)[1:], "--json"])
+    assert json.loads(capsys.readouterr().out) == analyzed(3, 333, **options).to_dict()
 
 
 @pytest.mark.parametrize("ask", [train, serve])
-def test_the_ladder_has_a_line_for_each_step_and_only_at_the_planned_values(show, ask):
+def test_only_the_peak_stays_at_values_that_were_not_planned(show, ask):
     plan = ask(batch=2, seq=256, device="t4-16gb")
-    report = show(plan)
-    assert report.sizes(".size-bar .size") == [
-        plan.peak_bytes,
-        plan.reserved_bytes,
-        plan.required_bytes,
-    ]
-    assert report.sizes(".required") == [plan.required_bytes]
-    notes = report.page.locator(".size-bar .note").all_inner_texts()[1:]
-    assert notes == [rung.adds for rung in ladder(plan)]
-    report.set(batch=3)
-    assert report.sizes(".size-bar .size") == [ask(batch=3, seq=256).peak_bytes]
+    report, rows = show(plan), process_figures(plan)
+    assert report.sizes(".size-bar .size") == [plan.peak_bytes, *(row.value.size for row in rows)]
+    assert report.page.locator(".size-bar .note").all_inner_texts()[1:] == [r.note for r in rows]
+    assert report.text(".readout").startswith("Required")
+    report.set(seq=333)
+    assert report.sizes(".size-bar .size") == [ask(batch=2, seq=333, device="t4-16gb").peak_bytes]
     assert report.sizes(".required") == []
-    assert {"fits"}.isdisjoint(report.page.locator("main [data-view] .mark").all_inner_texts())
+    assert report.page.locator("main .mark:is(.good, .bad):visible").count() == 0
+    assert "CUDA context" not in report.text("#answer")
+
+
+def test_tables_of_changes_and_of_orders_have_what_is_required(show):
+    plan = train(batch=8, seq=512, budget="650MiB")
+    column = show(plan).sizes("[aria-label='With one change'] [data-label=Required]")
+    assert column == [change.required_bytes for change in plan.suggestions] != []
+    orders = lr.compare(pages.branches(), {"batch": 100}, device="t4-16gb")
+    column = show(orders).sizes("[data-view=orders] [data-label=Required]")
+    assert column == [plan.required_bytes for plan in orders.plans.values()]
 
 
 def test_phases_go_from_tensors_to_required_memory(show):
-    tensors = lr.phases(pages.phase_file()).peak_bytes
     plan = lr.phases(pages.phase_file(device="t4-16gb"))
     report = show(plan)
-    assert report.sizes(".size-bar .size") == [tensors, plan.required_bytes]
+    assert report.sizes(".size-bar .size") == [plan.required_bytes]
+    assert report.figure("peak_bytes") == plan.peak_bytes
     assert "each tenant's overhead" in report.text(".size-bar .note")
     column = report.sizes("[aria-label='Phases and hand-offs'] [data-label=Required]")
     assert column == [phase.required_bytes for phase in plan.phases]
@@ -101,9 +117,11 @@ def test_phases_go_from_tensors_to_required_memory(show):
 
 def test_the_headline_of_a_comparison_follows_the_best_order(show):
     graph, budget = lr.load(ENCODER), "635MiB"
-    report = show(lr.compare(graph, budget=budget))
+    report = show(lr.compare(graph, budget=budget, target="static"))
     report.set(batch=8, seq=512)
-    asked = lr.compare(graph, {"batch": 8, "seq": 512}, budget=budget, time_limit=0.1)
+    asked = lr.compare(
+        graph, {"batch": 8, "seq": 512}, budget=budget, target="static", time_limit=0.1
+    )
     fixed = {n: p for n, p in asked.plans.items() if n not in ("best", "greedy")}
     best = min(fixed, key=lambda name: fixed[name].peak_bytes)
     assert (fixed[asked.baseline].fits, fixed[best].fits) == (False, True)
@@ -125,7 +143,7 @@ def test_planning_again_is_offered_only_above_the_floor(show, dims):
 
 
 def test_a_lower_bound_is_called_one_wherever_its_peak_stands(show):
-    report = show(lr.plan(pages.with_unknown(), {"n": 1000}, budget="1GiB"))
+    report = show(lr.plan(pages.with_unknown(), {"n": 1000}, budget="1GiB", target="static"))
     for place in (".headline strong", ".readout", ".alive h3", ".trail", ".meter .size"):
         assert "at least" in report.text(place), place
     assert "peak at least" in report.page.locator("[data-view=timeline] .chart").text_content()

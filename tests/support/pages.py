@@ -10,6 +10,7 @@ import liverange as lr
 from liverange.ir.symbolic.dims import symbol
 
 from support.onnx_text import model_of
+from support.textbook import TENSORS_ONLY
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 LLAMA = {
@@ -114,14 +115,18 @@ def phase_file(tenant="engine", phase="rollout", **more):
 
 
 RESULTS = {
-    "analyze": lambda: lr.plan(EXAMPLES / "encoder.onnx", {"batch": 8, "seq": 512}, budget="1GiB"),
+    "analyze": lambda: lr.plan(
+        EXAMPLES / "encoder.onnx", {"batch": 8, "seq": 512}, budget="1GiB", target="static"
+    ),
     "compare": lambda: lr.compare(EXAMPLES / "low_rank.einsum", budget="1GiB"),
     "pack": lambda: lr.pack(branches(), {"batch": 16}, capacity="64KiB"),
-    "train": lambda: lr.train(LLAMA, batch=2, seq=64, pp=2, microbatches=2, budget="16MiB"),
-    "serve": lambda: lr.serve(LLAMA, batch=2, seq=64, budget="4MiB"),
-    "phases": lambda: lr.phases(phase_file(budget="2GiB", bandwidth="1GB/s")),
+    "train": lambda: lr.train(
+        LLAMA, batch=2, seq=64, pp=2, microbatches=2, budget="16MiB", **TENSORS_ONLY
+    ),
+    "serve": lambda: lr.serve(LLAMA, batch=2, seq=64, budget="4MiB", **TENSORS_ONLY),
+    "phases": lambda: lr.phases(phase_file(budget="4GiB", bandwidth="1GB/s")),
     "check": lambda: lr.check(LLAMA, batch=2, seq=64),
-    "fit": lambda: lr.fit(LLAMA, seq=64, budget="16MiB", devices=2, global_batch=8),
+    "fit": lambda: lr.fit(LLAMA, seq=64, budget="16MiB", devices=2, global_batch=8, **TENSORS_ONLY),
     "diff": lambda: lr.diff(LLAMA, LLAMA | {"hidden_size": 256}, dims={"batch": 2, "seq": 64}),
 }
 

@@ -1,11 +1,16 @@
 """What the calculator's server takes and refuses. tests/browser has the page itself."""
 
 import json
+import os
+import re
 import shlex
+import signal
 import socket
+import subprocess
 import sys
 import threading
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -294,6 +299,24 @@ def test_a_fault_is_told_and_the_next_request_is_answered():
 
 def test_the_command_serves_until_it_is_told_to_end():
     assert use_command(Path(sys.executable).with_name("liverange")) == 0
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGHUP"), reason="Windows has no such signal")
+def test_no_copy_of_a_file_outlives_a_closed_terminal(tmp_path):
+    line = [Path(sys.executable).with_name("liverange"), "ui", "--port", "0", "--no-open"]
+    started = {
+        "stdout": subprocess.PIPE,
+        "text": True,
+        "env": os.environ | {"TMPDIR": str(tmp_path)},
+    }
+    as_in_a_terminal = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)
+    with subprocess.Popen(line, preexec_fn=as_in_a_terminal, **started) as process:
+        try:
+            send_file(int(re.search(r":(\d+)/", process.stdout.readline())[1]), "m.onnx", b"0")
+            assert [*tmp_path.rglob("m.onnx")] != []
+        finally:
+            process.send_signal(signal.SIGHUP)
+    assert [*tmp_path.iterdir()] == []
 
 
 def test_the_command_refuses_a_taken_port_and_a_bad_model(port, capsys):

@@ -85,8 +85,7 @@ def _on_each_device(first: ServingProblem, question: ServeOptions, most: int) ->
     layouts, without = list[Layout](), list[str]()
     with effort.lasting():
         for name in devices:
-            there = replace(question, device=name)
-            problem = replace(first, run=there.run_of(first.run.source), limits=there.limits())
+            problem = _on_device(first, question, name)
             if layout := next(cheapest(problem, most), None):
                 layouts.append(replace(layout, options={"device": name, **layout.options}))
             elif not effort.plans and not nearest(problem, most):
@@ -101,7 +100,16 @@ def _on_each_device(first: ServingProblem, question: ServeOptions, most: int) ->
     progress = {"is_complete": not effort.ran_out, "ran_out": effort.ran_out, "plans": effort.plans}
     found = _result(first, {"devices": most, "layouts": layouts, **progress})
     layouts.sort(key=lambda layout: (layout.devices, layout.spare_bytes))
-    return replace(found, budget=None, warnings=[*missing, *found.warnings])
+
+    def launch_for(layout: Layout) -> list[Snippet]:
+        return _launch(question, _on_device(first, question, layout.options["device"]), layout)
+
+    return replace(found, budget=None, warnings=[*missing, *found.warnings], launch_for=launch_for)
+
+
+def _on_device(first: ServingProblem, question: ServeOptions, name: str) -> ServingProblem:
+    there = replace(question, device=name)
+    return replace(first, run=there.run_of(first.run.source), limits=there.limits())
 
 
 def _result(problem: ServingProblem, fields: Mapping[str, Any]) -> Layouts:

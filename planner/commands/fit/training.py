@@ -51,6 +51,7 @@ def fit_training(model: Config, own: FitOptions, given: Mapping[str, Any]) -> La
     return replace(
         found,
         launch=_launch(question, tree, found.layouts[0]) if found.layouts else (),
+        launch_for=partial(_launch, question, tree),
         warnings=[*file_notes, *limit.notes, *_notes(tree, found.best), *tree.effort.notes()],
     )
 

@@ -6,7 +6,7 @@ const NEEDS_PLANNING = "not planned at these values";
 views.answer = (root, model) => {
   const redraw = () => {
     fill(root, model.violation ? refusal(model) : answer(model));
-    const note = (text) => [html("dt", {}, "Note"), html("dd", {}, text)];
+    const note = (text) => [html("dt", {}, "Note"), html("dd", {}, prose(text))];
     const notes = html("dl", { class: "assumptions" }, model.answer?.notes.map(note));
     fill(document.getElementById("notes"), notes);
   };
@@ -47,8 +47,8 @@ function answer(model) {
   ];
   const others = figures.filter((figure) => figure !== host);
   return [
-    leadRow(headlines, verdict && markElement(verdict.fits, verdict.text, "p")),
-    model.answer?.remark && html("p", { class: "remark" }, model.answer.remark),
+    leadRow(headlines, verdict && markElement(verdict.fits, prose(verdict.text), "p")),
+    model.answer?.remark && html("p", { class: "remark" }, prose(model.answer.remark)),
     !model.answer && toPlan(model),
     sizeBars(model),
     html(

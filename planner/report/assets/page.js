@@ -6,6 +6,12 @@ function flagSpans(command) {
   return flags.map((flag, index) => [index > 0 && " ", html("span", { class: "word" }, flag)]);
 }
 
+/** A sentence, in which no line breaks at the dashes of a flag or before a unit. */
+function prose(text) {
+  const pieces = text.split(/((?<!\S)--[a-z][a-z-]*|\d[\d,.]* [KMGTPE]iB)/);
+  return pieces.map((piece, index) => (index % 2 ? html("span", { class: "word" }, piece) : piece));
+}
+
 function commandElement(command) {
   const copy = { type: "button", class: "copy", "aria-label": "Copy the command" };
   const parts = [html("code", {}, flagSpans(command)), html("button", copy, "Copy")];

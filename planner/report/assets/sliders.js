@@ -60,7 +60,7 @@ function remarks({ data, binding, moved, start }) {
   const pool = data.has_pool && html("p", { class: "hint" }, POOL_NOTE);
   const cautions = [...binding.advice.map((rule) => rule.reason), ...(moved ? data.caveats : [])];
   const limits = largest.length && html("p", { class: "largest" }, largest.join(" "));
-  return [limits, ties, pool, cautions.map((text) => html("p", { class: "notice" }, text))];
+  return [limits, ties, pool, cautions.map((text) => html("p", { class: "notice" }, prose(text)))];
 }
 
 function repairs(model, controls) {

@@ -44,9 +44,11 @@ class Stops:
             dims = {n: v for n, v in self._dims(self._start).items() if n != name}
             if (largest := self._plan.largest(name, dims)) is None:
                 continue
-            at = f"At {dims_text(others)}: " if others else ""
             none = f"No {name} fits." if largest.is_certain else f"No {name} was found that fits."
-            self._remarks[name] = printable(at + (largest_text(self._plan, largest) or none))
+            remark = largest_text(self._plan, largest) or none
+            if others:
+                remark = f"At {dims_text(others)}, {remark[0].lower()}{remark[1:]}"
+            self._remarks[name] = printable(remark)
             if largest.value:
                 self._largest[name] = largest.value
                 self._add(name, largest.value)

@@ -4,7 +4,7 @@ const SLOW_MS = 250;
 const TYPING_MS = 350;
 const PATIENCE_MS = 400;
 const SHARED_BY_MODELS = /^(model|config|set(\..*)?|batch|seq|device|budget)$/;
-const OF_A_MODEL = /^(set|dims|inputs)(\.|$)/;
+const OF_A_MODEL = /^(set|dims|inputs|max|sweep)(\.|$)/;
 
 const withoutEmpty = (settings) =>
   Object.fromEntries(Object.entries(settings).filter(([, text]) => text.trim()));
@@ -24,7 +24,8 @@ class Calculator {
   constructor(setup) {
     Object.assign(this, { setup, asker: new Asker(), saver: new Asker(), byMode: {} });
     const [change, take] = [(...edit) => this.change(...edit), (file) => this.take(file)];
-    this.form = new Form(byId("fields"), setup, { change, take });
+    const apply = (changes) => this.go({ ...this.settings, ...changes });
+    this.form = new Form(byId("fields"), setup, { change, apply, take });
     this.results = new Results((flags) => this.offer(flags));
     this.pin = new Pin(byId("pinned"), (settings) => this.go(settings));
     this.layouts = new Layouts(byId("layouts"), {
@@ -76,6 +77,10 @@ class Calculator {
   }
 
   readAddress() {
+    // A field reports what was typed in it when it loses the focus, which must not be later.
+    this.isLeaving = true;
+    if (document.activeElement.matches("input[type=text], textarea")) document.activeElement.blur();
+    this.isLeaving = false;
     const given = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
     const { start, modes } = this.setup;
     const known = Object.hasOwn(modes, given.mode)
@@ -95,6 +100,7 @@ class Calculator {
 
   use(settings, edited) {
     this.settings = this.byMode[settings.mode] = settings;
+    if (settings.mode !== "analyze") this.ofTransformer = settings;
     const modes = Object.keys(this.setup.modes);
     byId("modes")
       .querySelectorAll("button")
@@ -112,12 +118,11 @@ class Calculator {
 
   /** Each mode keeps its own options. Training and serving share the model and its sizes. */
   settingsFor(mode) {
-    const shares = mode !== "analyze" && this.settings.mode !== "analyze";
     const fresh = mode === "analyze" ? {} : this.setup.fresh;
     const own = { mode, ...(this.byMode[mode] ?? fresh) };
-    if (!shares) return own;
+    if (mode === "analyze" || !this.ofTransformer) return own;
     const isShared = (name) => SHARED_BY_MODELS.test(name);
-    return { mode, ...only(this.settings, isShared), ...only(own, (name) => !isShared(name)) };
+    return { mode, ...only(this.ofTransformer, isShared), ...only(own, (name) => !isShared(name)) };
   }
 
   switchTo(mode) {
@@ -126,11 +131,13 @@ class Calculator {
 
   /** `how` is "typing" or "sliding" while an edit goes on. All of one edit is one step for Back. */
   change(name, text, how) {
-    const isNewModel = name === "model";
+    if (this.isLeaving) return;
+    const isNewModel = /^(model|config)$/.test(name) && text !== this.settings[name];
     const rival = text && { device: "budget", budget: "device" }[name];
     const stays = (other) =>
-      other !== rival && !(isNewModel && (OF_A_MODEL.test(other) || other === "config"));
-    const settings = withoutEmpty({ ...only(this.settings, stays), [name]: text });
+      other !== rival && !(isNewModel && (OF_A_MODEL.test(other) || (other === "config" && name === "model")));
+    const changes = { ...this.displacedDevice(name, text), [name]: text };
+    const settings = withoutEmpty({ ...only(this.settings, stays), ...changes });
     const isSame = JSON.stringify(settings) === JSON.stringify(this.settings);
     if (!isSame) this.lastEdited = name;
     this.use(settings, name);
@@ -140,6 +147,15 @@ class Calculator {
     if (isSame && (how || !this.isWaiting)) return;
     if (how) this.askSoon(how);
     else this.ask();
+  }
+
+  /** A budget takes the device's place, and gives it back when it is cleared. */
+  displacedDevice(name, text) {
+    const { mode, budget, device = "" } = this.settings;
+    const key = mode === "analyze" ? "device of a graph" : "device of a transformer";
+    if (name === "budget" && text.trim() && !budget) sessionStorage.setItem(key, device);
+    const isCleared = name === "budget" && !text.trim() && budget && !device;
+    return isCleared ? { device: sessionStorage.getItem(key) ?? "" } : {};
   }
 
   /** Typing waits for a pause. A drag waits for the answer under way, or it would never see one. */
@@ -190,8 +206,9 @@ class Calculator {
     results.show(answer, subjectOf(settings));
     const { verdict, totals, qualifier } = results.summary;
     byId("fit").classList.toggle("primary", verdict?.fits === false);
-    this.pin.show({ ...results.summary, settings });
-    const needs = `${qualifier}${formatSize(BigInt(totals.at(-1)[1]))}`;
+    this.pin.show({ ...results.summary, settings, inForce: answer.in_force });
+    const [label, size] = totals.at(-1);
+    const needs = `${label} ${qualifier}${formatSize(BigInt(size))}`;
     this.brief(needs, verdict && [" ", fitMark(verdict.fits)]);
     document.title = `${answer.title}: ${needs} · liverange`;
     if (this.isWaiting) this.ask();

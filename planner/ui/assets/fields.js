@@ -52,21 +52,25 @@ const CONTROLS = {
     return { elements: input, input, show, standsFor };
   },
 
-  /** While none is ticked, the default's own are marked. */
+  /** While the field is empty, the default's own are ticked, so that a click adds to them. */
   several(spec, id, change) {
-    const onchange = () =>
-      change(boxes.flatMap((box) => (box.checked ? [box.value] : [])).join(","));
+    let [own, usual] = ["", ""];
+    const onchange = () => {
+      const ticked = boxes.flatMap((box) => (box.checked ? [box.value] : []));
+      change((own = ticked.join(",")));
+    };
     const boxes = spec.choices.map(([value]) =>
       html("input", { type: "checkbox", value, onchange }),
     );
     const labels = boxes.map((box) => html("label", {}, box, box.value));
     const group = { id, class: "several", role: "group", "aria-label": spec.label };
     const input = html("div", group, labels);
-    const mark = (state) => (text) => {
-      for (const box of boxes) box[state] = text.split(",").includes(box.value);
+    const standsFor = (text) => {
+      if (!own) usual = text;
+      const names = (own || usual).split(",");
+      for (const box of boxes) box.checked = names.includes(box.value) || own.startsWith("all");
     };
-    const standsFor = (text) => mark("indeterminate")(boxes.some((b) => b.checked) ? "" : text);
-    return { elements: input, input, show: mark("checked"), standsFor };
+    return { elements: input, input, show: (value) => (own = value), standsFor };
   },
 
   slider(spec, id, change) {
@@ -86,10 +90,9 @@ const CONTROLS = {
       onchange: slide(),
     });
     const place = (text) => {
-      const [, digits, thousands] = /^(\d{1,18})(k?)$/i.exec(text.replace(/[\s,_]/g, "")) ?? [];
-      if (!digits) return;
-      const value = BigInt(digits) * (thousands ? 1024n : 1n);
-      if (!stops.includes(value)) stops = [...new Set([...usual, value])].sort(compare);
+      const value = parseCount(text);
+      if (value === null) return;
+      if (!stops.includes(value)) stops = merged(usual, [value]);
       range.max = stops.length - 1;
       range.value = stops.indexOf(value);
       range.setAttribute("aria-valuetext", value);
@@ -123,7 +126,9 @@ class Field {
   constructor(spec, change) {
     const id = `field-${fieldCount++}`;
     this.spec = spec;
-    this.control = CONTROLS[spec.control](spec, id, (value, how) => change(spec.name, value, how));
+    // A browser reports a change also when it takes a focused field out of the page.
+    const report = (value, how) => this.element.isConnected && change(spec.name, value, how);
+    this.control = CONTROLS[spec.control](spec, id, report);
     this.error = html("p", { class: "error", id: `${id}-error` });
     this.control.input.setAttribute("aria-describedby", `${id}-error ${id}-help`);
     this.element = html(

@@ -1,11 +1,33 @@
 // The form of one mode: a few fields in view, and the rest in groups that say what is set in them.
 
-const NONE = { device: "none: only the sizes", framework: "none in particular" };
+const NONE = { device: "none: only the sizes", max: "none" };
+const NO_LORA = ["lora", "lora_targets", "lora_dtype", "lora_dropout", "weights", "unquantised"];
+const emptied = (names) => Object.fromEntries(names.map((name) => [name, ""]));
+
+/** What a newcomer looks for by name. Each stands for fields below, whose values `now` gives. */
+const TRAINING_SWITCHES = {
+  LoRA: {
+    isOn: (now) => Number(now("lora")) > 0,
+    changes: (on) => (on ? { lora: "16" } : emptied(NO_LORA)),
+  },
+  QLoRA: {
+    isOn: (now) => Number(now("lora")) > 0 && now("weights") === "nf4",
+    changes: (on, now) =>
+      on
+        ? { lora: Number(now("lora")) > 0 ? now("lora") : "16", weights: "nf4" }
+        : emptied(["weights", "unquantised"]),
+  },
+  "Gradient checkpointing": {
+    isOn: (now) => !["", "none"].includes(now("recompute")),
+    changes: (on) => ({ recompute: on ? "full" : "none" }),
+  },
+};
 
 class Form {
-  /** `change` takes a field's name, its text and how it was edited. `take` takes a file. */
-  constructor(root, setup, { change, take }) {
-    Object.assign(this, { root, setup, change, take });
+  /** `change` takes a field's name, its text and how it was edited. `apply` takes
+   * several settings at once, and `take` a file. */
+  constructor(root, setup, { change, apply, take }) {
+    Object.assign(this, { root, setup, change, apply, take });
   }
 
   make(specs) {
@@ -20,7 +42,7 @@ class Form {
     const { models, pasted } = this.setup;
     const file = { control: "file", take: this.take };
     if (mode === "analyze") {
-      return [{ ...file, name: "file", label: "Model", action: "Choose an ONNX file" }];
+      return [{ ...file, name: "file", label: "Model", action: "Choose an ONNX or .tflite file" }];
     }
     const presets = models.filter((name) => name !== pasted).map((name) => [name, name]);
     const choices = [[pasted, "Your own config.json…"], ...presets];
@@ -40,9 +62,21 @@ class Form {
       const own = title === this.setup.numbers && this.own;
       return specs.length && html("details", {}, summary, own, this.make(specs));
     };
-    const first = [this.make(this.subjectFields(mode)), this.make(inView)];
+    const first = [this.make(this.subjectFields(mode)), this.switchRow(mode), this.make(inView)];
     const top = html("div", { class: "in-view" }, first, mode === "analyze" && this.own);
     fill(this.root, top, groups.map(group));
+  }
+
+  switchRow(mode) {
+    const now = (name) => this.settings[name] ?? this.inForce[name] ?? "";
+    this.switches = Object.entries(mode === "train" ? TRAINING_SWITCHES : {}).map(([name, own]) => {
+      const onchange = () => this.apply(own.changes(box.checked, now));
+      const box = html("input", { type: "checkbox", onchange });
+      return { label: html("label", {}, box, name), update: () => (box.checked = own.isOn(now)) };
+    });
+    const labels = this.switches.map(({ label }) => label);
+    const group = { class: "several switches", role: "group", "aria-label": "How it is trained" };
+    return labels.length && html("div", group, labels);
   }
 
   /** The fields that only the model decides: a transformer's numbers, or a graph's dimensions. */
@@ -66,7 +100,8 @@ class Form {
 
   /** `inForce` has what the latest answer took for each empty field. */
   describe(settings, inForce = this.inForce) {
-    this.inForce = inForce;
+    Object.assign(this, { settings, inForce });
+    for (const { update } of this.switches) update();
     for (const [name, { control, spec, element }] of this.fields) {
       control.standsFor(inForce[name] ?? spec.default ?? "");
       element.classList.toggle("set", name in settings);

@@ -48,16 +48,16 @@ class Layouts {
   }
 
   show(found) {
-    const [title, markup] = found.launch;
     this.found = found;
     this.rows = [];
     for (const [name, { control }] of this.fields) control.standsFor(found.in_force[name] ?? "no limit");
     this.end(
       markElement(found.fits, found.verdict, "p"),
       found.lists.map(([title, layouts]) => this.table(title, layouts)),
-      markup && html("details", {}, html("summary", {}, title), parsed(markup)),
+      (this.launch = html("div")),
       found.notes.map((note) => html("p", { class: "note" }, "Note: ", note)),
-      html("p", { class: "note" }, "The same search: ", html("code", {}, flagSpans(found.command))),
+      html("p", { class: "note" }, "The same search:"),
+      commandElement(found.command),
     );
   }
 
@@ -65,9 +65,9 @@ class Layouts {
     const hasHost = layouts.some(({ host }) => host !== "0");
     const figures = ["Devices", "Required", "To spare", ...(hasHost ? ["On the host"] : [])];
     const columns = [{ label: "Options" }, ...figures.map((label) => ({ label, number: true })), {}];
-    const cells = ({ flags, settings, devices, required, spare, host }) => {
+    const cells = ({ flags, settings, devices, required, spare, host, launch }) => {
       const apply = button("Apply", () => this.apply(settings));
-      this.rows.push({ apply, flags, settings });
+      this.rows.push({ apply, flags, settings, launch });
       return [
         html("code", {}, flagSpans(flags)),
         grouped(devices),
@@ -91,6 +91,9 @@ class Layouts {
       apply.setAttribute("aria-label", `${apply.textContent} ${flags}`);
       apply.setAttribute("aria-pressed", isApplied);
     }
+    const markup = rows.find((row) => areSame(row.settings, settings))?.launch;
+    const title = html("summary", {}, "To run the layout that is applied");
+    if (this.found) fill(this.launch, markup && html("details", {}, title, parsed(markup)));
     const known = [this.asked, ...rows.map((row) => row.settings)];
     this.root.hidden = !known.some((own) => areSame(own, settings));
   }

@@ -55,13 +55,15 @@ class Pin {
     );
   }
 
+  /** Values are compared as they were read, so typing a default or another spelling is no change. */
   settingRows() {
-    const both = [this.pinned.settings, this.present.settings];
-    const names = [...new Set(both.flatMap(Object.keys))];
-    const text = (name, value) => (name === "config" && value ? "a text" : (value ?? "default"));
+    const both = [this.pinned, this.present];
+    const names = [...new Set(both.flatMap(({ settings }) => Object.keys(settings)))];
+    const values = (name) => both.map((own) => own.inForce?.[name] ?? own.settings[name] ?? "");
+    const text = (name, value) => (name === "config" && value ? "a text" : value || "none");
     return names
-      .filter((name) => both[0][name] !== both[1][name])
-      .map((name) => [html("code", {}, name), ...both.map((own) => text(name, own[name])), ""]);
+      .filter((name) => new Set(values(name)).size > 1)
+      .map((name) => [html("code", {}, name), ...values(name).map((v) => text(name, v)), ""]);
   }
 
   /** A part that one result lacks is empty there. A total that it lacks is not known. */
