@@ -64,7 +64,8 @@ class TracedTrainable(Trainable):
         if setup.task == "lm":
             setup = replace(setup, task=None)
         changed = {n: v for n, v in vars(setup).items() if v != getattr(usual, n)}
-        if setup.code.stack:
+        if setup.code.stack:  # These options may have chosen the framework, so they come first.
+            refuse(changed, dict.fromkeys(("tp", "pp", "ep"), _SPLITS), self.subject)
             refuse(changed, {"framework": _KERNELS}, self.subject)
         refuse(changed, _REMEDIES, self.subject)
         if setup.recompute == "selective":
