@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, fields
+from functools import partial
 from itertools import groupby
 
 from liverange.report.document import (
@@ -15,16 +16,19 @@ from liverange.report.document import (
     Lines,
     Section,
     Table,
+    View,
     change,
 )
 from liverange.report.own_account import declaration_section
 from liverange.report.plan import at_sizes, facts
+from liverange.report.text import column_highs
 from liverange.report.verdict import qualified, where_text, worded
 from liverange.report.words import plural, sentences
 from liverange.results.shrink import Rewrite, Shrunk
 
 _FIGURES = {"peak_bytes": "Peak", "touched_bytes": "Touched"}
 _MOST_ROWS = 12
+_CHART_COLUMNS = 240
 
 
 def shrink_report(result: Shrunk) -> Document:
@@ -41,8 +45,10 @@ def shrink_report(result: Shrunk) -> Document:
         budget=after.budget,
         text=[_figures(result)],
     )
+    chart = View("timelines.html", content=partial(_timelines, result))
     sections = [
         Section("What keeps it from being less", result.obstacles),
+        Section("Activations over one run", [chart] if result.rewrites else []),
         Section("What was done", _rewrites(result.rewrites)),
         Section("The saved model", _saved(result)),
         declaration_section(after),
@@ -62,6 +68,20 @@ def _figures(result: Shrunk) -> Table:
         if old is not None and new is not None:
             rows.append((label, Bytes(old), Bytes(new), change(new - old)))
     return Table(("", "before", "after", "change"), "<>>>", rows)
+
+
+def _timelines(result: Shrunk) -> list[tuple[str, Bytes, list[float]]]:
+    """Before and after: the most live activations, and the chart's columns in percent of both."""
+    timelines = {when: plan.usage.activation_timeline or [0] for when, plan in result.plans.items()}
+    top = max(1, *map(max, timelines.values()))
+    return [
+        (
+            when,
+            qualified(result.plans[when], max(timeline)),
+            [100 * high / top for high in column_highs(timeline, _CHART_COLUMNS)],
+        )
+        for when, timeline in timelines.items()
+    ]
 
 
 def _summary(result: Shrunk) -> str:

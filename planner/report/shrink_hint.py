@@ -4,6 +4,7 @@ import os
 import shlex
 
 from liverange.frameworks.launch.snippet import Snippet
+from liverange.ir.graph import Graph
 from liverange.jobs.runtime import runtime_of
 from liverange.report.document import Section
 from liverange.results.plan import Plan
@@ -19,6 +20,8 @@ def shrink_section(plan: Plan) -> Section:
     if path is None or plan.fits is not False or not is_one_size:
         return Section("Making it fit", [])
     options, name = plan.options, str(path).removeprefix(os.path.join(os.getcwd(), ""))
+    if plan.call and isinstance(plan.call.given["model"], Graph):  # Its file may have been a copy.
+        name = plan.name
     words = ["liverange", "shrink", name]
     for each, shape in options.get("inputs", {}).items():
         words += ["--input", f"{each}={'x'.join(map(str, shape)) or '[]'}"]
@@ -31,9 +34,8 @@ def shrink_section(plan: Plan) -> Section:
     ):
         words += ["--budget", _exact(plan.budget_bytes or 0)]
     words += ["--save", f"{path.stem}.small{path.suffix}"]
-    return Section(
-        "Making it fit", [Snippet("It may fit when it runs in pieces", shlex.join(words))]
-    )
+    snippet = Snippet("It may fit when it runs in pieces", shlex.join(words))
+    return Section("Making it fit", [snippet], place="closing", is_for_planned_dims=True)
 
 
 def _exact(size: int) -> str:

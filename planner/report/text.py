@@ -174,16 +174,20 @@ def paragraph(text: str, indent: str = "") -> list[str]:
     )
 
 
+def column_highs(timeline: Sequence[int], columns: int) -> list[int]:
+    """A column shows the highest of its steps, so no peak is lost."""
+    edges = [column * len(timeline) // columns for column in range(columns + 1)]
+    return [max(timeline[a : max(b, a + 1)]) for a, b in pairwise(edges)]
+
+
 def chart(timeline: Sequence[int] | None, height: int = 4) -> list[Block]:
-    """Memory over the steps. A column shows the highest of its steps, so no peak is lost."""
+    """Memory over the steps."""
     if not timeline or len(timeline) == 1:
         return []
     top, count = max(timeline), len(timeline)
     room = page_width() - 28
     width = room if count > room else room // count * count
-    edges = [column * count // width for column in range(width + 1)]
-    highs = [max(timeline[a : max(b, a + 1)]) for a, b in pairwise(edges)]
-    levels = [-(-8 * height * high // (top or 1)) for high in highs]
+    levels = [-(-8 * height * high // (top or 1)) for high in column_highs(timeline, width)]
     lines = []
     for row in reversed(range(height)):
         label = format_size(top) if row == height - 1 else "0" if row == 0 else ""

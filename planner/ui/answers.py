@@ -9,7 +9,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import liverange
@@ -29,6 +29,7 @@ from liverange.ui import fitting
 from liverange.ui.form import dimension_fields, value_text
 from liverange.ui.library import Library, context_limit, number_fields
 from liverange.ui.settings import Settings
+from liverange.ui.shrinking import Shrinker
 from liverange.ui.worker import Asker
 
 _PAUSE_SECONDS = 0.15
@@ -61,6 +62,10 @@ class Calculator:
     library: Library
     _frontiers: dict[str, Callable[[], list[FrontierPoint]]] = field(default_factory=dict)
 
+    @cached_property
+    def shrinker(self) -> Shrinker:
+        return Shrinker(self.library)
+
     def answer(self, settings: Settings, asker: Asker) -> None:
         with _blaming(settings):
             fields = self._fields(settings)
@@ -92,8 +97,11 @@ class Calculator:
         settings, typed = fitting.split(asked)
         question = self._question(settings)
         with _blaming(asked):
-            found = fitting.search(question.settings, typed, question.name, question.model)
-            asker.send(layouts=found)
+            subject = question.settings, typed, question.name, question.model
+            if settings.command == "analyze":
+                asker.send(shrunk=self.shrinker.shrink(*subject))
+            else:
+                asker.send(layouts=fitting.search(*subject))
 
     def _fields(self, settings: Settings) -> list[Json]:
         if settings.command != "analyze":

@@ -19,7 +19,7 @@ from liverange.results.layouts import Layout, Layouts
 from liverange.support.options import flag
 from liverange.support.units import format_size
 from liverange.ui.form import SEARCH_FIELDS, value_text
-from liverange.ui.settings import Mistakes, Settings, mistakes_at
+from liverange.ui.settings import Settings, mistakes_at
 
 _SEARCHED = {
     "train": "tp cp pp dp ep expert_tp sequence_parallel zero batch microbatches interleave "
@@ -30,8 +30,6 @@ _SEARCHED = {
 
 def search(settings: Settings, typed: Mapping[str, str], name: str, model: Any) -> Json:
     """`typed` has the search's own fields. An empty one stands for what the settings take now."""
-    if settings.command not in _SEARCHED:
-        raise Mistakes({"": "layouts are searched for training and serving."})
     own = _taken_now(settings, model) | dict(typed)
     for field, text in own.items():
         with mistakes_at(field):

@@ -11,6 +11,7 @@ from liverange.analysis.orders import ORDERS
 from liverange.commands.fit.options import FitOptions
 from liverange.commands.plan import PlanOptions
 from liverange.commands.serve.serve import ServeOptions
+from liverange.commands.shrink.shrink import ShrinkOptions
 from liverange.commands.train.train import TrainOptions
 from liverange.jobs.devices import known_devices
 from liverange.report.document import Json
@@ -63,6 +64,7 @@ SEARCH_FIELDS = {
         "host_budget": "Host memory, each",
     },
     "serve": {"devices": "Most devices"},
+    "analyze": {"extra_work": "Most extra FLOPs"},
 }
 """Those of "Make it fit", with their labels."""
 _MEMORY = {"Memory and allocator": "budget allocator overhead max sweep"}
@@ -149,13 +151,16 @@ def form_json(mode: Mode) -> Json:
 
 def dimension_fields(names: Sequence[str]) -> list[Json]:
     """For a graph: a slider for each dimension, and a list of them to find the largest of."""
-    sliders = [{"name": f"dims.{n}", "label": printable(n), "control": "slider"} for n in names]
+    sliders: list[Json] = [
+        {"name": f"dims.{n}", "label": printable(n), "control": "slider"} for n in names
+    ]
     largest = _field_json("max", _LABELS["max"], PlanOptions.declared()["max"])
-    return sliders and [*sliders, largest | {"choices": [(n, printable(n)) for n in names]}]
+    choices = [(name, printable(name)) for name in names]
+    return [*sliders, largest | {"choices": choices}] if names else []
 
 
 def search_json(command: str) -> list[Json]:
-    declared = FitOptions.declared()
+    declared = (ShrinkOptions if command == "analyze" else FitOptions).declared()
     return [_field_json(n, label, declared[n]) for n, label in SEARCH_FIELDS[command].items()]
 
 

@@ -14,6 +14,7 @@ from typing import Any, Self
 from markupsafe import Markup
 from werkzeug import exceptions
 from werkzeug.serving import WSGIRequestHandler, make_server
+from werkzeug.utils import send_file
 from werkzeug.wrappers import Request, Response
 
 from liverange.report import html as render
@@ -102,6 +103,11 @@ class Server:
         works = {"/answer": calculator.answer, "/page": calculator.page, "/fit": calculator.fit}
         if (request.method, request.path) == ("GET", "/"):
             return Response(self._page, mimetype="text/html")
+        if (request.method, request.path) == ("GET", "/shrunk"):
+            shrinker = calculator.shrinker
+            if shrinker.path is None or request.args.get("key") != shrinker.key:
+                raise exceptions.NotFound("That file is no longer kept. Press Make it fit again.")
+            return send_file(shrinker.path, request.environ, as_attachment=True)
         if (request.method, request.path) == ("POST", "/file"):
             _expect_body(request, "application/octet-stream", MAX_FILE_BYTES)
             try:

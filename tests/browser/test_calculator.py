@@ -452,7 +452,7 @@ def test_what_is_being_typed_stays_out_of_a_bookmark(calculator, mode):
     page = calculator()
     page.field("batch").press_sequentially("77")
     page.page.evaluate(f"location.hash = 'mode={mode}&model=tiny&seq=32'")
-    page.page.wait_for_function("document.querySelector('#command').textContent.includes('seq 32')")
+    page.page.wait_for_selector("#command:has-text('seq 32')")
     page.field("seq").focus()
     page.settle()
     assert "77" not in page.page.url.partition("#")[2] + page.command
@@ -497,3 +497,38 @@ def test_the_command_for_a_file_runs_whatever_its_name(calculator, agrees, tmp_p
     assert page.field("max").locator("option").all_text_contents() == ["none", "past", "seq"]
     page.settle()
     agrees(page)
+
+
+@pytest.mark.parametrize("name", ["wide.onnx", "wake_words.tflite"])
+def test_make_it_fit_shrinks_an_exported_model_to_download(calculator, name, tmp_path):
+    path, dims = EXAMPLES / name, {}
+    if name.endswith(".onnx"):
+        path, dims = tmp_path / name, {"rows": 8192}
+        path.write_bytes(pages.feed_forward().SerializeToString())
+    budget = lr.plan(path, dims, budget="1GiB").required_bytes * 9 // 10
+    page = calculator(f"mode=analyze&budget={budget}")
+    page.page.locator("[data-field=file] input").set_input_files(path)
+    page.page.wait_for_selector("#shown")
+    page.set(**{f"dims.{dim}": size for dim, size in dims.items()})
+    assert page.fits is False
+    page.click("Make it fit")
+    with page.page.expect_download() as saving:
+        page.page.get_by_role("link", name="Download").click()
+    saving.value.save_as(saved := tmp_path / saving.value.suggested_filename)
+    plan = lr.plan(saved, dims, budget=budget)
+    assert (saved.suffix, plan.fits) == (path.suffix, True)
+    assert page.sizes("#layouts .headline") == [plan.required_bytes]
+    assert page.page.locator("#layouts .timelines path").count() == 2
+    assert "liverange-" not in page.text("#layouts")  # The folder of the copies.
+
+
+def test_trl_and_an_evaluation_that_sets_the_peak(calculator):
+    page = calculator("mode=train&model=tiny&seq=64&device=h100-80gb")
+    page.set(framework="trl")
+    assert page.page.locator(".switches").get_by_label("Gradient checkpointing").is_checked()
+    assert "under TRL" in page.text(".verdict")
+    page.set(framework="", eval_batch=256)
+    plan = lr.train("tiny", batch=1, seq=64, device="h100-80gb", eval_batch=256)
+    assert page.text(".headline").startswith("Peak in the evaluation")
+    assert page.figure("peak_bytes") == plan.peak_bytes > page.sizes(".meter .size")[0]
+    assert page.sizes(".required") == [plan.required_bytes]

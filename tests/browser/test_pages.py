@@ -210,7 +210,7 @@ def test_a_diff_that_no_longer_fits_has_no_tick_and_keeps_its_percentages(show):
     budget = lr.plan(LLAMA, **options).peak_bytes
     diff = lr.diff(LLAMA, LLAMA | {"vocab_size": 4100}, budget=budget, tolerance="50%", **options)
     report = show(diff)
-    assert (diff.within_tolerance, diff.after.fits) == (True, False)
+    assert diff.peak_bytes.growth < diff.tolerance_bytes
     assert report.page.locator(".mark.good").count() == 0
     assert "no longer fits" in report.text(".verdict.bad")
     shares = re.findall(r"[\d.]+%", str(diff))

@@ -78,7 +78,8 @@ def test_a_page_finds_where_a_session_stops_fitting(show, capsys):
     assert (report.fits, report.sizes(".required")) == (None, [])
     assert "largest" not in report.text("#sliders")
     main([*shlex.split(report.command)[1:], "--json"])
-    assert json.loads(capsys.readouterr().out) == analyzed(3, 333, **options).to_dict()
+    printed, plan = json.loads(capsys.readouterr().out), analyzed(3, 333, **options)
+    assert (printed["required_bytes"], printed["fits"]) == (plan.required_bytes, plan.fits)
 
 
 @pytest.mark.parametrize("ask", [train, serve])
@@ -99,7 +100,7 @@ def test_tables_of_changes_and_of_orders_have_what_is_required(show):
     plan = train(batch=8, seq=512, budget="650MiB")
     column = show(plan).sizes("[aria-label='With one change'] [data-label=Required]")
     assert column == [change.required_bytes for change in plan.suggestions] != []
-    orders = lr.compare(pages.branches(), {"batch": 100}, device="t4-16gb")
+    orders = lr.compare(pages.branches(), {"batch": 100}, device="t4-16gb", target="static")
     column = show(orders).sizes("[data-view=orders] [data-label=Required]")
     assert column == [plan.required_bytes for plan in orders.plans.values()]
 

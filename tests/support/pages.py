@@ -6,6 +6,9 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
+from onnx import numpy_helper
+
 import liverange as lr
 from liverange.ir.symbolic.dims import symbol
 
@@ -65,6 +68,19 @@ def decoder():
         turned = Transpose(keys)
         y = MatMul(x, turned)
     }""")
+
+
+def feed_forward():
+    """Its wide intermediates can be computed a few rows at a time."""
+    model = model_of("""g (float[rows, 16] x) => (float[rows, 16] y) {
+        wide = MatMul(x, up)
+        gated = Softmax(wide)
+        y = MatMul(gated, down)
+    }""")
+    for name, shape in (("up", (16, 1024)), ("down", (1024, 16))):
+        values = np.random.default_rng(0).random(shape, np.float32)
+        model.graph.initializer.append(numpy_helper.from_array(values, name))
+    return model
 
 
 def unet():

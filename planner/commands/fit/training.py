@@ -44,7 +44,6 @@ def fit_training(model: Config, own: FitOptions, given: Mapping[str, Any]) -> La
         command="train",
         question=f"{sequences_text(space.global_batch, space.seq)} a step",
         budget=limit.budget,
-        launch_for=partial(_launch, question, tree),
         considered=tree.leaves,
     )
     file_notes = (note for note in question.file_notes if not note.endswith(ONE_RANK))

@@ -35,13 +35,13 @@ function leadRow(headlines, verdict) {
 }
 
 function answer(model) {
-  const { fullest, qualifier, required } = model;
+  const { qualifier, required } = model;
   const verdict = verdictOf(model);
   const figures = (model.answer ?? model.startAnswer).figures;
   // The verdict is about the device alone, so the host's memory stands as large as the peak.
   const host = figures.find(({ key }) => key === "host_bytes");
   const headlines = [
-    headline("headline", peakLabel(model), sizeElement(fullest.peak, qualifier), "peak_bytes"),
+    headline("headline", peakLabel(model), sizeElement(model.peak, qualifier), "peak_bytes"),
     required !== null && headline("required", "Required", sizeElement(required, qualifier)),
     host && headline("host", "On the host, for each device", figureValue(host, model), host.key),
   ];
@@ -70,8 +70,10 @@ function peakLabel(model) {
   const { runs, fullest, fullestStage, data, binding } = model;
   const { sliders, chosen, planned } = data.sizes;
   const values = sliders.map(({ name }, index) => `${name}=${binding.values[index]}`).join(", ");
-  const phase = data.phases && data.phases[fullest.run.phaseAt(fullest.peakStep)];
+  const isEvaluating = Boolean(model.answer?.evaluation_peak);
+  const phase = data.phases?.[isEvaluating ? "evaluation" : fullest.run.phaseAt(fullest.peakStep)];
   const parts = [
+    data.evaluates && !model.answer && "without the evaluation",
     data.orders && `in the ${model.bestOrder.name} order`,
     phase && `in ${phase}`,
     runs.length > 1 && `on stage ${fullestStage}, the fullest`,
@@ -87,7 +89,7 @@ function sizeBars(model) {
   const sizes = (model.answer?.bars ?? []).map(({ bytes }) => BigInt(bytes));
   const whole = sizes.reduce(larger, larger(fullest.peak, budget ?? 0n));
   const peak = sizeBar(
-    { label: "Peak", kind: "meter" },
+    { label: data.evaluates ? "Training step" : "Peak", kind: "meter" },
     stackedBar(parts, whole, budget),
     sizeElement(fullest.peak, qualifier),
     legend(parts, budget !== null && limitKey(data.budget.text)),

@@ -74,6 +74,11 @@ class Model {
     return this.data.answers[this.start.join()];
   }
 
+  /** The charts are of one training step, and the job may peak in its evaluation. */
+  get peak() {
+    return BigInt(this.answer?.evaluation_peak ?? this.fullest.peak);
+  }
+
   get required() {
     const bytes = this.answer?.bars.find(({ key }) => key === "required_bytes")?.bytes;
     return bytes ? BigInt(bytes) : null;

@@ -85,7 +85,7 @@ class PlanCharts(Charts):
         start = {name: self.sizes.free[name] for name in sliders}
         choices = list(self.fixed_choices()) if sliders else []
         by_peak = self._verdicts_by_peak(choices) if sliders else {}
-        stops = Stops(plan, start, self._answer_json)
+        stops = Stops(plan, start, self.answer_json)
         is_fixed = any(choice.may_fall or choice.may_rise for choice in choices)
         if sliders and plan.budget and plan.peak_bytes is not None and not is_fixed:
             stops.add_largest()
@@ -120,7 +120,7 @@ class PlanCharts(Charts):
         beside = plan.context.notes(plan.dims) if plan.context and self.sizes.sliders else []
         return [note for note in plan.warnings if note not in beside]
 
-    def _answer_json(self, plan: Plan) -> Json:
+    def answer_json(self, plan: Any) -> Json:
         answer = self.answer(plan)
         has_figures = plan.peak_bytes is not None
         parts = [part for part in answer.parts if part.key in _PARTS_SHOWN]

@@ -6,7 +6,7 @@ A script cannot replay an allocator, so that is the only way for a page to have 
 import math
 import time
 from collections.abc import Callable, Mapping
-from itertools import product, zip_longest
+from itertools import product
 
 from liverange.analysis.start_values import dims_at
 from liverange.report.document import Json
@@ -18,8 +18,7 @@ from liverange.support.progress import report_progress
 
 MOST_PLANS = 120
 CPU_SECONDS = 4.0
-"""No stop is added that is expected to pass this time. A large model so gets fewer stops."""
-_PLANS_IN_A_SEARCH = 10
+"""For starting searches, and again for adding stops. A large model so gets fewer stops."""
 
 
 class Stops:
@@ -38,7 +37,7 @@ class Stops:
     def add_largest(self) -> None:
         """For each slider, what `--max` finds with the others where they start."""
         for name in self._start:
-            if not self._has_time_for(_PLANS_IN_A_SEARCH, spare=CPU_SECONDS):
+            if not self._has_time_for(0):
                 return
             others = {n: v for n, v in self._start.items() if n != name}
             dims = {n: v for n, v in self._dims(self._start).items() if n != name}
@@ -52,17 +51,18 @@ class Stops:
             if largest.value:
                 self._largest[name] = largest.value
                 self._add(name, largest.value)
-        self._deadline = max(self._deadline, time.process_time() + CPU_SECONDS / 2)
 
     def fill(self) -> None:
-        """Adds a stop to each slider in turn, the most telling first."""
-        self._is_filled = True
-        for values in zip_longest(*map(self._candidates, self._start)):
-            for name, value in zip(self._start, values):
-                count = math.prod(len(own) for n, own in self._values.items() if n != name)
-                is_within = len(self.answers) + count <= MOST_PLANS and self._has_time_for(count)
-                if value is not None and is_within:
-                    self._add(name, value)
+        """The slider with the fewest stops gets the next, while there is room and time for it."""
+        self._is_filled, self._deadline = True, time.process_time() + CPU_SECONDS
+        waiting = {name: self._candidates(name) for name in self._start}
+        while waiting := {name: values for name, values in waiting.items() if values}:
+            name = min(waiting, key=lambda name: len(self._values[name]))
+            count = math.prod(len(own) for n, own in self._values.items() if n != name)
+            if len(self.answers) + count > MOST_PLANS or not self._has_time_for(count):
+                del waiting[name]
+            else:
+                self._add(name, waiting[name].pop(0))
 
     def json(self) -> list[Json]:
         """Where the peak alone gives the verdict, a slider has the usual stops beside these."""
@@ -89,8 +89,8 @@ class Stops:
         first = [largest + 1] if name in self._largest else []
         return [*first, *sorted(powers, key=distance), *sorted(halves, key=distance)]
 
-    def _has_time_for(self, plans: int, spare: float = 0) -> bool:
-        return time.process_time() + plans * self._seconds_a_plan <= self._deadline + spare
+    def _has_time_for(self, plans: int) -> bool:
+        return time.process_time() + plans * self._seconds_a_plan <= self._deadline
 
     def _add(self, name: str, value: int) -> None:
         """A value that the model does not allow, with the others at their start, is no stop."""

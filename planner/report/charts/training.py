@@ -50,8 +50,17 @@ class TrainingCharts(PlanCharts):
     def answer(self, plan: TrainingPlan) -> Answer:
         return training_answer(plan)
 
+    def answer_json(self, plan: TrainingPlan) -> Json:
+        """The charts are of the training step. The whole job may peak in its evaluation."""
+        if plan.peak_phase != "evaluation":
+            return super().answer_json(plan)
+        return super().answer_json(plan) | {"evaluation_peak": str(plan.peak_bytes)}
+
     def tensors(self) -> Json:
-        return super().tensors() | {"phases": PHASES}
+        return super().tensors() | {
+            "phases": PHASES,
+            "evaluates": bool(self.plan.settings.get("eval_batch")),
+        }
 
     def fixed_choices(self) -> Iterator[FixedChoice]:
         chosen, settings = (

@@ -106,7 +106,6 @@ class Calculator {
       .querySelectorAll("button")
       .forEach((tab, index) => tab.setAttribute("aria-pressed", modes[index] === settings.mode));
     this.form.show(settings, edited);
-    byId("fit").hidden = !Object.hasOwn(this.setup.searches, settings.mode);
   }
 
   go(settings) {
@@ -298,6 +297,10 @@ class Calculator {
         layouts: (found) => {
           layouts.show(found);
           this.go(found.best ?? settings);
+        },
+        shrunk: (shrunk) => {
+          layouts.showShrunk(shrunk);
+          this.ask();
         },
         errors: failed,
         lost: (text) => failed({ connection: text }),

@@ -61,6 +61,12 @@ class Layouts {
     );
   }
 
+  showShrunk({ html: markup, file, command }) {
+    const link = file && { class: "download", href: `/shrunk?key=${file.key}`, download: file.name };
+    const download = file && html("p", {}, html("a", link, `Download ${file.name}`));
+    this.end(download, parsed(markup), commandElement(command));
+  }
+
   table(title, layouts) {
     const hasHost = layouts.some(({ host }) => host !== "0");
     const figures = ["Devices", "Required", "To spare", ...(hasHost ? ["On the host"] : [])];

@@ -105,7 +105,7 @@ class Results {
     return {
       host: host ? [["On the host", host.bytes]] : [],
       parts: fullest.partsAt(fullest.peakStep).map(part),
-      totals: [["Peak", String(fullest.peak)], ...answer.bars.map((r) => [r.label, r.bytes])],
+      totals: [["Peak", String(this.model.peak)], ...answer.bars.map((r) => [r.label, r.bytes])],
       verdict: verdictOf(this.model),
       qualifier,
     };
