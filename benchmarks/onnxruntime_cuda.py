@@ -92,7 +92,7 @@ def row(path: str, dims: dict[str, int], sizes: str, variables: dict[str, str]) 
 
 
 def main(cases: list[str]) -> None:
-    print("| Model | Fixed | In that | Varying | In that |\n|---|--:|--:|--:|--:|")
+    print("| Model | One size | In that | Varying sizes | In that |\n|---|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
         variables = dry_gpu(Path(folder))
         for case in cases:

@@ -21,6 +21,8 @@ import onnx
 import onnxruntime
 from onnxruntime_exports import exports
 
+from liverange import Plan
+
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support.networks import convolutional, quantised, transformer
@@ -64,6 +66,11 @@ def seeded(seed: int, count: int) -> Iterator[Case]:
             yield f"{name} {each}", *build(each)
 
 
+def _replayed(plan: Plan) -> int:
+    """Without the allowance, which is there to cover the errors that this script finds."""
+    return plan.required_bytes - plan.allowance_bytes
+
+
 def compared(name: str, model: onnx.ModelProto, dims: dict[str, int], folder: Path) -> Result:
     inline, external = folder / "inline.onnx", folder / "external.onnx"
     onnx.save(model, inline)
@@ -73,8 +80,8 @@ def compared(name: str, model: onnx.ModelProto, dims: dict[str, int], folder: Pa
     arena, took_external = measure(inline, dims, variables=MAPPED), measure(external, dims)["peak"]
     errors = {
         "Touched": plan.touched_bytes / arena["touched"] - 1,
-        "Required, inline weights": plan.required_bytes / took - 1,
-        "Required, external weights": planned(external, dims).required_bytes / took_external - 1,
+        "Required, inline weights": _replayed(plan) / took - 1,
+        "Required, external weights": _replayed(planned(external, dims)) / took_external - 1,
     }
     shares = {"Required, external weights": took_external / took}
     cures = list(plan.basis.footprint.fullest.cures())

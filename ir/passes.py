@@ -93,6 +93,11 @@ def sweep(*rules: Rule) -> Pass:
     return Pass("+".join(rule.apply.__name__ for rule in rules), run)
 
 
+def operand_orders(node: MutableNode) -> list[list[Tensor]]:
+    """Its inputs, and for a commutative operator also the other way round."""
+    return [node.reads, node.reads[::-1]] if node.kind in _COMMUTATIVE else [node.reads]
+
+
 class Match(NamedTuple):
     nodes: list[MutableNode]
     """Ends with the one that was asked about."""
@@ -119,7 +124,7 @@ def _matches(graph: Rewriter, tensor: Tensor, pattern: Pattern, so_far: Match) -
         if value is not None and math.isclose(value, pattern, rel_tol=1e-5):
             yield so_far
     elif (node := graph.producer(tensor, pattern[0])) and len(node.reads) >= len(pattern) - 1:
-        for reads in (node.reads, node.reads[::-1])[: 1 + (node.kind in _COMMUTATIVE)]:
+        for reads in operand_orders(node):
             found = [so_far]
             for read, part in zip(reads, pattern[1:]):
                 found = [more for each in found for more in _matches(graph, read, part, each)]

@@ -28,10 +28,10 @@ def read_order(order: Order) -> Order:
     if isinstance(order, str):
         return spelt(order, ORDERS) or order
     names = tuple(order) if isinstance(order, Iterable) else (order,)
-    for odd in (name for name in names if not isinstance(name, str)):
+    if odd := [name for name in names if not isinstance(name, str)]:
         raise UsageError(
-            f"an order cannot be made of {type(odd).__name__} objects. Give a list of node names, "
-            f"or one of: {', '.join(ORDERS)}."
+            f"an order cannot be made of {type(odd[0]).__name__} objects. Give a list of node "
+            f"names, or one of: {', '.join(ORDERS)}."
         )
     return names
 
@@ -156,9 +156,9 @@ def _checked(storage: Storage, names: Sequence[str]) -> list[Node]:
     # A fused node may need what none of its parts did, so an order of the model's nodes is bent.
     if source is None or not _is_order_of(source, position):
         for index, place in places.items():
-            for earlier in (nodes[i].name for i in before[index] if places.get(i, -1) > place):
+            if late := [nodes[i].name for i in before[index] if places.get(i, -1) > place]:
                 raise UsageError(
-                    f"the order runs {nodes[index].name!r} before {earlier!r}, which it needs."
+                    f"the order runs {nodes[index].name!r} before {late[0]!r}, which it needs."
                 )
     # A node that the target adds and the order does not name runs just before it is needed.
     wanted = sorted(range(len(nodes)), key=lambda index: places.get(index, math.inf))

@@ -69,7 +69,7 @@ class Target:
     holds_inputs: bool = False
     """The caller keeps the inputs until the run ends."""
     holds_variables: bool = False
-    """Python variables keep tensors past their last reader."""
+    """Python variables keep tensors past their last consumer."""
     align: int = 1
     order: str = "file"
     runtime: KernelRules = field(default_factory=KernelRules)

@@ -57,6 +57,7 @@ def assert_covers(real, plan, fixed, most):
     assert fixed.required_bytes < added <= plan.required_bytes <= most * (added + RUNTIME_CODE)
 
 
+@pytest.mark.slow
 @with_glibc
 def test_smaller_requests_leave_regions_behind(tmp_path):
     path, dims = stored(attention(), tmp_path), {"batch": 1, "seq": 3000}
@@ -65,6 +66,7 @@ def test_smaller_requests_leave_regions_behind(tmp_path):
     assert_covers(measure(path, dims, earlier=earlier), *plans, most=1.4)
 
 
+@pytest.mark.slow
 @with_glibc
 def test_runs_at_the_same_time(tmp_path):
     path, dims = stored(attention(), tmp_path), {"batch": 1, "seq": 2500}
@@ -74,6 +76,7 @@ def test_runs_at_the_same_time(tmp_path):
     assert three.required_bytes <= 3 * one.required_bytes
 
 
+@pytest.mark.slow
 @with_glibc
 def test_a_cache_that_is_fed_back(tmp_path):
     path, fed_back = stored(decoder(), tmp_path), {f"past{i}": f"present{i}" for i in range(4)}
@@ -88,6 +91,7 @@ def test_an_upsampler_has_no_cache():
     assert "fed back" in str(lr.plan(decoder(), {"past": 100}, target="onnxruntime"))
 
 
+@pytest.mark.slow
 @with_glibc
 def test_two_models_in_one_process(tmp_path):
     net = Net()
@@ -101,6 +105,7 @@ def test_two_models_in_one_process(tmp_path):
         planned(path, dims, beside=[other])
 
 
+@pytest.mark.slow
 @with_glibc
 def test_a_loop_that_appends_to_a_sequence(tmp_path):
     path = stored(chunked(), tmp_path)
@@ -109,6 +114,7 @@ def test_a_loop_that_appends_to_a_sequence(tmp_path):
     assert plan.activation_peak_bytes == pytest.approx(4 * 16 * 512 * (64 + 2 * 1024), rel=0.01)
 
 
+@pytest.mark.slow
 @with_glibc
 def test_nodes_that_share_a_weight_share_its_packed_copy(tmp_path):
     nodes = " ".join(f"t{i + 1} = MatMul(t{i}, w)" for i in range(12))

@@ -24,6 +24,7 @@ from liverange.ir.ops.control.trips import run_loop
 from liverange.ir.symbolic.dims import Dim, Expr
 from liverange.ir.tensors import MAX_VALUES, Tensor, TensorType, Undetermined
 from liverange.support.errors import ShapeError
+from liverange.support.notes import Note
 
 
 class ControlFlow(Op):
@@ -83,7 +84,8 @@ class If(ControlFlow):
             raise error
         cause = str(error).partition(". Its inputs")[0]
         if fails is None:
-            ctx.warnings.append(f"one branch of {ctx.node!r} cannot run and is left out: {cause}.")
+            words = f"one branch of {ctx.node!r} cannot run and is left out: {cause}."
+            ctx.warnings.append(Note("branch-cannot-run", words))
         else:
             ctx.require_zero([fails], f"it takes a branch with a {cause}")
         return adopt(ctx, branch)

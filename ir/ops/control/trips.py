@@ -16,6 +16,7 @@ from liverange.ir.symbolic import dims
 from liverange.ir.symbolic.dims import Dim, Expr
 from liverange.ir.tensors import TensorType
 from liverange.support.errors import ShapeError
+from liverange.support.notes import Note
 
 MAX_FOLLOWED_TRIPS = 1024
 
@@ -198,10 +199,11 @@ def _demanding_trips(
     if _ends_suffice(trip, graph):
         return [body_at(0, "@first"), body_at(dims.maximum(trips - 1, 0), "@last")]
     if not _peaks_at_an_end(trip, graph):
-        loop.ctx.warnings.append(
+        words = (
             f"sizes in the body of {loop.ctx.node!r} both rise and fall, so each is counted at "
             "the most that it can be in any trip."
         )
+        loop.ctx.warnings.append(Note("sizes-rise-and-fall", words))
     # The trip stays a symbol with a bound, and the result says so.
     return [body_at(0, "@first"), graph]
 

@@ -74,6 +74,7 @@ def _optimise(graph: OrtGraph, block: int | None, around: Constants) -> list[Ort
     """Returns it, and the bodies within it."""
     run_passes(graph, [trimming.lift_constants, sweep(quantised.give_each_reader_its_own)])
     _repeat(graph, _basic(graph.opset))
+    run_passes(graph, [expand_definitions(on_cpu=bool(block))])
     if block:
         _optimise_for_cpu(graph, block)
     else:
@@ -89,7 +90,6 @@ def _optimise(graph: OrtGraph, block: int | None, around: Constants) -> list[Ort
 
 
 def _optimise_for_cpu(graph: OrtGraph, block: int) -> None:
-    run_passes(graph, [expand_definitions])
     graph.without_kernel = casts.without_kernel(graph)
     later = _extended(graph.opset), _layouts(block)
     for passes in later:

@@ -78,9 +78,9 @@ def _size(node: MutableNode, weight: Tensor, size: int) -> int:
             return size + 8 * int(blocks)
         return size if attrs.get("bits", 4) == 4 else 0
     if kind in _LAID_OUT_AGAIN or weight.type.rank != 2:
-        return size * (kind in _LAID_OUT_AGAIN)
+        return size if kind in _LAID_OUT_AGAIN else 0
     inner, outer = cast(tuple[int, int], weight.shape[:: -1 if attrs.get("transB") else 1])
     columns = -(-outer // _COLUMNS) * _COLUMNS
     if kind in _BYTE_PRODUCTS:  # With the sum of each column.
         return columns * (-(-inner // 4) * 4 + 4)
-    return 4 * columns * inner * (kind in _FLOAT_PRODUCTS and weight.dtype == FLOAT32)
+    return 4 * columns * inner if kind in _FLOAT_PRODUCTS and weight.dtype == FLOAT32 else 0

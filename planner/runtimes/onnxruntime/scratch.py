@@ -80,7 +80,7 @@ def _multi_head(op: attention.MultiHeadAttention, node: Node) -> list[Dim]:
     is_plain = not (causal or any(node.inputs[4:]) or any(node.outputs[1:]))
     if is_plain and len(copies) == 3 and query.size == value.size:
         # A bias is added to one input after another, each time into a further copy.
-        return copies + copies[-1:] * any(node.inputs[3:4])
+        return [*copies, copies[-1]] if any(node.inputs[3:4]) else copies
     return copies + _unfused(query, key.length, value.size, causal)
 
 
@@ -89,7 +89,8 @@ def _group_query(op: attention.GroupQueryAttention, node: Node) -> list[Dim]:
     """Its inputs head by head and rotated, and all the scores unless it can work in tiles."""
     x, result = node.reads[0], node.writes[0].type
     sizes = [tensor.type.nbytes or 0 for tensor in node.inputs[:3] if tensor]
-    sizes += sizes[:2] * bool(op.attrs.get("do_rotary"))
+    if op.attrs.get("do_rotary"):
+        sizes += sizes[:2]
     is_half = x.dtype.bits == 16
     reshapes_scores = op.attrs.get("softcap") or op.attrs.get("smooth_softmax", 0) > 0
     if is_half or reshapes_scores or any(node.inputs[11:12]) or any(node.outputs[3:]):
@@ -97,7 +98,7 @@ def _group_query(op: attention.GroupQueryAttention, node: Node) -> list[Dim]:
         length = cache.shape[2] if cache else x.shape[1]
         sizes += (
             4 * product(x.shape[:2]) * op.attrs["num_heads"] * length,
-            4 * result.size * is_half,
+            4 * result.size if is_half else 0,
         )
     return sizes
 
@@ -146,7 +147,7 @@ def _quantised_conv(op: QLinearConv, node: Node) -> list[Dim]:
     if is_aligned and weight.dtype.kind == "int" and not any(zero.value or ()):
         return [] if is_direct else [8 * batch * places * kernel]
     windows = 8 * places * kernel if is_depthwise else places * kernel * depth * groups
-    return [4 * places * filters, *[windows] * (is_depthwise or not is_direct)]
+    return [4 * places * filters, windows if is_depthwise or not is_direct else 0]
 
 
 @scratch.register
@@ -246,7 +247,7 @@ def _recurrent(op: Recurrent, node: Node) -> list[Dim]:
         return [step * gates]
     # Going backwards, it also holds the input and the output in reverse.
     goes_back = op.attrs.get("direction", "forward") != "forward"
-    each = [step * gates] * (1 + (op.attrs.get("direction") == "bidirectional"))
+    each = [step * gates] * (2 if op.attrs.get("direction") == "bidirectional" else 1)
     return [*each, *([step * x[2], step * hidden] if goes_back else [])]
 
 

@@ -36,7 +36,7 @@ class Heap:
         """`written` counts the bytes from its start that are used, if that is not all."""
         written = size if written is None else written
         chunk = max(-(-(size + _HEADER) // _GRAIN) * _GRAIN, _LEAST_CHUNK)
-        wanted = chunk + alignment + _LEAST_CHUNK * bool(alignment)
+        wanted = chunk + alignment + _LEAST_CHUNK if alignment else chunk
         hole = self._holes.take(wanted)
         if hole is None and wanted >= self._threshold:
             return self.map(wanted, written)

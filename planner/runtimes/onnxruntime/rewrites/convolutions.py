@@ -21,7 +21,8 @@ def _is_by_channel(
     if follower.x is not conv.y or constant not in graph.constants or len(filters) < 3:
         return False
     by_channel = (filters[0], *[1] * (len(filters) - 2))
-    return graph.shape(constant) in [by_channel, (1, *by_channel), *[()] * or_scalar]
+    shape = graph.shape(constant)
+    return shape in (by_channel, (1, *by_channel)) or (or_scalar and shape == ())
 
 
 def _rescale(

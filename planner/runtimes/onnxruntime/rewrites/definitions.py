@@ -4,6 +4,7 @@ That goes for float16 too: from opset 13 such a Softmax runs as ReduceMax, Sub, 
 Div, two of which have results as large as its own.
 """
 
+from functools import partial
 from typing import Any
 
 import onnx
@@ -13,7 +14,7 @@ from liverange.frontends.onnx.values import Values
 from liverange.ir.builder import GraphBuilder
 from liverange.ir.graph import Graph
 from liverange.ir.ops.base import find_op
-from liverange.ir.passes import graph_pass
+from liverange.ir.passes import Pass
 from liverange.ir.rewriter import MutableNode
 from liverange.ir.symbolic.dims import symbols_of
 from liverange.ir.tensors import Role, Tensor
@@ -27,12 +28,17 @@ WITHOUT_KERNEL = names("""Bernoulli CastLike CausalConvWithState CenterCropPad E
     NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss SwiGLU Swish""")
 
 
-@graph_pass(requires=[CONSTANTS_LIFTED], ensures=[CONSTANTS_LIFTED])
-def expand_definitions(graph: OrtGraph) -> None:
+def expand_definitions(on_cpu: bool) -> Pass:
+    """The CUDA provider has kernels for float16."""
+    run = partial(_expand, on_cpu=on_cpu)
+    return Pass("expand_definitions", run, [CONSTANTS_LIFTED], [CONSTANTS_LIFTED])
+
+
+def _expand(graph: OrtGraph, on_cpu: bool) -> None:
     """A definition may use operators that have no kernel either."""
     tried: set[MutableNode] = set()
     while True:
-        half = casts.without_kernel(graph)
+        half = casts.without_kernel(graph) if on_cpu else ()
         nodes = [
             s for s in graph.nodes if (s in half or s.kind in WITHOUT_KERNEL) and s not in tried
         ]

@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 
 from liverange.ir.dtypes import FLOAT32, FLOAT64
-from liverange.ir.passes import match, on
+from liverange.ir.passes import match, on, operand_orders
 from liverange.ir.rewriter import MutableNode
 from liverange.ir.symbolic.dims import product
 from liverange.ir.tensors import Tensor
 from liverange.runtimes.onnxruntime.graph import OrtGraph
-from liverange.runtimes.onnxruntime.known_shapes import is_fixed
+from liverange.runtimes.onnxruntime.known_shapes import Known, is_fixed
 from liverange.runtimes.onnxruntime.rewrites.reshapes import fixed_sizes
 from liverange.runtimes.onnxruntime.rewrites.transposes import permutation
 
@@ -49,11 +49,9 @@ def fuse_bias(graph: OrtGraph, node: MutableNode) -> None:
     if not add or not left or not right or len(right) != 2 or x.dtype.kind != "float":
         return
     bias, rows, width = add.other_input(node.y), left[0], right[1]
-    matrices = (
-        [(1, width), (rows, width), (rows, 1)]
-        if len(left) == 2 and rows
-        else [(1, width)] * (len(left) == 2)
-    )
+    matrices: list[Known] = [(1, width)] if len(left) == 2 else []
+    if matrices and rows:
+        matrices += [(rows, width), (rows, 1)]
     if x.dtype == FLOAT64 or width is None or graph.shape(bias) not in [(width,), *matrices]:
         return
     if len(left) == 2:
@@ -128,8 +126,8 @@ def _as_flags(perm: Sequence[int]) -> tuple[bool, bool] | None:
     """Whether it swaps the last two axes, and whether it first moves axis 0 behind the batch."""
     axes = list(range(len(perm)))
     for moves, order in enumerate([axes, [*axes[1:-1], 0, len(axes) - 1]][: len(axes) - 1]):
-        for swaps, turned in enumerate([order, [*order[:-2], order[-1], order[-2]]]):
-            if list(perm) == turned:
+        for swaps, order_after in enumerate([order, [*order[:-2], order[-1], order[-2]]]):
+            if list(perm) == order_after:
                 return bool(swaps), bool(moves)
     return None
 
@@ -155,7 +153,7 @@ def _scaled(graph: OrtGraph, node: MutableNode | None) -> tuple[Tensor, float] |
     """What a node multiplies by a constant number, and that number."""
     if node is None:
         return None
-    for x, constant in (node.reads, node.reads[::-1])[: 1 + (node.kind == "Mul")]:
+    for x, constant in operand_orders(node):
         value = graph.scalar(constant)
         if value is not None and constant.type.rank <= (graph.rank(x) or 0):
             return x, value if node.kind == "Mul" else 1 / value if value else math.inf

@@ -56,7 +56,7 @@ def _taken(items: Sequence[Item], perm: Sequence[int]) -> tuple[Item, ...]:
     return tuple(items[axis] for axis in perm)
 
 
-def _turned(graph: OrtGraph, tensor: Tensor, perm: Perm) -> Tensor:
+def _transposed(graph: OrtGraph, tensor: Tensor, perm: Perm) -> Tensor:
     known = graph.shape(tensor)
     shape = _taken(known, perm) if known and len(known) == len(perm) else None
     return graph.tensor(tensor, "transposed", tensor.type.like(_taken(tensor.shape, perm)), shape)
@@ -86,7 +86,8 @@ def transpose_input(graph: OrtGraph, node: MutableNode, index: int, perm: Perm) 
         )
         transpose = next(same, None) if x is old else None
         x = (
-            transpose or graph.add(graph.op("Transpose", perm=perm), [x], _turned(graph, x, perm))
+            transpose
+            or graph.add(graph.op("Transpose", perm=perm), [x], _transposed(graph, x, perm))
         ).y
     graph.set_input(node, index, x)
     graph.prune(old)
@@ -104,9 +105,9 @@ def transpose_outputs(graph: OrtGraph, node: MutableNode, perm: Perm) -> None:
     """From now on its results need this transpose to be what they were."""
     for index, tensor in enumerate(node.outputs if perm != tuple(range(len(perm))) else ()):
         if tensor is not None:
-            turned = _turned(graph, tensor, inverse(perm))
-            graph.set_output(node, index, turned)
-            graph.add(graph.op("Transpose", perm=perm), [turned], tensor)
+            moved = _transposed(graph, tensor, inverse(perm))
+            graph.set_output(node, index, moved)
+            graph.add(graph.op("Transpose", perm=perm), [moved], tensor)
 
 
 def push_transposes(graph: OrtGraph) -> None:
@@ -139,7 +140,9 @@ def _operands(graph: OrtGraph, node: MutableNode) -> Sequence[int]:
         return [index for index, tensor in enumerate(node.inputs) if graph.rank(tensor) != 0]
     if node.kind == "ms.QLinearConcat":
         return range(2, len(node.inputs), 3)
-    return (0, 3) if node.kind in _QUANTISED_PAIRS else (0,) * (node.kind in _MOVABLE)
+    if node.kind in _QUANTISED_PAIRS:
+        return 0, 3
+    return (0,) if node.kind in _MOVABLE else ()
 
 
 def _pays(graph: OrtGraph, node: MutableNode, perm: Perm, leads_to_transpose: bool) -> bool:
@@ -152,9 +155,8 @@ def _pays(graph: OrtGraph, node: MutableNode, perm: Perm, leads_to_transpose: bo
         if transpose is None or "perm" not in transpose.op.attrs:
             return 0 if tensor in graph.constants else axes(tensor)
         goes = all(consumer.kind in _MOVABLE for consumer in graph.consumers[transpose.y])
-        return -axes(tensor) * (
-            goes and transpose.op.attrs["perm"] == perm and tensor not in graph.outputs
-        )
+        cancels = goes and transpose.op.attrs["perm"] == perm and tensor not in graph.outputs
+        return -axes(tensor) if cancels else 0
 
     if node.kind in ("Transpose", "MaxPool", *_QUANTISED_POOLS):
         return True

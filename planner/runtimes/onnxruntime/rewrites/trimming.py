@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from liverange.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64
-from liverange.ir.passes import graph_pass, on
+from liverange.ir.passes import graph_pass, on, operand_orders
 from liverange.ir.rewriter import MutableNode
 from liverange.ir.tensors import Tensor
 from liverange.runtimes.onnxruntime.graph import CONSTANTS_LIFTED, OrtGraph
@@ -75,8 +75,7 @@ def drop_idle_cast(graph: OrtGraph, node: MutableNode) -> None:
 @on("Add", "Sub", "Mul", "Div")
 def drop_idle_arithmetic(graph: OrtGraph, node: MutableNode) -> None:
     """Adding 0, or multiplying by 1."""
-    sides = (node.reads, node.reads[::-1])[: 1 + (node.kind in ("Add", "Mul"))]
-    for x, constant in sides:
+    for x, constant in operand_orders(node):
         rank, is_neutral = graph.rank(x), graph.scalar(constant) == int(node.kind in ("Mul", "Div"))
         if (
             is_neutral
