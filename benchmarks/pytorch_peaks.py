@@ -20,7 +20,7 @@ import transformers
 from pytorch_steps import Measured, Step, build_model, measure, text_parameters
 
 import liverange
-from liverange.runtimes.registry import find_target, on_backend
+from liverange.runtimes.registry import find_target, placed
 
 Config = dict[str, Any]
 
@@ -51,6 +51,8 @@ MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_s
 GEMMA4 = WINDOWED | {"head_dim": 32, "global_head_dim": 48, "hidden_size_per_layer_input": 0}
 LOCAL_GLOBAL = ["sliding_attention", "full_attention"]
 TOWER = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "patch_size": 2}
+AUDIO = {"encoder_layers": 2, "d_model": 32, "encoder_ffn_dim": 48, "encoder_attention_heads": 2}
+AUDIO |= {"output_dim": 64, "max_source_positions": 16}
 
 
 def with_tower(text: Config) -> Config:
@@ -76,6 +78,7 @@ FAMILIES: dict[str, Config] = {
     "deepseek_v3": DEEPSEEK,
     "gpt_oss": WINDOWED | {"head_dim": 32, "num_local_experts": 8, "intermediate_size": 64},
     "granite": GROUPED,
+    "granitemoe": GROUPED | {"num_local_experts": 4},
     "smollm3": GROUPED | {"pad_token_id": 0, "no_rope_layer_interval": 2},
     "ministral3": PLAIN,
     "olmo2": GROUPED,
@@ -95,6 +98,7 @@ FAMILIES: dict[str, Config] = {
         "attention_chunk_size": 48,
     },
     "qwen2_5_vl": with_tower(GROUPED),
+    "qwen2_5_omni_thinker": with_tower(GROUPED) | {"audio_config": AUDIO},
     "qwen3_vl": with_tower(GROUPED),
     "qwen3_vl_moe": with_tower(GROUPED | ROUTED | {"num_experts": 8}),
     "qwen3_next": LINEAR | SHARED,
@@ -201,7 +205,7 @@ def plan(config: Config, step: Step) -> Any:
         name: getattr(step, name) for name in ("batch", "seq", "precision", "attention")
     }
     # What CUDA's kernels take within one operator cannot be seen here. cuda_jobs.py has that.
-    shared["target"] = on_backend(find_target("pytorch"), "cpu")
+    shared["target"] = placed(find_target("pytorch"), None, "cpu")
     if step.mode == "prefill":
         logits = "all" if config["model_type"] == "bert" else "last"
         return liverange.serve(config, logits=logits, **shared)

@@ -113,8 +113,12 @@ def build_model(config: dict[str, Any], step: Step) -> Any:
     )
 
 
+def _is_tower(name: str) -> bool:
+    return not {"visual", "audio_tower"}.isdisjoint(name.split("."))
+
+
 def text_parameters(model: Any) -> int:
-    return sum(p.numel() for name, p in model.named_parameters() if ".visual." not in name)
+    return sum(p.numel() for name, p in model.named_parameters() if not _is_tower(name))
 
 
 def measure(config: dict[str, Any], step: Step) -> Measured:

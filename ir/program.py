@@ -52,6 +52,8 @@ class Program:
     """The modules that selective recomputation repeats, such as attention's scores."""
     shared: frozenset[str] = frozenset()
     """Modules whose results all blocks read, such as rotary tables. They belong to no block."""
+    cache_block: int = 0
+    """The bytes of a block of a paged KV cache, if it has recurrent or several kinds of layers."""
 
     @property
     def blocks(self) -> Blocks:

@@ -54,6 +54,10 @@ class GivenConfig(Local):
         self.notes = tuple(self._notes())
 
     @property
+    def text_config(self) -> Any:
+        return self._text
+
+    @property
     def context(self) -> int | None:
         keys = ("max_target_positions", "max_position_embeddings")
         found = (getattr(self._text, key, None) for key in keys)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from liverange.frontends.transformer.blocks.attention import Attention
 from liverange.frontends.transformer.blocks.base import Block, Layer
@@ -15,6 +15,19 @@ from liverange.support.errors import UsageError
 Kind = TypeVar("Kind")
 
 
+class Item(NamedTuple):
+    """The largest image, video or clip that a tower takes."""
+
+    tokens: int
+    """That it becomes in the text model."""
+    positions: int
+    """In the tower, for each of those tokens."""
+    is_gated: bool = False
+    """Whether the tower's layers are gated, with RMSNorm."""
+    is_indivisible: bool = False
+    """Whether its tokens attend to each other, so that one step must hold them all."""
+
+
 @dataclass(frozen=True)
 class Tower:
     """A vision or audio encoder with its projector. Text does not run it, but it is resident."""
@@ -23,6 +36,11 @@ class Tower:
     in_layers: int = 0
     """The parameters that tensor parallelism can shard. 0 in all means an unknown size."""
     besides: int = 0
+    width: int = 0
+    inner: int = 0
+    """The width of its feed-forward blocks."""
+    item: Item | None = None
+    """None if it is not known."""
 
     @property
     def parameters(self) -> int:
@@ -56,6 +74,10 @@ class Architecture(Trunk):
     """The checkpoint's quantisation, or the name of a method that is not understood."""
     cache_dtype: str | None = None
     """The format that the checkpoint declares for its KV cache."""
+    draft_layers: int = 0
+    """Of its multi-token prediction, which are not among `layers`."""
+    rope_factor: float = 1
+    """By how much linear or dynamic RoPE scaling stretches the context."""
     notes: tuple[str, ...] = ()
 
     @cached_property

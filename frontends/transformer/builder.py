@@ -8,6 +8,7 @@ from liverange.frontends.transformer.gathering import Gathering
 from liverange.frontends.transformer.head import Head, vocabulary_table
 from liverange.frontends.transformer.net import Net
 from liverange.frontends.transformer.paging import pad_cache
+from liverange.frontends.transformer.profiling import profile_before_layers
 from liverange.frontends.transformer.recipe import Recipe
 from liverange.ir import dtypes
 from liverange.ir.blocks import Blocks
@@ -60,6 +61,7 @@ def build_forward(
         checkpoints=net.checkpoints,
         cheap=frozenset(net.cheap),
         shared=frozenset({shared}),
+        cache_block=net.cache_block,
     )
 
 
@@ -86,6 +88,8 @@ def _run(net: Net, model: Architecture, layers: range, given: Tensor) -> tuple[T
         positions = net.filled("positions", dtypes.INT64, 1, net.own_tokens)
         for block in dict.fromkeys(block for layer in named.values() for block in layer.blocks):
             block.prepare(net)
+    if net.recipe.cache and net.recipe.cache.profiling and not layers.start:
+        profile_before_layers(net, model, net.recipe.cache.profiling)
     if layers.start:
         start, x, kept = given, _receive(net, given, layers), list[Tensor]()
     else:
@@ -101,7 +105,7 @@ def _run(net: Net, model: Architecture, layers: range, given: Tensor) -> tuple[T
     if net.recipe.cache and {layer.mixer.keeps for layer in named.values()} <= {None, _RECURRENT}:
         net.input("lengths", (net.batch, net.seq, 0))  # No other size has these two dimensions.
     if net.kernels.pages_cache:
-        pad_cache(net, model, layers)
+        net.cache_block = pad_cache(net, model, layers)
     kept += [positions, *sum(net.shared.values(), ())]
     return start, _finish(net, model, x, layers, kept, gathering)
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import operator
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -23,6 +24,7 @@ from liverange.support.units import format_size
 MAX_HEADER_BYTES = 100_000_000
 """safetensors' own limit, which serves for the index too."""
 _TOLERANCE = 0.02
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 # For each of our blocks: what checkpoints call it, and what they call each of its matrices.
 _DENSE = {
@@ -120,7 +122,7 @@ def size_notes(model: Architecture, source: Source) -> Iterator[str]:
         return
     try:
         found = _stored_bytes(model, source, source.folder)
-    except (FileError, LimitError, OSError, ValueError, LookupError, TypeError, AttributeError):
+    except (FileError, LimitError, OSError, *_MALFORMED):
         yield Note(
             "unreadable-checkpoint",
             "the folder's safetensors files cannot be read, so their size is not checked.",
@@ -155,6 +157,8 @@ def _stored_bytes(model: Architecture, source: Source, folder: Path) -> int | No
         return sum(_loaded_bytes(model, name, entry) for name, entry in tensors)
     is_wide = "float32" in (source.values.get("dtype"), source.values.get("torch_dtype"))
     total = index.get("metadata", {}).get("total_size")
+    if total and not 0 <= float(total) < 2**63:
+        raise ValueError("no size")
     return int(total) // (2 if is_wide and not model.stored_as else 1) if total else None
 
 
@@ -189,5 +193,10 @@ def _loaded_bytes(model: Architecture, name: str, entry: Mapping[str, Any]) -> i
     if is_idle or is_copy or (layer and int(layer[1]) >= len(model.layers)):
         return 0
     if entry["dtype"] in ("F32", "F64") and not re.search("scale|absmax", name):
-        return 2 * int(math.prod(entry["shape"]))
-    return int(entry["data_offsets"][1] - entry["data_offsets"][0])
+        size = 2 * math.prod(map(operator.index, entry["shape"]))
+    else:
+        start, end = map(operator.index, entry["data_offsets"])
+        size = end - start
+    if not 0 <= size < 2**63:
+        raise ValueError("no size")
+    return size

@@ -10,7 +10,7 @@ from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.checkpoint import as_stored, size_notes
 from liverange.frontends.transformer.families.base import Family, find_family, known_families
 from liverange.frontends.transformer.keys import Keys
-from liverange.frontends.transformer.multimodal import text_keys, tower_notes, towers_of
+from liverange.frontends.transformer.multimodal import text_keys, thinker_of, tower_notes, towers_of
 from liverange.frontends.transformer.sources import Config, Source, find, names_a_config, presets
 from liverange.support.errors import UsageError, unknown_name
 from liverange.support.notes import Note
@@ -56,10 +56,13 @@ def read_architecture(
 ) -> Architecture:
     """`overrides` replaces keys of the config. Their values may be text, as typed."""
     source, changes = read_keys(config, overrides)
+    source = thinker_of(source)
     keys = text_keys(source.values, changes, source.name)
     model = _family(source, keys)(keys)
     model = replace(model, name=source.name, towers=towers_of(source, keys, model.hidden))
     model = _with_task(model, source, keys)
+    drafts = keys.optional_size("num_nextn_predict_layers", "mtp_num_hidden_layers", least=0)
+    model = replace(model, draft_layers=drafts or 0, rope_factor=_rope_factor(keys, model))
     stored = keys.raw("quantization_config", "compression_config", "quantization")
     model = as_stored(model, stored, source)
     if unused := sorted(changes.keys() - keys.asked):
@@ -92,6 +95,15 @@ def _family(source: Source, keys: Keys) -> Family:
     if (reader := find_family(str(model_type).strip().lower())) is None:
         raise UnknownFamily(source, keys.overrides, model_type)
     return reader
+
+
+def _rope_factor(keys: Keys, model: Architecture) -> float:
+    """Other kinds of scaling, and Gemma 3's, are already in `max_position_embeddings`."""
+    rope = keys.raw("rope_parameters") or keys.raw("rope_scaling")
+    if not isinstance(rope, dict) or model.family.startswith("gemma3"):
+        return 1
+    stretches = rope.get("rope_type", rope.get("type")) in ("linear", "dynamic")
+    return max(Keys(rope, {}, keys.source).number("factor", 1), 1) if stretches else 1
 
 
 def _default_notes(keys: Keys, model: Architecture) -> Iterator[str]:

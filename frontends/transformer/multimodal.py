@@ -7,10 +7,11 @@ from typing import Any
 from liverange.frontends.transformer.architecture import Tower
 from liverange.frontends.transformer.keys import Keys
 from liverange.frontends.transformer.sources import Source
-from liverange.frontends.transformer.towers import TOWERS, UnknownTower
+from liverange.frontends.transformer.towers import ITEMS, TOWERS, UnknownTower
 from liverange.support.notes import Note
 
 _TEXT = ("text_config", "llm_config", "language_config")
+_BIDIRECTIONAL = "use_bidirectional_attention"
 _INHERITED = ("model_type", "quantization_config", "quantization", "tie_word_embeddings")
 _SIZES = (
     "num_hidden_layers",
@@ -34,6 +35,7 @@ _CLASS_SIZES = {
     "ministral3": (34, 4096, 14336, 32, 131072),
     "olmo2": (32, 4096, 11008, 32, 50304),
     "phi3": (32, 3072, 8192, 32, 32064),
+    "qwen2_5_omni": (28, 3584, 18944, 28, 152064),
     "qwen2_5_vl": (80, 8192, 29568, 64, 152064),
     "qwen3_5": (32, 4096, 12288, 16, 248320),
     "qwen3_5_moe": (40, 2048, 1, 16, 248320),
@@ -45,6 +47,7 @@ _VOXTRAL = {"num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings"
 _TEXT_DEFAULTS: dict[str, dict[str, Any]] = {
     **{wrapper: {"model_type": "llama"} for wrapper in ("llava", "llava_next")},
     "kimi_k25": {"model_type": "deepseek_v3"},
+    "qwen2_5_omni_thinker": {"model_type": "qwen2_5_omni_text"},
     "mistral3": {"model_type": "mistral"},
     "voxtral": {
         "model_type": "llama",
@@ -52,6 +55,17 @@ _TEXT_DEFAULTS: dict[str, dict[str, Any]] = {
         **_VOXTRAL,
     },
 }
+
+
+def thinker_of(source: Source) -> Source:
+    """Of a model that also speaks, the part that writes text. Servers load no other."""
+    thinker = source.values.get("thinker_config")
+    if source.values.get("model_type") != "qwen2_5_omni" or not isinstance(thinker, dict):
+        return source
+    outer = {key: source.values[key] for key in _INHERITED if key in source.values}
+    note = Note("thinker-only", "only the thinker is planned, without the parts that make speech.")
+    values = outer | thinker | {"model_type": "qwen2_5_omni_thinker"}
+    return replace(source, values=values, notes=(*source.notes, note))
 
 
 def text_keys(values: Mapping[str, Any], changes: Mapping[str, Any], source: str) -> Keys:
@@ -90,11 +104,12 @@ def towers_of(source: Source, text: Keys, hidden: int) -> tuple[Tower, ...]:
             tower = None
         if tower and keys.defaulted:
             text.defaulted |= {f"{kind}_config.{key}": size for key, size in keys.defaulted.items()}
+        tower = replace(tower, kind=kind, item=ITEMS[known[kind]]) if tower else Tower(kind)
+        if wrapper == "gemma4" and tower.item and text.raw(_BIDIRECTIONAL) != "vision":
+            tower = replace(tower, item=tower.item._replace(is_indivisible=False))
         count = text.optional_size(f"{kind}_parameters", least=0)
-        if count is None:
-            towers.append(replace(tower, kind=kind) if tower else Tower(kind))
-        elif count:
-            towers.append(Tower(kind, besides=count))
+        if count != 0:
+            towers.append(replace(tower, in_layers=0, besides=count) if count else tower)
     return tuple(towers)
 
 

@@ -53,7 +53,8 @@ class Net(Emitter):
         """What is made once for all layers, such as rotary tables and masks."""
         self.checkpoints: dict[str, str] = {}
         self.cheap: set[str] = set()
-        """These two are as in a `Program`."""
+        self.cache_block = 0
+        """These three are as in a `Program`."""
         self.autocast_cache: list[Tensor] = []
         self.until_layer_ends: list[Tensor] = []
         """Tensors that the layer's Python variables keep alive."""

@@ -29,21 +29,29 @@ def layers_by_kind(model: Architecture) -> dict[Kept, list[int]]:
 
 
 def padded_counts(kinds: Mapping[Kept, Sequence[int]], stage: range) -> dict[Kept, int]:
-    """For how many layers of each kind a stage has pages. Its groups are the whole model's."""
+    """For how many layers of each kind a stage has pages."""
+    groups, layers = _groups(kinds, stage)
+    return {kind: count * layers for kind, count in groups.items()}
+
+
+def _groups(kinds: Mapping[Kept, Sequence[int]], stage: range) -> tuple[dict[Kept, int], int]:
+    """The whole model's groups of each kind, and the most layers that a stage has of one."""
     counts = [len(layers) for layers in kinds.values()]
     size = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
     groups = {kind: math.ceil(len(layers) / size) for kind, layers in kinds.items()}
     members = (kinds[kind][i::count] for kind, count in groups.items() for i in range(count))
-    fullest = max(sum(layer in stage for layer in group) for group in members)
-    return {kind: count * fullest for kind, count in groups.items()}
+    return groups, max(sum(layer in stage for layer in group) for group in members)
 
 
-def pad_cache(net: Net, model: Architecture, stage: range) -> None:
-    """Declare the bytes by which the stage's pages exceed what its layers have declared."""
+def pad_cache(net: Net, model: Architecture, stage: range) -> int:
+    """Declare the bytes by which the stage's pages exceed what its layers have declared.
+
+    Where layers are of several kinds, it returns the bytes of a block: a page for a whole group.
+    """
     cache, kinds = net.recipe.cache, layers_by_kind(model)
     caches = [tensor for tensor in net.resident if tensor.role is Role.KV_CACHE]
     if cache is None or not caches or (len(kinds) == 1 and not next(iter(kinds)).is_recurrent):
-        return
+        return 0
     units = _units(net, model, caches)
     state = max((size for kind, size in units.items() if kind.is_recurrent), default=0)
     token = max((size for kind, size in units.items() if not kind.is_recurrent), default=state)
@@ -64,6 +72,7 @@ def pad_cache(net: Net, model: Architecture, stage: range) -> None:
     if (rest := sum(total) - declared) != 0:
         with net.inside(CACHE_PADDING):
             net.declare(CACHE_PADDING, TensorType(dtypes.UINT8, (rest,)), Role.KV_CACHE)
+    return page * _groups(kinds, stage)[1]
 
 
 def _units(net: Net, model: Architecture, caches: Sequence[Tensor]) -> dict[Kept, int]:

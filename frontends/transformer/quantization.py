@@ -16,6 +16,8 @@ class WeightFormat:
     """In words. Empty for a format that is not quantised."""
     row_scale_bits: int = 0
     experts_only: bool = False
+    columns: int = 0
+    """Of a block that shares one scale, if it spans rows. No rank may hold part of one."""
     exceptions: frozenset[tuple[str, "WeightFormat | None"]] = frozenset()
     """The modules that a checkpoint stores otherwise, or with None does not quantise."""
 

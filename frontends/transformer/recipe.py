@@ -8,6 +8,15 @@ from liverange.ir.dtypes import DType
 
 
 @dataclass(frozen=True)
+class Profiling:
+    """The run by which an engine finds how much is left for its pool."""
+
+    tokens: int
+    compiles: bool
+    keeps_embeddings: bool
+
+
+@dataclass(frozen=True)
 class Cache:
     dtype: DType
     block: int = 1
@@ -18,6 +27,13 @@ class Cache:
     """In a paged cache: the steps whose tokens a sliding layer holds besides its window."""
     states_kept: int = 1
     """In a paged cache: how many recurrent states a sequence has."""
+    draft_tokens: int = 0
+    """Speculative decoding's, for each sequence in a step."""
+    samples_in_place: bool = False
+    """Whether the sampler needs only the logits and their fp32 copy."""
+    profiling: Profiling | None = None
+    padded: bool = False
+    """Whether the prompts of a batch are padded to one length."""
 
 
 @dataclass(frozen=True)

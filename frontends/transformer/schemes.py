@@ -100,7 +100,8 @@ def _settings(config: Settings) -> Settings:
 def _implied_method(config: Settings) -> str:
     signs = {
         "quant_algo": "modelopt",
-        "load_in_4bit": "bitsandbytes",
+        **dict.fromkeys(("load_in_4bit", "_load_in_4bit"), "bitsandbytes"),
+        **dict.fromkeys(("load_in_8bit", "_load_in_8bit"), "bitsandbytes"),
         "w_bit": "awq",
         "desc_act": "gptq",
         "group_size": "mlx",
@@ -126,7 +127,8 @@ def _only(groups: Sequence[tuple[list[str], WeightFormat | None]]) -> Scheme | N
 
 def _fp8(config: Settings) -> Scheme:
     rows, columns = config.get("weight_block_size") or (0, 0)
-    return Scheme(grouped("fp8", dtypes.FLOAT8, int(rows) * int(columns), 32))
+    blocks = grouped("fp8", dtypes.FLOAT8, int(rows) * int(columns), 32)
+    return Scheme(replace(blocks, columns=int(columns)))
 
 
 def _integers(bits: int) -> DType:
@@ -194,9 +196,10 @@ def _floats(bits: int, group: int) -> WeightFormat:
     )
 
 
-def _bitsandbytes(config: Settings) -> Scheme:
-    if not config.get("load_in_4bit"):
-        return Scheme(weight_format("int8"))
+def _bitsandbytes(config: Settings) -> Scheme | None:
+    four, eight = (config.get(f"load_in_{n}bit", config.get(f"_load_in_{n}bit")) for n in (4, 8))
+    if not four:
+        return None if eight is False else Scheme(weight_format("int8"))
     if config.get("bnb_4bit_use_double_quant"):
         return Scheme(weight_format("nf4"))
     return Scheme(grouped("nf4", dtypes.NF4, 64, 32))

@@ -6,9 +6,10 @@ those of transformers' classes.
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import pairwise
 
-from liverange.frontends.transformer.architecture import Tower
+from liverange.frontends.transformer.architecture import Item, Tower
 from liverange.frontends.transformer.keys import Keys
 
 Counter = Callable[[Keys, Keys, int], Tower]
@@ -60,7 +61,7 @@ def _numbers(keys: Keys, name: str, *default: int) -> list[int]:
 
 
 def _plus(tower: Tower, more: int) -> Tower:
-    return Tower(tower.kind, tower.in_layers, tower.besides + more)
+    return replace(tower, besides=tower.besides + more)
 
 
 def _encoder(keys: Keys, usual: str) -> tuple[Tower, int]:
@@ -69,7 +70,7 @@ def _encoder(keys: Keys, usual: str) -> tuple[Tower, int]:
     if kind == "pixtral":
         layers, width, inner = _sizes(keys, 24, 1024, 4096)
         in_layers = layers * width * (4 * width + 3 * inner + 2)
-        return Tower("", in_layers, width * (_patch(keys, 16) + 1)), width
+        return Tower("", in_layers, width * (_patch(keys, 16) + 1), width, inner), width
     if kind not in ("clip_vision_model", "siglip_vision_model"):
         raise UnknownTower
     layers, width, inner = _sizes(keys, 12, 768, 3072)
@@ -78,7 +79,7 @@ def _encoder(keys: Keys, usual: str) -> tuple[Tower, int]:
     else:
         pools = keys.flag("vision_use_head", True) * (_classic_layer(width, inner) - width)
         besides = width * (_patch(keys, 16) + _patches(keys, 224, 16) + 3) + pools
-    return Tower("", layers * _classic_layer(width, inner), besides), width
+    return Tower("", layers * _classic_layer(width, inner), besides, width, inner), width
 
 
 def _features(whole: Keys, width: int) -> int:
@@ -120,7 +121,7 @@ def _llama4(keys: Keys, whole: Keys, hidden: int) -> Tower:
     adapter += keys.size("projector_output_dim", default=4096) ** 2
     adapter += hidden * keys.size("vision_output_dim", default=7680)
     embedding = width * (_patch(keys, 14) + _patches(keys, 448, 14) + 6)
-    return Tower("", layers * _classic_layer(width, inner), embedding + adapter)
+    return Tower("", layers * _classic_layer(width, inner), embedding + adapter, width, inner)
 
 
 def _merger(keys: Keys, width: int) -> tuple[int, int]:
@@ -133,7 +134,7 @@ def _qwen2_5(keys: Keys, whole: Keys, hidden: int) -> Tower:
     layers, width, inner = _sizes(keys, 32, 3584, 3420)
     layer = _classic_layer(width, inner) + _linear(width, inner) - 2 * width  # Gated, with RMSNorm.
     embedding = width * _patch(keys, 14) * keys.size("temporal_patch_size", default=2)
-    return Tower("", layers * layer, embedding + width + _merger(keys, width)[1])
+    return Tower("", layers * layer, embedding + width + _merger(keys, width)[1], width, inner)
 
 
 def _qwen3_5(keys: Keys, whole: Keys, hidden: int) -> Tower:
@@ -141,7 +142,7 @@ def _qwen3_5(keys: Keys, whole: Keys, hidden: int) -> Tower:
     embedding = _linear(_patch(keys, 16) * keys.size("temporal_patch_size", default=2), width)
     embedding += width * keys.size("num_position_embeddings", default=2304)
     besides = embedding + 2 * width + _merger(keys, width)[1]
-    return Tower("", layers * _classic_layer(width, inner), besides)
+    return Tower("", layers * _classic_layer(width, inner), besides, width, inner)
 
 
 def _qwen3(keys: Keys, whole: Keys, hidden: int) -> Tower:
@@ -158,7 +159,7 @@ def _kimi(keys: Keys, whole: Keys, hidden: int) -> Tower:
     )
     merged = width * math.prod(_numbers(keys, "merge_kernel_size", 2, 2))
     besides = width * (_patch(keys, 14) + math.prod(sides) + 5) + _projector(merged, merged, hidden)
-    return Tower("", layers * _classic_layer(width, inner), besides)
+    return Tower("", layers * _classic_layer(width, inner), besides, width, inner)
 
 
 def _gemma4_vision(keys: Keys, whole: Keys, hidden: int) -> Tower:
@@ -169,7 +170,7 @@ def _gemma4_vision(keys: Keys, whole: Keys, hidden: int) -> Tower:
     head = keys.family_size("head_dim", default=64)
     layer = width * (2 * heads * head + 3 * inner + 4) + 2 * head
     places = 2 * keys.size("position_embedding_size", default=10240)
-    return Tower("", layers * layer, width * (places + _patch(keys, 16) + hidden))
+    return Tower("", layers * layer, width * (places + _patch(keys, 16) + hidden), width, inner)
 
 
 def _gemma4_audio(keys: Keys, whole: Keys, hidden: int) -> Tower:
@@ -181,7 +182,9 @@ def _gemma4_audio(keys: Keys, whole: Keys, hidden: int) -> Tower:
     first, second, *_ = (*_numbers(keys, "subsampling_conv_channels", 128, 32), 0, 0)
     embedding = 10 * first + (9 * first + 1) * second + first // 4 * second * width
     out = keys.size("output_proj_dims", default=1536)
-    return Tower("", layers * layer, embedding + _linear(width, out) + out * hidden)
+    return Tower(
+        "", layers * layer, embedding + _linear(width, out) + out * hidden, width, 4 * width
+    )
 
 
 def _voxtral(keys: Keys, whole: Keys, hidden: int) -> Tower:
@@ -192,7 +195,20 @@ def _voxtral(keys: Keys, whole: Keys, hidden: int) -> Tower:
     )
     embedding += width * (keys.size("max_source_positions", default=1500) + 2)
     besides = embedding + _projector(inner, hidden, hidden, bias=False)
-    return Tower("", layers * (_classic_layer(width, inner) - width), besides)
+    return Tower("", layers * (_classic_layer(width, inner) - width), besides, width, inner)
+
+
+def _omni_vision(keys: Keys, whole: Keys, hidden: int) -> Tower:
+    return _qwen2_5(keys, whole, hidden)
+
+
+def _omni_audio(keys: Keys, whole: Keys, hidden: int) -> Tower:
+    """Whisper's encoder with fixed positions, and one projection."""
+    layers, width, inner = _sizes(keys, 32, 1280, 5120)
+    out = keys.family_size("output_dim", default=3584)
+    embedding = _projector(3 * keys.size("num_mel_bins", default=128), width)
+    besides = embedding + _linear(3 * width, width) + 2 * (width + out) + _linear(width, out)
+    return Tower("", 0, besides + layers * (_classic_layer(width, inner) - width), width, inner)
 
 
 TOWERS: dict[str, dict[str, Counter]] = {
@@ -203,6 +219,7 @@ TOWERS: dict[str, dict[str, Counter]] = {
     "llava": {"vision": _llava},
     "llava_next": {"vision": _llava},
     "mistral3": {"vision": _mistral3},
+    "qwen2_5_omni_thinker": {"vision": _omni_vision, "audio": _omni_audio},
     "qwen2_5_vl": {"vision": _qwen2_5},
     "qwen3_5": {"vision": _qwen3_5},
     "qwen3_5_moe": {"vision": _qwen3_5},
@@ -211,3 +228,21 @@ TOWERS: dict[str, dict[str, Counter]] = {
     "voxtral": {"audio": _voxtral},
 }
 """By the `model_type` of the whole config, and by the kind of tower."""
+
+_QWEN = Item(16384, 4)
+ITEMS: dict[Counter, Item] = {
+    _gemma3: Item(256, 16, is_indivisible=True),
+    _gemma4_vision: Item(2496, 9, is_gated=True, is_indivisible=True),  # A video of 32 frames.
+    _gemma4_audio: Item(750, 4),
+    _kimi: Item(4096, 4),
+    _llama4: Item(2448, 4),
+    _llava: Item(2928, 1),
+    _mistral3: Item(3080, 4, is_gated=True),
+    _omni_audio: Item(750, 2),
+    _omni_vision: Item(729, 4, is_gated=True),  # Its processor shrinks the frames of a video.
+    _qwen2_5: _QWEN._replace(is_gated=True),
+    _qwen3: _QWEN,
+    _qwen3_5: _QWEN,
+    _voxtral: Item(375, 4),
+}
+"""With the processors' default limits, as vLLM profiles them."""

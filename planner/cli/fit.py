@@ -15,7 +15,7 @@ _OWN = dict(FitOptions.declared())
 _EITHER = options.either(TrainOptions.declared(), ServeOptions.declared())
 
 
-@click.command("fit", cls=options.GroupedCommand)
+@click.command("fit", cls=options.ServingCommand)
 @click.argument("config")
 @options.flags(_OWN | {n: o for n, o in _EITHER.items() if n not in (*_OWN, *NOT_FOR_A_SEARCH)})
 @delivering

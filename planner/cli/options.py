@@ -1,7 +1,10 @@
 """Flags from the options' declarations. Each gives the keyword of the same name in Python."""
 
+import re
+import shlex
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import click
@@ -45,6 +48,24 @@ class GroupedCommand(click.Command):
         for topic in sorted(topics, key=lambda topic: _RANKS.get(topic, 1)):
             with formatter.section(topic or "Options"):
                 formatter.write_dl(topics[topic])
+
+
+class ServingCommand(GroupedCommand):
+    """It also takes the flags of `vllm serve`, and hands them on as --vllm-args."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        from liverange.frameworks.vllm.flags import is_flag
+
+        ours, theirs = list[str](), list[str]()
+        own, words = {name for each in self.get_params(ctx) for name in each.opts}, ours
+        for before, word in pairwise(["", *args]):
+            if re.match("--?[a-zA-Z]", word) and before != "--vllm-args":
+                name = word.partition("=")[0]
+                words = theirs if name not in own and is_flag(word) else ours
+            words.append(word)
+        return super().parse_args(
+            ctx, [*ours, "--vllm-args", shlex.join(theirs)] if theirs else args
+        )
 
 
 def either(training: Mapping[str, Option], serving: Mapping[str, Option]) -> dict[str, Option]:

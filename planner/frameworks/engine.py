@@ -6,6 +6,7 @@ An engine is a module of this package with an `ENGINE`. Nothing outside it tests
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
+from fractions import Fraction
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,6 +17,7 @@ from liverange.frontends.transformer.recipe import Recipe
 from liverange.jobs.devices import Budget
 from liverange.jobs.memory_limit import MemoryLimit
 from liverange.jobs.runtime import Overhead
+from liverange.support.notes import Note
 
 if TYPE_CHECKING:
     from liverange.frameworks.serving_setup import ServingSetup
@@ -36,6 +38,13 @@ class Server(NamedTuple):
     seq: int | None = None
 
 
+class Pool(NamedTuple):
+    concurrency: Fraction
+    """How many sequences of the longest length it holds."""
+    blocks: int
+    """0 unless layers are recurrent or of several kinds."""
+
+
 class Loading(NamedTuple):
     """How a process gets its model and its allocator."""
 
@@ -46,6 +55,7 @@ class Loading(NamedTuple):
 
 
 class Engine:
+    title: str
     splits_experts = False
     quantises_cache = False
     counts_concurrency = False
@@ -55,7 +65,11 @@ class Engine:
         """The setup with this engine's defaults. An option that it lacks is a `UsageError`."""
         raise NotImplementedError
 
-    def stage_layers(self, layers: int, stages: int) -> list[range]:
+    def served(self, model: Architecture, setup: ServingSetup) -> Architecture:
+        """The model with the parts that it loads."""
+        return model
+
+    def stage_layers(self, model: Architecture, setup: ServingSetup) -> list[range]:
         raise NotImplementedError
 
     def recipe(self, setup: ServingSetup, common: Recipe) -> Recipe:
@@ -77,7 +91,22 @@ class Engine:
         """Whether it gives the cache's capacity as its concurrency times the sequences' length."""
         return False
 
-    def notes(self, server: Server) -> Iterator[str]:
+    def kept_free(self, server: Server, transient: int) -> int:
+        """What a pool leaves of its share, beyond the overhead and a step's `transient` bytes."""
+        return 0
+
+    def longest(self, model: Architecture) -> int | None:
+        """The length past which it refuses to run."""
+        return None
+
+    def refusals(self, server: Server, pool: Pool | None = None) -> Iterator[Note]:
+        """The start-up checks that fail. Without a pool, those that need no plan."""
+        return iter(())
+
+    def doubts(self, server: Server) -> Iterator[Note]:
+        return iter(())
+
+    def notes(self, server: Server) -> Iterator[Note]:
         return iter(())
 
 

@@ -10,18 +10,26 @@ from liverange.frontends.transformer.quantization import WEIGHT_FORMATS
 from liverange.frontends.transformer.recipe import Cache, Recipe
 from liverange.ir import dtypes
 from liverange.jobs.devices import Budget
+from liverange.jobs.sizes import SizeOptions
 from liverange.support.errors import UsageError
-from liverange.support.option_kinds import Choice, Count, Kind, Number
+from liverange.support.option_kinds import Choice, Count, Kind, Number, Switch
 from liverange.support.options import option
 
 FLOATS = ("fp32", "bf16", "fp16")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServingSetup(LayoutOptions):
+class ServingSetup(SizeOptions, LayoutOptions):
     topic = "The engine, its precision and its cache"
 
-    precision: str | None = option(None, Choice(FLOATS), "Of the activations. Default: bf16.")
+    precision: str | None = option(
+        None, Choice(FLOATS), "Of the activations. Default: bf16 if the engine can."
+    )
+    attention: str | None = option(  # type: ignore[assignment]
+        None,
+        Choice(("eager", "flash", "sdpa")),
+        "The attention implementation. Default: the one that the engine picks for the model.",
+    )
     weights: str | None = option(
         None, Choice(WEIGHT_FORMATS), "The format of the weights. Default: as in the config."
     )
@@ -48,8 +56,13 @@ class ServingSetup(LayoutOptions):
     utilization: float | None = option(
         None,
         Number("a fraction above 0 and up to 1", lambda x: 0 < x <= 1),
-        "Make the cache a pool of what is left of this fraction.",
+        "Make the cache a pool of what is left of this fraction. Default: vLLM's own, under it.",
     )
+    enforce_eager: bool = option(False, Switch(), "vLLM without compilation and CUDA graphs.")
+    speculative_tokens: int = option(
+        0, Count(0, 64), "vLLM's draft tokens, from the model's own multi-token prediction."
+    )
+    language_model_only: bool = option(False, Switch(), "vLLM without vision and audio towers.")
     overhead: int | str | None = option(
         None, Kind(metavar="SIZE"), "Memory outside the allocator, such as the CUDA context."
     )
@@ -62,12 +75,12 @@ class ServingSetup(LayoutOptions):
         """With these values for the options that were not given."""
         return replace(self, **{n: v for n, v in defaults.items() if getattr(self, n) is None})
 
-    def with_precision(self) -> Self:
-        return self.or_else(precision=self.weights if self.weights in FLOATS else "bf16")
+    def with_precision(self, usual: str = "bf16") -> Self:
+        return self.or_else(precision=self.weights if self.weights in FLOATS else usual)
 
     def checked(self, model: Architecture, budget: Budget | None = None) -> "ServingSetup":
         """The same setup with its defaults filled in. Raises a `UsageError` if it cannot be run."""
-        setup = self.engine.checked(Server(model, self.with_precision(), budget))
+        setup = self.engine.checked(Server(model, self, budget))
         if not model.causal and (setup.chunk or setup.utilization):
             raise UsageError(
                 f"{model.name} is an encoder: it has no cache and reads a sequence at once. "
@@ -81,7 +94,7 @@ class ServingSetup(LayoutOptions):
         return max(self.tp, self.ep)
 
     def stage_layers(self, model: Architecture) -> list[range]:
-        return self.engine.stage_layers(len(model.layers), self.pp)
+        return self.engine.stage_layers(model, self)
 
     def recipe(self, model: Architecture, pooled: bool = False) -> Recipe:
         dtype = dtypes.dtype(str(self.precision))
@@ -107,7 +120,7 @@ class ServingSetup(LayoutOptions):
         if chunk is None:
             sampled = f"min(batch, {self.max_seqs})" if self.max_seqs else "batch"
             return {"new_tokens": "seq", "step_tokens": "batch*seq", "sampled": sampled}
-        sequences = min(self.max_seqs or chunk, chunk)
+        sequences = min((self.max_seqs or chunk) * (1 + self.speculative_tokens), chunk)
         return {
             "new_tokens": f"min(seq, max(1, {chunk}//batch))",
             "step_tokens": chunk if self.utilization else f"min(batch*seq, {chunk})",

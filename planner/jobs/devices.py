@@ -24,6 +24,8 @@ class Device:
     name: str
     memory_bytes: int
     source: str
+    nvlink: bool = False
+    """Whether such cards are usually joined by NVLink, or by a link like it."""
     unified: bool = False
     """Whether host and device share this memory."""
     capability: float | None = None
@@ -47,6 +49,7 @@ def known_devices() -> dict[str, Device]:
             name,
             parse_size(row["memory"]),
             row["source"],
+            row.get("nvlink", False),
             row.get("unified", False),
             row.get("capability"),
             row.get("cuda_name", name),

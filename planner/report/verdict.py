@@ -96,7 +96,7 @@ def second_opinion_text(plan: Plan) -> str:
 def _verdict_text(plan: Plan) -> str:
     where = where_text(plan)
     if isinstance(plan, ServingPlan) and (pool := _pool_verdict(plan)):
-        return pool
+        return pool if plan.fits else f"{pool} That is too few for one sequence."
     if plan.max and plan.max.value == 0:
         which = "that the model allows fits" if plan.max.is_certain else "was found that fits"
         return f"No {plan.max.name} {which} in {where}."
@@ -110,14 +110,14 @@ def _pool_verdict(plan: ServingPlan) -> str:
     """What vLLM's KV cache pool holds, if there is one of a known size."""
     if not plan.has_pool or plan.fits is None or (tokens := plan.kv_capacity_tokens) is None:
         return ""
-    where = budget_text(plan.budget) if plan.budget else ""
+    where = where_text(plan)
     pool = f"The pool holds {tokens:,} tokens, at {plan.settings['utilization']:g} of {where}."
     if failed := [cause for cause in plan.verdict.causes if cause.code != "pool-too-small"]:
         return f"Does not start: {' Also, '.join(failed)} {pool}"
     if not tokens:
         return f"{pool} Weights, activations and overhead leave no room for a cache."
     if plan.kv_needed_bytes is None:
-        return pool
+        return pool if plan.fits else f"{pool} That is too few for one sequence."
     outcome = "fit" if plan.fits else "do not fit"
     return f"{pool} These sequences take {format_size(plan.kv_needed_bytes)}, and {outcome}."
 

@@ -81,6 +81,11 @@ class Options:
         return cls(*args, **cls.with_defaults(cls.spelt(given)))
 
     @classmethod
+    def expanded(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Where one option stands for others, those. It is what a result records of a call."""
+        return given
+
+    @classmethod
     def spelt(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         """Each in its one spelling, with what that implies of others."""
         declared, values = cls.declared(), {}
@@ -126,11 +131,12 @@ def taking(
         @keeping_inputs
         @functools.wraps(run)
         def call(*args: Keywords.args, **given: Keywords.kwargs) -> Answer:
-            record = cast(type[Some], options).read(*args, **given)
-            object.__setattr__(record, "given", record.spelt(given))
+            own = cast(type[Some], options).expanded(given)
+            record = cast(type[Some], options).read(*args, **own)
+            object.__setattr__(record, "given", record.spelt(own))
             answer = run(record)
             if hasattr(answer, "call"):
-                vars(answer)["call"] = Call(type(record), signature.bind(*args, **given).arguments)
+                vars(answer)["call"] = Call(type(record), signature.bind(*args, **own).arguments)
             return answer
 
         returned = run.__annotations__["return"]

@@ -31,7 +31,7 @@ def test_a_device_is_found_as_nvidia_smi_prints_it(typed, name):
 
 @pytest.mark.parametrize(
     "typed",
-    ["RTX 3080", "RTX 4090 Laptop GPU", "A30", "RTX A5000", "H100 NVL", "l2", "RTX 4060 Ti", ""],
+    ["RTX 3080", "RTX 4090 Laptop GPU", "A30", "RTX A4500", "H200 NVL", "l2", "RTX 4070 Ti", ""],
 )
 def test_a_card_that_we_lack_is_not_answered_with_another(typed):
     with pytest.raises(lr.UsageError, match="--budget") as caught:

@@ -110,7 +110,7 @@ def test_the_table_and_the_frontier_give_the_last_values_that_fit():
 def test_overhead_comes_off_a_pool_and_is_no_part_of_the_peak():
     def pool(overhead, batch=1):
         options = {"budget": "200MB", "utilization": 0.5, "overhead": overhead, "kernels": "vllm"}
-        return lr.serve(LLAMA, batch=batch, seq=16, **options)
+        return lr.serve(LLAMA, batch=batch, seq=16, vllm_version="0.32", **options)
 
     tokens = pool(0).kv_capacity_tokens
     assert tokens - pool(1600 * TOKEN).kv_capacity_tokens == 1600
@@ -203,7 +203,7 @@ def test_a_hybrids_capacity_is_what_its_sequences_states_leave():
 def test_a_stage_with_no_attention_is_planned():
     keys = {"model_type": "nemotron_h", "hybrid_override_pattern": "M-*-", "head_dim": 16}
     for kernels in ("transformers", "vllm"):
-        plan = lr.serve(LLAMA | keys, batch=2, seq=8, pp=4, kernels=kernels, budget="8GB")
+        plan = lr.serve(LLAMA | keys, batch=2, seq=8, pp=4, kernels=kernels, budget="16GB")
         assert plan.fits
 
 

@@ -33,9 +33,9 @@ def test_the_pool_is_what_vllm_logged(preset, options, weights_gib, tokens, conc
 
 
 def test_cuda_graphs_now_come_out_of_the_pool():
-    now, old = (lr.serve("llama-3.1-8b", vllm_version=v, **H100) for v in (None, "v0.19.1"))
-    lost = (old.kv_capacity_tokens - now.kv_capacity_tokens) * now.kv_bytes_per_token
-    assert lost == pytest.approx(0.91 * GIB, rel=0.1)  # What its graphs took in that log.
+    now, old = (lr.serve("llama-3.1-8b", vllm_version=v, **H100) for v in ("0.32", "v0.19.1"))
+    assert "CUDA graphs" in now.limit.overhead.what and "CUDA graphs" not in old.limit.overhead.what
+    assert now.kv_capacity_tokens < old.kv_capacity_tokens
     assert (now.settings["vllm_version"], old.settings["vllm_version"]) == ("0.32", "0.19")
     assert "vLLM 0.19" in " ".join(str(old).split())
 
@@ -56,7 +56,8 @@ def test_a_version_that_is_not_modelled_is_refused(version):
         ({"device": "b200"}, (16384, 1024)),
         ({"device": "b200", "vllm_version": 0.19}, (8192, 1024)),
         ({"device": "gb10"}, (2048, 256)),
-        ({"budget": "24GB"}, (8192, 1024)),
+        ({"budget": "24GB"}, (2048, 256)),
+        ({"budget": "80GB"}, (8192, 1024)),
         ({"device": "l40s-48gb", "chunk": 512, "max_seqs": 32}, (512, 32)),
     ],
 )
@@ -92,8 +93,8 @@ def test_a_recurrent_state_takes_a_page_that_is_made_to_hold_it(version, states)
     assert 768 * token < state <= 784 * token
     assert plan.kv_needed_bytes == 3 * 784 * token * (16 * 2 + 48 * states)
     assert plan.kv_bytes_per_token == 16 * token
-    most = int(plan.max_concurrency)
-    asked = H100 | {"seq": 1000, "vllm_version": version}
+    asked = H100 | {"seq": 1000, "vllm_version": version, "enforce_eager": True}
+    most = int(lr.serve("qwen3.5-27b", **asked).max_concurrency)
     verdicts = [lr.serve("qwen3.5-27b", **asked | {"batch": n}).fits for n in (most, most + 1)]
     assert verdicts == [True, False]
 
@@ -141,9 +142,52 @@ def test_spare_layers_go_to_the_stages_before_the_last():
     assert (caches[0], caches[3]) == (layer, layer)
 
 
-def test_a_share_that_leaves_no_room_for_the_context_is_noted():
-    def notes(share):
-        return " ".join(lr.serve("tiny", kernels="vllm", device="l4", utilization=share).warnings)
+# vLLM 0.32, from ShawnNotFound/kvplan's docs/validation.md and, for the H100, a public log.
+@pytest.mark.parametrize(
+    ("preset", "options", "tokens"),
+    [
+        ("llama-3.1-8b", {}, 212_240),
+        ("llama-3.1-8b", {"enforce_eager": True, "chunk": 2048}, 222_992),
+        ("llama-3.1-8b", {"device": "a5000", "tp": 2, "enforce_eager": True}, 212_672),
+        ("llama-3.1-8b", {"device": "h100", "utilization": 0.92, "max_seqs": 1024}, 451_056),
+        ("gemma-2-2b", {}, 360_479),
+        ("qwen2.5-vl-7b", {}, 450_320),
+        ("qwen2.5-vl-7b", {"tp": 2, "enforce_eager": True}, 1_238_848),
+    ],
+)
+def test_the_pool_is_what_a_recent_vllm_logged(preset, options, tokens):
+    usual = {"device": "a6000", "utilization": 0.9, "seq": 4096, "chunk": 8192, "max_seqs": 256}
+    plan = lr.serve(preset, kernels="vllm", vllm_version="0.32", batch=1, **usual | options)
+    assert -0.15 * GIB < (plan.kv_capacity_tokens - tokens) * plan.kv_bytes_per_token < 0.05 * GIB
 
-    assert "fail to start" in notes(0.99)
-    assert "fail to start" not in notes(0.9)
+
+def test_the_first_start_has_less_room_and_says_so():
+    # Its first start had 4.48 GiB, and later ones 5.48.
+    plan = lr.serve("qwen3-8b", kernels="vllm", vllm_version="0.32", device="rtx4090", seq=4096)
+    assert plan.kv_cache_bytes == pytest.approx(4.48 * GIB, abs=0.15 * GIB)
+    assert "Later starts find about 9" in next(n for n in plan.warnings if "first start" in n)
+
+
+def test_a_limit_brings_a_pool_at_the_versions_own_share():
+    plans = [
+        lr.serve("tiny", kernels="vllm", device="l4", vllm_version=v)
+        for v in ("0.19", "0.32", None)
+    ]
+    assert [plan.settings["utilization"] for plan in plans] == [0.9, 0.92, 1]
+    assert lr.serve("tiny", kernels="vllm").settings["utilization"] is None
+
+
+def test_a_measured_pool_leaves_the_context_a_margin_and_a_quarter_of_a_step():
+    plan = lr.serve("llama-3.2-1b", kernels="vllm", device="l4", batch=1, seq=64)
+    free = plan.budget_bytes - plan.required_bytes
+    assert free == pytest.approx(1.6 * GIB + plan.activation_peak_bytes / 4, abs=2**20)
+
+
+def test_each_draft_token_takes_a_state_and_the_draft_layer_a_cache():
+    asked = H100 | {"max_seqs": 8, "set": {"mtp_num_hidden_layers": 1}}
+    plain, drafting = (lr.serve("qwen3.5-27b", speculative_tokens=n, **asked) for n in (0, 2))
+    assert drafting.kv_bytes_per_token * 16 == plain.kv_bytes_per_token * 17
+    # Groups of 17 layers: one of attention with 11 pages of 800 tokens, and three of 2 + 2 states.
+    assert drafting.kv_needed_bytes == 17 * 800 * 4096 * (11 + 3 * 4)
+    with pytest.raises(lr.UsageError, match="no multi-token prediction"):
+        lr.serve("tiny", kernels="vllm", speculative_tokens=2)

@@ -4,12 +4,13 @@ CLASSIC = ("gpt2", "bert", "gpt_neox")
 WITH_EXPERTS = (
     *("mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss", "qwen3_vl_moe", "glm4_moe", "deepseek_v2"),
     *("deepseek_v32", "glm_moe_dsa", "minimax_m2", "llama4", "qwen3_next", "qwen3_5_moe"),
+    "granitemoe",
 )
 FAMILIES = (
     *CLASSIC,
     *("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "granite"),
     *("smollm3", "ministral3", "qwen2_5_vl", "qwen3_vl", "olmo2", "olmo3", "qwen3_5", "gemma4"),
-    "nemotron_h",
+    *("nemotron_h", "qwen2_5_omni_text"),
     *WITH_EXPERTS,
 )
 # Their recurrent layers or sparse indexes cannot be given a part of each sequence.

@@ -27,6 +27,13 @@ def _granite(keys: Keys) -> Architecture:
     return replace(_llama(keys), scales_embeddings=True)
 
 
+@family("granitemoe")
+def _granite_moe(keys: Keys) -> Architecture:
+    model = replace(biased(decoder(keys, 2048), keys), scales_embeddings=True)
+    count = keys.family_size("num_local_experts", default=8)
+    return routed(model, experts(model, keys, count, 2, router="top_then_softmax"))
+
+
 @family("smollm3")
 def _smollm3(keys: Keys) -> Architecture:
     model = biased(decoder(keys, 32768, num_key_value_heads=4, tied=True), keys)

@@ -69,23 +69,35 @@ def _sparse(
     return routed(model, block, lambda layer: (layer + 1) % step == 0 and str(layer) not in dense)
 
 
+def _with_mrope(model: Architecture) -> Architecture:
+    """vLLM's table for multimodal positions has four rows for each token of the context."""
+    rotary = model.blocks_of(Attention)[0].rotary
+    return model.with_mixers(rotary=rotary and replace(rotary, stretch=4))
+
+
+@family("qwen2_5_omni_text", "qwen2_5_omni_thinker")
+def _qwen2_5_omni(keys: Keys) -> Architecture:
+    model = _with_mrope(decoder(keys, 32768, num_key_value_heads=4).with_mixers(qkv_bias=True))
+    return _windows(model, keys, keys.size("max_window_layers", default=28, least=0))
+
+
 @family("qwen2_5_vl_text", "qwen2_5_vl")
 def _qwen2_5_vl(keys: Keys) -> Architecture:
     model = decoder(keys, 32768, num_key_value_heads=8)
     width = even_heads(keys, model.hidden, model.blocks_of(Attention)[0].heads)  # Not `head_dim`.
-    model = model.with_mixers(qkv_bias=True, head_dim=width, rotary=Rotary(width))
+    model = model.with_mixers(qkv_bias=True, head_dim=width, rotary=Rotary(width, stretch=4))
     return _windows(model, keys, keys.size("max_window_layers", default=80, least=0))
 
 
 @family("qwen3_vl_text", "qwen3_vl")
 def _qwen3_vl(keys: Keys) -> Architecture:
     model = biased(decoder(keys, 128000, num_key_value_heads=32, head_dim=128), keys)
-    return model.with_mixers(qk_norm=True)
+    return _with_mrope(model).with_mixers(qk_norm=True)
 
 
 @family("qwen3_vl_moe_text", "qwen3_vl_moe")
 def _qwen3_vl_moe(keys: Keys) -> Architecture:
-    model = biased(decoder(keys, 128000, num_key_value_heads=16), keys)
+    model = _with_mrope(biased(decoder(keys, 128000, num_key_value_heads=16), keys))
     return _sparse(model.with_mixers(qk_norm=True), keys, count=60, per_token=4, width=1408)
 
 
@@ -103,6 +115,7 @@ def _hybrid(keys: Keys, kv_heads: int, fused: bool, **defaults: int) -> Architec
         fused_projections=fused,
         state_dtype=state_dtype(keys, "mamba_ssm_dtype"),
     )
+    model = model if fused else _with_mrope(model)
     if block.heads % block.key_heads:
         raise UsageError(
             f"in {keys.source}, {block.key_heads} key heads of linear attention do not divide "

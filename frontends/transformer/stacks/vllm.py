@@ -30,7 +30,8 @@ class Vllm(Kernels):
         return new
 
     def state_layout(self, conv_width: int, asked: DType | None) -> tuple[int, DType]:
-        return conv_width - 1, asked or self.recipe.compute
+        drafts = self.recipe.cache.draft_tokens if self.recipe.cache else 0
+        return conv_width - 1 + drafts, asked or self.recipe.compute
 
     def index_dtype(self, width: int) -> DType:
         return dtypes.FLOAT8.in_blocks(width, 32)
@@ -66,9 +67,13 @@ class Vllm(Kernels):
         return self.net.apply(Embedding(), self.net.reshape(x, *x.shape[1:]), places)
 
     def answer(self, logits: Tensor) -> Tensor:
-        """Its sampler takes the largest of fp32 probabilities divided by exponential noise."""
+        """The older sampler takes the largest fp32 probability divided by exponential noise."""
         net = self.net
         wide = net.apply(Cast(to=dtypes.FLOAT32), logits)
+        if self.recipe.cache and self.recipe.cache.samples_in_place:
+            tokens = net.apply(make_op("ArgMax", axis=-1, keepdims=0), wide)
+            net.hold(logits)
+            return tokens
         probabilities = net.apply("Softmax", wide)
         noise = net.workspace(dtypes.FLOAT32, probabilities.shape, probabilities)
         raced = net.apply("Div", probabilities, noise, overwrites=0)

@@ -22,6 +22,7 @@ from liverange.frameworks.base import find_framework
 from liverange.frameworks.training_setup import TrainingSetup
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.config import Config
+from liverange.frontends.transformer.stacks import STACKS
 from liverange.ir.ops.kernels.collectives import Transfer
 from liverange.ir.ops.kernels.fused import Update
 from liverange.ir.tensors import Role
@@ -130,6 +131,9 @@ def _expect_numbers(sizes: Dims, largest: str | None) -> None:
         raise UsageError(f"the closed forms know only batch and seq. Leave out --dim {stray[0]}.")
 
 
+_PAGED = [name for name, stack in STACKS.items() if stack.pages_cache]
+
+
 def _with_closed_forms(setup: Mapping[str, Any], serve: bool) -> dict[str, Any]:
     given = {name: value for name, value in setup.items() if value is not None}
     trains, serves = training.TrainOptions.declared().keys(), serving.ServeOptions.declared().keys()
@@ -153,6 +157,9 @@ def _with_closed_forms(setup: Mapping[str, Any], serve: bool) -> dict[str, Any]:
             )
     if "sweep" in given:
         raise UsageError("a cross-check is of one size. Leave out --sweep, and check each value.")
+    if serve:  # The closed forms have no masks, and the sampler of that version.
+        version = {"vllm_version": "0.19"} if str(given.get("kernels")).lower() in _PAGED else {}
+        return {"attention": "flash", **version, **given}
     return given
 
 

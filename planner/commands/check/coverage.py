@@ -33,9 +33,11 @@ def serving_gaps(run: ServingRun) -> Iterator[Gap]:
     weights, pooled = setup.recipe(model).weights, _POOLED * bool(setup.utilization)
     yield from format_gaps(weights, bool(pooled))
     if pooled and model.towers:
-        yield pooled, "a pool beside a tower"
+        yield ("prefill_activations", *pooled), "a pool beside a tower"
     if not STACKS[setup.kernels].pages_cache:
         return
+    if (cache := setup.recipe(model).cache) and cache.samples_in_place:
+        yield ("prefill_activations", *pooled), "the sampler and the profiling run of newer vLLM"
     if any(block.keeps not in (None, Kept()) for block in model.blocks):
         yield ("kv_cache",), "vLLM's groups of layers"
     if model.blocks_of(LatentAttention):

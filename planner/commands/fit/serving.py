@@ -9,13 +9,11 @@ from liverange.commands.fit.answer import searched
 from liverange.commands.fit.options import (
     FitOptions,
     bf16_notes,
-    built_in,
     given_sizes,
     sequences_text,
 )
 from liverange.commands.layout_search import cheapest, nearest, with_other_numerics
 from liverange.commands.search_budget import MOST_SERVING
-from liverange.commands.serve.models import BuiltModel
 from liverange.commands.serve.run import ServingRun
 from liverange.commands.serve.search import ServingProblem
 from liverange.commands.serve.serve import ServeOptions
@@ -38,12 +36,14 @@ def fit_serving(model: Config, own: FitOptions, given: Mapping[str, Any]) -> Lay
         )
     question, most = ServeOptions.read(model, **given), own.devices or MOST_SERVING
     sizes, devices = given_sizes(question, "batch", "seq"), _largest_first()
-    is_open = question.found_budget is None
+    fixed, is_open = {*question.asked}, question.found_budget is None
     question = replace(question, device=devices[0]) if is_open else question
-    run = question.run_of(BuiltModel(built_in(question)))
-    problem = ServingProblem(
-        run, {*given}, sizes, own.limits(question), own.effort(), own.node_size
-    )
+    run = question.run()
+    if run.source.architecture is None:
+        raise UsageError(
+            "fit lays out a traced model only under vLLM. Add --kernels vllm.", "kernels"
+        )
+    problem = ServingProblem(run, fixed, sizes, own.limits(question), own.effort(), own.node_size)
     if is_open:
         return _on_each_device(problem, question, most)
 
@@ -113,6 +113,8 @@ def _on_device(first: ServingProblem, question: ServeOptions, name: str) -> Serv
 
 
 def _result(problem: ServingProblem, fields: Mapping[str, Any]) -> Layouts:
+    model = problem.run.source.architecture
+    assert model
     sizes, budget, notes = problem.sizes, problem.run.budget, []
     if fields["layouts"]:
         plan = _run_of(problem, fields["layouts"][0]).plan_at(sizes)
@@ -121,7 +123,7 @@ def _result(problem: ServingProblem, fields: Mapping[str, Any]) -> Layouts:
         notes += (doubt for doubt in fields["layouts"][0].doubts if doubt not in notes)
     return Layouts(
         **fields,
-        name=problem.run.model.name,
+        name=model.name,
         command="serve",
         question=sequences_text(sizes["batch"], sizes["seq"]),
         budget=budget,

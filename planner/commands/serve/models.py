@@ -25,6 +25,9 @@ class Servable(Protocol):
     @property
     def context(self) -> Context | None: ...
 
+    def stand_in(self) -> Architecture | None:
+        """One with the same weights and cache, if it has no architecture of its own."""
+
     def checked(self, setup: ServingSetup, budget: Budget | None) -> ServingSetup:
         """The setup as this model runs it. An option that cannot apply is a `UsageError`."""
 
@@ -48,12 +51,15 @@ class BuiltModel:
     def context(self) -> Context:
         return context_of(self.architecture)
 
+    def stand_in(self) -> Architecture:
+        return self.architecture
+
     def checked(self, setup: ServingSetup, budget: Budget | None) -> ServingSetup:
         expect_layout(self.architecture, setup.tp, setup.pp)
         return setup.checked(self.architecture, budget)
 
     def stages(self, setup: ServingSetup, pooled: bool) -> list[Program]:
-        model = self.architecture
+        model = setup.engine.served(self.architecture, setup)
         recipe, sizes = setup.recipe(model, pooled), setup.step_sizes(setup.chunk)
 
         def build(layers: range, folded: bool) -> Program:
@@ -101,6 +107,13 @@ def _described(setup: ServingSetup, model: Architecture) -> str:
         f"{setup.kernels} kernels",
         *([f"the accounting of vLLM {setup.vllm_version}"] if setup.vllm_version else []),
         f"{setup.attention} attention",
+        *(
+            ["padded prompts"]
+            if setup.recipe(model).masks_windows and setup.sizes == "varying"
+            else []
+        ),
+        *(["no compilation or CUDA graphs"] if setup.enforce_eager else []),
+        *([f"{setup.speculative_tokens} draft tokens"] if setup.speculative_tokens else []),
         f"prefill {setup.chunk:,} tokens a step" if setup.chunk else "whole prompts at once",
         "logits for all tokens" if setup.logits == "all" else "logits for the last token",
         f"tp {setup.tp}, pp {setup.pp}" if setup.ranks * setup.pp > 1 else "one device",

@@ -1,12 +1,12 @@
 """A served model and a setup, to be planned at any dimensions."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any
 
-from liverange.analysis import kv_cache
 from liverange.analysis.analyzer import Analyzer
 from liverange.analysis.binding import Dims
 from liverange.analysis.largest_value import largest_fitting, largest_running
@@ -15,12 +15,14 @@ from liverange.analysis.target import Target
 from liverange.analysis.usage import Usage
 from liverange.commands.plan import order_name
 from liverange.commands.serve import tables
-from liverange.commands.serve.models import Servable
+from liverange.commands.serve.models import BuiltModel, Servable
+from liverange.commands.serve.pool import Cache, numbers, own_dims
 from liverange.frameworks.engine import Server
 from liverange.frameworks.serving_setup import ServingSetup
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.stacks import STACKS
 from liverange.ir.program import Program
+from liverange.ir.tensors import Role
 from liverange.jobs.devices import Budget
 from liverange.jobs.footprint import Footprint
 from liverange.jobs.job import Job, Run
@@ -28,17 +30,7 @@ from liverange.jobs.memory_limit import MemoryLimit
 from liverange.jobs.runtime import NO_ALLOCATOR
 from liverange.results.serving import ServingBasis, ServingPlan
 from liverange.support.errors import UsageError
-from liverange.support.notes import Note
 from liverange.support.progress import checkpoint
-
-
-def _numbers(usage: Usage) -> dict[str, int]:
-    return {name: size for name, size in usage.binding.values.items() if isinstance(size, int)}
-
-
-def _own(analyzer: Analyzer, sizes: Dims) -> Dims:
-    """A stage has only some of a step's dimensions."""
-    return {name: size for name, size in sizes.items() if name in analyzer.graph.symbols}
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,11 +46,19 @@ class ServingRun:
     def budget(self) -> Budget | None:
         return self.asked_limit.budget
 
-    @property
+    @cached_property
     def model(self) -> Architecture:
-        """Only of a source that has one."""
+        """As the engine loads it. Only of a source that has an architecture."""
         assert self.source.architecture
-        return self.source.architecture
+        return self.setup.engine.served(self.source.architecture, self.setup)
+
+    @cached_property
+    def built(self) -> "ServingRun | None":
+        """The run that can be built with a pool or for decoding: itself, or its stand-in."""
+        if self.source.architecture:
+            return self
+        model = self.source.stand_in()
+        return replace(self, source=BuiltModel(model)) if model else None
 
     @cached_property
     def setup(self) -> ServingSetup:
@@ -78,20 +78,28 @@ class ServingRun:
             limit = replace(limit, allocator=NO_ALLOCATOR)
         if setup.overhead is None and self.source.architecture:
             limit = replace(limit, overhead=setup.engine.overhead(self.server({}), limit))
-        return limit
+        doubts = setup.engine.doubts(self.server({})) if self.source.architecture else ()
+        return replace(limit, doubts=(*limit.doubts, *doubts))
 
     @property
     def tensor_limit(self) -> MemoryLimit:
         """For searches: with a pool, its share is all that counts."""
         return self.limit if self.setup.utilization is None else MemoryLimit(self.allowance)
 
+    @property
+    def share(self) -> int:
+        """What the overhead leaves of the engine's part of the budget. It needs no plan."""
+        part = Fraction(str(self.setup.utilization or 1))
+        return max(int(self.budget.size * part) - self.limit.overhead.size, 0) if self.budget else 0
+
     @cached_property
     def allowance(self) -> Budget | None:
         """What the tensors may take."""
-        if self.budget is None or self.setup.utilization is None:
-            return self.budget and Budget(self.limit.for_tensors)
-        share = int(self.budget.size * Fraction(str(self.setup.utilization)))
-        return Budget(max(share - self.limit.overhead.size, 0))
+        if not (self.budget and self.setup.utilization):
+            return self.budget and Budget(self.share)
+        steps = (a.unchecked(own_dims(a, {"batch": 1, "seq": 1})) for a in self.analyzers)
+        transient = max(step.activation_peak or 0 for step in steps)
+        return Budget(max(self.share - self.setup.engine.kept_free(self.server({}), transient), 0))
 
     @cached_property
     def programs(self) -> list[Program]:
@@ -107,23 +115,25 @@ class ServingRun:
         new, seq = map(needs[0].binding.values.get, ("new_tokens", "seq"))
         if isinstance(new, int) and isinstance(seq, int) and new > seq:
             raise UsageError(f"seq counts the new tokens too, so new_tokens can be up to {seq:,}.")
-        return self.plan_of(needs, self.pools(needs) if self.setup.utilization else needs)
+        return self.plan_of(needs)
 
     def largest(self, name: str, dims: Dims) -> int | None:
         """The largest value of a dimension at which every stage fits, or None for no limit."""
         room = self.allowance.size if self.allowance else 0
-        found = (largest_fitting([a], _own(a, dims), name, room) for a in self.analyzers)
+        found = (largest_fitting([a], own_dims(a, dims), name, room) for a in self.analyzers)
         value = min((value for value in found if value is not None), default=None)
+        if name == "seq" and (longest := self.setup.engine.longest(self.model)):
+            value = longest if value is None else min(value, longest)
         if not value or not self.limit.allocator.is_replayed:
             return value
         first = self.analyzers[0]
         return largest_running(
-            first, _own(first, dims), name, value, partial(self._runs, dims), 100
+            first, own_dims(first, dims), name, value, partial(self._runs, dims), 100
         )
 
     def _runs(self, fixed: Dims, searched: Dims) -> bool:
         checkpoint()
-        usages = [a.unchecked(_own(a, {**fixed, **searched})) for a in self.analyzers]
+        usages = [a.unchecked(own_dims(a, {**fixed, **searched})) for a in self.analyzers]
         return self._footprint(usages).fits is not False
 
     def _footprint(self, usages: Sequence[Usage]) -> Footprint:
@@ -133,29 +143,23 @@ class ServingRun:
         jobs = [Job.repeating(Run(usage, grows_cache=grows)) for usage in fullest_first]
         return Footprint(jobs, self.limit)
 
-    def _refusals(self, needs: Sequence[Usage], usages: Sequence[Usage]) -> Iterator[Note]:
-        """A pool must have room for `batch` sequences of `seq` tokens, or without those for any."""
-        peaks = [usage.peak for usage in usages]
-        if not (self.setup.utilization and self.allowance) or None in peaks:
-            return
-        sizes = zip(map(kv_cache.cache_bytes, needs), map(kv_cache.cache_bytes, usages))
-        has_room = all((needed or 1) <= (pool or 0) for needed, pool in sizes if needed != 0)
-        if not has_room or max(peak or 0 for peak in peaks) > self.allowance.size:
-            yield Note("pool-too-small", "the KV cache's pool is too small.", "utilization")
-
-    def plan_of(self, needs: Sequence[Usage], usages: Sequence[Usage]) -> ServingPlan:
-        """`needs` have the cache of the sequences, and `usages` the one that is allocated."""
+    def plan_of(self, needs: Sequence[Usage]) -> ServingPlan:
+        """`needs` are the stages with the cache of the sequences."""
         source, setup, model = self.source, self.setup, self.source.architecture
+        cache = Cache(self, needs)
+        usages = cache.usages
         stage = max(range(len(usages)), key=lambda index: usages[index].peak or 0)
-        sizes = {n: size for n, size in _numbers(needs[stage]).items() if n in ("batch", "seq")}
+        sizes = {n: size for n, size in numbers(needs[stage]).items() if n in ("batch", "seq")}
+        checks = setup.engine.refusals(self.server(sizes), cache.as_pool()) if model else ()
         basis = ServingBasis(
             graph=usages[stage].lifetimes.graph,
             usage=usages[stage],
             footprint=self._footprint(usages),
-            refusals=list(self._refusals(needs, usages)),
-            notes=list(self._notes(usages[stage], sizes)),
+            refusals=[*checks, *cache.refusals()],
+            notes=[*self._notes(usages[stage], sizes), *cache.notes(stage)],
             context=source.context,
             plan_at=self.plan_at,
+            framework=setup.engine.title,
             stage=stage,
             needs=needs,
             usages=usages,
@@ -165,11 +169,11 @@ class ServingRun:
             allowance=self.allowance.size if self.allowance else None,
             has_windows=bool(model and any(model.windows)),
             frontier_chunk=tables.frontier_chunk(self),
-            bytes_per_token=partial(self._bytes_per_token, needs, stage),
-            capacity=partial(self._logged_capacity, needs, usages),
-            concurrency=partial(self._concurrency, needs, usages),
-            decode_peak=partial(self._decode_peak, sizes),
-            precisions=cache(partial(tables.precisions, self, sizes)),
+            bytes_per_token=lambda: cache.bytes_per_token(stage) if self.built else 0,
+            capacity=cache.logged_tokens,
+            concurrency=lambda: cache.concurrency,
+            decode_peak=partial(self._decode_peak, sizes, needs[stage]),
+            precisions=functools.cache(partial(tables.precisions, self, sizes)),
             frontier=lambda: list(tables.frontier(self)),
         )
         return ServingPlan(basis, order_name(self.analyzers[0]))
@@ -185,68 +189,17 @@ class ServingRun:
         return Analyzer(program.graph, self.target, self.order, self.time_limit / self.setup.pp)
 
     @cached_property
-    def _pool_analyzers(self) -> list[Analyzer]:
-        return list(map(self._analyzer, self.source.stages(self.setup, pooled=True)))
+    def pool_analyzers(self) -> list[Analyzer]:
+        assert self.built
+        return list(map(self._analyzer, self.built.source.stages(self.built.setup, pooled=True)))
 
-    def _bytes_per_token(self, needs: Sequence[Usage], stage: int) -> int:
-        """Without a pool to ask, it is what the second half of a sequence of 16 tokens adds."""
-        if self.source.architecture:
-            return kv_cache.bytes_per_token(self._pooled(needs, {})[stage])
-        analyzer = self.analyzers[0]
-        if "seq" not in analyzer.graph.symbols:
-            return 0
-        usages = (analyzer.usage({"batch": 2, "seq": seq}) for seq in (16, 8))
-        longer, shorter = (kv_cache.cache_bytes(usage) or 0 for usage in usages)
-        return (longer - shorter) // 16
-
-    def _pooled(self, needs: Sequence[Usage], pool: Dims) -> list[Usage]:
-        """Each stage with a pool, at the dimensions of these needs. No order is searched for."""
-        pairs = zip(self._pool_analyzers, needs)
-        return [a.unchecked(_own(a, {**_numbers(need), **pool})) for a, need in pairs]
-
-    def pools(self, needs: Sequence[Usage]) -> list[Usage]:
-        """Each stage with as many pages as the tightest of them has room for."""
-
-        def usages(pool: Dims) -> list[Usage]:
-            pairs = zip(self._pool_analyzers, needs)
-            return [a.usage(_own(a, {**_numbers(need), **pool})) for a, need in pairs]
-
-        empty = usages({kv_cache.POOL: 0})
-        tokens = None if any(u.peak is None for u in empty) else self._capacity(needs, empty)
-        return usages({} if tokens is None else {kv_cache.POOL: tokens})
-
-    def _capacity(self, needs: Sequence[Usage], usages: Sequence[Usage]) -> int | None:
-        if not (self.allowance and self.source.architecture):
-            return None
-        pools = list(map(kv_cache.pool_size, self._pooled(needs, {})))
-        return kv_cache.token_capacity(
-            usages, pools, self.allowance.size, self.setup.block_size or 1
-        )
-
-    def _concurrency(self, needs: Sequence[Usage], usages: Sequence[Usage]) -> Fraction | None:
-        """As vLLM logs it, for sequences of `seq` tokens, or else of the model's longest."""
-        tokens = self._capacity(needs, usages) if self.setup.engine.counts_concurrency else None
-        if tokens is None:
-            return None
-        one = {"batch": 1, "seq": self._length(needs)}
-        alone = [analyzer.unchecked(_own(analyzer, one)) for analyzer in self.analyzers]
-        return kv_cache.concurrency(
-            list(map(kv_cache.pool_size, self._pooled(needs, {}))), tokens, alone
-        )
-
-    def _length(self, needs: Sequence[Usage]) -> int:
-        return next((n["seq"] for n in map(_numbers, needs) if "seq" in n), self.model.context)
-
-    def _logged_capacity(self, needs: Sequence[Usage], usages: Sequence[Usage]) -> int | None:
-        if not (
-            self.source.architecture and self.setup.engine.logs_whole_sequences(self.server({}))
-        ):
-            return self._capacity(needs, usages)
-        times = self._concurrency(needs, usages)
-        return None if times is None else int(times * self._length(needs))
-
-    def _decode_peak(self, sizes: Dims) -> int | None:
-        if self.setup.utilization or not (self.source.architecture and self.model.causal):
+    def _decode_peak(self, sizes: Dims, prefill: Usage) -> int | None:
+        if self.setup.utilization or not (self.built and self.built.model.causal):
             return None
         dims = {**sizes, **self.setup.decode_sizes()}
-        return max(a.unchecked(_own(a, dims)).peak or 0 for a in self.analyzers)
+        steps = [each.unchecked(own_dims(each, dims)) for each in self.built.analyzers]
+        peak = max(step.peak or 0 for step in steps)
+        if self.built is self:
+            return peak
+        traced, built = (usage.bytes_with_role(Role.WEIGHT) or 0 for usage in (prefill, steps[0]))
+        return peak - built + traced  # A stand-in's weights are not quantised.

@@ -19,6 +19,7 @@ from liverange.commands.search_budget import MOST_SERVING, NODE_SIZE, Effort, Li
 from liverange.commands.serve.run import ServingRun
 from liverange.commands.transformers import tensor_parallel_sizes
 from liverange.frameworks.serving_setup import FLOATS
+from liverange.frontends.transformer.architecture import Architecture
 from liverange.ir.program import CACHE_PADDING
 from liverange.ir.tensors import Role
 from liverange.jobs.runtime import NO_ALLOCATOR
@@ -43,7 +44,7 @@ class ServingProblem(LayoutProblem):
 
     def roots(self, least: int, most: int) -> Iterator[Branch]:
         """At each number of devices, tensor parallelism comes first, as far as a node goes."""
-        model, engine = self.run.model, self.run.asked.engine
+        model, engine = self._model, self.run.asked.engine
         tps = self._values("tp", tensor_parallel_sizes(model))
         pps = self._values("pp", range(1, min(len(model.layers), most) + 1))
         has_experts = engine.splits_experts and model.expert_count
@@ -60,7 +61,7 @@ class ServingProblem(LayoutProblem):
 
     def may_fit(self, node: Node) -> bool:
         run = self.run_with(node.choice) if isinstance(node, Candidate) else None
-        return not (run and run.allowance) or node.lower_bound <= run.allowance.size
+        return run is None or node.lower_bound <= run.share
 
     def evaluations(self, candidate: Candidate) -> Iterator[Evaluation]:
         """From the largest step down. If the smallest has no room, none has."""
@@ -77,7 +78,7 @@ class ServingProblem(LayoutProblem):
         return self._evaluated({**candidate.choice, **self._steps[-1]})
 
     def other_numerics(self) -> Iterator[tuple[Choice, LayoutProblem]]:
-        asked, model = self.run.asked, self.run.model
+        asked, model = self.run.asked, self._model
         is_wide = model.causal and "fp8" not in (asked.kv_dtype, model.cache_dtype)
         caches = [{}, {"kv_dtype": "fp8"}] if is_wide and asked.engine.quantises_cache else [{}]
         is_plain = asked.weights in FLOATS or not (asked.weights or model.stored_as)
@@ -95,12 +96,23 @@ class ServingProblem(LayoutProblem):
             self.refusal = self.refusal or error
             return None
 
+    @property
+    def _model(self) -> Architecture:
+        assert self.run.source.architecture
+        return self.run.source.architecture
+
     def _values(self, name: str, searched: Collection[int]) -> Collection[int]:
         return [getattr(self.run.asked, name)] if name in self.fixed else searched
 
     def _if_possible(self, candidate: Candidate) -> list[Candidate]:
+        """Some start-up checks fail whatever the memory."""
         self.considered += 1
-        return [candidate] if self.run_with(candidate.choice) else []
+        if (run := self.run_with({**candidate.choice, **self._steps[-1]})) is None:
+            return []
+        if failed := next(run.setup.engine.refusals(run.server(self.sizes)), None):
+            self.refusal = self.refusal or UsageError(failed, failed.option)
+            return []
+        return [candidate]
 
     @cached_property
     def _steps(self) -> list[Choice]:

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from liverange.analysis.binding import Dims
+from liverange.analysis.kv_cache import cache_bytes
 from liverange.analysis.usage import Usage
 from liverange.frameworks.serving_setup import FLOATS
+from liverange.ir.tensors import Role
 from liverange.results.serving import FrontierPoint, PrecisionRow
 from liverange.support.progress import report_progress
 
@@ -35,19 +37,18 @@ def precisions(run: ServingRun, sizes: Dims) -> list[tuple[PrecisionRow, Sequenc
 def _row(run: ServingRun, name: str, dims: Dims) -> tuple[PrecisionRow, Sequence[Usage]]:
     report_progress(f"Planning {name} weights")
     needs = [analyzer.unchecked(dims) for analyzer in run.analyzers]
-    plan = run.plan_of(needs, needs)
-    pooled = run.plan_of(needs, run.pools(needs)) if run.setup.utilization else plan
+    plan, fullest = run.plan_of(needs), max(needs, key=lambda need: need.peak or 0)
     row = PrecisionRow(
         name,
-        plan.weight_bytes,
-        plan.kv_cache_bytes,
-        plan.activation_peak_bytes,
-        plan.peak_bytes,
-        pooled.fits,
+        fullest.bytes_with_role(Role.WEIGHT),
+        cache_bytes(fullest),
+        fullest.activation_peak,
+        fullest.peak,
+        plan.fits,
         plan.kv_bytes_per_token,
         run.largest("batch", dims) if "seq" in dims else None,
         run.largest("seq", dims) if "batch" in dims else None,
-        pooled.kv_capacity_tokens,
+        plan.kv_capacity_tokens,
     )
     return row, needs
 

@@ -2,45 +2,57 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
+from liverange.commands.serve.models import BuiltModel, Servable
+from liverange.commands.traced.stand_in import stand_in
 from liverange.commands.traced.subjects import attention_of, context_of, refuse
+from liverange.frameworks.engine import Server
 from liverange.frameworks.serving_setup import FLOATS, ServingSetup
+from liverange.frontends.torch.configs import GivenConfig
 from liverange.frontends.torch.model import TracedModel
 from liverange.frontends.torch.request import Request, Subject, read_backend
+from liverange.frontends.transformer.architecture import Architecture
+from liverange.frontends.transformer.checkpoint import as_stored
+from liverange.frontends.transformer.sources import Source
+from liverange.frontends.transformer.stacks import STACKS
 from liverange.ir import dtypes
 from liverange.ir.program import Program
 from liverange.jobs.devices import Budget
 from liverange.results.plan import Context
 from liverange.support.errors import UsageError
 
-_ENGINE = "That is an engine's, and only a built-in family is planned under one."
+_BUILT = "Its pool under vLLM is planned with that: add --kernels vllm."
+_NO_LAYERS = Architecture(family="", layers=(), hidden=1, vocab=1, context=1, tied=False)
+"""For an engine's checks of options, which ask nothing of a traced model."""
 _REMEDIES = {
-    **dict.fromkeys(("tp", "pp", "ep"), "Only a built-in family can be split."),
-    **dict.fromkeys(("kernels", "chunk", "max_seqs", "block_size", "utilization"), _ENGINE),
-    "vllm_version": _ENGINE,
+    **dict.fromkeys(("tp", "pp", "chunk", "block_size", "utilization"), _BUILT),
     "weights": f"Its weights can be {', '.join(FLOATS)}, in the precision of the activations.",
     "kv_dtype": "Its cache has the precision of the activations.",
 }
 
 
-def servable(subject: Subject, setup: ServingSetup, asked: Mapping[str, Any]) -> "TracedServable":
-    """`asked` has the options that were given."""
+def servable(subject: Subject, setup: ServingSetup, asked: Mapping[str, Any]) -> Servable:
+    """`asked` has the options that were given. Another engine runs none of the traced code."""
     if not subject.is_config:
         raise UsageError(
             f"serve needs a config, to know the cache. For {subject.name}, use `liverange analyze`."
         )
     precision = setup.with_precision().precision
+    request = Request(
+        read_backend(asked.get("backend")), "serve", dtypes.dtype(str(precision)).name
+    )
+    if not STACKS[setup.kernels].runs_reference_code:
+        if model := TracedServable(TracedModel(subject, request)).stand_in():
+            stored = getattr(cast(GivenConfig, subject).config, "quantization_config", None)
+            return BuiltModel(as_stored(model, stored, Source(subject.name, {})))
+        raise UsageError(f"{subject.name} keeps no KV cache, so it has no pool.", "kernels")
     usual = replace(ServingSetup(), weights=precision, kv_dtype=precision)
     refuse({n: v for n, v in asked.items() if v != getattr(usual, n, v)}, _REMEDIES, subject)
-    request = Request(
-        read_backend(asked.get("backend")),
-        "serve",
-        dtypes.dtype(str(precision)).name,
-        attention=attention_of(asked, subject),
-        all_logits=setup.logits == "all",
+    attention, all_logits = attention_of(asked, subject), setup.logits == "all"
+    return TracedServable(
+        TracedModel(subject, replace(request, attention=attention, all_logits=all_logits))
     )
-    return TracedServable(TracedModel(subject, request))
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,8 +65,11 @@ class TracedServable:
         return context_of(self.model.subject)
 
     def checked(self, setup: ServingSetup, budget: Budget | None) -> ServingSetup:
-        setup = setup.with_precision()
-        return replace(setup, weights=setup.precision, kv_dtype=setup.precision)
+        setup = setup.engine.checked(Server(_NO_LAYERS, setup, budget))
+        return replace(setup, weights=setup.precision)
+
+    def stand_in(self) -> Architecture | None:
+        return stand_in(self.model, cast(GivenConfig, self.model.subject).text_config)
 
     def stages(self, setup: ServingSetup, pooled: bool) -> list[Program]:
         return [self.model.general.program]

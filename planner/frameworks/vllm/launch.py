@@ -8,20 +8,21 @@ from liverange.frameworks.engine import Loading, Server
 from liverange.frameworks.launch.shell import command, environment
 from liverange.frameworks.launch.snippet import Snippet
 from liverange.frameworks.serving_setup import FLOATS, ServingSetup
-from liverange.frameworks.vllm.accounting import BLOCK
+from liverange.frameworks.vllm.accounting import BLOCK, accounting
 from liverange.frontends.transformer.architecture import Architecture
+from liverange.support.options import flag
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp8": "fp8"}
 
 
 def write(server: Server, loading: Loading) -> Snippet:
-    model, setup, batch, seq = server.model, server.setup, server.batch or 1, server.seq or 1
+    model, setup, seq = server.model, server.setup, server.seq or 1
     (name, revision), overrides, allocator, per_node = loading
-    flags = [*_layout(setup), *_limits(setup, seq, batch), *_formats(setup, model)]
+    flags = [*_layout(setup), *_limits(setup, seq), *_formats(setup, model)]
     flags += [("--revision", revision)] if revision else []
     if overrides:
         flags.append(("--hf-overrides", json.dumps(overrides)))
-    notes = [*_unexpressed(setup, model), *_remarks(setup, model, seq, batch, per_node)]
+    notes = [*_unexpressed(setup, model), *_remarks(setup, per_node)]
     if name is None:
         notes.append(f"set MODEL to the folder or hub id of {model.name}'s weights.")
     served = shlex.quote(name) if name else '"$MODEL"'
@@ -36,17 +37,17 @@ def _layout(setup: ServingSetup) -> Iterator[tuple[object, ...]]:
         yield ("--enable-expert-parallel",)
 
 
-def _limits(setup: ServingSetup, seq: int, batch: int) -> Iterator[tuple[object, ...]]:
-    """A pool is planned at the server's limits, and any other cache at the batch."""
-    chunk = setup.chunk or batch * seq
-    sequences = setup.max_seqs or batch
+def _limits(setup: ServingSetup, seq: int) -> Iterator[tuple[object, ...]]:
     yield "--max-model-len", seq
-    yield "--max-num-seqs", min(sequences, chunk, sequences if setup.utilization else batch)
-    yield "--max-num-batched-tokens", chunk
-    if setup.utilization:
+    yield "--max-num-seqs", setup.max_seqs
+    yield "--max-num-batched-tokens", setup.chunk
+    if setup.utilization and setup.utilization < 1:
         yield "--gpu-memory-utilization", f"{setup.utilization:g}"
-    if setup.block_size not in (1, BLOCK):
+    if setup.block_size != BLOCK:
         yield "--block-size", setup.block_size
+    yield from ((flag(n),) for n in ("enforce_eager", "language_model_only") if getattr(setup, n))
+    if count := setup.speculative_tokens:
+        yield "--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": count})
 
 
 def _formats(setup: ServingSetup, model: Architecture) -> Iterator[tuple[object, ...]]:
@@ -67,22 +68,12 @@ def _unexpressed(setup: ServingSetup, model: Architecture) -> Iterator[str]:
             else "serve a checkpoint that has this format"
         )
         yield f"--weights {setup.weights} is not expressed: {remedy}."
-    if setup.kv_dtype == "fp32" != setup.precision:
-        yield "--kv-dtype fp32 is not expressed: vLLM has it only with --precision fp32."
     if setup.logits == "all":
         yield "--logits all is not expressed: a request asks for those, with prompt_logprobs."
-    if setup.attention == "eager":
-        yield "--attention eager is not expressed: vLLM has only fused attention."
 
 
-def _remarks(
-    setup: ServingSetup, model: Architecture, seq: int, batch: int, per_node: int
-) -> Iterator[str]:
-    if not setup.utilization:
-        yield "vLLM fills the rest of its share of the device with cache. See --utilization."
-    if setup.max_seqs and batch > (most := min(setup.max_seqs, setup.chunk or batch)):
-        yield f"only {most:,} of the {batch:,} sequences run at a time. See --max-seqs."
-    if seq > model.context:
-        yield f"vLLM may refuse a length beyond the {model.context:,} tokens of the model's config."
+def _remarks(setup: ServingSetup, per_node: int) -> Iterator[str]:
+    if setup.utilization == 1 and accounting(setup.vllm_version).measures_cache:
+        yield "before vLLM 0.36 the default pool is smaller. For those, give --vllm-version."
     if setup.ranks * setup.pp > per_node:
         yield "this spans several nodes, which vLLM needs to be told of: see its --nnodes."
