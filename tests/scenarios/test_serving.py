@@ -202,8 +202,8 @@ def test_a_hybrids_capacity_is_what_its_sequences_states_leave():
 
 def test_a_stage_with_no_attention_is_planned():
     keys = {"model_type": "nemotron_h", "hybrid_override_pattern": "M-*-", "head_dim": 16}
-    for kernels in ("transformers", "vllm"):
-        plan = lr.serve(LLAMA | keys, batch=2, seq=8, pp=4, kernels=kernels, budget="16GB")
+    for engine in ({}, {"kernels": "vllm", "max_seqs": 2}):
+        plan = lr.serve(LLAMA | keys, batch=2, seq=8, pp=4, budget="8GB", **engine)
         assert plan.fits
 
 

@@ -12,6 +12,8 @@ from support.torch_runs import LiveBytes, training_peak
 STARCODER = config(
     "starcoder2", num_key_value_heads=2, sliding_window=48, bos_token_id=0, eos_token_id=0
 )
+_HYBRID = {"num_experts": 4, "num_experts_per_tok": 2, "head_dim": 16, "linear_num_value_heads": 2}
+_HYBRID |= {"linear_num_key_heads": 2, "mamba_ssm_dtype": "float32"}
 
 
 @pytest.mark.parametrize("seq", [40, 100])
@@ -24,6 +26,21 @@ def test_serving_has_the_models_own_cache(seq):
     assert plan.kv_cache_bytes == 3 * min(seq, 47) * a_token + 5 * 8  # And each window's size.
     assert plan.kv_bytes_per_token == a_token
     assert plan.peak_bytes == pytest.approx(live.peak, rel=0.001)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3_next"])
+def test_a_trace_gives_the_cache_and_the_pool_of_the_built_in_family(family):
+    keys = config(family, num_key_value_heads=2, max_position_embeddings=512)
+    keys |= {"mistral": {"sliding_window": 48}, "qwen3_next": _HYBRID}.get(family, {})
+    asked = {"batch": 2, "seq": 256, "budget": "4GiB", "sizes": "fixed"}
+    ours, traced = (lr.serve(keys, trace=trace, **asked) for trace in (False, True))
+    assert traced.kv_bytes_per_token == ours.kv_bytes_per_token
+    assert traced.kv_capacity_tokens == pytest.approx(ours.kv_capacity_tokens, rel=0.01)
+    assert traced.decode_peak_bytes == pytest.approx(ours.decode_peak_bytes, rel=0.1)
+    asked |= {"kernels": "vllm", "max_seqs": 8}
+    ours, traced = (lr.serve(keys, trace=trace, **asked) for trace in (False, True))
+    assert traced.weight_bytes == pytest.approx(ours.weight_bytes, rel=0.2)
+    assert 0.9 < traced.max_concurrency / ours.max_concurrency < 1.01
 
 
 def test_an_image_model_gets_images():
