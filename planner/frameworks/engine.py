@@ -3,15 +3,14 @@
 An engine is a module of this package with an `ENGINE`. Nothing outside it tests its name.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator, Mapping
 from fractions import Fraction
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from liverange.frameworks.launch.checkpoint import Checkpoint
 from liverange.frameworks.launch.snippet import Snippet
+from liverange.frameworks.serving_options import ENGINES, ServingOptions
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.recipe import Recipe
 from liverange.jobs.devices import Budget
@@ -19,11 +18,6 @@ from liverange.jobs.memory_limit import MemoryLimit
 from liverange.jobs.runtime import Overhead
 from liverange.support.notes import Note
 
-if TYPE_CHECKING:
-    from liverange.frameworks.serving_setup import ServingSetup
-
-ENGINES = {"transformers": "transformers", "vllm": "vllm.engine"}
-"""The module of each value of `--kernels`."""
 CHUNKS = (8192, 4096, 2048, 1024, 512, 256)
 """The tokens in a step that a search tries."""
 
@@ -32,7 +26,7 @@ class Server(NamedTuple):
     """A model with its checked setup, and the requests that it is to serve."""
 
     model: Architecture
-    setup: ServingSetup
+    setup: ServingOptions
     budget: Budget | None
     batch: int | None = None
     seq: int | None = None
@@ -61,18 +55,18 @@ class Engine:
     counts_concurrency = False
     """Whether it logs how many sequences its cache holds."""
 
-    def checked(self, asked: Server) -> ServingSetup:
+    def checked(self, asked: Server) -> ServingOptions:
         """The setup with this engine's defaults. An option that it lacks is a `UsageError`."""
         raise NotImplementedError
 
-    def served(self, model: Architecture, setup: ServingSetup) -> Architecture:
+    def served(self, model: Architecture, setup: ServingOptions) -> Architecture:
         """The model with the parts that it loads."""
         return model
 
-    def stage_layers(self, model: Architecture, setup: ServingSetup) -> list[range]:
+    def stage_layers(self, model: Architecture, setup: ServingOptions) -> list[range]:
         raise NotImplementedError
 
-    def recipe(self, setup: ServingSetup, common: Recipe) -> Recipe:
+    def recipe(self, setup: ServingOptions, common: Recipe) -> Recipe:
         """`common` has what the options mean under any engine."""
         raise NotImplementedError
 

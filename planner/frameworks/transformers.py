@@ -6,7 +6,7 @@ from typing import Any
 
 from liverange.frameworks.engine import CHUNKS, Engine, Loading, Server
 from liverange.frameworks.launch.snippet import Snippet
-from liverange.frameworks.serving_setup import ServingSetup
+from liverange.frameworks.serving_options import ServingOptions
 from liverange.frameworks.vllm.accounting import outside_pytorch
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.recipe import Recipe
@@ -26,20 +26,20 @@ _OF_VLLM = (
 class Transformers(Engine):
     title = "transformers"
 
-    def checked(self, asked: Server) -> ServingSetup:
+    def checked(self, asked: Server) -> ServingOptions:
         """It takes sdpa for a model that has it, and else eager attention."""
         setup = asked.setup.with_precision().or_else(attention="sdpa", sizes="varying")
         for name in _OF_VLLM:
-            if getattr(setup, name) != getattr(ServingSetup, name):
+            if getattr(setup, name) != getattr(ServingOptions, name):
                 raise UsageError(f"{flag(name)} is an option of vLLM's. Add --kernels vllm.", name)
         if setup.attention == "sdpa" and not asked.model.has_sdpa:
             setup = replace(setup, attention="eager")
         return setup.or_else(kv_dtype=setup.precision, block_size=1)
 
-    def stage_layers(self, model: Architecture, setup: ServingSetup) -> list[range]:
+    def stage_layers(self, model: Architecture, setup: ServingOptions) -> list[range]:
         return [own for (own,) in split_layers(len(model.layers), setup.pp, 1)]
 
-    def recipe(self, setup: ServingSetup, common: Recipe) -> Recipe:
+    def recipe(self, setup: ServingOptions, common: Recipe) -> Recipe:
         cache = common.cache and replace(common.cache, padded=setup.sizes == "varying")
         return replace(common, masks_windows=setup.attention == "sdpa", cache=cache)
 

@@ -53,7 +53,7 @@ class ServingBasis(Basis):
     described: str
     """The settings in a sentence."""
     parameters: int
-    allowance: int | None
+    tensor_budget: int | None
     """What the tensors may take."""
     has_windows: bool
     frontier_chunk: int | None
@@ -80,7 +80,7 @@ class ServingBasis(Basis):
             (usage.peak or 0) - (cache_bytes(usage) or 0) + (cache_bytes(need) or 0)
             for usage, need in zip(self.usages, self.needs)
         )
-        return (self.allowance or 0) - max(sizes)
+        return (self.tensor_budget or 0) - max(sizes)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

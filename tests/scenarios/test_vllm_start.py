@@ -44,7 +44,7 @@ def test_a_failed_check_names_the_flag_that_cures_it(preset, options, code):
 
 def test_the_verdict_prints_the_check():
     words = " ".join(str(lr.serve("tiny", **SERVER | {"block_size": 8})).split())
-    assert "It does not start: vLLM's attention kernels need a --block-size" in words
+    assert "Does not start: vLLM's attention kernels need a --block-size" in words
 
 
 def test_a_length_is_held_to_the_models_own():

@@ -107,7 +107,7 @@ def training(model: Architecture, setup: TrainingSetup, batch: int, seq: int) ->
 
 def serving(run: ServingRun, batch: int, seq: int) -> Serving:
     options, weights = _options(Serving, run.setup), _format(run.model, run.setup.weights)
-    room = run.allowance.size if run.setup.utilization and run.allowance else None
+    room = run.tensor_budget.size if run.setup.utilization and run.tensor_budget else None
     return Serving(**options, weights=weights, batch=batch, seq=seq, pool_room=room)
 
 

@@ -14,7 +14,7 @@ from liverange.commands.transformers import (
     window_notes,
 )
 from liverange.frameworks.layout_options import LayoutOptions
-from liverange.frameworks.serving_setup import FLOATS
+from liverange.frameworks.serving_options import FLOATS
 from liverange.frameworks.training_options import MAX_LOSS_CHUNKS
 from liverange.frameworks.training_setup import TrainingSetup
 from liverange.frontends.transformer.architecture import Architecture

@@ -15,6 +15,7 @@ from liverange.frontends.transformer.paging import layers_by_kind
 from liverange.ir.program import Program
 from liverange.jobs.devices import Budget
 from liverange.results.plan import Context
+from liverange.support.notes import Note
 
 
 class Servable(Protocol):
@@ -87,9 +88,11 @@ class BuiltModel:
         model = self.architecture
         yield from window_notes(model, setup.recipe(model), dims.get("seq"))
         if not model.causal and setup.logits == "last":
-            yield (
+            yield Note(
+                "encoder-head",
                 "this encoder's head is planned on one token, as for embeddings or a classifier. "
-                "A masked language model makes logits for all of them: add --logits all."
+                "A masked language model makes logits for all of them: add --logits all.",
+                "logits",
             )
 
 
@@ -120,7 +123,7 @@ def _described(setup: ServingSetup, model: Architecture) -> str:
     ]
     if setup.ep > 1:
         replicas = f" ({setup.ep // setup.tp} data-parallel ranks, each with this batch)"
-        parts.append(f"ep {setup.ep}{replicas * (setup.ep > setup.tp)}")
+        parts.append(f"ep {setup.ep}{replicas if setup.ep > setup.tp else ''}")
     if setup.max_seqs:
         parts.append(f"up to {setup.max_seqs:,} sequences a step")
     if model.causal:

@@ -1,41 +1,27 @@
 """The KV cache as a pool: how many tokens have room beside the weights and a step."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from liverange.analysis import kv_cache
 from liverange.analysis.analyzer import Analyzer
 from liverange.analysis.binding import Dims
 from liverange.analysis.usage import Usage
+from liverange.commands.serve.stages import ServingStages, numbers, own_dims
 from liverange.frameworks.engine import Pool
 from liverange.frontends.transformer.profiling import FIRST_START
 from liverange.ir.symbolic.dims import Dim
 from liverange.support.notes import Note
 from liverange.support.units import format_size
 
-if TYPE_CHECKING:
-    from liverange.commands.serve.run import ServingRun
-
 _WORTH_A_NOTE = 2**26
-
-
-def numbers(usage: Usage) -> dict[str, int]:
-    return {name: size for name, size in usage.binding.values.items() if isinstance(size, int)}
-
-
-def own_dims(analyzer: Analyzer, sizes: Dims) -> Dims:
-    """A stage has only some of a step's dimensions."""
-    return {name: size for name, size in sizes.items() if name in analyzer.graph.symbols}
 
 
 @dataclass(frozen=True, eq=False)
 class Cache:
-    run: ServingRun
+    run: ServingStages
     needs: Sequence[Usage]
     """Each stage with a cache of exactly `batch` sequences of `seq` tokens."""
 
@@ -67,10 +53,10 @@ class Cache:
         """For which every layer has room."""
         run = self.run
         steps = self._pooled({kv_cache.POOL: 0}) if run.setup.utilization else self.needs
-        if run.allowance is None or any(step.peak is None for step in steps):
+        if run.tensor_budget is None or any(step.peak is None for step in steps):
             return None
         page = run.setup.block_size or 1
-        return kv_cache.token_capacity(steps, self._sizes, run.allowance.size, page)
+        return kv_cache.token_capacity(steps, self._sizes, run.tensor_budget.size, page)
 
     @property
     def _length(self) -> int:
@@ -102,14 +88,14 @@ class Cache:
 
     def refusals(self) -> Iterator[Note]:
         """A pool must have room for the batch, or for one sequence, or without `seq` for any."""
-        peaks, allowance = [usage.peak for usage in self.usages], self.run.allowance
-        if not (self.run.setup.utilization and allowance) or None in peaks:
+        peaks, room = [usage.peak for usage in self.usages], self.run.tensor_budget
+        if not (self.run.setup.utilization and room) or None in peaks:
             return
         sizes = zip(map(kv_cache.cache_bytes, self.needs), map(kv_cache.cache_bytes, self.usages))
         has_room = all((needed or 1) <= (pool or 0) for needed, pool in sizes if needed != 0)
         if any("seq" in numbers(need) for need in self.needs) and self.concurrency is not None:
             has_room = has_room and self.concurrency >= 1
-        if not has_room or max(peak or 0 for peak in peaks) > allowance.size:
+        if not has_room or max(peak or 0 for peak in peaks) > room.size:
             yield Note("pool-too-small", "the KV cache's pool is too small.", "utilization")
 
     def notes(self, stage: int) -> Iterator[Note]:

@@ -2,146 +2,36 @@
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from fractions import Fraction
-from functools import cached_property, partial
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
 
-from liverange.analysis.analyzer import Analyzer
 from liverange.analysis.binding import Dims
-from liverange.analysis.largest_value import largest_fitting, largest_running
-from liverange.analysis.orders import Order
-from liverange.analysis.target import Target
+from liverange.analysis.kv_cache import cache_bytes
 from liverange.analysis.usage import Usage
 from liverange.commands.plan import order_name
-from liverange.commands.serve import tables
-from liverange.commands.serve.models import BuiltModel, Servable
-from liverange.commands.serve.pool import Cache, numbers, own_dims
-from liverange.frameworks.engine import Server
-from liverange.frameworks.serving_setup import ServingSetup
-from liverange.frontends.transformer.architecture import Architecture
-from liverange.frontends.transformer.stacks import STACKS
-from liverange.ir.program import Program
+from liverange.commands.serve.pool import Cache
+from liverange.commands.serve.stages import ServingStages, numbers
+from liverange.frameworks.serving_options import FLOATS
 from liverange.ir.tensors import Role
-from liverange.jobs.devices import Budget
-from liverange.jobs.footprint import Footprint
-from liverange.jobs.job import Job, Run
-from liverange.jobs.memory_limit import MemoryLimit
-from liverange.jobs.runtime import NO_ALLOCATOR
-from liverange.results.serving import ServingBasis, ServingPlan
+from liverange.results.serving import FrontierPoint, PrecisionRow, ServingBasis, ServingPlan
 from liverange.support.errors import UsageError
-from liverange.support.progress import checkpoint
+from liverange.support.notes import Note
+from liverange.support.progress import report_progress
+
+_FORMATS = ("fp32", "bf16", "fp8", "int8", "int4")
+_USUAL_CHUNK = 2048
+"""For the frontier's comparison, where no chunk is given."""
+_LARGEST_BATCH = 4096
 
 
 @dataclass(frozen=True, eq=False)
-class ServingRun:
-    source: Servable
-    asked: ServingSetup
-    target: Target
-    order: Order | None
-    time_limit: float
-    asked_limit: MemoryLimit
-
-    @property
-    def budget(self) -> Budget | None:
-        return self.asked_limit.budget
-
-    @cached_property
-    def model(self) -> Architecture:
-        """As the engine loads it. Only of a source that has an architecture."""
-        assert self.source.architecture
-        return self.setup.engine.served(self.source.architecture, self.setup)
-
-    @cached_property
-    def built(self) -> "ServingRun | None":
-        """The run that can be built with a pool or for decoding: itself, or its stand-in."""
-        if self.source.architecture:
-            return self
-        model = self.source.stand_in()
-        return replace(self, source=BuiltModel(model)) if model else None
-
-    @cached_property
-    def setup(self) -> ServingSetup:
-        return self.source.checked(self.asked, self.budget)
-
-    def changed(self, **options: Any) -> "ServingRun":
-        return replace(self, asked=replace(self.asked, **options))
-
-    def server(self, sizes: Mapping[str, int]) -> Server:
-        return Server(self.model, self.setup, self.budget, sizes.get("batch"), sizes.get("seq"))
-
-    @cached_property
-    def limit(self) -> MemoryLimit:
-        """An engine sizes its pool by a run of its own, so no allocator is replayed for one."""
-        limit, setup = self.asked_limit, self.setup
-        if setup.utilization is not None:
-            limit = replace(limit, allocator=NO_ALLOCATOR)
-        if setup.overhead is None and self.source.architecture:
-            limit = replace(limit, overhead=setup.engine.overhead(self.server({}), limit))
-        doubts = setup.engine.doubts(self.server({})) if self.source.architecture else ()
-        return replace(limit, doubts=(*limit.doubts, *doubts))
-
-    @property
-    def tensor_limit(self) -> MemoryLimit:
-        """For searches: with a pool, its share is all that counts."""
-        return self.limit if self.setup.utilization is None else MemoryLimit(self.allowance)
-
-    @property
-    def share(self) -> int:
-        """What the overhead leaves of the engine's part of the budget. It needs no plan."""
-        part = Fraction(str(self.setup.utilization or 1))
-        return max(int(self.budget.size * part) - self.limit.overhead.size, 0) if self.budget else 0
-
-    @cached_property
-    def allowance(self) -> Budget | None:
-        """What the tensors may take."""
-        if not (self.budget and self.setup.utilization):
-            return self.budget and Budget(self.share)
-        steps = (a.unchecked(own_dims(a, {"batch": 1, "seq": 1})) for a in self.analyzers)
-        transient = max(step.activation_peak or 0 for step in steps)
-        return Budget(max(self.share - self.setup.engine.kept_free(self.server({}), transient), 0))
-
-    @cached_property
-    def programs(self) -> list[Program]:
-        """Each stage, with a cache of `batch` sequences of `seq` tokens."""
-        return self.source.stages(self.setup, pooled=False)
-
-    @cached_property
-    def analyzers(self) -> list[Analyzer]:
-        return [self._analyzer(program) for program in self.programs]
-
+class ServingRun(ServingStages):
     def plan_at(self, dims: Dims) -> ServingPlan:
         needs = [analyzer.usage(dims) for analyzer in self.analyzers]
         new, seq = map(needs[0].binding.values.get, ("new_tokens", "seq"))
         if isinstance(new, int) and isinstance(seq, int) and new > seq:
             raise UsageError(f"seq counts the new tokens too, so new_tokens can be up to {seq:,}.")
         return self.plan_of(needs)
-
-    def largest(self, name: str, dims: Dims) -> int | None:
-        """The largest value of a dimension at which every stage fits, or None for no limit."""
-        room = self.allowance.size if self.allowance else 0
-        found = (largest_fitting([a], own_dims(a, dims), name, room) for a in self.analyzers)
-        value = min((value for value in found if value is not None), default=None)
-        if name == "seq" and (longest := self.setup.engine.longest(self.model)):
-            value = longest if value is None else min(value, longest)
-        if not value or not self.limit.allocator.is_replayed:
-            return value
-        first = self.analyzers[0]
-        return largest_running(
-            first, own_dims(first, dims), name, value, partial(self._runs, dims), 100
-        )
-
-    def _runs(self, fixed: Dims, searched: Dims) -> bool:
-        checkpoint()
-        usages = [a.unchecked(own_dims(a, {**fixed, **searched})) for a in self.analyzers]
-        return self._footprint(usages).fits is not False
-
-    def _footprint(self, usages: Sequence[Usage]) -> Footprint:
-        # A trace has the allocations of its own cache.
-        grows = bool(self.source.architecture) and STACKS[self.setup.kernels].grows_cache
-        fullest_first = sorted(usages, key=lambda usage: -(usage.peak or 0))
-        jobs = [Job.repeating(Run(usage, grows_cache=grows)) for usage in fullest_first]
-        return Footprint(jobs, self.limit)
 
     def plan_of(self, needs: Sequence[Usage]) -> ServingPlan:
         """`needs` are the stages with the cache of the sequences."""
@@ -154,7 +44,7 @@ class ServingRun:
         basis = ServingBasis(
             graph=usages[stage].lifetimes.graph,
             usage=usages[stage],
-            footprint=self._footprint(usages),
+            footprint=self.footprint(usages),
             refusals=[*checks, *cache.refusals()],
             notes=[*self._notes(usages[stage], sizes), *cache.notes(stage)],
             context=source.context,
@@ -166,15 +56,15 @@ class ServingRun:
             settings=source.settings(setup) | {"overhead": self.limit.overhead.size},
             described=source.described(setup),
             parameters=source.parameters(self.programs),
-            allowance=self.allowance.size if self.allowance else None,
+            tensor_budget=self.tensor_budget.size if self.tensor_budget else None,
             has_windows=bool(model and any(model.windows)),
-            frontier_chunk=tables.frontier_chunk(self),
+            frontier_chunk=_frontier_chunk(self),
             bytes_per_token=lambda: cache.bytes_per_token(stage) if self.built else 0,
             capacity=cache.logged_tokens,
             concurrency=lambda: cache.concurrency,
-            decode_peak=partial(self._decode_peak, sizes, needs[stage]),
-            precisions=functools.cache(partial(tables.precisions, self, sizes)),
-            frontier=lambda: list(tables.frontier(self)),
+            decode_peak=partial(self.decode_peak, sizes, needs[stage]),
+            precisions=functools.cache(partial(_precisions, self, sizes)),
+            frontier=lambda: list(_frontier(self)),
         )
         return ServingPlan(basis, order_name(self.analyzers[0]))
 
@@ -183,23 +73,55 @@ class ServingRun:
         if self.source.architecture:
             yield from self.setup.engine.notes(self.server(sizes))
         if self.setup.pp > 1 and usage.peak is None:
-            yield "which stage is fullest depends on the dimensions. This is the first."
+            yield Note(
+                "fullest-stage",
+                "which stage is fullest depends on the dimensions. This is the first.",
+            )
 
-    def _analyzer(self, program: Program) -> Analyzer:
-        return Analyzer(program.graph, self.target, self.order, self.time_limit / self.setup.pp)
 
-    @cached_property
-    def pool_analyzers(self) -> list[Analyzer]:
-        assert self.built
-        return list(map(self._analyzer, self.built.source.stages(self.built.setup, pooled=True)))
+def _precisions(run: ServingRun, sizes: Dims) -> list[tuple[PrecisionRow, Sequence[Usage]]]:
+    """A plain float sets the precision too."""
+    if not (run.budget and run.source.architecture):
+        return []
+    runs = {
+        name: run.changed(weights=name, precision=name if name in FLOATS else run.setup.precision)
+        for name in _FORMATS
+    }
+    runs[run.source.settings(run.setup)["weights"]] = run
+    return [_row(each, name, sizes) for name, each in runs.items()]
 
-    def _decode_peak(self, sizes: Dims, prefill: Usage) -> int | None:
-        if self.setup.utilization or not (self.built and self.built.model.causal):
-            return None
-        dims = {**sizes, **self.setup.decode_sizes()}
-        steps = [each.unchecked(own_dims(each, dims)) for each in self.built.analyzers]
-        peak = max(step.peak or 0 for step in steps)
-        if self.built is self:
-            return peak
-        traced, built = (usage.bytes_with_role(Role.WEIGHT) or 0 for usage in (prefill, steps[0]))
-        return peak - built + traced  # A stand-in's weights are not quantised.
+
+def _row(run: ServingRun, name: str, dims: Dims) -> tuple[PrecisionRow, Sequence[Usage]]:
+    report_progress(f"Planning {name} weights")
+    needs = [analyzer.unchecked(dims) for analyzer in run.analyzers]
+    plan, fullest = run.plan_of(needs), max(needs, key=lambda need: need.peak or 0)
+    row = PrecisionRow(
+        name,
+        fullest.bytes_with_role(Role.WEIGHT),
+        cache_bytes(fullest),
+        fullest.activation_peak,
+        fullest.peak,
+        plan.fits,
+        plan.kv_bytes_per_token,
+        run.largest("batch", dims) if "seq" in dims else None,
+        run.largest("seq", dims) if "batch" in dims else None,
+        plan.kv_capacity_tokens,
+    )
+    return row, needs
+
+
+def _frontier_chunk(run: ServingRun) -> int | None:
+    model = run.source.architecture
+    return (run.setup.chunk or _USUAL_CHUNK) if model and model.causal else None
+
+
+def _frontier(run: ServingRun) -> Iterator[FrontierPoint]:
+    batch = 1
+    while run.budget and run.source.architecture and batch <= _LARGEST_BATCH:
+        report_progress(f"Finding the longest sequences at batch {batch}")
+        sizes = (run.setup.step_sizes(chunk) for chunk in (None, _frontier_chunk(run)))
+        whole, chunked = (run.largest("seq", {**size, "batch": batch}) for size in sizes)
+        if whole == chunked == 0:
+            return
+        yield FrontierPoint(batch, whole, chunked)
+        batch *= 2

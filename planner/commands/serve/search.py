@@ -18,7 +18,7 @@ from liverange.commands.layout_search import (
 from liverange.commands.search_budget import MOST_SERVING, NODE_SIZE, Effort, Limits, batch_and_seq
 from liverange.commands.serve.run import ServingRun
 from liverange.commands.transformers import tensor_parallel_sizes
-from liverange.frameworks.serving_setup import FLOATS
+from liverange.frameworks.serving_options import FLOATS
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.ir.program import CACHE_PADDING
 from liverange.ir.tensors import Role

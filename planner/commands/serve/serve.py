@@ -13,7 +13,7 @@ from liverange.commands.serve.models import BuiltModel, Servable
 from liverange.commands.serve.run import ServingRun
 from liverange.commands.serve.search import remedy
 from liverange.commands.transformers import ConfigOptions
-from liverange.frameworks.engine import ENGINES
+from liverange.frameworks.serving_options import ENGINES
 from liverange.frameworks.serving_setup import ServingSetup
 from liverange.frameworks.vllm.flags import read_line
 from liverange.frontends.transformer.architecture import Architecture

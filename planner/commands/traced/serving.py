@@ -7,8 +7,8 @@ from typing import Any, cast
 from liverange.commands.serve.models import BuiltModel, Servable
 from liverange.commands.traced.stand_in import stand_in
 from liverange.commands.traced.subjects import attention_of, context_of, refuse
-from liverange.frameworks.engine import Server
-from liverange.frameworks.serving_setup import FLOATS, ServingSetup
+from liverange.frameworks.serving_options import FLOATS
+from liverange.frameworks.serving_setup import ServingSetup
 from liverange.frontends.torch.configs import GivenConfig
 from liverange.frontends.torch.model import TracedModel
 from liverange.frontends.torch.request import Request, Subject, read_backend
@@ -65,7 +65,7 @@ class TracedServable:
         return context_of(self.model.subject)
 
     def checked(self, setup: ServingSetup, budget: Budget | None) -> ServingSetup:
-        setup = setup.engine.checked(Server(_NO_LAYERS, setup, budget))
+        setup = setup.checked(_NO_LAYERS, budget)
         return replace(setup, weights=setup.precision)
 
     def stand_in(self) -> Architecture | None:

@@ -151,6 +151,13 @@ def doubts(server: Server) -> Iterator[Note]:
     if weights and weights.name == "nf4" and rules.measures_cache:
         text = f"vLLM {rules.version} has no bitsandbytes built in. Try --weights int4."
         yield Note("no-bitsandbytes", text, "weights")
+    if setup.kv_dtype == "fp8" and setup.capability == 8.6:
+        yield Note(
+            "fp8-cache-on-ampere",
+            "on this card only FlashInfer has an fp8 cache, and its kernels may fail to build. "
+            f"Add --kv-dtype {setup.precision}.",
+            "kv_dtype",
+        )
     if setup.ep > setup.tp and setup.overhead is None:
         text = "the buffers that data-parallel ranks exchange tokens through are not planned."
         yield Note("all-to-all-buffers", f"{text} Bound them with --overhead.", "overhead")

@@ -7,7 +7,7 @@ from typing import Any
 
 from liverange.frameworks.engine import CHUNKS, Engine, Loading, Pool, Server
 from liverange.frameworks.launch.snippet import Snippet
-from liverange.frameworks.serving_setup import ServingSetup
+from liverange.frameworks.serving_options import ServingOptions
 from liverange.frameworks.vllm import accounting as sizes
 from liverange.frameworks.vllm import checks, launch
 from liverange.frameworks.vllm.accounting import BLOCK, accounting
@@ -25,7 +25,7 @@ class Vllm(Engine):
     title = "vLLM"
     splits_experts = quantises_cache = counts_concurrency = True
 
-    def checked(self, asked: Server) -> ServingSetup:
+    def checked(self, asked: Server) -> ServingOptions:
         _expect_options(asked.model, asked.setup)
         model, rules = self.served(asked.model, asked.setup), accounting(asked.setup.vllm_version)
         chunk, sequences = rules.limits(asked.budget)
@@ -38,7 +38,7 @@ class Vllm(Engine):
             utilization=rules.utilization if asked.budget else None,
         )
 
-    def served(self, model: Architecture, setup: ServingSetup) -> Architecture:
+    def served(self, model: Architecture, setup: ServingOptions) -> Architecture:
         """A draft layer shares the embedding and the head, and has full attention."""
         unsaid = {"tower-not-run"} if setup.utilization or setup.language_model_only else set()
         if setup.language_model_only:
@@ -52,7 +52,7 @@ class Vllm(Engine):
         notes = (note for note in model.notes if getattr(note, "code", "") not in unsaid)
         return replace(model, notes=tuple(notes))
 
-    def stage_layers(self, model: Architecture, setup: ServingSetup) -> list[range]:
+    def stage_layers(self, model: Architecture, setup: ServingOptions) -> list[range]:
         """The spare layers go to the stages just before the last, and draft layers to the last."""
         stages, drafts = setup.pp, model.draft_layers if setup.speculative_tokens else 0
         each, spare = divmod(len(model.layers) - drafts, stages)
@@ -60,7 +60,7 @@ class Vllm(Engine):
         counts[-1] += drafts
         return [range(*ends) for ends in pairwise(accumulate(counts, initial=0))]
 
-    def recipe(self, setup: ServingSetup, common: Recipe) -> Recipe:
+    def recipe(self, setup: ServingOptions, common: Recipe) -> Recipe:
         """Prefix caching keeps a second recurrent state, and each draft token one more."""
         assert common.cache
         is_recent, drafts = accounting(setup.vllm_version).is_recent, setup.speculative_tokens
@@ -132,7 +132,7 @@ class Vllm(Engine):
             )
 
 
-def _expect_options(model: Architecture, setup: ServingSetup) -> None:
+def _expect_options(model: Architecture, setup: ServingOptions) -> None:
     if setup.attention == "eager":
         raise UsageError("vLLM has no eager attention. Leave out --attention.", "attention")
     if setup.speculative_tokens and not model.draft_layers:

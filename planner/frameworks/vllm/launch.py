@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from liverange.frameworks.engine import Loading, Server
 from liverange.frameworks.launch.shell import command, environment
 from liverange.frameworks.launch.snippet import Snippet
-from liverange.frameworks.serving_setup import FLOATS, ServingSetup
+from liverange.frameworks.serving_options import FLOATS, ServingOptions
 from liverange.frameworks.vllm.accounting import BLOCK, accounting
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.support.options import flag
@@ -30,14 +30,14 @@ def write(server: Server, loading: Loading) -> Snippet:
     return Snippet("vLLM", text, tuple(notes))
 
 
-def _layout(setup: ServingSetup) -> Iterator[tuple[object, ...]]:
+def _layout(setup: ServingOptions) -> Iterator[tuple[object, ...]]:
     sizes = {"tensor": setup.tp, "pipeline": setup.pp, "data": setup.ranks // setup.tp}
     yield from ((f"--{name}-parallel-size", size) for name, size in sizes.items() if size > 1)
     if setup.ep > 1:
         yield ("--enable-expert-parallel",)
 
 
-def _limits(setup: ServingSetup, seq: int) -> Iterator[tuple[object, ...]]:
+def _limits(setup: ServingOptions, seq: int) -> Iterator[tuple[object, ...]]:
     yield "--max-model-len", seq
     yield "--max-num-seqs", setup.max_seqs
     yield "--max-num-batched-tokens", setup.chunk
@@ -50,7 +50,7 @@ def _limits(setup: ServingSetup, seq: int) -> Iterator[tuple[object, ...]]:
         yield "--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": count})
 
 
-def _formats(setup: ServingSetup, model: Architecture) -> Iterator[tuple[object, ...]]:
+def _formats(setup: ServingOptions, model: Architecture) -> Iterator[tuple[object, ...]]:
     yield "--dtype", _DTYPES[str(setup.precision)]
     if setup.weights == "fp8" and not model.stored_as:
         yield "--quantization", "fp8"
@@ -58,7 +58,7 @@ def _formats(setup: ServingSetup, model: Architecture) -> Iterator[tuple[object,
         yield "--kv-cache-dtype", _DTYPES[str(setup.kv_dtype)]
 
 
-def _unexpressed(setup: ServingSetup, model: Architecture) -> Iterator[str]:
+def _unexpressed(setup: ServingOptions, model: Architecture) -> Iterator[str]:
     stored = getattr(model.stored_as, "name", model.stored_as)
     made = (None, stored) if stored else (None, "fp8", setup.precision)
     if setup.weights not in made:
@@ -72,7 +72,7 @@ def _unexpressed(setup: ServingSetup, model: Architecture) -> Iterator[str]:
         yield "--logits all is not expressed: a request asks for those, with prompt_logprobs."
 
 
-def _remarks(setup: ServingSetup, per_node: int) -> Iterator[str]:
+def _remarks(setup: ServingOptions, per_node: int) -> Iterator[str]:
     if setup.utilization == 1 and accounting(setup.vllm_version).measures_cache:
         yield "before vLLM 0.36 the default pool is smaller. For those, give --vllm-version."
     if setup.ranks * setup.pp > per_node:

@@ -65,7 +65,7 @@ class ServingCharts(PlanCharts):
 
     def _precisions(self) -> Json:
         basis, budget = self.result.basis, self.plan.budget
-        room, limit = basis.allowance or 0, budget_text(budget)
+        room, limit = basis.tensor_budget or 0, budget_text(budget)
         if room != budget.size:
             limit = f"the share for tensors ({format_size(room)})"
         rows = [self._precision(*row) for row in basis.precisions()]

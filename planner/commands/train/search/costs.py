@@ -100,7 +100,7 @@ def _exposed(seconds: float, work: float) -> float:
     return seconds - (1 - _NEVER_HIDDEN) * min(seconds, work)
 
 
-class Step:
+class StepTime:
     """A stage's step. `part` is one micro-batch, and `handed` what that sends to other stages."""
 
     def __init__(self, part: Part, handed: float, sharing: Sharing, cluster: Cluster) -> None:
@@ -134,7 +134,7 @@ def least_seconds(
     """For `own` sequences, by the micro-batch and a stage's chunks, if all stages were equal."""
     stages = sharing.setup.pp
     part = Part._make(size / stages for size in one.whole)
-    step = Step(part, 2 * one.between_layers, sharing, cluster)
+    step = StepTime(part, 2 * one.between_layers, sharing, cluster)
     return lambda batch, chunks: step.seconds(own / batch + (stages - 1) / chunks, batch)
 
 
@@ -143,7 +143,7 @@ def step_costs(sized: Sized, sharing: Sharing, cluster: Cluster, ideal: float) -
     setup, count = sharing.setup, sharing.setup.microbatches
     stages = [stage.whole for stage in sized.stages(setup.pp, setup.interleave)]
     part = max(stages, key=lambda stage: cluster.passes_seconds(stage, setup))
-    step = Step(part, 2 * setup.interleave * sized.between_layers, sharing, cluster)
+    step = StepTime(part, 2 * setup.interleave * sized.between_layers, sharing, cluster)
     turns = count + (setup.pp - 1) / setup.interleave
     busy = count * cluster.passes_seconds(sized.whole, setup) / setup.pp
     sent = step.once.plus(step.each.plus(step.handed).plus(step.in_layers), count)
