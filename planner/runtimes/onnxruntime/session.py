@@ -122,7 +122,9 @@ class CpuSessions(Sessions):
 
     @property
     def allowance(self) -> int:
-        return self.least * _ALLOWANCE_PERCENT // 100
+        """The heap's holes get none: the replay of loading already takes the worst case of them."""
+        weights = sum((m.usage.peak or 0) - (m.usage.activation_peak or 0) for m in self.models)
+        return min(self.least, weights + self.touched) * _ALLOWANCE_PERCENT // 100
 
     @property
     def loading_peak(self) -> int:
