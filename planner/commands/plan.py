@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -75,17 +75,7 @@ def plan(options: PlanOptions) -> Plan:
         expect_service(limit, "beside")
     plan_at = partial(_plan_at, analyzer, limit, others)
     answer = replace(question, dims=own.dims or {}).answer([analyzer], plan_at, limit)
-    if options.target is None and analyzer.target.name != analyzer.graph.target and not others:
-        other_code = partial(_as_written, options, analyzer.graph, answer.dims)
-        answer = replace(answer, basis=replace(answer.basis, other_code=other_code))
     return with_options(answer, vars(options))
-
-
-def _as_written(options: PlanOptions, graph: Graph, dims: Dims) -> Iterator[tuple[str, Plan]]:
-    """The same question under the graph's own target, where a limit has brought in another."""
-    if options.concurrency == 1 and options.allocator is None and options.order is None:
-        limits = {name: getattr(options, name) for name in ("budget", "device", "overhead")}
-        yield f"--target {graph.target}", plan(graph, dims, target=graph.target, **limits)
 
 
 def planning(options: GraphOptions, target: Target | str) -> Callable[[Graph], Plan]:

@@ -133,7 +133,7 @@ def test_a_limit_brings_the_runtime_that_the_model_is_deployed_on():
     )
     plan = lr.plan(model, dims, budget="64MiB")
     assert (plan.target, plan.fits) == ("onnxruntime", False)
-    assert plan.second_opinion.options == "--target static"
+    assert plan.second_opinion is None  # No runtime runs the static plan, which would fit.
     assert lr.plan(model, dims, budget=lr.plan(model, dims, budget=1).required_bytes).fits
 
 
