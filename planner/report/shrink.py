@@ -53,7 +53,7 @@ def shrink_report(result: Shrunk) -> Document:
         Section("The saved model", _saved(result)),
         declaration_section(after),
     ]
-    subtitle = plural(len(result.rewrites), "rewrite")
+    subtitle = plural(len(result.rewrites), "rewrite") + at_sizes(before)
     heading = f"Shrinking {before.name}{at_sizes(before)}"
     given = facts(before, with_order=False)
     return Document(

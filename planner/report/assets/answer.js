@@ -42,7 +42,7 @@ function answer(model) {
   const host = figures.find(({ key }) => key === "host_bytes");
   const headlines = [
     headline("headline", peakLabel(model), sizeElement(model.peak, qualifier), "peak_bytes"),
-    required !== null && headline("required", "Required", sizeElement(required, qualifier)),
+    required && headline("required", required.label, sizeElement(required.bytes, qualifier)),
     host && headline("host", "On the host, for each device", figureValue(host, model), host.key),
   ];
   const others = figures.filter((figure) => figure !== host);

@@ -79,9 +79,10 @@ class Model {
     return BigInt(this.answer?.evaluation_peak ?? this.fullest.peak);
   }
 
+  /** The figure that decides the verdict. TFLite Micro calls it the arena. */
   get required() {
-    const bytes = this.answer?.bars.find(({ key }) => key === "required_bytes")?.bytes;
-    return bytes ? BigInt(bytes) : null;
+    const row = this.answer?.bars.find(({ key }) => key === "required_bytes");
+    return row && { label: row.label, bytes: BigInt(row.bytes) };
   }
 
   /** Of a comparison's rows, the one with the lowest peak here. The one on show wins a tie. */

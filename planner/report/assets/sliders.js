@@ -46,8 +46,9 @@ function readoutOf(model) {
   if (model.violation?.needs_planning) return markElement(null, "not settled");
   if (model.violation) return markElement(false, "not allowed");
   const [verdict, { required, qualifier }] = [verdictOf(model), model];
-  const [label, size] = required === null ? ["Peak", model.fullest.peak] : ["Required", required];
-  return [html("span", {}, `${label} ${qualifier}${formatSize(size)}`), " ", verdict && fitMark(verdict.fits)];
+  const { label, bytes } = required ?? { label: "Peak", bytes: model.peak };
+  const size = html("span", {}, `${label} ${qualifier}${formatSize(bytes)}`);
+  return [size, " ", verdict && fitMark(verdict.fits)];
 }
 
 function remarks({ data, binding, moved, start }) {

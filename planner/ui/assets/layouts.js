@@ -15,6 +15,7 @@ class Layouts {
     const keep = (name, text) => (this.typed[name] = text);
     this.typed = {};
     this.fields = new Map(specs.map((spec) => [spec.name, new Field(spec, keep)]));
+    for (const { control, spec } of this.fields.values()) control.standsFor(spec.default);
     this.action = html("button", { type: "submit" });
     this.outcome = html("div");
     const onsubmit = (event) => {
