@@ -77,6 +77,8 @@ class Recording:
     """PYTORCH_CUDA_ALLOC_CONF, as the script had it."""
     saw_longest_batch: bool = False
     is_distributed: bool = False
+    modules: list[str] = field(default_factory=list)
+    """The user's files that it imported, which no output may replace."""
     _unfinished: list[Event] = field(default_factory=list)
 
     @staticmethod

@@ -60,6 +60,8 @@ def dry_run(options: DryRunOptions) -> DryRunPlan:
     options.limit(find_target("pytorch"))  # A mistake in the options shows before the run.
     card = _card(options.found_budget)
     recording = record(script, card, options.devices, options.steps, options.time_limit)
+    for path in recording.modules:
+        note_input(path)
     return plan_of(recording, script, options)
 
 

@@ -43,11 +43,7 @@ def main() -> NoReturn:
     try:
         _variables = _run(settings["script"], settings["is_module"], sys.argv[2:])
     except SystemExit as stop:
-        if stop.code not in (None, 0):
-            is_number = isinstance(stop.code, int)
-            error = f"it exited with status {stop.code}" if is_number else str(stop.code)
-            recorder.finish(Ending.FAILED, error)
-        recorder.finish(Ending.FINISHED)
+        recorder.exit(stop.code)
     except BaseException as error:
         recorder.finish(Ending.FAILED, _report(error))
     recorder.finish(Ending.FINISHED)

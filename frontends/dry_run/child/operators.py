@@ -109,7 +109,19 @@ class _Operator:
     def _is_computed(self) -> bool:
         return not _NOT_COMPUTED.fullmatch(self._name)
 
+    @cached_property
+    def _is_plain(self) -> bool:
+        """Whether it writes only a new tensor, and by one kernel."""
+        is_simple = torch.Tag.pointwise in self._op.tags or self._name == "mean"
+        return is_simple and not self._op._schema.is_mutable and self._tensor_slots[:1] == [0]
+
     def __call__(self, kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_plain and values.is_junk_float(args[0]):  # Most calls of a model end here.
+            result = kernel(*self._with_tensors(args, _any_scalar), **kwargs)
+            if isinstance(result, torch.Tensor) and result.dtype.is_floating_point:
+                return result
+            self._make_up(args, [t for t in tensors_in(result) if values.is_small(t)])
+            return result
         written = tensors_in([args[i] for i in self._written_slots]) if self._written_slots else []
         before = [self._saved(tensor) for tensor in written] if self._is_computed else []
         if self._name in _SIZED_BY_VALUES:
@@ -209,6 +221,8 @@ def _for_host(value: Any) -> Any:
 def _copy(kernel: Kernel, target: Any, source: Any, *rest: Any) -> Any:
     if type(source) in _NUMBERS:
         source = _true_scalar(source)
+    if values.is_junk_float(source) and values.is_junk_float(target):
+        return kernel(target, source, *rest)
     if source.is_meta or source._is_zerotensor():
         return kernel(target, source, *rest)
     worth = values.worth(source)

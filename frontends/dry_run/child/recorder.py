@@ -23,6 +23,7 @@ from liverange.frontends.dry_run.recording import Ending, Event, Site
 
 _EVALUATES = {"evaluate", "evaluation_loop", "_evaluation_step", "validate", "predict"}
 _LOADS = {"_apply", "from_pretrained", "from_config", "to_empty", "reset_parameters"}
+_EXIT = os._exit
 _RECORD_HISTORY = torch._C._cuda_record_memory_history
 
 
@@ -60,12 +61,25 @@ class Recorder:
         torch._C._cuda_record_memory_history = do_nothing
         torch._C._cuda_record_memory_history_legacy = do_nothing
         torch._C._cuda_resetAccumulatedMemoryStats = do_nothing
+        wrap(os, "_exit", self._exit)
         wrap(torch.autograd, "_engine_run_backward", self._backward)
         optimizers.register_optimizer_step_pre_hook(self._before_step)
         optimizers.register_optimizer_step_post_hook(self._after_step)
         torch.nn.modules.module.register_module_parameter_registration_hook(self._keep_module)
         for hook in (self._before_step, self._after_step, self._keep_module):
             hide_from_compiler(hook)
+
+    def _exit(self, leave: Callable[[int], None], status: int) -> None:
+        if os.getpid() == self._pid:
+            self.exit(status)
+        leave(status)
+
+    def exit(self, status: object) -> NoReturn:
+        """The script has ended, with what it gave to `sys.exit`."""
+        if status in (None, 0):
+            self.finish(Ending.FINISHED)
+        is_number = isinstance(status, int)
+        self.finish(Ending.FAILED, f"it exited with status {status}" if is_number else str(status))
 
     def _keep_module(self, module: Any, *_: Any) -> None:
         if not torch.compiler.is_compiling():
@@ -127,7 +141,7 @@ class Recorder:
             for stream in (sys.stdout, sys.stderr):
                 with suppress(OSError, ValueError, RuntimeError):
                     stream.flush()
-            os._exit(0)
+            _EXIT(0)
 
     def _write_ending(self, ending: Ending, error: str) -> None:
         unrecorded.check()
@@ -140,6 +154,7 @@ class Recorder:
             allocator_settings=",".join(filter(None, map(os.environ.get, names))),
             saw_longest_batch=self.saw_longest_batch,
             is_distributed=self.is_distributed,
+            modules=source_lines.own_modules(),
         )
 
     def _write(self, **record: Any) -> None:

@@ -74,6 +74,13 @@ def short(line: Line) -> str:
     return f"{path.removeprefix(_installed_in(path) or _START)}:{number}"
 
 
+def own_modules() -> list[str]:
+    """The user's files that have been imported."""
+    modules = (module for module in list(sys.modules.values()) if type(module) is type(sys))
+    paths = (vars(module).get("__file__") for module in modules)
+    return [path for path in paths if isinstance(path, str) and owner(path) is Owner.USER]
+
+
 def here() -> str:
     """For a message: where the script is now."""
     user, library = current()

@@ -5,6 +5,7 @@ So the second and third step get the longest rows, and one evaluation follows th
 within the limit of steps is left as it is.
 """
 
+import linecache
 import os
 import sys
 import time
@@ -73,7 +74,8 @@ class _Schedule:
         if not self._steps:
             left = trainer.state.max_steps - trainer.state.global_step
             self._is_cut_short = left > recorder.most_steps - recorder.steps
-            self._by_length = _longest_first(loader.dataset) if self._is_cut_short else None
+            can_choose = self._is_cut_short and _batch_size(loader)
+            self._by_length = _longest_first(loader.dataset) if can_choose else None
         self._steps += 1
         if self._by_length and self._steps in (2, 3):
             batches = self._longest(trainer, loader, batches, self._by_length)
@@ -82,9 +84,8 @@ class _Schedule:
     def _longest(self, trainer: Any, loader: Any, batches: Any, order: list[int]) -> Iterator[Any]:
         send = sys.modules["accelerate.utils"].send_to_device
         for batch in batches:
-            count = len(batch) if isinstance(batch, list) else trainer._train_batch_size
             del batch
-            rows = _worst_rows(order, count, is_padded=self._steps == 2)
+            rows = _worst_rows(order, _batch_size(loader), is_padded=self._steps == 2)
             yield send(loader.collate_fn([loader.dataset[i] for i in rows]), trainer.args.device)
 
     def _after_step(self, finish: Callable[..., Any], trainer: Any, *args: Any, **kw: Any) -> Any:
@@ -95,14 +96,27 @@ class _Schedule:
             if self._by_length and self._steps > 1:
                 recorder.saw_longest_batch = True
                 findings.add("longest-batch", "The Trainer's longest batch was brought forward.")
-            _evaluate(trainer)
+            if _will_evaluate(trainer.args):
+                _evaluate(trainer)
         return finish(trainer, *args, **kw)
+
+
+def _batch_size(loader: Any) -> int:
+    """0 where a sampler of the script's own decides it."""
+    return getattr(getattr(loader, "batch_sampler", None), "batch_size", None) or 0
 
 
 def _worst_rows(order: list[int], count: int, is_padded: bool) -> list[int]:
     """The longest rows have the most tokens. A short one among them makes attention take a mask."""
     rows = (order[:count] * count)[:count]
     return [*rows[:-1], order[-1]] if is_padded and count > 1 else rows
+
+
+def _will_evaluate(args: Any) -> bool:
+    """Either the Trainer does, or the script asks it to afterwards."""
+    user, _ = source_lines.current()
+    source = "".join(linecache.getlines(user[0])) if user else ""
+    return args.do_eval or args.eval_strategy != "no" or ".evaluate(" in source
 
 
 def _evaluate(trainer: Any) -> None:

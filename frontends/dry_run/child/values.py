@@ -49,6 +49,15 @@ def worth(tensor: Any) -> Worth:
     return getattr(tensor.untyped_storage(), "dry_worth", Worth.JUNK)
 
 
+def is_junk_float(value: Any) -> bool:
+    """A quick test for the usual tensor on the device."""
+    if not isinstance(value, torch.Tensor) or not value.is_cuda or not value.is_floating_point():
+        return False
+    if not 0 < (count := value.numel()) <= _MOST_FLOATS:
+        return bool(count)
+    return getattr(value.untyped_storage(), "dry_worth", Worth.JUNK) is Worth.JUNK
+
+
 def mark(tensor: Any, new: Worth) -> None:
     """Says what was just written to a tensor. The rest of its storage keeps its worth."""
     storage = tensor.untyped_storage()
