@@ -1,14 +1,16 @@
 """`dry_run`: whether a user's unchanged script fits, from a run of it on a mock GPU."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from liverange.analysis.analyzer import Analyzer
 from liverange.commands.options.shared import LimitOptions
 from liverange.frontends.dry_run.graphs import as_graph
 from liverange.frontends.dry_run.launch import Card, Script, record
 from liverange.frontends.dry_run.recording import Recording
+from liverange.frontends.dry_run.redaction import redacted_arguments
 from liverange.jobs.devices import Budget
 from liverange.jobs.footprint import Footprint
 from liverange.jobs.job import Job, Run
@@ -22,8 +24,6 @@ from liverange.support.notes import Note
 from liverange.support.option_kinds import Choice, Count, Seconds
 from liverange.support.options import option, taking
 from liverange.support.protection import note_input
-
-_SAVED = ("module", "devices", "steps", "allocator", "overhead")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,26 +65,33 @@ def dry_run(options: DryRunOptions) -> DryRunPlan:
     return plan_of(recording, script, options)
 
 
+def run_again(script: Any, args: Sequence[str], keywords: Mapping[str, Any]) -> DryRunPlan:
+    """For `diff`: a script or a module, with the arguments and the options of a saved dry run."""
+    if keywords.get("dims"):
+        raise UsageError("a script's sizes come from its own arguments. Leave them out.", "dims")
+    given = {name: value for name, value in keywords.items() if name != "dims"}
+    return dry_run(script, args, module=not str(script).endswith(".py"), **given)
+
+
 def plan_of(recording: Recording, script: Script, options: DryRunOptions) -> DryRunPlan:
     recorded = as_graph(recording, script.name)
     graph, target = recorded.graph, target_of(recorded.graph, None, device=options.card)
     usage = Analyzer(graph, target, "file").usage({})
     is_expandable = "expandable_segments:true" in recording.allocator_settings.lower()
     allocator = options.allocator or (Expandable if is_expandable else Caching).name
-    limit = replace(options, allocator=allocator).limit(
-        target, 2 if recording.is_distributed else 1
-    )
+    ranks = max(options.devices or 1, 2) if recording.is_distributed else 1
+    limit = replace(options, allocator=allocator).limit(target, ranks)
     footprint = Footprint([Job((Run(usage),))], limit)
-    given = {name: value for name in _SAVED if (value := getattr(options, name)) is not False}
+    given = {name: value for name, value in options.given.items() if name in options.declared()}
     notes = []
     if (options.devices or 1) > 1 and not recording.is_distributed:
         text = "The script starts no process group, so nothing is shared among the devices."
         notes.append(Note("not-distributed", text, "devices"))
     peak = graph.nodes[usage.peak_step or 0]
     return DryRunPlan(
-        Basis(graph=graph, usage=usage, footprint=footprint, options=given, notes=notes),
+        Basis(graph=graph, usage=usage, footprint=footprint, options={"given": given}, notes=notes),
         "file",
-        script=[script.name, *script.arguments],
+        script=[script.name, *redacted_arguments(script.arguments)],
         ended_by=str(recording.ending),
         optimizer_steps=recording.optimizer_steps,
         peak_phase=peak.phase,

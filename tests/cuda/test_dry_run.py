@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import liverange as lr
 from liverange.cli.main import main
 
 MIB = 2**20
@@ -18,7 +19,7 @@ def line_of(source, text):
 
 
 LOOP = """
-import itertools, os, sys, torch
+import io, itertools, os, sys, torch
 assert sys.argv[1:] == ["--steps", "9", "--json"] and __name__ == "__main__"
 card = torch.cuda.get_device_properties(0)
 assert (card.name, card.major, card.minor) == ("Tesla T4", 7, 5) and card.total_memory < 15 * 2**30
@@ -32,6 +33,9 @@ for step in itertools.count():
     print("step", step, loss.item())
     torch.save({"weight": weight}, "last.pt")
     assert os.path.getsize("last.pt") > 2**32
+    assert torch.load("last.pt", "cpu")["weight"].shape == weight.shape
+    torch.save(optimizer.state_dict(), buffer := io.BytesIO())
+    assert buffer.tell() < 2**20
 """
 
 
@@ -200,7 +204,11 @@ def test_one_rank_of_ddp_and_fsdp_holds_its_share(dry_run):
     assert plan.overhead_bytes > 2**31  # With NCCL's buffers.
 
 
-def test_the_time_limit_leaves_the_verdict_open(dry_run):
-    source = "import time, torch\nx = torch.ones(9).cuda()\ntime.sleep(1000)"
-    plan, _ = dry_run(source, time_limit=1, budget="8GiB")
+def test_the_time_limit_leaves_the_verdict_open_and_diff_runs_the_script_again(dry_run):
+    source = "import sys, time, torch\nx = torch.ones(int(sys.argv[1])).cuda()\ntime.sleep(1000)"
+    plan, _ = dry_run(source, "9", time_limit=2, budget="8GiB")
     assert (plan.ended_by, plan.fits, plan.peak_bytes) == ("time limit", None, 36)
+    plan.save("before.json")
+    Path("train.py").write_text(source.replace(".cuda()", ".double().cuda()"))
+    found = lr.diff("before.json", "train.py")
+    assert (found.after.peak_bytes, found.after.budget_bytes) == (72, 8 * 2**30)

@@ -20,6 +20,7 @@ from liverange.frontends.dry_run.recording import (
     Site,
     Step,
 )
+from liverange.frontends.dry_run.redaction import redacted, redacted_arguments
 
 MIB = 2**20
 
@@ -180,3 +181,19 @@ def test_a_missing_extra_gets_the_line_that_installs_it(monkeypatch):
     monkeypatch.setattr("importlib.metadata.version", lambda _: "2.13.0+cpu")
     with pytest.raises(lr.UsageError, match=r"pip install 'torch==2\.14\.\*'"):
         lr.dry_run(__file__)
+
+
+def test_credentials_are_not_reported():
+    words = [
+        "--hub_token",
+        "abc",
+        "--api-key=abc",
+        "--max_new_tokens",
+        "9",
+        "--eos_token",
+        "x",
+    ]
+    hidden = ["--hub_token", "***", "--api-key=***", *words[3:]]
+    assert redacted_arguments(words) == hidden
+    assert redacted("load(name, token='abc', tokens=9)") == "load(name, token=***, tokens=9)"
+    assert redacted(f"login('hf_{'x' * 34}')") == "login('***')"

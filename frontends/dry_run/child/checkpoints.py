@@ -10,6 +10,7 @@ import struct
 import sys
 import traceback
 import zipfile
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
@@ -114,9 +115,23 @@ def _has_much_junk(value: Any) -> bool:
 
 
 def _save(save: Callable[..., None], obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-    has_holes = isinstance(f, str | os.PathLike) and _has_much_junk(obj)
-    with torch.serialization.skip_data() if has_holes else nullcontext():
+    if not isinstance(f, str | os.PathLike):
+        return save(_without_junk(obj), f, *args, **kwargs)
+    if os.path.isfile(f):  # It may be mapped, and must not be cut short under its tensors.
+        os.unlink(os.path.realpath(f))
+    with torch.serialization.skip_data() if _has_much_junk(obj) else nullcontext():
         save(obj, f, *args, **kwargs)
+
+
+def _without_junk(value: Any) -> Any:
+    """A buffer in memory cannot have holes, so a large weight goes there as one repeated value."""
+    if type(value) in (dict, OrderedDict):
+        return type(value)((key, _without_junk(item)) for key, item in value.items())
+    if type(value) in (list, tuple):
+        return type(value)(map(_without_junk, value))
+    if type(value) is torch.Tensor and value.numel() >= _LARGE and _is_junk(value):
+        return torch.zeros((), dtype=value.dtype, device="cpu").expand(value.shape)
+    return value
 
 
 def _save_file(

@@ -20,6 +20,7 @@ from liverange.frontends.dry_run.child.patching import do_nothing, hide_from_com
 from liverange.frontends.dry_run.child.source_lines import Line
 from liverange.frontends.dry_run.child.values import tensors_in
 from liverange.frontends.dry_run.recording import Ending, Event, Site
+from liverange.frontends.dry_run.redaction import redacted
 
 _EVALUATES = {"evaluate", "evaluation_loop", "_evaluation_step", "validate", "predict"}
 _LOADS = {"_apply", "from_pretrained", "from_config", "to_empty", "reset_parameters"}
@@ -249,7 +250,7 @@ def _site(frames: list[dict[str, Any]], span: _Span) -> Site:
     line = user or (span.line if span.phase == "backward" else None) or library
     return Site(
         source_lines.short(line) if line else "(no Python code)",
-        linecache.getline(*line).strip()[:120] if line else "",
+        redacted(linecache.getline(*line).strip())[:120] if line else "",
         source_lines.short(library) if library and library != line else "",
         _phase({frame["name"] for frame in frames}, span),
     )

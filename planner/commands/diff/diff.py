@@ -142,7 +142,8 @@ def _given(
         takers = [c for c, kind in questions.OPTIONS.items() if stray in kind.declared()]
         if not takers or stray in NOT_TAKEN:
             raise unknown_name("option", stray, valid, stray)
-        remedy = f"Add --{takers[0]}" if command == "analyze" else "Leave it out"
+        is_flag = command == "analyze" and takers[0] != "dry-run"
+        remedy = f"Add --{takers[0]}" if is_flag else "Leave it out"
         raise UsageError(f"{flag(stray)} is an option of {' and '.join(takers)}. {remedy}.", stray)
     return given | {"dims": {**dims, **sizes}}
 

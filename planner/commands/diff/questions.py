@@ -12,6 +12,7 @@ from liverange.commands.diff.migration import (
     settings_of,
     with_earlier_defaults,
 )
+from liverange.commands.dry_run import DryRunOptions, run_again
 from liverange.commands.options.files import FILES
 from liverange.commands.other_models import Models
 from liverange.commands.plan import PlanOptions, plan, with_options
@@ -31,11 +32,14 @@ OPTIONS: dict[str, type[Options]] = {
     "analyze": PlanOptions,
     "train": TrainOptions,
     "serve": ServeOptions,
+    "dry-run": DryRunOptions,
 }
 NOT_TAKEN = ("max", "sweep")
 
 
 def command_of(side: Side) -> str:
+    if hasattr(side, "peak_by_line"):
+        return "dry-run"
     if hasattr(side, "trained_parameters"):
         return "train"
     return "serve" if hasattr(side, "settings") else "analyze"
@@ -96,6 +100,8 @@ def ask(command: str, model: Model, keywords: Keywords, like: Side | None) -> Pl
             nodes = [step.node for step in getattr(like, "steps", ())]
             return ask(command, model, keywords | {"order": nodes}, like)
         keywords = keywords | {"order": None}
+    if command == "dry-run":
+        return run_again(model, getattr(like, "script", [])[1:], keywords)
     if command == "analyze":
         return _analyzed(model, keywords, like)
     return train(model, **keywords) if command == "train" else _served(model, keywords, like)
