@@ -60,8 +60,10 @@ def as_graph(recording: Recording, name: str) -> RecordedGraph:
 
 def _groups(recording: Recording) -> list[_Group]:
     groups, alive, counts = list[_Group](), dict[int, Tensor](), Counter[str]()
+    freed = {~e for step in recording.steps for e in step.events if e is not None and e < 0}
     for step, events in folded_steps(recording):
-        kinds = dict.fromkeys(_left_by_backward(events, recording), "gradient") | recording.kinds
+        gradients = _left_by_backward(events, recording) & freed  # cuBLAS's workspace never is.
+        kinds = dict.fromkeys(gradients, "gradient") | recording.kinds
         for event in events:
             if event is None:
                 groups.append(_Group(None, 0, step))

@@ -89,7 +89,13 @@ def plan_of(recording: Recording, script: Script, options: DryRunOptions) -> Dry
         notes.append(Note("not-distributed", text, "devices"))
     peak = graph.nodes[usage.peak_step or 0]
     return DryRunPlan(
-        Basis(graph=graph, usage=usage, footprint=footprint, options={"given": given}, notes=notes),
+        Basis(
+            graph=graph,
+            usage=usage,
+            footprint=footprint,
+            options={"given": {**given, "dims": {}}},
+            notes=notes,
+        ),
         "file",
         script=[script.name, *redacted_arguments(script.arguments)],
         ended_by=str(recording.ending),

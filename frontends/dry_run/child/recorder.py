@@ -104,6 +104,8 @@ class Recorder:
             self._steps_by_optimizer[id(optimizer)] += self.counts_optimizers
             if self._steps_by_optimizer[id(optimizer)] > self.steps:
                 self.end_step(optimizer)
+            elif self._steps_by_optimizer[id(optimizer)] == 1:  # To find a second one's state.
+                self._write_step(optimizer, ends_step=False)
 
     def end_step(self, optimizer: Any) -> None:
         self.steps += 1
@@ -179,7 +181,7 @@ class Recorder:
                 events=events,
                 allocations=allocations,
                 sites=list(self._sites)[known_sites:],
-                kinds=list(self._new_kinds(optimizer)) if ends_step else [],
+                kinds=list(self._new_kinds(optimizer)) if ends_step or optimizer else [],
                 ends_step=ends_step,
                 reserved=torch.cuda.memory_reserved(0),
             )

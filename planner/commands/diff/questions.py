@@ -84,7 +84,8 @@ def _asked(side: Side, command: str, given: Keywords) -> Keywords:
         return with_earlier_defaults(side, command, asked, given)
     for name, value in saved.items():
         # A saved plan is data, so it must not name code to run.
-        if name not in OPTIONS[command].declared() or name in NOT_TAKEN or is_pytorch(value):
+        is_known = name in OPTIONS[command].declared() or name == "dims"
+        if not is_known or name in NOT_TAKEN or is_pytorch(value):
             raise UsageError(f"this version has no setting {name!r:.60}. Save the plan again.")
     if absent := unreadable_files(side, given):
         kept = {name: value for name, value in saved.items() if name not in absent}
