@@ -57,8 +57,9 @@ def main() -> None:
     models = {
         path.stem: path.read_bytes() for path in files or [ROOT / "examples/wake_words.tflite"]
     }
-    for seed in () if files else range(5):
+    for seed in () if files else range(3):
         models[f"random {seed}"] = serialized(random_net(seed, sizes=(48, 96)))
+    _ = lr.plan(serialized(random_net(0))).required_bytes  # So that no row pays for the imports.
     print(f"| Model | {' | '.join(COLUMNS)} |\n|---|{'--:|' * len(COLUMNS)}")
     with tempfile.TemporaryDirectory() as folder:
         for name, data in models.items():

@@ -14,7 +14,6 @@ from support.tflite_nets import Net, random_net
 from support.tflite_operators import CASES, single
 
 COMMON = ["float32", "int8", "int16", "int32"]
-RARE = ["int64", "uint8", "uint32", "uint64", "bool"]
 USUAL = """ADD AVERAGE_POOL_2D BATCH_MATMUL CONV_2D:int4 CONV_2D:wide FULLY_CONNECTED:channels IF
 MEAN SOFTMAX SVDF TRANSPOSE_CONV UNIDIRECTIONAL_SEQUENCE_LSTM VAR_HANDLE WHILE SignalFramer
 SignalRfft"""
@@ -63,7 +62,14 @@ def test_a_usual_kernel_takes_what_the_runtime_gives_it(name):
 @pytest.mark.parametrize("name", CASES)
 def test_every_kernel_fits_in_just_the_dtypes_that_it_runs(name):
     has_no_kernel = name in ("GELU", "TILE", "CONCATENATION:eleven")
-    assert check_kernel(name, COMMON + RARE) is not has_no_kernel
+    kernel = {**BUILTIN, **CUSTOM}.get(name)
+    claimed = kernel.dtypes.split() if kernel else []
+    dtypes = COMMON[:3] if ":" in name else COMMON
+    assert check_kernel(name, dict.fromkeys([*dtypes, *claimed])) is not has_no_kernel
+
+
+def test_a_model_quantised_to_uint8_is_refused():
+    assert not check_kernel("CONV_2D", ["uint8"])
 
 
 def test_every_kernel_has_a_case():

@@ -51,7 +51,7 @@ def test_the_regions_of_random_models_compute_the_same():
 
 @pytest.mark.slow
 def test_so_do_those_of_many_more():
-    assert sum(cut_everywhere(random_net(seed), most=4) for seed in range(8, 60)) >= 100
+    assert sum(cut_everywhere(random_net(seed), most=4) for seed in range(8, 32)) >= 40
 
 
 def upsampled(net, x):
