@@ -10,11 +10,12 @@ function verdictOf(model) {
 
 /** Python says what holds for any peak above a size, and for any within it, if the peak decides. */
 function verdictByPeak({ data, binding }, peak) {
-  const { room, within, above, may_fall: mayFall, lower_bounds: bounds } = data.by_peak;
+  const { room, within, above, unsure, lower_bounds: bounds } = data.by_peak;
   if (room === undefined) return null;
   const spare = BigInt(room) - peak;
+  // Another order or recomputation may lower the peak, but never below these bounds.
   const isOutOfReach = () => bounds.some((sizes) => sumOf(sizes.map(binding.at)) > BigInt(room));
-  const verdict = spare >= 0n ? within : (!mayFall || isOutOfReach()) && above;
+  const verdict = spare >= 0n ? within : unsure && !isOutOfReach() ? unsure : above;
   if (!verdict) return null;
   return { ...verdict, text: verdict.text.replace("{gap}", formatSize(larger(spare, -spare))) };
 }

@@ -49,7 +49,7 @@ class PlanCharts(Charts):
         usage, is_symbolic = self.plan.usage, self.plan.is_symbolic
         sizes = Sizes([usage.binding], self.chosen, is_symbolic=is_symbolic, is_live=self.is_live)
         if sizes.sliders:
-            sizes.emptiable = may_be_zero(usage.binding.graph, usage.lifetimes)
+            sizes.may_be_zero = may_be_zero(usage.binding.graph, usage.lifetimes)
         return sizes
 
     @property
@@ -148,12 +148,14 @@ class PlanCharts(Charts):
         within = worded(judge(Demand(size, accuracy), size, doubts=limit.doubts), where, _GAP)
         is_open = adds_more or any(choice.may_rise for choice in choices)
         may_fall = any(choice.may_fall for choice in choices)
+        unsure = f"As it was planned, this is {_GAP} over {where}. Planning again may need less."
+        unsure = above.text if accuracy == "upper_bound" else unsure
         has_bounds = may_fall and accuracy != "upper_bound"
         return {
             "room": str(size - limit.overhead.size),
             "within": None if is_open else _mark_json(within),
             "above": _mark_json(above),
-            "may_fall": may_fall,
+            "unsure": _mark_json(Mark(None, unsure)) if may_fall else None,
             "lower_bounds": list(map(self._lower_bound, self.stages())) if has_bounds else [],
             "peaks": [peak_of(stage, self.sizes) for stage in self.stages()],
         }

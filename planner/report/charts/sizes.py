@@ -49,7 +49,7 @@ class Sizes:
         """`start` has the values that the page chose. Dimensions in `held` get no slider."""
         self.is_live = is_live
         """Whether it is for the calculator, which plans each change and so needs only numbers."""
-        self.emptiable: Collection[str] = ()
+        self.may_be_zero: Collection[str] = ()
         """The dimensions whose sizes hold at 0 too, below their range."""
         self._start = start
         self._bindings = [bound_at(b, {n: start[n] for n in b.open}) for b in bindings]
@@ -158,7 +158,7 @@ class Sizes:
         return {"name": printable(name), "flag": flag, "low": str(low), "start": start}
 
     def _least(self, name: str) -> int:
-        return 0 if name in self.emptiable else int(self._symbols[name].low)
+        return 0 if name in self.may_be_zero else int(self._symbols[name].low)
 
     def _add(self, *expression: object) -> int:
         return self._expressions.setdefault(expression, len(self._expressions))
