@@ -231,7 +231,7 @@ def _layout(problem: LayoutProblem, candidate: Candidate, found: Evaluation) -> 
     return Layout(
         options={**found.options, **allocator},
         devices=candidate.devices,
-        peak_bytes=found.fullest.peak or 0,
+        peak_bytes=footprint.peak or 0,
         required_bytes=footprint.required or 0,
         spare_bytes=(found.pool_spare if has_pool else verdict.spare) or 0,
         fits=verdict.fits,

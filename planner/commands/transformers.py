@@ -141,7 +141,8 @@ def window_notes(model: Architecture, recipe: Recipe, seq: object) -> list[str]:
     """A caution where transformers' two fused attentions need different memory."""
     window = min(filter(None, model.windows), default=None)
     is_past = window and isinstance(seq, int) and seq >= window
-    if recipe.kernels != "transformers" or not recipe.flash or recipe.masks_windows or not is_past:
+    is_flash = recipe.kernels == "transformers" and recipe.flash and not recipe.masks_windows
+    if not (is_flash and is_past and model.has_sdpa):
         return []
     return [
         f"the sliding window of {window:,} tokens is taken to be the flash kernel's own. "

@@ -73,6 +73,6 @@ def test_serve_ends_with_a_smaller_step_or_with_more_devices():
 
 def test_a_pools_figures_are_explained_and_the_page_has_the_options_beside_them(tmp_path):
     found = lr.fit("llama-3.2-1b", serve=True, batch=1, seq=64, device="l4-24gb", tp=2, **POOLED)
-    assert any("the pool's unused part" in note for note in found.warnings)
+    assert any("its unused part" in note for note in found.warnings)
     found.write_html(page := tmp_path / "layouts.html")
     assert ">--tp 2<" in page.read_text()

@@ -155,3 +155,34 @@ def test_auto_does_not_say_that_nothing_fits_above_a_combination_that_does():
     budget = train(SMALL, recompute="full", **question).peak_bytes // 4
     words = " ".join(str(train(SMALL, recompute="auto", budget=budget, **question)).split())
     assert "Recomputation is not enough" in words and "combination that fits" in words
+
+
+def test_with_no_framework_each_layout_names_one_that_runs_it():
+    question = {"seq": 64, "budget": "8GB"}
+    found = lr.fit(SMALL, devices=2, global_batch=2, **question)
+    assert found.layouts[0].options["framework"] == "trainer"
+    for layout in found.layouts:
+        assert lr.train(SMALL, **question, **layout.options).required_bytes == layout.required_bytes
+    only = {"tp": 2}, {"zero": 2}
+    names = [
+        used(lr.fit(SMALL, devices=2, global_batch=2, **question, **x), "framework") for x in only
+    ]
+    assert names == [{"megatron"}, {"deepspeed"}]
+    with pytest.raises(lr.UsageError, match="--framework textbook"):
+        lr.fit(SMALL, devices=2, global_batch=2, tp=2, lora=4, **question)
+
+
+def test_megatron_is_found_where_only_a_split_model_fits():
+    question = {"seq": 8, "devices": 2, "global_batch": 1, "cp": 1, "offload": "none"}
+    least = lr.train(SMALL, framework="trainer", precision="mixed", batch=1, seq=8).peak_bytes
+    found = lr.fit(SMALL, precision="mixed", budget=int(0.7 * least), **question, **TENSORS_ONLY)
+    assert used(found, "framework") == {"megatron"}
+
+
+@pytest.mark.parametrize("job", [{"framework": "trainer"}, {"framework": "trl"}, {"task": "dpo"}])
+def test_fsdp_with_accumulation_keeps_its_gradients_sharded(job):
+    question = {"seq": 64, "budget": "8GB", "zero": 3, "batch": 1, "dp": 2, **job}
+    found = lr.fit(SMALL, devices=2, global_batch=8, **question)
+    best = found.layouts[0]
+    assert best.options["sync_each_batch"] and "sync_each_batch" in found.launch[0].text
+    assert lr.train(SMALL, **question | best.options).required_bytes == best.required_bytes

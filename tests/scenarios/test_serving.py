@@ -119,6 +119,24 @@ def test_overhead_comes_off_a_pool_and_is_no_part_of_the_peak():
     assert pool("1GB").fits is False
 
 
+def test_transformers_pads_a_batch_and_picks_the_attention():
+    def peaks(batch):
+        return [lr.serve(LLAMA, batch=batch, seq=2048, sizes=s).peak_bytes for s in (None, "fixed")]
+
+    assert len(set(peaks(1))) == 1
+    padded, plain = peaks(2)
+    assert padded - plain > 2 * 2048 * 2048  # At least the mask, a byte for each pair of tokens.
+    assert [lr.serve(m).settings["attention"] for m in (LLAMA, "gemma-2-2b")] == ["sdpa", "eager"]
+
+
+def test_decoding_holds_the_copy_that_a_growing_cache_makes():
+    plan = lr.serve(LLAMA, batch=1, seq=2048)
+    keys = plan.kv_cache_bytes // (2 * LLAMA["num_hidden_layers"])
+    assert (
+        0.99 * keys < plan.decode_peak_bytes - plan.weight_bytes - plan.kv_cache_bytes < 1.1 * keys
+    )
+
+
 def test_an_encoder_has_no_cache():
     plan = lr.serve("bert-base", batch=2, seq=128, budget="1GB")
     assert (plan.kv_cache_bytes, plan.kv_capacity_tokens) == (0, None)

@@ -43,6 +43,22 @@ def test_a_trace_gives_the_cache_and_the_pool_of_the_built_in_family(family):
     assert 0.9 < traced.max_concurrency / ours.max_concurrency < 1.01
 
 
+def test_fit_lays_out_a_traced_model():
+    asked = {"seq": 128, "allocator": "none", "overhead": 0}
+    whole = lr.train(STARCODER, batch=4, **asked).peak_bytes
+    found = lr.fit(STARCODER, devices=2, global_batch=8, budget=whole - 1, **asked)
+    best = found.layouts[0].options
+    assert (best["framework"], best["dp"], best["batch"] * best["microbatches"]) == (
+        "trainer",
+        2,
+        4,
+    )
+    for layout in found.layouts:
+        plan = lr.train(STARCODER, budget=whole - 1, **asked, **layout.options)
+        assert plan.fits and plan.peak_bytes == layout.peak_bytes
+    assert "--microbatches" in str(found)
+
+
 def test_an_image_model_gets_images():
     keys = config("vit", image_size=32, patch_size=8, num_labels=7)
     model = built(keys, "AutoModelForImageClassification")

@@ -4,7 +4,7 @@ from liverange.frontends.transformer.blocks.base import Kept
 from liverange.frontends.transformer.net import Net
 from liverange.ir.dtypes import DType
 from liverange.ir.ops.kernels.fused import CacheView, Update
-from liverange.ir.symbolic.dims import Dim, ceil_divide, minimum, symbol
+from liverange.ir.symbolic.dims import Dim, ceil_divide, maximum, minimum, symbol
 from liverange.ir.tensors import Role, Tensor, TensorType
 
 
@@ -47,6 +47,9 @@ def through_cache(
     state = net.declare(f"{net.scope}.{name}_cache", kind, Role.KV_CACHE)
     written = net.apply(Update(), state, new, overwrites=0, role=Role.KV_CACHE)
     visible = visible_tokens(net, window)
+    if net.kernels.grows_cache:  # The shorter cache is alive until it has been copied.
+        past = maximum(visible - net.tokens, 0)
+        net.workspace(kind.dtype, (net.batch, past, *new.shape[2:]), new)
     if window is not None:
         net.kernels.after_caching(f"{net.scope}.{name}", new, visible, window)
     seen = TensorType(net.recipe.compute, (net.rows, visible, *new.shape[2:]))

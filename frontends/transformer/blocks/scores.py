@@ -1,6 +1,7 @@
 """Scaled dot-product attention: eager, sdpa or flash."""
 
 from dataclasses import dataclass
+from functools import reduce
 
 from liverange.frontends.transformer.blocks.cache import visible_tokens
 from liverange.frontends.transformer.net import Net
@@ -11,7 +12,7 @@ from liverange.ir.ops.kernels.experts import TopKScores
 from liverange.ir.ops.kernels.fused import FlashAttention, ScaledSoftmax
 from liverange.ir.ops.layout import Copy, Expand
 from liverange.ir.ops.slicing import Concat, Slice
-from liverange.ir.symbolic.dims import Dim, ceil_divide, is_less
+from liverange.ir.symbolic.dims import Dim, ceil_divide, is_less, maximum
 from liverange.ir.tensors import Role, Tensor
 
 _WIDEST_GROUPED = 256
@@ -40,15 +41,24 @@ class Scores:
                 lambda: (net.filled("causal", net.recipe.stored, *shape, window=self.window),),
             )
         if (is_masked := self._is_masked(net)) != 0:
-            rows = net.rows if net.recipe.padded else 1
+            is_padded = net.recipe.padded or (net.recipe.cache and net.recipe.cache.padded)
+            rows = net.rows if is_padded else 1
             size = (rows, is_masked * net.tokens, visible_tokens(net, self.window))
             net.share(("sdpa", self.window), lambda: (net.workspace(dtypes.BOOL, size),))
 
     def _is_masked(self, net: Net) -> Dim:
-        """1 where transformers gives sdpa a mask: for padding, or from the window's length on."""
-        if net.recipe.padded and net.recipe.masks_windows:
-            return 1
-        return is_less(self.window - 1, net.seq) if self.window and net.recipe.masks_windows else 0
+        """1 where transformers gives sdpa a mask.
+
+        That is for padding, from the window's length on, and for a later chunk of a prompt.
+        """
+        recipe = net.recipe
+        if not recipe.masks_windows or recipe.padded:
+            return int(recipe.masks_windows)
+        causes = [is_less(self.window - 1, net.seq) if self.window else 0]
+        if recipe.cache:
+            causes.append(is_less(1, net.batch) if recipe.cache.padded else 0)
+            causes.append(is_less(1, net.tokens) * is_less(net.tokens, net.seq))
+        return reduce(maximum, causes)
 
     def _for_mask(self, net: Net, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
         """With a mask sdpa takes keys and values for every head, and makes the mask additive.

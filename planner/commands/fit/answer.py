@@ -22,6 +22,7 @@ def searched(
     found: dict[str, Any] = {"devices": devices, "layouts": layouts, "numerics": numerics}
     with effort.lasting():
         layouts.extend(islice(cheapest(problem, devices), LISTED))
+    layouts.sort(key=lambda layout: layout.fits is None)  # Those that surely fit come first.
     found["is_complete"] = not (effort.ran_out or (layouts and effort.hurried))
     with effort.lasting():
         if not layouts and not found.setdefault("nearest", nearest(problem, devices)):

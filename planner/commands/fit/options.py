@@ -9,14 +9,14 @@ from liverange.commands.serve.serve import ServeOptions
 from liverange.commands.train.train import TrainOptions
 from liverange.commands.transformers import ConfigOptions
 from liverange.frontends.torch.loading import is_pytorch
-from liverange.frontends.transformer.architecture import Architecture
 from liverange.jobs.devices import Budget
 from liverange.support.errors import UsageError
+from liverange.support.notes import Note
 from liverange.support.option_kinds import Count, Kind, Seconds, Switch
 from liverange.support.options import Options, flag, option
 from liverange.support.units import parse_count, parse_size
 
-NOT_FOR_A_SEARCH = ("max", "sweep", "order", "trace", "checkpoint", "freeze", "backend")
+NOT_FOR_A_SEARCH = ("max", "sweep", "order")
 TIME_LIMIT = 60.0
 
 
@@ -67,21 +67,10 @@ class FitOptions(Options):
         return question.limits(host)
 
 
-def built_in(question: ConfigOptions) -> Architecture:
-    if not isinstance(model := question.subject(), Architecture):
-        raise UsageError(
-            "fit searches the built-in families only. For a traced model, train has --max batch "
-            "and --recompute auto, and serve has --max."
-        )
-    return model
-
-
 def given_sizes(question: ConfigOptions, *needed: str) -> Mapping[str, int]:
-    if is_pytorch(question.model):
-        built_in(question)  # No size would help.
     sizes = {name: parse_count(str(size)) for name, size in question.given_dims().items()}
     for name in (*sizes, *needed):
-        if name not in ("batch", "seq"):
+        if name not in ("batch", "seq") and not is_pytorch(question.model):
             raise UsageError(f"fit has the dimensions batch and seq, and no {name!r:.40}.")
         if not sizes.get(name):
             raise UsageError(f"fit needs a number for {name}. Add {flag(name)} N.")
@@ -90,9 +79,11 @@ def given_sizes(question: ConfigOptions, *needed: str) -> Mapping[str, int]:
 
 def bf16_notes(budget: Budget | None, is_bf16: bool) -> Iterator[str]:
     if is_bf16 and budget and budget.device and not budget.device.has_bf16:
-        yield (
-            f"{budget.device.name} has no bf16, so vLLM refuses it and PyTorch has no fused "
-            "attention for it. Add --precision fp16."
+        yield Note(
+            "no-bf16",
+            f"{budget.device.name} has no bf16, so PyTorch has no fused attention for it. "
+            "Add --precision fp16.",
+            "precision",
         )
 
 

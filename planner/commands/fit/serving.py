@@ -24,8 +24,11 @@ from liverange.frontends.transformer.config import Config, typed
 from liverange.jobs.devices import known_devices
 from liverange.results.layouts import Layout, Layouts
 from liverange.support.errors import UsageError
+from liverange.support.notes import Note
 
-_POOL = "what is required has the whole pool in it, and what is to spare is the pool's unused part."
+_POOL = Note(
+    "pool", "what is required has the whole pool in it, and what is to spare is its unused part."
+)
 
 
 def fit_serving(model: Config, own: FitOptions, given: Mapping[str, Any]) -> Layouts:
@@ -96,7 +99,11 @@ def _on_each_device(first: ServingProblem, question: ServeOptions, most: int) ->
         f"within --devices {most}, no layout fits on": without,
         "no time was left for": devices[len(layouts) + len(without) :],
     }
-    missing = [f"{words}: {', '.join(names)}." for words, names in lists.items() if names]
+    missing = [
+        Note("devices-left-out", f"{words}: {', '.join(names)}.")
+        for words, names in lists.items()
+        if names
+    ]
     progress = {"is_complete": not effort.ran_out, "ran_out": effort.ran_out, "plans": effort.plans}
     found = _result(first, {"devices": most, "layouts": layouts, **progress})
     layouts.sort(key=lambda layout: (layout.devices, layout.spare_bytes))

@@ -1,6 +1,7 @@
 """Training as a problem for the layout search: its candidates, and how one is planned."""
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import median_high
@@ -22,15 +23,20 @@ from liverange.support.progress import reported_as
 
 @dataclass(eq=False)
 class TrainingProblem(LayoutProblem):
-    tree: Tree
+    trees: Sequence[Tree]
+    """One for each framework. They share the devices, the limits and the effort."""
     _misses: list[int] = field(default_factory=list)
     """For each plan that failed, by how much its lower bound was too low at least."""
 
     def __post_init__(self) -> None:
-        self.effort, self.limits = self.tree.effort, self.tree.limits
+        self.effort, self.limits = self.trees[0].effort, self.trees[0].limits
 
     def roots(self, least: int, most: int) -> Iterable[Node]:
-        return self.tree.roots(least, most)
+        return (root for tree in self.trees for root in tree.roots(least, most))
+
+    def tree_of(self, choice: Choice) -> Tree:
+        own = (tree for tree in self.trees if tree.space.setup.framework == choice.get("framework"))
+        return next(own, self.trees[0])
 
     def may_fit(self, node: Node) -> bool:
         return node.lower_bound <= self._room(node)
@@ -46,7 +52,7 @@ class TrainingProblem(LayoutProblem):
             self._misses.append(room - candidate.lower_bound + 1)  # Its allocator needs more.
 
     def leanest(self, candidate: Candidate, most: int | None) -> Evaluation | None:
-        tree, choice = self.tree, candidate.choice
+        tree, choice = self.tree_of(candidate.choice), candidate.choice
         self.effort.spend()
         limit, usages = self.limits.on(candidate.devices), []
         run = TrainingRun(
@@ -71,10 +77,12 @@ class TrainingProblem(LayoutProblem):
 
     def other_numerics(self) -> Iterator[tuple[Choice, LayoutProblem]]:
         """Their costs are on the same scale as this one's."""
-        tree, space = self.tree, self.tree.space
-        for change in space.other_numerics():
-            changed = replace(space, setup=replace(space.setup, **change))
-            yield change, TrainingProblem(replace(tree, space=changed))
+        changes = [(change, tree) for tree in self.trees for change in tree.space.other_numerics()]
+        by_change: dict[tuple[tuple[str, object], ...], list[Tree]] = defaultdict(list)
+        for change, tree in changes:
+            changed = replace(tree.space, setup=replace(tree.space.setup, **change))
+            by_change[tuple(change.items())].append(replace(tree, space=changed))
+        return ((dict(change), TrainingProblem(trees)) for change, trees in by_change.items())
 
     def _room(self, node: Node) -> int:
         return self.limits.on(node.devices).for_tensors

@@ -24,7 +24,7 @@ def remedy(run: TrainingRun, limits: Limits, dims: Mapping[str, object]) -> Reme
     sequences = sizes["batch"] * setup.microbatches * setup.dp
     space = Space(run.model, setup, (), sizes["seq"], sequences, has_host=limits.has_host)
     tree = Tree(space, run.target, Cluster(), setup.devices, effort, limits)
-    found = first_that_fits(TrainingProblem(tree), setup.devices)
+    found = first_that_fits(TrainingProblem([tree]), setup.devices)
     if found:  # Only what changes.
         own = {**setup.values(), **sizes}
         if any(found.options.get(name, own[name]) != own[name] for name in _IMPLY_DP):

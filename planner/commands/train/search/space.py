@@ -34,6 +34,7 @@ class Space:
     """False where host and device share one memory."""
     names_ones: bool = False
     """Whether options name a 1 too, where a file would otherwise work out another value."""
+    names_framework: bool = False
 
     @cached_property
     def offers(self) -> Offers:
@@ -68,7 +69,12 @@ class Space:
         """The choices that change a micro-batch's passes through the layers."""
         cheap = ["selective"] * (self.setup.attention == "eager")
         recomputes = self._values("recompute", ["none", *cheap, "full"])
-        own = {"loss": self.setup.loss, "loss_chunks": self.setup.loss_chunks, **self._free()}
+        own: dict[str, Any] = {
+            "loss": self.setup.loss,
+            "loss_chunks": self.setup.loss_chunks,
+            **self._free(),
+        }
+        own |= {"framework": self.setup.framework} if self.names_framework else {}
         for split, recompute in product(self._splits(devices), recomputes):
             yield {**split, "recompute": recompute, **own}
 
@@ -148,6 +154,14 @@ class Space:
             size for size in sizes if self._values("microbatches", [own // size]) == [own // size]
         ]
 
+    def accumulating(self, setup: TrainingSetup, microbatches: int) -> Choice:
+        """With the settings that keep FSDP's gradients sharded between micro-batches."""
+        free = self.offers.free if setup.has_fsdp and microbatches > 1 else {}
+        return {
+            "microbatches": microbatches,
+            **{n: v for n, v in free.items() if n not in self.fixed},
+        }
+
     def interleaves(self, pp: int, microbatches: int) -> list[int]:
         is_possible = pp > 1 and microbatches % pp == 0 and self.setup.schedule == "1f1b"
         most = self.model.depth // pp if is_possible else 1
@@ -167,7 +181,7 @@ class Space:
     def options(self, choice: Choice) -> dict[str, Any]:
         """What to add to the question's own options. It names the whole mesh, fixed or not."""
         first = (*MESH, "ep", "batch", "microbatches", "interleave", "zero")
-        options: dict[str, Any] = {}
+        options: dict[str, Any] = {"framework": choice["framework"]} if self.names_framework else {}
         for name in dict.fromkeys((*first, *choice)):
             value, own = choice[name], getattr(self.setup, name, None)
             if name == "offload":

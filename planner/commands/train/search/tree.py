@@ -44,6 +44,8 @@ class Tree:
     """Costs are relative to the FLOPs alone on so many."""
     effort: Effort
     limits: Limits
+    handicap: float = 0
+    """Added to its costs, so that a more usual framework comes first unless this is cheaper."""
     _shared: dict[Hashable, Profile] = field(default_factory=dict)
     """The profiles so far, also of the same search with other numerics."""
     sequence_seconds: float = 0
@@ -172,7 +174,7 @@ class Tree:
             )
 
     def _cost(self, seconds: float, choice: Choice) -> float:
-        return seconds / self._ideal + BY_HAND * self.space.is_by_hand(choice)
+        return seconds / self._ideal + BY_HAND * self.space.is_by_hand(choice) + self.handicap
 
     def _as_held(self, setup: TrainingSetup) -> Profile:
         """A recipe has several, since FSDP2 changes the dtypes of the passes."""
@@ -194,7 +196,12 @@ class Tree:
         for batch in space.batches(sharding["dp"]):
             count = space.global_batch // (sharding["dp"] * batch)
             for chunks in space.interleaves(sharding["pp"], count):
-                choice = {**sharding, "microbatches": count, "interleave": chunks, "batch": batch}
+                choice = {
+                    **sharding,
+                    **space.accumulating(sharing.setup, count),
+                    "interleave": chunks,
+                    "batch": batch,
+                }
                 cost = self._cost(seconds(batch, chunks), choice)
                 yield Branch(
                     cost,
@@ -226,9 +233,11 @@ class Tree:
                 Sharing(setup),
             )
             found = costs.step_costs(sized, sharing, self.cluster, self._ideal)
-            cost = found.relative_cost + BY_HAND * self.space.is_by_hand(choice)
+            cost = self._cost(found.relative_cost * self._ideal, choice)
             bound, mesh = lower_bound(sized, sharing), tuple(choice[name] for name in (*MESH, "ep"))
-            yield Candidate(cost, max(least, bound), setup.devices, choice, mesh, found)
+            yield Candidate(
+                cost, max(least, bound), setup.devices, choice, (setup.framework, mesh), found
+            )
 
     @property
     def _ideal(self) -> float:
