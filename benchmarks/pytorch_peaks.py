@@ -208,7 +208,7 @@ def plan(config: Config, step: Step) -> Any:
     shared["target"] = placed(find_target("pytorch"), None, "cpu")
     if step.mode == "prefill":
         logits = "all" if config["model_type"] == "bert" else "last"
-        return liverange.serve(config, logits=logits, **shared)
+        return liverange.serve(config, logits=logits, sizes="fixed", **shared)
     recompute = "full" if step.checkpointing else "none"
     return liverange.train(
         config, recompute=recompute, lora=step.lora, optimizer_impl="loop", **shared

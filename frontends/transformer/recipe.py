@@ -32,8 +32,8 @@ class Cache:
     samples_in_place: bool = False
     """Whether the sampler needs only the logits and their fp32 copy."""
     profiling: Profiling | None = None
-    padded: bool = False
-    """Whether the prompts of a batch are padded to one length."""
+    varies: bool = False
+    """Whether lengths vary: prompts are padded, and a cache is copied as it grows."""
 
 
 @dataclass(frozen=True)

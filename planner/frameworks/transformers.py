@@ -40,7 +40,7 @@ class Transformers(Engine):
         return [own for (own,) in split_layers(len(model.layers), setup.pp, 1)]
 
     def recipe(self, setup: ServingOptions, common: Recipe) -> Recipe:
-        cache = common.cache and replace(common.cache, padded=setup.sizes == "varying")
+        cache = common.cache and replace(common.cache, varies=setup.sizes == "varying")
         return replace(common, masks_windows=setup.attention == "sdpa", cache=cache)
 
     def overhead(self, server: Server, limit: MemoryLimit) -> Overhead:

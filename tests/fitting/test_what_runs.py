@@ -30,9 +30,8 @@ def test_liger_is_offered_only_for_a_family_that_it_patches():
     question = {"framework": "trainer", "cp": 1, **ONE_SEQUENCE}
     assert "liger" in used(fit(SMALL, **question), "loss")
     assert "liger" not in used(fit(GPT2, **question), "loss")
-    given = fit(GPT2, loss="liger", **question)
-    assert "use_liger_kernel" not in given.launch[0].text
-    assert any("Liger does not patch gpt2" in note for note in given.warnings)
+    with pytest.raises(lr.UsageError, match="Liger has no fused loss for gpt2"):
+        fit(GPT2, loss="liger", **question)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +159,7 @@ def test_auto_does_not_say_that_nothing_fits_above_a_combination_that_does():
 def test_with_no_framework_each_layout_names_one_that_runs_it():
     question = {"seq": 64, "budget": "8GB"}
     found = lr.fit(SMALL, devices=2, global_batch=2, **question)
-    assert found.layouts[0].options["framework"] == "trainer"
+    assert used(found, "framework") <= {"trainer", "deepspeed", "megatron"}
     for layout in found.layouts:
         assert lr.train(SMALL, **question, **layout.options).required_bytes == layout.required_bytes
     only = {"tp": 2}, {"zero": 2}

@@ -34,7 +34,13 @@ OTHERS = 2 * 2000 * 128 + 9 * 128
 )
 def test_prefill_needs_what_pytorch_was_measured_to(precision, attention, logits, peak):
     plan = lr.serve(
-        LLAMA, batch=2, seq=384, precision=precision, attention=attention, logits=logits
+        LLAMA,
+        batch=2,
+        seq=384,
+        precision=precision,
+        attention=attention,
+        logits=logits,
+        sizes="fixed",
     )
     assert plan.peak_bytes == pytest.approx(peak, rel=1e-3)
 
@@ -62,7 +68,8 @@ def test_a_latent_cache_holds_one_short_vector_on_every_rank():
 
 
 def test_a_chunk_bounds_the_activations_and_not_the_cache():
-    chunked, short = lr.serve(LLAMA, batch=4, seq=4096, chunk=256), lr.serve(LLAMA, batch=4, seq=64)
+    step = {"batch": 4, "attention": "flash", "sizes": "fixed"}
+    chunked, short = lr.serve(LLAMA, seq=4096, chunk=256, **step), lr.serve(LLAMA, seq=64, **step)
     assert chunked.activation_peak_bytes == short.activation_peak_bytes
     assert chunked.kv_cache_bytes == 64 * short.kv_cache_bytes
     assert chunked.decode_peak_bytes < chunked.peak_bytes

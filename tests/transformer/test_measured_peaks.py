@@ -18,7 +18,7 @@ def test_the_peaks_are_those_that_were_measured(case):
     step = {"batch": 2, "seq": 160, "precision": "bf16", "attention": case["attention"]}
     trained = train(case["config"], **step, optimizer_impl="loop")
     assert trained.peak_bytes == pytest.approx(case["train_peak_bytes"], rel=0.01)
-    served = lr.serve(case["config"], **step)
+    served = lr.serve(case["config"], sizes="fixed", **step)
     assert served.peak_bytes == pytest.approx(case["prefill_peak_bytes"], rel=0.035)
 
 

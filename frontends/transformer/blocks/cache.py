@@ -47,7 +47,7 @@ def through_cache(
     state = net.declare(f"{net.scope}.{name}_cache", kind, Role.KV_CACHE)
     written = net.apply(Update(), state, new, overwrites=0, role=Role.KV_CACHE)
     visible = visible_tokens(net, window)
-    if net.kernels.grows_cache:  # The shorter cache is alive until it has been copied.
+    if net.kernels.grows_cache and cache.varies:  # The old one lives until it has been copied.
         past = maximum(visible - net.tokens, 0)
         net.workspace(kind.dtype, (net.batch, past, *new.shape[2:]), new)
     if window is not None:

@@ -41,7 +41,7 @@ class Scores:
                 lambda: (net.filled("causal", net.recipe.stored, *shape, window=self.window),),
             )
         if (is_masked := self._is_masked(net)) != 0:
-            is_padded = net.recipe.padded or (net.recipe.cache and net.recipe.cache.padded)
+            is_padded = net.recipe.padded or (net.recipe.cache and net.recipe.cache.varies)
             rows = net.rows if is_padded else 1
             size = (rows, is_masked * net.tokens, visible_tokens(net, self.window))
             net.share(("sdpa", self.window), lambda: (net.workspace(dtypes.BOOL, size),))
@@ -56,7 +56,7 @@ class Scores:
             return int(recipe.masks_windows)
         causes = [is_less(self.window - 1, net.seq) if self.window else 0]
         if recipe.cache:
-            causes.append(is_less(1, net.batch) if recipe.cache.padded else 0)
+            causes.append(is_less(1, net.batch) if recipe.cache.varies else 0)
             causes.append(is_less(1, net.tokens) * is_less(net.tokens, net.seq))
         return reduce(maximum, causes)
 

@@ -159,7 +159,7 @@ def _with_closed_forms(setup: Mapping[str, Any], serve: bool) -> dict[str, Any]:
         raise UsageError("a cross-check is of one size. Leave out --sweep, and check each value.")
     if serve:  # The closed forms have no masks, and the sampler of that version.
         version = {"vllm_version": "0.19"} if str(given.get("kernels")).lower() in _PAGED else {}
-        return {"attention": "flash", **version, **given}
+        return {"attention": "flash", "sizes": "fixed", **version, **given}
     return given
 
 

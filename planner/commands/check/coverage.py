@@ -34,6 +34,8 @@ def serving_gaps(run: ServingRun) -> Iterator[Gap]:
     yield from format_gaps(weights, bool(pooled))
     if pooled and model.towers:
         yield ("prefill_activations", *pooled), "a pool beside a tower"
+    if setup.sizes == "varying" and STACKS[setup.kernels].grows_cache:
+        yield ("prefill_activations", *pooled), "the copy of a cache that grows"
     if not STACKS[setup.kernels].pages_cache:
         return
     if (cache := setup.recipe(model).cache) and cache.samples_in_place:

@@ -100,7 +100,7 @@ def _size_of_job(
 
 
 def _under_each(question: TrainOptions, given: Mapping[str, Any]) -> list[TrainOptions]:
-    """The question under each usual framework that runs it, unless an option or a file names one."""
+    """The question under each usual framework that runs it, unless one is named."""
     if given.keys() & {"framework", *FILES}:
         return [question]
     if not question.code.is_real_code:

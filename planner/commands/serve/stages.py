@@ -21,7 +21,7 @@ from liverange.ir.program import Program
 from liverange.ir.tensors import Role
 from liverange.jobs.devices import Budget
 from liverange.jobs.footprint import Footprint
-from liverange.jobs.job import Job, Run
+from liverange.jobs.job import Allowance, Job, Run
 from liverange.jobs.memory_limit import MemoryLimit
 from liverange.jobs.runtime import NO_ALLOCATOR
 from liverange.support.progress import checkpoint
@@ -136,8 +136,21 @@ class ServingStages:
         # A trace has the allocations of its own cache.
         grows = bool(self.source.architecture) and STACKS[self.setup.kernels].grows_cache
         fullest_first = sorted(usages, key=lambda usage: -(usage.peak or 0))
-        jobs = [Job.repeating(Run(usage, grows_cache=grows)) for usage in fullest_first]
+        jobs = [
+            Job.repeating(Run(usage, grows_cache=grows), allowances=self._padding(usage))
+            for usage in fullest_first
+        ]
         return Footprint(jobs, self.limit)
+
+    def _padding(self, usage: Usage) -> tuple[Allowance, ...]:
+        """A trace has no padding. Its mask is also made additive, and repeats keys and values."""
+        batch, seq = (numbers(usage).get(name, 0) for name in ("batch", "seq"))
+        if self.source.architecture or self.setup.sizes == "fixed" or batch < 2:
+            return ()
+        width = self.built.model.hidden if self.built else 0
+        itemsize = 4 if self.setup.precision == "fp32" else 2
+        size = batch * seq * (seq * (1 + itemsize) + 2 * width * itemsize)
+        return (Allowance(size, "the mask of padded prompts"),)
 
     def _analyzer(self, program: Program) -> Analyzer:
         return Analyzer(program.graph, self.target, self.order, self.time_limit / self.setup.pp)

@@ -33,6 +33,7 @@ def check_by_trace(model: Model, serve: bool, given: Mapping[str, Any]) -> Cross
     usual = {"attention": "sdpa" if family.has_sdpa else "eager"}
     if serve:
         usual |= dict.fromkeys(("weights", "kv_dtype"), given.get("precision", "bf16"))
+        usual["sizes"] = "fixed"
     else:
         usual["framework"] = "textbook"
     both: list[dict[str, Any]] = [usual | given | {"trace": trace} for trace in (True, False)]
