@@ -1,6 +1,8 @@
-"""Pools that vLLM 0.32 logged, beside our plans and kvplan's. None was used to set a constant.
+"""Pools that vLLM 0.32 logged, beside our plans and kvplan's.
 
     python benchmarks/vllm_logs.py
+
+Those of the text models were used for no correction. Those with towers were used for one.
 
 The logged tokens and kvplan's errors are from docs/validation.md in ShawnNotFound/kvplan at 1e8da66
 (Apache-2.0). The configs that are no presets are rebuilt from the models' sizes.
@@ -68,13 +70,13 @@ def error(name: str, device: str, tp: int, is_eager: bool, tokens: int) -> float
 
 
 if __name__ == "__main__":
-    errors = {"liverange": [error(*log[:5]) for log in LOGS], "kvplan": [log[5] for log in LOGS]}
-    for log, ours in zip(LOGS, errors["liverange"]):
-        print(
-            f"{log[0]}, {log[2]} {log[1]}{', eager' if log[3] else ''}: {ours:+.2f}% {log[5]:+.2f}%"
-        )
-    print("\n| | Mean absolute error | Most too high | Most too low |\n|---|--:|--:|--:|")
-    for name, own in errors.items():
-        print(
-            f"| {name} | {statistics.mean(map(abs, own)):.2f}% | {max(own):+.2f}% | {min(own):+.2f}% |"
-        )
+    print("| Models | Planner | Mean absolute error | Too high | Most too high | Most too low |")
+    print("|---|---|--:|--:|--:|--:|")
+    for kind, has_tower in (("Text", False), ("With towers", True)):
+        logs = [log for log in LOGS if log[0].lower().startswith("qwen2.5") == has_tower]
+        errors = {"liverange": [error(*x[:5]) for x in logs], "kvplan": [x[5] for x in logs]}
+        for name, own in errors.items():
+            mean, high = statistics.mean(map(abs, own)), f"{sum(e > 0 for e in own)} of {len(own)}"
+            print(
+                f"| {kind} | {name} | {mean:.2f}% | {high} | {max(own):+.2f}% | {min(own):+.2f}% |"
+            )

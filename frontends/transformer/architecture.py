@@ -26,6 +26,8 @@ class Item(NamedTuple):
     """Whether the tower's layers are gated, with RMSNorm."""
     is_indivisible: bool = False
     """Whether its tokens attend to each other, so that one step must hold them all."""
+    is_alone: bool = False
+    """Whether one is profiled, however many a step holds."""
 
 
 @dataclass(frozen=True)

@@ -26,10 +26,11 @@ def profile_before_layers(net: Net, model: Architecture, run: Profiling) -> None
 def _run_tower(net: Net, tower: Tower, run: Profiling) -> None:
     """On as many of its largest inputs as a step holds, and at least one. The results are kept."""
     assert tower.item
-    tokens = max(run.tokens // tower.item.tokens, 1) * tower.item.tokens
+    count = 1 if tower.item.is_alone else max(run.tokens // tower.item.tokens, 1)
+    tokens = count * tower.item.tokens
     inner = (3 if tower.item.is_gated else 2) * net.part(tower.inner)
     # The tower is never compiled. While the rest is, its RMSNorm is plain PyTorch, in fp32.
-    copies = 8 if tower.item.is_gated and run.compiles else 5
+    copies = 7 if tower.item.is_gated and run.compiles else 4
     shape = (tokens * tower.item.positions, inner + copies * tower.width)
     net.workspace(net.recipe.compute, shape, name=f"{tower.kind}_profiling")
     net.outliving.append(net.workspace(net.recipe.compute, (tokens, net.model.hidden)))

@@ -239,7 +239,7 @@ ITEMS: dict[Counter, Item] = {
     _llava: Item(2928, 1),
     _mistral3: Item(3080, 4, is_gated=True),
     _omni_audio: Item(750, 2),
-    _omni_vision: Item(729, 4, is_gated=True),  # Its processor shrinks the frames of a video.
+    _omni_vision: Item(729, 4, is_gated=True, is_alone=True),  # Its processor shrinks videos.
     _qwen2_5: _QWEN._replace(is_gated=True),
     _qwen3: _QWEN,
     _qwen3_5: _QWEN,

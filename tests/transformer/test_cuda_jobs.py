@@ -15,7 +15,7 @@ JOBS = json.loads(Path(__file__).with_name("cuda_jobs.json").read_text())
 
 @pytest.mark.parametrize("job", mostly_slow(JOBS), ids=lambda job: job["name"])
 def test_a_job_takes_what_it_is_planned_to(job):
-    sizes = {"sizes": "fixed"} if job["command"] == "train" else {}
+    sizes = {"sizes": "fixed"}
     plan = getattr(lr, job["command"])(job["config"], **job["options"] | sizes, overhead=0)
     # A few stray blocks of 20 MiB are a large share of a small model's memory.
     tolerance = 0.055 if plan.parameters < 2e9 else 0.03

@@ -16,7 +16,7 @@ BLOCK = 16
 _GIB, _KIB = 2**30, 2**10
 _OUTSIDE_PYTORCH, _WITH_NVLINK = parse_size("0.25 GiB"), parse_size("2.1 GiB")
 _FOR_A_PCIE_PEER, _PCIE_CONTEXT = parse_size("0.1 GiB"), parse_size("1 GiB")
-_COMPILED_KERNELS = parse_size("0.11 GiB")
+_COMPILED_KERNELS, _FOR_TOWERS = parse_size("0.11 GiB"), parse_size("0.15 GiB")
 _LARGE_CARD = 70 * _GIB
 
 
@@ -77,6 +77,8 @@ def outside_pytorch(server: Server) -> Overhead:
     ranks, size = server.setup.ranks, _OUTSIDE_PYTORCH
     if ranks > 1:
         size = _WITH_NVLINK if _has_nvlink(server.budget) else size + _FOR_A_PCIE_PEER * (ranks - 2)
+    if server.model.towers and accounting(server.setup.vllm_version).is_recent:
+        size += _FOR_TOWERS
     return Overhead(size, "memory outside PyTorch")
 
 
