@@ -38,7 +38,7 @@ def _unseen(recording: Recording) -> Iterator[Finding]:
     yield Finding("stopped", f"{stopped} What it does later{such} was not seen.", option=option)
     later = recording.steps[1:steps]
     kinds = len({_sizes(step, recording) for step in later})
-    if not recording.saw_longest_batch and (kinds > 3 or kinds == len(later) > 1):
+    if not recording.saw_longest_batch and (kinds > 3 or kinds == len(later) > 2):
         text = "Its tensors' sizes differ from step to step, so a later batch may need more."
         yield Finding("varying-sizes", text, Effect.MAY_BE_LOW, option)
     growth = [sum(map(recording.change, step.events)) for step in later[-4:]]
