@@ -70,8 +70,8 @@ class LoopWriter:
         self._weights = BodyWeights(self._body, source.constants)
         self._made: dict[str, ir.Value] = {}
         self._trip = self._body_input("trip", ir.TensorType(ir.DataType.INT64), ir.Shape([]))
-        self._offset = self._body.multiply(self._trip, self._trips.step)
-        self._start = self._body.least(self._offset, self._trips.dropped)
+        offset = self._body.multiply(self._trip, self._trips.step)
+        self._start = self._body.least(offset, self._trips.dropped)
 
     def write(self) -> dict[str, ir.Value]:
         """Add the loop to the outer graph. Returns the region's outputs, joined."""
@@ -79,15 +79,18 @@ class LoopWriter:
         going = self._body_input("going", ir.TensorType(ir.DataType.BOOL), ir.Shape([]))
         self._body_output(body.op("Identity", going), going)
         self._write_nodes()
-        empty, filled = [], []
-        for name in region.outputs:
+        empty: list[ir.Value] = []
+        filled: dict[str, list[ir.Value]] = {name: [] for name in region.outputs}
+        for name, sequences in filled.items():
             dtype = self._dtype(name)
-            pieces = self._body_input("pieces", ir.SequenceType(ir.TensorType(dtype)))
-            self._body_output(body.op("SequenceInsert", pieces, self._kept(name)), pieces)
-            empty.append(outer.op("SequenceEmpty", dtype=int(dtype)))
-            filled.append(outer.value("pieces"))
-        outer.node("Loop", [self._trips.total, None, *empty], filled, body=body.graph)
-        return {name: self._joined(name, each) for name, each in zip(region.outputs, filled)}
+            for part in self._parts(name):
+                pieces = self._body_input("pieces", ir.SequenceType(ir.TensorType(dtype)))
+                self._body_output(body.op("SequenceInsert", pieces, part), pieces)
+                empty.append(outer.op("SequenceEmpty", dtype=int(dtype)))
+                sequences.append(outer.value("pieces"))
+        results = [sequence for sequences in filled.values() for sequence in sequences]
+        outer.node("Loop", [self._trips.total, None, *empty], results, body=body.graph)
+        return {name: self._joined(name, *sequences) for name, sequences in filled.items()}
 
     def _count_trips(self, around: Around) -> Trips:
         """The pieces are as equal as can be, and at most `chunk` long."""
@@ -144,7 +147,7 @@ class LoopWriter:
         inputs: list[ir.Value | None] = []
         for index in range(len(node.inputs)):
             if index == shape_operand(node):
-                inputs.append(self._shape_of_piece(node))
+                inputs.append(self._local(self._local_shape(node.writes[0], self._around)))
             else:
                 inputs.append(self._weights.local(self._operand(node, index), node))
         copied = self._body.copy(self._source.written[node.name], inputs, "_piece")
@@ -165,11 +168,12 @@ class LoopWriter:
         indices = body.add(first, body.multiply(self._start, cut.rate))
         return body.op("Gather", whole, indices, axis=cut.axis)
 
-    def _shape_of_piece(self, node: Node) -> ir.Value:
-        result = node.writes[0]
-        sizes = [self._local_size(result, axis, self._around) for axis in range(len(result.shape))]
-        shape = self._outer.vector(*sizes)
-        return shape if isinstance(shape, ir.Value) else self._body.constant(shape)
+    def _local(self, vector: ir.Value | list[int]) -> ir.Value:
+        return vector if isinstance(vector, ir.Value) else self._body.constant(vector)
+
+    def _local_shape(self, tensor: Tensor, around: Around) -> ir.Value | list[int]:
+        sizes = (self._local_size(tensor, axis, around) for axis in range(len(tensor.shape)))
+        return self._outer.vector(*sizes)
 
     def _local_size(self, tensor: Tensor, axis: int, around: Around) -> Number:
         """Only a Reshape is asked for an axis that is folded, and it works that out itself."""
@@ -182,30 +186,36 @@ class LoopWriter:
             size = self._outer.subtract(size, self._outer.multiply(dropped, cut.rate))
         return size
 
-    def _kept(self, name: str) -> ir.Value:
-        """A window's result without its halo. The first and the last keep their outer ends."""
-        made, (axis, rate, _), body = self._made[name], self._region.results[name], self._body
-        if not self._region.has_windows:
-            return made
-        trips, before = self._trips, self._region.halo[0]
-        skipped = body.subtract(body.add(self._offset, before), self._start)
-        start = body.multiply(body.multiply(skipped, body.least(self._trip, 1)), rate)
-        is_last = body.op("Max", body.subtract(body.add(self._trip, 2), trips.total), 0)
-        rest = body.multiply(is_last, body.length(made, axis))
-        stop = body.add(body.multiply(body.add(trips.step, before), rate), rest)
-        return body.op("Slice", made, body.vector(start), body.vector(stop), [axis])
+    def _parts(self, name: str) -> list[ir.Value]:
+        """A window's result as its middle, and what lies before and after that.
 
-    def _joined(self, name: str, pieces: ir.Value) -> ir.Value:
+        Only the first trip's front and the last trip's back are right. Keeping them all gives every
+        trip the same shapes, so that the model's memory has a formula.
+        """
+        made, (axis, rate, _), outer = self._made[name], self._region.results[name], self._outer
+        if not self._region.has_windows:
+            return [made]
+        start = self._region.halo[0] * rate
+        stop = self._local(outer.vector(outer.add(outer.multiply(self._trips.step, rate), start)))
+        ends = (([start], stop), ([0], [start]), (stop, [_TO_THE_END]))
+        return [self._body.op("Slice", made, first, last, [axis]) for first, last in ends]
+
+    def _joined(self, name: str, pieces: ir.Value, *edges: ir.Value) -> ir.Value:
         region, emit, trips = self._region, self._outer, self._trips
         axis, rate, _ = region.results[name]
-        if not region.has_windows and region.chunk > 1:
-            # The last piece repeats the end of the one before it.
+        if region.chunk > 1:  # The last piece repeats the end of the one before it.
             last_offset = emit.multiply(emit.add(trips.total, -1), trips.step)
             overlap = emit.multiply(emit.subtract(last_offset, trips.dropped), rate)
             last = emit.op("SequenceAt", pieces, -1)
             last = emit.op("Slice", last, emit.vector(overlap), [_TO_THE_END], [axis])
             pieces = emit.op("SequenceInsert", emit.op("SequenceErase", pieces), last)
+        if edges:
+            pieces = emit.op("SequenceInsert", pieces, emit.op("SequenceAt", edges[0], 0), 0)
+            pieces = emit.op("SequenceInsert", pieces, emit.op("SequenceAt", edges[1], -1))
         joined = emit.op("ConcatFromSequence", pieces, axis=axis)
+        if edges or region.chunk > 1:  # It changes nothing, but keeps later formulas short.
+            tensor = self._source.tensors[name]
+            joined = emit.op("Reshape", joined, self._local_shape(tensor, self._around[:-1]))
         joined.dtype, joined.shape = self._dtype(name), self._declared_shape(name)
         return joined
 
