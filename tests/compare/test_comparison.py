@@ -90,7 +90,7 @@ def test_an_own_order_is_scored_and_the_best_one_replays():
         ({"orders": ["widen_a"]}, "needs a name"),
         ({"order": ["widen_a"]}, "names a row"),
         ({"order": "dsf"}, "Did you mean 'dfs'"),
-        ({"time_limit": float("nan")}, "time limit"),
+        ({"time_limit": float("nan")}, "time-limit"),
     ],
 )
 def test_bad_orders_are_refused(options, message):
@@ -195,5 +195,5 @@ def test_the_command_refuses_to_save_over_its_input(path, capsys):
 
 
 def test_only_onnx_models_can_be_saved(tmp_path):
-    with pytest.raises(lr.UsageError, match="only an ONNX model"):
+    with pytest.raises(lr.UsageError, match="only an ONNX or"):
         lr.compare(random_graph(0), save=tmp_path / "out.onnx")

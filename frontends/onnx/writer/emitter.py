@@ -119,10 +119,6 @@ class Emitter:
         """Towards zero."""
         return a if b == 1 else self.op("Div", a, b)
 
-    def divide_up(self, a: Number, b: Number) -> Number:
-        """For a positive `a`. Of any other the result is not positive either."""
-        return self.divide(self.add(a, self.add(b, -1)), b)
-
     def least(self, *numbers: Number) -> Number:
         distinct = list(dict.fromkeys(numbers))
         return distinct[0] if len(distinct) == 1 else self.op("Min", *distinct)

@@ -50,12 +50,20 @@ class Trips(NamedTuple):
 
     total: Number
     step: Number
+    overlap: Number
+    """What the last piece repeats of the one before it."""
     dropped: Number
     """What a window lacks of the whole length."""
 
 
 Around = Sequence[tuple[Region, Number]]
 """The loops around a node from the outermost in, each with the units that its windows lack."""
+
+
+def _equal_steps(emit: Emitter, last: Number, total: Number) -> tuple[Number, Number]:
+    """The least step with which so many pieces reach unit `last`, and by how much they pass it."""
+    beyond = emit.subtract(emit.add(total, -1), emit.op("Mod", last, total))
+    return emit.add(emit.divide(last, total), 1), emit.op("Max", beyond, 0)
 
 
 class LoopWriter:
@@ -98,10 +106,12 @@ class LoopWriter:
         # An input that is broadcast at some sizes has a length of 1 there, and so leaves one trip.
         length = emit.least(*self._lengths(around))
         halo = sum(region.halo)
-        free = emit.subtract(length, halo)
-        total = emit.op("Max", emit.divide_up(free, region.chunk), 1)
-        step = 1 if region.chunk == 1 else emit.op("Max", emit.divide_up(free, total), 1)
-        return Trips(total, step, emit.subtract(length, emit.least(length, emit.add(step, halo))))
+        # These are rounded up in a way that keeps the formulas of the saved model's sizes short.
+        last = emit.op("Max", emit.subtract(length, halo + 1), 0)
+        total = emit.add(emit.divide(last, region.chunk), 1)
+        step, overlap = (1, 0) if region.chunk == 1 else _equal_steps(emit, last, total)
+        dropped = emit.subtract(length, emit.least(length, emit.add(step, halo)))
+        return Trips(total, step, overlap, dropped)
 
     def _lengths(self, around: Around) -> Iterator[Number]:
         region, emit = self._region, self._outer
@@ -203,9 +213,8 @@ class LoopWriter:
     def _joined(self, name: str, pieces: ir.Value, *edges: ir.Value) -> ir.Value:
         region, emit, trips = self._region, self._outer, self._trips
         axis, rate, _ = region.results[name]
-        if region.chunk > 1:  # The last piece repeats the end of the one before it.
-            last_offset = emit.multiply(emit.add(trips.total, -1), trips.step)
-            overlap = emit.multiply(emit.subtract(last_offset, trips.dropped), rate)
+        if region.chunk > 1:
+            overlap = emit.multiply(trips.overlap, rate)
             last = emit.op("SequenceAt", pieces, -1)
             last = emit.op("Slice", last, emit.vector(overlap), [_TO_THE_END], [axis])
             pieces = emit.op("SequenceInsert", emit.op("SequenceErase", pieces), last)

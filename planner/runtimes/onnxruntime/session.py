@@ -33,6 +33,8 @@ from liverange.support.units import format_size
 
 _MMAP_THRESHOLD = 65536
 _ALLOWANCE_PERCENT = 3
+_SUBGRAPH_PERCENT = 7
+"""Loading copies subgraphs piece by piece, and the heap that this leaves is replayed less well."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ class Sessions(Process):
 
 
 class CpuSessions(Sessions):
-    allowance_is = "the heap's layout and threads: replays have been up to 2% low"
+    allowance_is = "the heap's layout and threads: replays have been up to 2% low, or 5% with loops"
 
     @property
     def reserved(self) -> int:
@@ -123,6 +125,8 @@ class CpuSessions(Sessions):
     @property
     def allowance(self) -> int:
         """The heap's holes get none: the replay of loading already takes the worst case of them."""
+        if any(node.bodies for model in self.models for node in model.graph.nodes):
+            return self.least * _SUBGRAPH_PERCENT // 100
         weights = sum((m.usage.peak or 0) - (m.usage.activation_peak or 0) for m in self.models)
         return min(self.least, weights + self.touched) * _ALLOWANCE_PERCENT // 100
 

@@ -59,7 +59,7 @@ class Problem:
     evaluations: int = 12
     """The most candidates to evaluate."""
     seconds: float = math.inf
-    """No evaluation starts after so long."""
+    """No evaluation but the first starts after so long."""
 
 
 Evaluate = Callable[[Solution], int | None]

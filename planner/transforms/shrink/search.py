@@ -108,7 +108,7 @@ class _Trials:
             )
 
     def _try(self, candidate: Candidate) -> None:
-        if monotonic() >= self._deadline:
+        if self._count and monotonic() >= self._deadline:
             raise OutOfTime
         self._count += 1
         with reported_as(f"Planning candidate {self._count}"):
