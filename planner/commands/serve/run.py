@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from liverange.analysis.binding import Dims
@@ -87,6 +87,9 @@ def _precisions(run: ServingRun, sizes: Dims) -> list[tuple[PrecisionRow, Sequen
         name: run.changed(weights=name, precision=name if name in FLOATS else run.setup.precision)
         for name in _FORMATS
     }
+    for name, each in runs.items():
+        if each.setup.precision == run.setup.precision:
+            runs[name] = replace(each, same_cache=run)
     runs[run.source.settings(run.setup)["weights"]] = run
     return [_row(each, name, sizes) for name, each in runs.items()]
 

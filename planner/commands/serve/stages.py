@@ -44,6 +44,8 @@ class ServingStages:
     order: Order | None
     time_limit: float
     asked_limit: MemoryLimit
+    same_cache: "ServingStages | None" = None
+    """Others that differ only in their weights, and so can say how a pool grows."""
 
     @property
     def budget(self) -> Budget | None:
@@ -158,6 +160,8 @@ class ServingStages:
     @cached_property
     def pool_analyzers(self) -> list[Analyzer]:
         assert self.built
+        if self.same_cache and not self.setup.utilization:
+            return self.same_cache.pool_analyzers
         return list(map(self._analyzer, self.built.source.stages(self.built.setup, pooled=True)))
 
     def decode_peak(self, sizes: Dims, prefill: Usage) -> int | None:

@@ -98,10 +98,11 @@ class Replay:
             state, requests = state.copy(), self.runs[run]
             state.capacity = capacity
             free_at_start = free_at_start if offset else state.free_blocks()
-            if not state.run(requests[offset : offset + _CHECKPOINT_INTERVAL]):
+            interval = max(_CHECKPOINT_INTERVAL, len(requests) // 32)  # Or copies would dominate.
+            if not state.run(requests[offset : offset + interval]):
                 self._failures.append(state)
                 return None
-            offset += _CHECKPOINT_INTERVAL
+            offset += interval
             if offset >= len(requests):
                 run, offset = self._after(run, state.free_blocks() == free_at_start), 0
             self._checkpoints.append(_Checkpoint(run, offset, state, free_at_start))
