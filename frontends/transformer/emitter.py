@@ -10,7 +10,7 @@ from liverange.ir.ops.kernels.fused import Workspace
 from liverange.ir.ops.layout import Reshape
 from liverange.ir.ops.slicing import Slice, Split
 from liverange.ir.ops.sources import Fill
-from liverange.ir.symbolic.dims import Dim, symbol
+from liverange.ir.symbolic.dims import Dim, ceil_divide, symbol
 from liverange.ir.tensors import Tensor, TensorType
 
 
@@ -21,6 +21,8 @@ class Emitter(GraphBuilder):
         self.batch, self.seq = symbol("batch"), symbol("seq")
         if recipe.task == "dpo":
             self.batch *= 2
+        if (multiple := recipe.length_multiple) > 1:
+            self.seq = ceil_divide(self.seq, multiple) * multiple
         self.outliving: list[Tensor] = []
         """Tensors that stay alive until the run ends."""
 

@@ -55,6 +55,8 @@ class Recipe:
     """Whether flash attention is sdpa, which takes a sliding window as a mask."""
     capability: float | None = None
     """The CUDA compute capability, if it is known."""
+    length_multiple: int = 1
+    """Batches are padded to a multiple of this many tokens."""
     stored: DType = dtypes.BFLOAT16
     """The parameters' dtype."""
     compute: DType = dtypes.BFLOAT16

@@ -102,6 +102,10 @@ class Framework:
         """Whether someone who gives these options, and names no framework, may well mean it."""
         return self.is_real_code and self.runs(given)
 
+    def length_multiple(self, attention: str, capability: float | None) -> int:
+        """It pads batches to a multiple of this many tokens."""
+        return 1
+
     def fsdp(self, precision: str) -> Fsdp:
         """Its mixed-precision policy under FSDP2."""
         return Fsdp(dtypes.FLOAT32, dtypes.FLOAT32) if precision == "mixed" else Fsdp()

@@ -25,6 +25,11 @@ def has_liger(model: Architecture) -> bool:
     return model.family.removesuffix("_text") in _WITH_LIGER
 
 
+def has_tiled_loss(model: Architecture) -> bool:
+    """TRL 1.20's fused head takes Llama 4's whole model for its backbone, and crashes."""
+    return not model.family.startswith("llama4")
+
+
 def torch_splits_context(model: Architecture, attention: str) -> bool:
     """PyTorch's context parallelism takes the place of sdpa, and drops every mask."""
     return attention == "sdpa" and model.causal and not any(model.windows)

@@ -44,7 +44,8 @@ def write(launch: Launch) -> Script:
     # It insists on this before Blackwell, and its FSDP on the opposite.
     is_serial = setup.tp * setup.cp > 1 and setup.shards < 2
     program = "pretrain_gpt.py" if launch.model.causal else "pretrain_bert.py"
-    start = f"{'CUDA_DEVICE_MAX_CONNECTIONS=1 ' * is_serial}{launch.launcher} {program}"
+    variables = "CUDA_DEVICE_MAX_CONNECTIONS=1 " if is_serial else ""
+    start = f"{variables}{launch.launcher} {program}"
     title = "Megatron-LM, before the flags of your model, data and learning rate"
     script.snippets.append(Snippet(title, command(start, flags)))
     return script
@@ -105,7 +106,10 @@ def _state(launch: Launch, script: Script) -> _Flags:
         yield ("--use-distributed-optimizer",)
     if setup.shards >= 2:
         yield "--use-megatron-fsdp", "--ckpt-format", "fsdp_dtensor"
-        yield "--data-parallel-sharding-strategy", "optim_grads" + "_params" * (setup.shards == 3)
+        yield (
+            "--data-parallel-sharding-strategy",
+            "optim_grads_params" if setup.shards == 3 else "optim_grads",
+        )
     if script.say("offload:optimizer", on_host):
         yield "--optimizer-cpu-offload", "--use-precision-aware-optimizer"
 

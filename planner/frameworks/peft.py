@@ -17,6 +17,9 @@ _ADAPTED_EXPERTS = (
 )
 """Those whose experts were Linear layers before transformers 5. peft still takes them as such."""
 
+_NOT_ALL_LINEAR = ("bert", "llama4", "llama4_text")
+"""`all-linear` would reach BERT's head too, and it crashes on Llama 4's router."""
+
 _USUAL_NAMES = {name: (f"{name}_proj",) for name in LORA_TARGETS}
 _LATENT_NAMES = {
     "q": ("q_proj", "q_a_proj", "q_b_proj"),
@@ -72,7 +75,7 @@ def expect_targets(model: Architecture, targets: Sequence[str], dropout: float) 
 
 def target_modules(model: Architecture, targets: Sequence[str]) -> str | list[str]:
     """peft's argument of this name: `all-linear`, a list of names, or a pattern."""
-    if set(targets) >= set(LORA_TARGETS):
+    if set(targets) >= set(LORA_TARGETS) and model.family not in _NOT_ALL_LINEAR:
         return "all-linear"
     names = list(dict.fromkeys(_module_names(model, targets)))
     return rf".*\.({'|'.join(names)})" if any("\\" in name for name in names) else names

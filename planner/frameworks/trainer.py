@@ -6,6 +6,7 @@ from typing import Any
 from liverange.frameworks.base import Framework
 from liverange.frameworks.launch.loading import call, model_lines, program
 from liverange.frameworks.launch.script import Launch, Script
+from liverange.frameworks.launch.shell import environment
 from liverange.frameworks.launch.snippet import Snippet
 from liverange.frameworks.libraries import (
     FSDP_OFFERS,
@@ -70,9 +71,17 @@ def write(launch: Launch) -> Script:
     title = f"train.py, for the Trainer, on sequences of up to {launch.seq:,} tokens"
     script.snippets += [
         Snippet(title, program(script, lines)),
-        Snippet("The command", f"{launch.launcher} train.py"),
+        command(launch),
     ]
     return script
+
+
+def command(launch: Launch) -> Snippet:
+    """Under torchrun even one device would start NCCL, and copy what an evaluation gathers."""
+    if launch.setup.devices > 1 or launch.setup.shards:
+        return Snippet("The command", f"{launch.launcher} train.py")
+    variables = f"{environment(launch.allocator)}CUDA_VISIBLE_DEVICES=0"
+    return Snippet("The command", f"{variables} python train.py")
 
 
 def training_arguments(launch: Launch, script: Script) -> dict[str, str]:
@@ -116,7 +125,10 @@ def _arguments(launch: Launch, script: Script, is_sharded: bool) -> Iterator[tup
     if setup.precision != "fp32":
         yield "fp16" if setup.precision == "fp16" else "bf16", True
     is_fused = setup.optimizer_impl == "fused"
-    yield "optim", _OPTIMIZERS.get(setup.optimizer, "adamw_torch" + "_fused" * is_fused)
+    yield (
+        "optim",
+        _OPTIMIZERS.get(setup.optimizer, "adamw_torch_fused" if is_fused else "adamw_torch"),
+    )
     script.say("optimizer_impl", setup.optimizer_impl == "foreach")
     if script.say("loss", setup.loss == "liger" and has_liger(launch.model)):
         yield "use_liger_kernel", True

@@ -7,7 +7,7 @@ from liverange.frameworks.launch import loading
 from liverange.frameworks.launch.script import Launch, Script
 from liverange.frameworks.launch.snippet import Snippet
 from liverange.frameworks.libraries import FSDP_OFFERS
-from liverange.frameworks.trainer import Trainer, data_arguments, training_arguments
+from liverange.frameworks.trainer import Trainer, command, data_arguments, training_arguments
 
 
 class Trl(Trainer):
@@ -15,6 +15,10 @@ class Trl(Trainer):
         """It casts QLoRA's adapters to bf16, unless the gradient scaler needs them in fp32."""
         is_narrow = given.get("weights") in ("nf4", "int8") and given.get("precision") != "fp16"
         return {**self.defaults, "lora_dtype": "bf16"} if is_narrow else self.defaults
+
+    def length_multiple(self, attention: str, capability: float | None) -> int:
+        """cuDNN's attention, which sdpa takes on these cards, builds a graph for each length."""
+        return 128 if attention == "sdpa" and capability and 9 <= capability < 11 else 1
 
 
 FRAMEWORK = Trl(
@@ -41,7 +45,7 @@ def write(launch: Launch) -> Script:
     title = f"train.py, for TRL, on sequences of up to {launch.seq:,} tokens"
     script.snippets += [
         Snippet(title, loading.program(script, _lines(launch, script))),
-        Snippet("The command", f"{launch.launcher} train.py"),
+        command(launch),
     ]
     return script
 

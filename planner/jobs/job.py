@@ -68,8 +68,9 @@ class Job:
     borrows_weights: bool = False
     """Whether the runs read weights that are among those, in the place of their graphs' own."""
     allowances: tuple[Allowance, ...] = ()
-    pins_blocks: bool = False
-    """Whether its runs were chosen to pin cached blocks, so that no allowance need stand for it."""
+    stray_blocks: int = 2
+    """How many large blocks a real job may place worse than the replay. Runs that were chosen to
+    pin cached blocks have such blocks in them already."""
     sizes: str | None = None
     """For a runtime that adds smaller requests itself: `fixed` if there are none."""
 

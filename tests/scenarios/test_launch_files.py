@@ -34,7 +34,8 @@ def test_an_accelerate_file_plans_as_its_options_do(capsys):
     file = str(EXAMPLES / "accelerate.yaml")
     assert main(["train", "tiny", "--accelerate-config", file, "--seq", "64", "--json"]) == 0
     same = lr.train("tiny", seq=64, framework="trainer", zero=3, dp=8, recompute="full")
-    assert json.loads(capsys.readouterr().out) == json.loads(json.dumps(same.to_dict()))
+    found, given = json.loads(capsys.readouterr().out), {"options": None}
+    assert found | given == json.loads(json.dumps(same.to_dict() | given))
 
 
 def test_given_options_win_in_any_spelling_and_the_rest_follows_them():

@@ -36,6 +36,7 @@ def install(recorder: Recorder, devices: int | None) -> None:
     for module in (distributed_c10d, torch.distributed):
         wrap(module, "init_process_group", start)
         wrap(module, "all_reduce", _all_reduce)
+        wrap(module, "all_gather_single", _all_gather)
     wrap(distributed_c10d, "_new_process_group_helper", _new_group)
     wrap(torch.nn.parallel.DistributedDataParallel, "_lazy_init", _start_ddp)
     for module in (import_module("torch.multiprocessing.spawn"), torch.multiprocessing):
@@ -70,6 +71,13 @@ def _all_reduce(reduce: Callable[..., Any], /, tensor: Any, *args: Any, **kwargs
     """The fake process group's futures have no result, and DDP's hooks wait for one."""
     work = reduce(tensor, *args, **kwargs)
     return work and torch._C._distributed_c10d._create_work_from_future(_completed([tensor]))
+
+
+def _all_gather(gather: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """NCCL takes any shapes of the right sizes, and the fake process group only matching ones."""
+    if len(args) > 1 and args[0].dim() == 1:
+        args = (args[0], args[1].reshape(-1), *args[2:])
+    return gather(*args, **kwargs)
 
 
 def _start_ddp(start: Callable[[Any], None], model: Any) -> None:

@@ -42,7 +42,9 @@ _FRAMEWORK = "textbook"
 _TOWERS = "the vision and audio towers"
 _WITHOUT_TERMS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("expert_tp", "lora_dropout", "lora_dtype", "unquantised"), ("",)),
-    **{"loss": ("liger", "fused"), "optimizer": ("paged",)},
+    **dict.fromkeys(("eval_batch", "eval_rows"), ("",)),
+    **{"loss": ("liger", "tiled", "fused"), "optimizer": ("paged",)},
+    **{"task": ("classification", "seq", "dpo"), "sizes": ("varying",)},
     "precision": ("fp16",),
 }
 """For options of training, how the values start that the closed forms do not know."""
@@ -62,7 +64,7 @@ def check(model: Config, *, serve: bool = False, **setup: Any) -> CrossCheck:
         return check_by_trace(model, serve, setup)
     given = _with_closed_forms(setup, Switch().read("--serve", serve))
     given, notes = _with_files(given)
-    given |= {} if serve else {"framework": _FRAMEWORK}
+    given |= {} if serve else {"framework": _FRAMEWORK, "task": "lm"}
     options = (serving.ServeOptions if serve else training.TrainOptions).read(model, **given)
     if not isinstance(options.subject(), Architecture):
         raise UsageError("this model is of no built-in family, so there is nothing to check.")

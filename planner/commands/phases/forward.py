@@ -46,7 +46,8 @@ class ForwardSetup(LayoutOptions):
         if self.loss_chunks > 1 and self.output != "logprobs":
             raise UsageError('--loss-chunks is for output = "logprobs". Leave it out.')
         if trainer:
-            base = Transformer(model).recipe(replace(trainer, recompute="none", loss="plain"))
+            plain = replace(trainer, recompute="none", loss="plain", task="lm")
+            base = Transformer(model).recipe(plain)
             base = replace(base, training=False, lora_rank=0, lora_targets=frozenset())
         else:
             dtype = dtypes.dtype(

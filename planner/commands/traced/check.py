@@ -35,7 +35,7 @@ def check_by_trace(model: Model, serve: bool, given: Mapping[str, Any]) -> Cross
         usual |= dict.fromkeys(("weights", "kv_dtype"), given.get("precision", "bf16"))
         usual["sizes"] = "fixed"
     else:
-        usual["framework"] = "textbook"
+        usual |= {"framework": "textbook", "task": "lm", "sizes": "fixed"}
     both: list[dict[str, Any]] = [usual | given | {"trace": trace} for trace in (True, False)]
     if serve and not family.causal:  # The masked head has no way to keep fewer.
         both[1]["logits"] = "all"

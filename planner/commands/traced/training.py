@@ -5,14 +5,17 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
+from liverange.analysis.usage import Usage
 from liverange.commands.traced.subjects import attention_of, context_of, refuse
 from liverange.commands.train import notes
+from liverange.commands.train.allowances import for_padding
 from liverange.commands.train.stages import Stage, Trainable
 from liverange.frameworks.training_setup import TrainingSetup
 from liverange.frontends.torch.graphs import Traced
 from liverange.frontends.torch.model import TracedModel
 from liverange.frontends.torch.request import Request, Subject, read_backend
 from liverange.ir.symbolic.dims import Dim
+from liverange.jobs.job import Allowance
 from liverange.results.plan import Context
 from liverange.support.errors import UsageError
 from liverange.support.options import flag
@@ -117,6 +120,12 @@ class TracedTrainable(Trainable):
     def checkpointing(self, modules: Sequence[str]) -> Self:
         return replace(self, chosen=frozenset(modules))
 
+    def allowances(self, setup: TrainingSetup, usage: Usage) -> tuple[Allowance, ...]:
+        """A config is traced on a full batch."""
+        if not (self.subject.is_config and setup.sizes == "varying"):
+            return ()
+        return (Allowance(for_padding(usage, setup.recompute != "none"), "the padding's mask"),)
+
     def settings(self, setup: TrainingSetup) -> dict[str, Any]:
         own = {
             "backend": self.request.backend,
@@ -167,6 +176,8 @@ def trainable(
         own = _PRECISIONS.get(model.outline.dtype, "fp32")
         own = "autocast" if setup.code.autocasts and own == "fp32" else own
         setup = setup if setup.code.casts_model else replace(setup, precision=own)
+    if not subject.is_config and "sizes" not in asked:  # Its inputs are the user's own.
+        setup = replace(setup, sizes="fixed")
     if model.named and setup.recompute == "none":
         setup = replace(setup, recompute="full")
     return model, model.checked(setup)

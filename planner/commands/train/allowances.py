@@ -22,6 +22,20 @@ def allowances(model: Architecture, setup: TrainingSetup, usage: Usage) -> Itera
         yield Allowance(2 * _recomputed_attention(usage), "two layers' shared keys and values")
 
 
+def for_padding(usage: Usage, is_checkpointed: bool) -> int:
+    """What a mask would add to a trace's sdpa: its additive copy, and keys and values for every
+    head. Each layer saves those, unless it is checkpointed."""
+    sizes, mask = [], 0
+    for node in usage.trace.steps:
+        if node.phase == "forward" and node.op.name.startswith("_scaled_dot_product"):
+            q, k, v = node.reads[:3]
+            rows, heads, tokens, _ = q.shape
+            mask = usage.number(rows * tokens * k.shape[2]) or 0
+            repeated = rows * (heads - k.shape[1]) * k.shape[2] * (k.shape[3] + v.shape[3])
+            sizes.append((mask + (usage.number(repeated) or 0)) * q.dtype.bits // 8)
+    return mask + (max(sizes, default=0) if is_checkpointed else sum(sizes))
+
+
 def _for_uneven_routing(usage: Usage) -> int:
     """By how much the peak rises if every tensor with a row for each routed token grows."""
     nodes = usage.lifetimes.graph.nodes

@@ -25,17 +25,20 @@ def training_jobs(
 ) -> list[Job]:
     """Where lengths vary, the longest batch comes first or after a shorter one. Both must fit."""
     step = _step(setup, stage, usage, kept_by_loss)
+    evaluating = [Run(each) for each in evaluations]
+    # A second evaluation pins the large blocks in which the first one gathered its logits.
+    gathers = bool(evaluations and setup.eval_rows and setup.task != "classification")
     starts = [[step] * (REPEATS - 1)]
     if setup.sizes == "varying" and (shorter := _shorter(usage)):
         starts.insert(0, [replace(step, usage=shorter), step])
     return [
         Job(
-            (*start, *map(Run, evaluations), step),
+            (*start, *evaluating, step, *evaluating),
             lazy_gradients=not (setup.keeps_gradient_buffer or setup.fp32_gradients),
             loading_shards=setup.replicas if setup.has_fsdp else 1,
             loading=_loading(setup),
             allowances=allowances,
-            pins_blocks=start[0] is not step,
+            stray_blocks=0 if gathers else 2 if start[0] is step else 1,
         )
         for start in starts
     ]

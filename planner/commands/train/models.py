@@ -16,7 +16,7 @@ from liverange.commands.transformers import (
     window_notes,
 )
 from liverange.frameworks import peft
-from liverange.frameworks.libraries import has_liger
+from liverange.frameworks.libraries import has_liger, has_tiled_loss
 from liverange.frameworks.training_setup import TrainingSetup
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.builder import build_forward
@@ -74,6 +74,7 @@ class Transformer(Trainable):
             amp=setup.autocasts,
             weights=weights,
             training=True,
+            length_multiple=setup.code.length_multiple(setup.attention, setup.capability),
             task=setup.task or "lm",
             padded=setup.sizes == "varying" and is_transformers and setup.cp == 1,
             loss_chunks=setup.loss_chunks,
@@ -169,6 +170,10 @@ def _with_task(setup: TrainingSetup, model: Architecture) -> TrainingSetup:
             f"Liger has no fused loss for {subject}, so the logits stay. Leave out --loss liger, "
             "or use --framework trl, whose head is fused.",
             "loss",
+        )
+    if setup.loss == "tiled" and not has_tiled_loss(model):
+        raise UsageError(
+            f"TRL's fused head crashes on {model.family} models. Use --framework trainer.", "loss"
         )
     if task == "classification" and setup.loss_chunks > 1:
         raise UsageError("a classifier has no logits to take in chunks.", "loss_chunks")

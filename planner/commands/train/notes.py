@@ -9,6 +9,7 @@ from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.blocks.experts import Experts
 from liverange.frontends.transformer.quantization import WeightFormat
 from liverange.frontends.transformer.recipe import Recipe
+from liverange.support.notes import Note
 
 
 def described(setup: TrainingSetup, weights: WeightFormat | None = None) -> str:
@@ -19,7 +20,7 @@ def described(setup: TrainingSetup, weights: WeightFormat | None = None) -> str:
         f"{setup.attention} attention",
         f"recompute {setup.recompute}",
         f"{setup.optimizer} ({setup.optimizer_impl})",
-        f"{setup.microbatches:,} micro-batch{'es' * (setup.microbatches > 1)}",
+        f"{setup.microbatches:,} micro-batch{'es' if setup.microbatches > 1 else ''}",
     ]
     optional = {
         "padded batches of varying length": setup.sizes == "varying",
@@ -53,84 +54,136 @@ def described(setup: TrainingSetup, weights: WeightFormat | None = None) -> str:
     return f"{', '.join(parts)}."
 
 
-def setup_notes(setup: TrainingSetup) -> Iterator[str]:
+def setup_notes(setup: TrainingSetup) -> Iterator[Note]:
     if setup.microbatches < setup.pp:
-        yield f"the pipeline is not full. For a full one, add --microbatches {setup.pp}."
+        yield Note(
+            "pipeline-not-full",
+            f"the pipeline is not full. For a full one, add --microbatches {setup.pp}.",
+            "microbatches",
+        )
     if setup.zero and not setup.shards:
-        yield "ZeRO shards over data-parallel ranks, and there is one. Add --dp N."
+        yield Note(
+            "one-rank", "ZeRO shards over data-parallel ranks, and there is one. Add --dp N.", "dp"
+        )
     if setup.shards >= 2 and setup.pp > 1:
-        yield (
+        yield Note(
+            "sharded-pipeline",
             "each micro-batch's gradients are taken to be sharded at once. PyTorch's pipelines "
-            "keep an FSDP stage's weights and gradients whole until the last: see --zero 1."
+            "keep an FSDP stage's weights and gradients whole until the last: see --zero 1.",
+            "zero",
         )
     if setup.keeps_whole_gradients:
-        yield (
+        yield Note(
+            "whole-gradients",
             "the Trainer keeps whole gradients until the last micro-batch. To shard them at once, "
             "give it accelerator_config={'gradient_accumulation_kwargs': {'sync_each_batch': "
-            "True}} (--sync-each-batch)."
+            "True}} (--sync-each-batch).",
+            "sync_each_batch",
         )
     if setup.eval_rows and setup.task != "classification":
-        yield (
+        yield Note(
+            "gathered-logits",
             "compute_metrics gathers all logits on the device. preprocess_logits_for_metrics can "
             "reduce them first (leave out --eval-rows), and eval_accumulation_steps=N moves them "
-            "to the host (--eval-rows is then N batches)."
+            "to the host (--eval-rows is then N batches).",
+            "eval_rows",
         )
     if setup.schedule == "gpipe" and setup.pp == 1:
-        yield "--schedule is for a pipeline, and there is one stage. Add --pp N."
+        yield Note(
+            "one-stage", "--schedule is for a pipeline, and there is one stage. Add --pp N.", "pp"
+        )
     if setup.recompute == "selective" and setup.attention != "eager":
-        yield "flash attention saves no scores, so selective recomputation changes nothing."
+        yield Note(
+            "nothing-to-recompute",
+            "flash attention saves no scores, so selective recomputation changes nothing.",
+            "recompute",
+        )
     if setup.code.has_fsdp and setup.zero in (1, 2):
-        yield (
+        yield Note(
+            "textbook-zero",
             f"--framework {setup.framework} has no ZeRO {setup.zero} of its own, so this is the "
-            "textbook's. For DeepSpeed's, use --framework deepspeed."
+            "textbook's. For DeepSpeed's, use --framework deepspeed.",
+            "framework",
         )
     if not setup.code.offers.splits_model and setup.tp * setup.pp * setup.ep > 1:
-        yield "tensor, pipeline and expert parallelism are planned as Megatron-LM does them."
+        yield Note(
+            "split-as-megatron",
+            "tensor, pipeline and expert parallelism are planned as Megatron-LM does them.",
+            "framework",
+        )
     if setup.ep > 1 and setup.imbalance == 1:
-        yield (
+        yield Note(
+            "even-routing",
             "the peak is that of even routing. The required memory allows for a rank that gets "
-            f"{ASSUMED_IMBALANCE} times the mean. If yours gets more, give that with --imbalance."
+            f"{ASSUMED_IMBALANCE} times the mean. If yours gets more, give that with --imbalance.",
+            "imbalance",
         )
     if setup.cp > 1:
-        yield (
+        yield Note(
+            "gathered-context",
             "each attention gathers all ranks' keys and values. A ring, which passes them on part "
-            "by part, needs less."
+            "by part, needs less.",
+            "cp",
         )
     if setup.optimizer.startswith("paged"):
-        yield (
+        yield Note(
+            "paged-state",
             "paged state is counted on the host. The driver keeps it on the device while there is "
-            "room, so nvidia-smi may show more."
+            "room, so nvidia-smi may show more.",
+            "optimizer",
         )
 
 
-def model_notes(setup: TrainingSetup, model: Architecture, recipe: Recipe) -> Iterator[str]:
+def model_notes(setup: TrainingSetup, model: Architecture, recipe: Recipe) -> Iterator[Note]:
     weights, is_transformers = recipe.weights, setup.kernels == "transformers"
     if model.stored_as and not setup.lora:
-        yield "the checkpoint is quantised, but training all of it needs it unquantised."
+        yield Note(
+            "quantised-checkpoint",
+            "the checkpoint is quantised, but training all of it needs it unquantised.",
+            "lora",
+        )
     if weights and is_transformers and weights.name == "mxfp4":
-        yield "transformers cannot train through MXFP4, and dequantises the experts first."
+        yield Note(
+            "dequantised-experts",
+            "transformers cannot train through MXFP4, and dequantises the experts first.",
+            "weights",
+        )
     if weights and is_transformers and weights.is_bitsandbytes(True) and model.blocks_of(Experts):
-        yield "bitsandbytes quantises only Linear layers, so the routed experts stay unquantised."
+        yield Note(
+            "unquantised-experts",
+            "bitsandbytes quantises only Linear layers, so the routed experts stay unquantised.",
+            "weights",
+        )
     if weights and weights.is_bitsandbytes(True) and setup.unquantised == "fp32":
-        yield (
+        yield Note(
+            "kbit-preparation",
             "what is not quantised is in fp32, as after prepare_model_for_kbit_training. If you do "
-            "not call that, add --unquantised bf16."
+            "not call that, add --unquantised bf16.",
+            "unquantised",
         )
     is_narrow = setup.precision in ("bf16", "mixed") and not (
         setup.code.is_real_code or setup.lora_dtype
     )
     if setup.lora and is_transformers and is_narrow:
-        yield (
+        yield Note(
+            "narrow-adapters",
             "adapters take 16 bits here. peft makes them fp32, and each then saves a copy of its "
-            "input: add --framework pytorch or --framework trainer."
+            "input: add --framework pytorch or --framework trainer.",
+            "lora_dtype",
         )
     if setup.loss == "liger" and not has_liger(model):
-        yield f"Liger does not patch {model.family} models, so call its loss in your own code."
+        yield Note(
+            "no-liger",
+            f"Liger does not patch {model.family} models, so call its loss in your own code.",
+            "loss",
+        )
     if setup.lora and model.blocks_of(Experts) and {"gate", "up", "down"} & {*setup.lora_targets}:
         if recipe.adapts_experts:
-            yield (
+            yield Note(
+                "adapted-experts",
                 "peft puts adapters on every routed expert too. To leave them out, use "
-                "--lora-targets q,k,v,o."
+                "--lora-targets q,k,v,o.",
+                "lora_targets",
             )
         else:
-            yield "routed experts get no adapters."
+            yield Note("plain-experts", "routed experts get no adapters.", "lora_targets")

@@ -24,6 +24,7 @@ from liverange.jobs.job import Job
 from liverange.jobs.memory_limit import MemoryLimit
 from liverange.results.training import Alternative, StageUsage, TrainingBasis, TrainingPlan
 from liverange.support.garbage import collector_paused
+from liverange.support.notes import Note
 from liverange.support.progress import report_progress
 
 
@@ -180,9 +181,15 @@ class TrainingRun:
         setup = self.setup
         yield from self.model.notes(setup, fullest.usage.binding.values)
         if setup.pp > 1 and fullest.usage.peak is None:
-            yield "which stage is fullest depends on the dimensions. The formula is the first's."
+            yield Note(
+                "first-stage",
+                "which stage is fullest depends on the dimensions. The formula is the first's.",
+                "pp",
+            )
         if setup.recompute == "auto" and fullest.auto is None:
-            yield "these are the figures of recomputing whole layers."
+            yield Note(
+                "whole-layers", "these are the figures of recomputing whole layers.", "recompute"
+            )
 
 
 def _state_bytes(stages: Sequence[StageUsage]) -> int:

@@ -159,9 +159,8 @@ class Launcher:
             offload += ["optimizer", "parameters"]
         if file.switch(f"{_FSDP}activation_checkpointing"):
             self.options["recompute"] = "full"
-            offload += ["activations"] * bool(
-                file.switch(f"{_FSDP}activation_checkpointing_offload")
-            )
+            if file.switch(f"{_FSDP}activation_checkpointing_offload"):
+                offload.append("activations")
         self.options["offload"] = tuple(offload) or None
 
     def _parallelism(self) -> None:

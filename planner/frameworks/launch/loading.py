@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from liverange.frameworks import peft
 from liverange.frameworks.launch.script import Launch, Script
 from liverange.frameworks.libraries import has_liger
+from liverange.frontends.transformer.blocks.sparse import SparseAttention
 
 _ATTENTION = {"eager": "eager", "sdpa": "sdpa", "flash": "flash_attention_2"}
 _HALVES = {"fp16": "torch.float16"}
@@ -158,6 +159,8 @@ def adapter_config(launch: Launch, script: Script) -> str:
     }
     if model.towers:
         arguments["exclude_modules"] = _TOWERS
+    elif model.blocks_of(SparseAttention):  # No gradient reaches its index.
+        arguments["exclude_modules"] = ".*indexer.*"
     if setup.task == "classification":
         arguments["task_type"] = "TOKEN_CLS" if model.labels_tokens else "SEQ_CLS"
     elif model.causal:

@@ -97,9 +97,10 @@ class CudaProcess(Process):
 
         The sum with `least` grows with it. An unknown card may have the larger cuBLAS workspaces.
         """
-        cached = 0 if self.job.pins_blocks else self.reserved - least
+        cached = self.reserved - least if self.job.stray_blocks > 1 else 0
         pinned = min(cached, int(least * _PINNED_SHARE))
-        large = min(self._largest_request, int(least * _MISPLACED_SHARE) + pinned)
+        misplaced = int(least * _MISPLACED_SHARE) if self.job.stray_blocks else 0
+        large = min(self._largest_request, misplaced + pinned)
         small = min(_STRAY_SEGMENTS, int(least * _STRAY_SHARE))
         size = int(least * _UNSPLIT_SHARE) + max(large, small)
         if self._allocator.capability is None and self.job.runs:

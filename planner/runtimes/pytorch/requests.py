@@ -102,6 +102,8 @@ class _Template:
         weights = [buffer for buffer in new if buffer.role in (Role.WEIGHT, Role.KV_CACHE)]
         is_sharded = weights and self._shards > 1
         yield from self._sharding(weights) if is_sharded else self._whole(weights)
+        if weights and self._loading == "flattened":
+            yield from self._flat_state()
         for role in (Role.GRADIENT, Role.INTERMEDIATE):  # A gradient buffer, and DDP's buckets.
             if sizes := [buffer.size for buffer in new if buffer.role is role]:
                 yield object(), self._index(sum(sizes)), 0
@@ -115,6 +117,15 @@ class _Template:
         if self._loading == "flattened":
             yield from ((resident_name(buffer), 0, 0) for buffer in weights)
             yield block, total, 0
+
+    def _flat_state(self) -> Iterator[Request]:
+        """It casts a 16-bit clone to the master copy, and starts on a gradient of zeros."""
+        state = [buffer for buffer in self._lazy if buffer.role is Role.OPTIMIZER]
+        if state:
+            clone, zeros = object(), object()
+            yield from ((clone, self._index(state[0].size // 2), 0), self._make(state[0]))
+            yield from ((clone, 0, 0), (zeros, self._index(state[0].size), 0))
+            yield from (*map(self._make, state), (zeros, 0, 0))
 
     def _sharding(self, weights: Sequence[Buffer]) -> Iterator[Request]:
         """FSDP shards the blocks one by one, and then the rest as one unit."""

@@ -117,7 +117,8 @@ def _differentiate_node(
         if grad is not None:
             fitted = _fitted(builder, grad, x)
             # A matrix's gradient is a transposed view, so tied weights' sum is a third tensor.
-            is_view = x.role is Role.WEIGHT and not isinstance(node.op, TiledCrossEntropy)
+            # That of a cast, as under autocast, is a tensor of its own.
+            is_view = x.role is Role.WEIGHT and not isinstance(node.op, Cast | TiledCrossEntropy)
             is_fresh = grad in allocated and results.count(grad) == 1 and not is_view
             sums.add(x, fitted, is_fresh or fitted.type.nbytes != grad.type.nbytes)
 
