@@ -179,9 +179,11 @@ from torch.distributed.fsdp import fully_shard
 def main(rank):
     dist.init_process_group("nccl")
     assert (rank, dist.get_world_size(), torch.cuda.device_count()) == (0, 8, 8)
-    small = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8).cuda(), device_ids=[0])
+    small = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8).cuda(), device_ids=[0],
+        find_unused_parameters=True)
     small(torch.ones(2, 8).cuda()).sum().backward()
     small = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8).cuda())
+    assert torch.ones(3).pin_memory().is_pinned() and not torch.ones(3).is_pinned()
     small.register_comm_hook(None, default_hooks.fp16_compress_hook)
     small(torch.ones(2, 8).cuda()).sum().backward()
     model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096, bias=False) for _ in range(16)))

@@ -26,11 +26,13 @@
 #define SMALL_COPY (256 << 10) /* Small tensors keep their values, for code that reads them back. */
 #define SLOTS (1 << 18)
 #define ADDRESS_SPACE ((size_t)1 << 45)
+#define PINNED_SPACE (ADDRESS_SPACE / 8)
 #define MULTIPROCESSORS 108
 
 static struct { char *at; size_t size; } live[SLOTS];
-static size_t used, managed, next_offset;
-static char *space;
+static size_t used, managed, pinned_used, next_offset;
+static char *space, *pinned;
+static pthread_once_t pinned_once = PTHREAD_ONCE_INIT;
 static void *handle;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static __thread int last_error, current_device;
@@ -76,6 +78,8 @@ static char *reserve(size_t size) { /* Addresses rise, and are never used twice.
     pthread_mutex_unlock(&lock);
     return at;
 }
+
+static void reserve_pinned(void) { pinned = reserve(PINNED_SPACE); }
 
 static void sign_in(void) {
     static pid_t signed_in;
@@ -127,9 +131,16 @@ cudaError_t cudaMemGetInfo(size_t *free_, size_t *total) {
 }
 
 /* Pinned memory is the host's, and managed memory moves there when the device is full. */
-cudaError_t cudaHostAlloc(void **out, size_t size, unsigned flags) { *out = reserve(size); return 0; }
-cudaError_t cudaMallocHost(void **out, size_t size) { *out = reserve(size); return 0; }
-cudaError_t cudaMallocManaged(void **out, size_t size, unsigned flags) { managed += size; return cudaMallocHost(out, size); }
+cudaError_t cudaMallocHost(void **out, size_t size) {
+    pthread_once(&pinned_once, reserve_pinned);
+    size_t offset = __sync_fetch_and_add(&pinned_used, (size + 4095) & ~(size_t)4095);
+    if (!pinned || offset + size > PINNED_SPACE) return last_error = cudaErrorMemoryAllocation;
+    *out = pinned + offset;
+    return 0;
+}
+
+cudaError_t cudaHostAlloc(void **out, size_t size, unsigned flags) { return cudaMallocHost(out, size); }
+cudaError_t cudaMallocManaged(void **out, size_t size, unsigned flags) { managed += size; *out = reserve(size); return 0; }
 
 cudaError_t cudaMemcpy(void *to, const void *from, size_t n, enum cudaMemcpyKind kind) {
     int is_on_host = kind == cudaMemcpyHostToHost;
@@ -146,7 +157,11 @@ cudaError_t cudaMemsetAsync(void *to, int value, size_t n, cudaStream_t s) {
     return 0;
 }
 
-cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *a, const void *p) { memset(a, 0, sizeof *a); return 0; }
+cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *a, const void *at) {
+    memset(a, 0, sizeof *a);
+    if (pinned && (size_t)((const char *)at - pinned) < PINNED_SPACE) a->type = cudaMemoryTypeHost;
+    return 0;
+}
 
 /* The virtual memory that expandable segments use. A handle is its own size. */
 CUresult cuMemAddressReserve(CUdeviceptr *out, size_t size, size_t align, CUdeviceptr at, unsigned long long flags) {
