@@ -36,11 +36,12 @@ def test_a_trace_gives_the_cache_and_the_pool_of_the_built_in_family(family):
     ours, traced = (lr.serve(keys, trace=trace, **asked) for trace in (False, True))
     assert traced.kv_bytes_per_token == ours.kv_bytes_per_token
     assert traced.kv_capacity_tokens == pytest.approx(ours.kv_capacity_tokens, rel=0.01)
-    assert traced.decode_peak_bytes == pytest.approx(ours.decode_peak_bytes, rel=0.1)
+    held = traced.weight_bytes + traced.kv_cache_bytes
+    assert held < traced.decode_peak_bytes < 1.02 * ours.decode_peak_bytes
     asked |= {"kernels": "vllm", "max_seqs": 8}
     ours, traced = (lr.serve(keys, trace=trace, **asked) for trace in (False, True))
-    assert traced.weight_bytes == pytest.approx(ours.weight_bytes, rel=0.2)
-    assert 0.9 < traced.max_concurrency / ours.max_concurrency < 1.01
+    assert traced.weight_bytes == pytest.approx(ours.weight_bytes, rel=0.02)
+    assert 0.97 < traced.max_concurrency / ours.max_concurrency < 1.01
 
 
 def test_fit_lays_out_a_traced_model():

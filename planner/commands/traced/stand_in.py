@@ -167,7 +167,7 @@ def _mixers(analyzer: Analyzer, long: int, config: Any) -> Iterator[Block]:
             by_window[None].append((heads, (whole - half) / (long - long // 2)))
         elif whole > short and len(shape) == 4:
             by_window[shape[2] + 1].append((heads, whole / shape[2]))
-        else:
+        elif len(shape) > 1:  # A window's size is kept as a number.
             states += whole * itemsize
     attending = 0
     for window, tensors in by_window.items():  # Keys and values come in pairs.
