@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from time import monotonic
+from time import process_time
 from typing import TYPE_CHECKING
 
 from liverange.analysis.usage import Usage
@@ -35,11 +35,12 @@ def steer(
 ) -> Steered:
     """`plan` is of the file as it is, and `wanted` has the best order that any runtime could run.
 
-    It tries single joins for as long as there is time. Ctrl-C gives the best so far.
+    It tries single joins for `seconds` of CPU time, so a busy machine finds the same file.
+    Ctrl-C gives the best so far.
     """
     from liverange.frontends.onnx.save import reordered_origin
 
-    graph, best, deadline = plan.graph, Steered(plan, plan, {}), monotonic() + seconds
+    graph, best, deadline = plan.graph, Steered(plan, plan, {}), process_time() + seconds
     if (wanted.peak or 0) >= (plan.peak_bytes or 0):
         return best
     producers = _producers(graph)
@@ -65,7 +66,7 @@ def steer(
         if improves(()):
             mirrored = set()
         for join in _joins(producers, plan.basis.usage)[:_MOST_JOINS]:
-            if monotonic() > deadline or best.after.peak_bytes == wanted.peak:
+            if process_time() > deadline:
                 break
             if improves(mirrored ^ {join}):
                 mirrored ^= {join}
