@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -188,3 +189,11 @@ def test_mistakes_name_their_remedy(paths):
         lr.shrink(paths[0], DIMS, target="static")
     with pytest.raises(lr.UsageError, match="Export it to ONNX"):
         lr.shrink("gpt2", {"batch": 1, "seq": 8})
+
+
+@pytest.mark.slow
+def test_a_budget_that_one_sample_meets_is_met_by_the_batch():
+    """This export builds its mask in the middle of the first attention block."""
+    model = Path(__file__).parents[2] / "examples/encoder.onnx"
+    assert lr.plan(model, {"batch": 1, "seq": 512}, budget="1GiB").fits
+    assert lr.shrink(model, {"batch": 8, "seq": 512}, budget="1GiB").fits

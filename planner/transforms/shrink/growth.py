@@ -108,9 +108,9 @@ class Growth:
         if demands or is_needed_whole:
             for tensor in node.reads:
                 self._want_whole(tensor)
+        # This node runs before or after the region, when what is made in pieces is not live.
         pieces = sum(timeline.size(t) for t in self._wanted if t in timeline.step_of)
-        unrelated = not (demands or is_needed_whole)
-        self._floor = max(self._floor, timeline.peaks[self.start] - (0 if unrelated else pieces))
+        self._floor = max(self._floor, timeline.peaks[self.start] - pieces)
 
     def _join(self, node: Node, demands: list[Demand]) -> bool:
         timeline, demand = self._timeline, _merged(demands)
