@@ -5,7 +5,8 @@ import io
 from collections.abc import Iterable, Iterator, Sequence
 
 from liverange.ir.tensors import shape_text
-from liverange.results.plan import Plan, TensorPlan
+from liverange.results.plan import Plan
+from liverange.results.tensor_table import TensorPlan
 
 
 def inert(cell: object) -> object:

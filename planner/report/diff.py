@@ -20,8 +20,8 @@ from liverange.report.document import (
 from liverange.report.plan import label_of
 from liverange.report.words import QUALIFIERS, dims_text, sentences, shortened
 from liverange.results.diff import FIGURES, Change, Diff, Side, TensorChange
-from liverange.results.plan import TensorPlan
 from liverange.results.saved import SavedPlan
+from liverange.results.tensor_table import TensorPlan
 from liverange.support.units import format_size
 
 Row = TypeVar("Row")

@@ -8,8 +8,9 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from liverange.results.base import FORMAT, Result
-from liverange.results.plan import Plan, TensorPlan
+from liverange.results.plan import Plan
 from liverange.results.saved import SavedPlan
+from liverange.results.tensor_table import TensorPlan
 
 Side = Plan | SavedPlan
 

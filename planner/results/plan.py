@@ -15,8 +15,7 @@ from liverange.analysis.target import Target
 from liverange.analysis.usage import Usage
 from liverange.frontends.loading import model_name
 from liverange.ir.graph import Graph
-from liverange.ir.symbolic.dims import Dim, Expr
-from liverange.ir.tensors import Role, Space, Tensor, TensorType
+from liverange.ir.tensors import Role, Space
 from liverange.jobs.devices import Budget
 from liverange.jobs.footprint import Footprint
 from liverange.jobs.memory_limit import MemoryLimit
@@ -24,6 +23,7 @@ from liverange.jobs.runtime import runtime_of
 from liverange.jobs.verdict import Verdict
 from liverange.results.base import FORMAT, Result, as_dict
 from liverange.results.layouts import Remedy
+from liverange.results.tensor_table import TensorPlan, shown, tensor_table
 from liverange.support.errors import ShapeError, UsageError
 from liverange.support.files import PathLike
 from liverange.support.notes import Note
@@ -42,24 +42,6 @@ class StepRow:
     """Inputs, intermediates, outputs and scratch."""
     resident_bytes: int | None
     """Everything, weights included."""
-
-
-@dataclass(frozen=True, slots=True)
-class TensorPlan:
-    """One row of the tensor table. A size that is not known is None."""
-
-    name: str
-    role: str
-    dtype: str | None
-    shape: list[int | None] | None
-    max_shape: list[int | None] | None
-    symbolic_shape: list[int | str] | None
-    bytes: int | None
-    first_step: int
-    last_step: int
-    buffer: str
-    """The first tensor in the storage that it lives in."""
-    module: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -232,7 +214,7 @@ class Plan(Result):
 
     @property
     def dims(self) -> dict[str, int | str]:
-        return {name: _shown(size) for name, size in self.basis.usage.binding.values.items()}
+        return {name: shown(size) for name, size in self.basis.usage.binding.values.items()}
 
     @property
     def options(self) -> dict[str, Any]:
@@ -296,9 +278,7 @@ class Plan(Result):
 
     @cached_property
     def tensors(self) -> list[TensorPlan]:
-        sizes: dict[TensorType, tuple[Any, ...]] = {}
-        lifetimes = self.basis.usage.lifetimes.unfolded
-        return [self._tensor(tensor, sizes) for tensor in lifetimes.buffer_of]
+        return list(tensor_table(self.basis.usage))
 
     @cached_property
     def arena_bytes(self) -> int | None:
@@ -476,37 +456,3 @@ class Plan(Result):
             **({"budget_bytes": self.budget_bytes, "fits": self.fits} if self.basis.budget else {}),
             **({"max": self.max.to_dict()} if self.max else {}),
         }
-
-    def _tensor(self, tensor: Tensor, known: dict[TensorType, tuple[Any, ...]]) -> TensorPlan:
-        lifetimes = self.basis.usage.lifetimes.unfolded
-        if tensor.type not in known:
-            known[tensor.type] = self._sizes(tensor.type)
-        dtype, shape, max_shape, symbolic, nbytes = known[tensor.type]
-        first, last = lifetimes.span(tensor)
-        role, buffer = lifetimes.role(tensor).value, lifetimes.buffer_of[tensor].name
-        return TensorPlan(
-            tensor.name,
-            role,
-            dtype,
-            shape,
-            max_shape,
-            symbolic,
-            nbytes,
-            first,
-            last,
-            buffer,
-            tensor.scope,
-        )
-
-    def _sizes(self, kind: TensorType) -> tuple[Any, ...]:
-        binding = self.basis.usage.binding
-        dtype = None if kind.dtype.name == "unknown" else kind.dtype.name
-        nbytes = None if kind.nbytes is None else binding.exact(kind.nbytes)
-        if kind.known_shape is None:
-            return dtype, None, None, None, nbytes
-        views = (binding.exact, binding.bound, _shown)
-        return dtype, *([view(size) for size in kind.shape] for view in views), nbytes
-
-
-def _shown(size: Dim) -> int | str:
-    return str(size) if isinstance(size, Expr) else size

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from liverange.results.base import Result
-from liverange.results.plan import TensorPlan
+from liverange.results.tensor_table import TensorPlan
 from liverange.support.files import PathLike
 
 _RECORDS = ("max", "peak_step")

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from liverange.ir.dtypes import dtype
 from liverange.results.diff import Change, ModuleChange, Side, TensorChange
-from liverange.results.plan import TensorPlan
+from liverange.results.tensor_table import TensorPlan
 from liverange.support.errors import UsageError
 
 Pair = tuple[TensorPlan | None, TensorPlan | None]
