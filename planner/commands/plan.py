@@ -100,10 +100,10 @@ def with_options(answer: AnyPlan, given: Mapping[str, Any]) -> AnyPlan:
 
 
 def _as_given(answer: Plan, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The command as `diff` repeats it. A dimension that was searched or swept has its value."""
+    """The command as `diff` repeats it. Each dimension has its value, however it was found."""
     given = {name: value for name, value in options["given"].items() if value is not None}
     dims = {**(options.get("dims") or {}), **{n: given[n] for n in ("batch", "seq") if n in given}}
-    found = {given.get("max"), *given.get("sweep", ())}
+    found = {*dims, given.get("max"), *given.get("sweep", ())}
     dims |= {name: size for name, size in answer.dims.items() if name in found}
     given = {name: value for name, value in given.items() if name not in _NOT_REPEATED}
     # A config that was given as a dict may hold secrets, so it counts as a file that is gone.

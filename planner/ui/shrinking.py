@@ -35,8 +35,9 @@ class Shrinker:
         asked, own = settings.without("order", "time_limit", *others), Path(name)
         saved = f"{own.stem}-shrunk{'.tflite' if own.suffix.lower() == '.tflite' else '.onnx'}"
         path = self.library.new_folder() / saved
+        keywords: dict[str, Any] = {**asked.keywords(), **typed}
         try:
-            result = liverange.shrink(model, save=path, **(asked.keywords() | dict(typed)))
+            result = liverange.shrink(model, save=path, **keywords)
         except BaseException:  # Also if a newer request has ended this one.
             shutil.rmtree(path.parent)
             raise

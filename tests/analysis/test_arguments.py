@@ -35,8 +35,8 @@ MIXED = """g (float[n] x, bool c) => (float[] y, int64[] at) {
         {"target": ["plain"]},
         {"order": 5},
         {"order": [[1]]},
-        {"time_limit": None},
-        {"time_limit": "3"},
+        {"time_limit": [3]},
+        {"time_limit": "soon"},
     ],
 )
 @pytest.mark.parametrize("function", [lr.plan, lr.compare, lr.pack])

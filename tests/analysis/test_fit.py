@@ -186,7 +186,7 @@ def test_a_search_that_cannot_try_every_value_says_so():
         ({"budget": 9, "device": "t4"}, "not both"),
         ({"order": "best"}, "depends on the dimensions"),
         ({"align": 0}, "--align"),
-        ({"time_limit": float("nan")}, "time limit"),
+        ({"time_limit": float("nan")}, "--time-limit"),
     ],
 )
 def test_questions_without_an_answer(options, message):

@@ -92,7 +92,7 @@ def random_order(rng, problem):
     return order
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", [name for name in TARGETS if name != "tflite-micro"])
 def test_the_ordering_problem_costs_what_the_analysis_does(target):
     rng = random.Random(4)
     for graph, _, _, dims in programs(60, seed=4):

@@ -26,7 +26,11 @@ def ask(capsys, tmp_path, monkeypatch):
     def call(line):
         status = main([*shlex.split(line), "--json"])
         out, err = capsys.readouterr()
-        return json.loads(out) | {"said": err} if status < 2 else err
+        if status >= 2:
+            return err
+        answer = json.loads(out)
+        answer.get("options", {}).pop("given", None)  # It records the words as they were typed.
+        return answer | {"said": err}
 
     return call
 

@@ -211,6 +211,6 @@ def test_the_example_runs_with_its_log(capsys):
     assert found["peak_phase"] == "weight_update"
 
     assert main(["phases", file, "--device", "t4-16gb"]) == 1
-    assert "Does not fit in t4-16gb" in capsys.readouterr().out
+    assert "Does not fit in t4-16gb" in " ".join(capsys.readouterr().out.split())
     assert main(["phases", file, "--log", file]) == 2
     assert "is not a step log" in capsys.readouterr().err

@@ -151,4 +151,4 @@ def test_spread_experts_say_that_routing_is_taken_to_be_even():
     job = {"batch": 1, "seq": 64, "ep": 2, "set": {"num_hidden_layers": 1}}
     for imbalance, notes in ((1, 1), (1.5, 0)):
         warnings = train("mixtral-8x7b", imbalance=imbalance, **job).warnings
-        assert sum("routing is taken to be even" in note for note in warnings) == notes
+        assert sum(note.code == "even-routing" for note in warnings) == notes

@@ -29,7 +29,7 @@ def test_required_memory_is_the_allocators_least_and_the_overhead():
 
 def test_a_budget_asks_what_a_device_does():
     card = step(device="t4-16gb", precision="fp16")
-    same = step(budget=card.budget_bytes, precision="fp16")
+    same = step(budget=card.budget_bytes, capability=7.5, precision="fp16")
     assert (same.fits, same.required_bytes) == (card.fits, card.required_bytes)
     assert step(budget=step().peak_bytes).fits is False
     assert step(budget=step().peak_bytes, allocator="none", overhead=0).fits
@@ -55,7 +55,7 @@ def test_the_overhead_is_named_where_it_is_what_fails():
 
 @pytest.mark.parametrize("command", [lr.train, lr.serve])
 def test_the_largest_batch_runs_and_the_next_does_not(command):
-    sizes = {"set": {"num_hidden_layers": 2}, "seq": 4096, "device": "t4-16gb"}
+    sizes = {"set": {"num_hidden_layers": 2}, "seq": 4096, "device": "l4-24gb"}
     largest = command("llama-3.2-1b", **sizes, max="batch").max.value
     verdicts = [command("llama-3.2-1b", **sizes, batch=largest + more).fits for more in (0, 1)]
     assert verdicts == [True, False]
@@ -78,7 +78,7 @@ def test_recomputation_is_chosen_so_that_the_job_runs():
 
 def test_a_cpu_target_does_not_vouch_for_a_gpu():
     sizes = {"dims": {"batch": 1, "seq": 8}, "target": "onnxruntime", "device": "t4-16gb"}
-    plan = lr.plan("examples/encoder.onnx", **sizes)
+    plan = lr.plan("examples/encoder.onnx", **sizes, backend="cpu")
     assert plan.fits is None
     assert "is planned on a CPU" in flat(plan)
 

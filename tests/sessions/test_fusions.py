@@ -237,7 +237,7 @@ def test_a_fused_graph_is_compared_packed_and_saved(tmp_path):
     model, dims = convolutional(4)
     found = lr.compare(model, dims, target=local_target(), save=tmp_path / "best.onnx")
     assert found.plans["onnxruntime"].peak_bytes == planned(model, dims).peak_bytes
-    assert "fuses nothing" in found.warnings[-1]
+    assert found.steered.peak_bytes == planned(onnx.load(tmp_path / "best.onnx"), dims).peak_bytes
     written = onnx.load(tmp_path / "best.onnx")
     assert sorted(n.name for n in written.graph.node) == sorted(n.name for n in model.graph.node)
     packed = lr.pack(model, dims, target=local_target(), time_limit=0)

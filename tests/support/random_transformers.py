@@ -148,6 +148,8 @@ def random_training(rng, config):
         targets = [rng.choice("qkvo"), *rng.sample(("k", "v", "gate", "up", "down"), some(0, 2))]
         if config["model_type"] not in (*WITH_EXPERTS, "nemotron_h") and rng.random() < 0.3:
             targets = [some("up", "down")]
+        if config["model_type"] in WITH_EXPERTS and {"gate", "up"} & set(targets):
+            targets += ["gate", "up"]  # peft takes both halves of the experts' matrix, or neither.
         options |= {"lora": some(1, 4), "lora_targets": targets, "weights": some(None, *WEIGHTS)}
     return options
 

@@ -27,8 +27,8 @@ def test_no_family_is_left_unmeasured():
     assert {readers[case["config"]["model_type"]] for case in CASES} == set(readers.values())
 
 
-def test_what_gemma_4_keeps_beyond_the_plan_is_noted():
+def test_what_gemma_4_keeps_beyond_the_plan_is_in_its_allowance():
     config = next(c["config"] for c in CASES if c["config"]["model_type"] == "gemma4_text")
     for recompute in ("none", "full"):
-        notes = " ".join(train(config, recompute=recompute).warnings)
-        assert ("two layers' keys and values" in notes) == (recompute == "full")
+        summary = " ".join(str(train(config, batch=1, seq=64, recompute=recompute)).split())
+        assert ("two layers' shared keys and values" in summary) == (recompute == "full")

@@ -24,6 +24,7 @@ from liverange.commands.train.train import TrainOptions
 from liverange.support.option_kinds import Choice, Kind
 from liverange.support.options import option
 from liverange.support.progress import report_progress
+from liverange.support.units import format_size, parse_size
 from liverange.ui import form
 from liverange.ui.server import MAX_FILE_BYTES, MAX_REQUEST_BYTES
 from liverange.ui.worker import Worker
@@ -151,7 +152,10 @@ def test_a_search_is_the_commands_and_each_layout_plans_as_it_says(port, setting
     assert [int(x["required"]) for x in listed] == [x["required_bytes"] for x in printed]
     for layout in listed:
         data = ask(port, layout["settings"])["answer"]["data"]["answers"][""]
-        assert (data["verdict"]["fits"], data["bars"][-1]["bytes"]) == (True, layout["required"])
+        assert data["verdict"]["fits"] is True
+        # With no allocator and no overhead, the peak is all that is required.
+        spare = format_size(parse_size(settings["budget"]) - int(layout["required"]))
+        assert f"with {spare} to spare" in data["verdict"]["text"]
 
 
 def test_a_search_keeps_the_devices_and_the_global_batch_unless_told(port):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from liverange.analysis.analyzer import Analyzer
@@ -79,7 +79,7 @@ def compare(options: CompareOptions) -> Comparison:
     }
     plans = {name: Plan(basis, name) for name, basis in bases.items()}
     base, best = plans[baseline], plans.get("best", plans[baseline])
-    steered = cache(partial(_steered, graph, plans, options))
+    steered = _Steering(graph, plans, options)
     saving = partial(save_least, plans) if suffix else partial(_save, best, steered)
     later = partial(_contractions, base), saving, steered
     comparison = Comparison(plans, baseline, ComparisonBasis(base, search, *later))
@@ -155,15 +155,29 @@ def _contractions(plan: Plan) -> list[dict[str, Any]]:
     return contraction_orders(plan)
 
 
-def _steered(graph: Graph, plans: Mapping[str, Plan], options: CompareOptions) -> Steered | None:
-    """For an ONNX model under ONNX Runtime: the best order that a file can make it run."""
-    from liverange.frontends.onnx.importer import OnnxOrigin
+@dataclass(frozen=True)
+class _Steering:
+    """For an ONNX model under ONNX Runtime: the best order that a file can make it run.
 
-    best = plans.get("best")
-    if best is None or best.target != "onnxruntime" or not isinstance(graph.origin, OnnxOrigin):
-        return None
-    plan_of = planning(options, best.basis.target)
-    return steer(graph.origin, plan_of(graph), best.basis.usage, plan_of, options.time_limit)
+    It is searched for when it is first wanted. Unlike a cached function, this can be pickled.
+    """
+
+    graph: Graph
+    plans: Mapping[str, Plan]
+    options: CompareOptions
+
+    def __call__(self) -> Steered | None:
+        return self._found
+
+    @cached_property
+    def _found(self) -> Steered | None:
+        from liverange.frontends.onnx.importer import OnnxOrigin
+
+        best, origin = self.plans.get("best"), self.graph.origin
+        if best is None or best.target != "onnxruntime" or not isinstance(origin, OnnxOrigin):
+            return None
+        plan_of, seconds = planning(self.options, best.basis.target), self.options.time_limit
+        return steer(origin, plan_of(self.graph), best.basis.usage, plan_of, seconds)
 
 
 def _save(best: Plan, steered: Callable[[], Steered | None], path: PathLike) -> list[str]:

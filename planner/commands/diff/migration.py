@@ -79,6 +79,8 @@ def _settings(side: Side, command: str) -> Keywords:
         usual = setup.read(framework=framework).values() | {"framework": None}
         if "backend" in settings:  # A traced module's usual precision is its own.
             del usual["precision"]
+        if not settings.get("lora"):
+            settings.pop("lora_targets", None)
         return {name: value for name, value in settings.items() if value != usual.get(name)}
     # What a config decides is left to the other config. The first release cannot tell which it is.
     for name in ("weights", "kv_dtype"):

@@ -21,7 +21,6 @@ from liverange.results.arena import Arena, ArenaBasis, ArenaLimit, Contents
 from liverange.results.plan import Plan
 from liverange.runtimes.registry import PLAIN, find_target
 from liverange.solvers.arena.problem import Block
-from liverange.solvers.arena.solve import search_packing
 from liverange.support.errors import UsageError
 from liverange.support.files import PathLike, expect_writable
 from liverange.support.notes import Note
@@ -94,6 +93,8 @@ def pack(options: PackOptions) -> Arena:
 
 
 def _packed(contents: Contents, room: ArenaLimit, time_limit: float) -> Arena:
+    from liverange.solvers.arena.solve import search_packing  # It needs numpy, and --help does not.
+
     packing = contents.packed.packing if contents.packed else None
     if contents.blocks is not None and packing is None:
         blocks, most = list(contents.blocks.values()), room.for_arena(contents.resident)

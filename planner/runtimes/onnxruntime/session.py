@@ -33,6 +33,7 @@ from liverange.support.units import format_size
 
 _MMAP_THRESHOLD = 65536
 _ALLOWANCE_PERCENT = 3
+"""Replays have been up to 2% low, or 5% with loops."""
 _SUBGRAPH_PERCENT = 7
 """Loading copies subgraphs piece by piece, and the heap that this leaves is replayed less well."""
 
@@ -108,7 +109,7 @@ class Sessions(Process):
 
 
 class CpuSessions(Sessions):
-    allowance_is = "the heap's layout and threads: replays have been up to 2% low, or 5% with loops"
+    allowance_is = "the heap's layout and threads, which vary from run to run"
 
     @property
     def reserved(self) -> int:
@@ -128,7 +129,8 @@ class CpuSessions(Sessions):
         if any(node.bodies for model in self.models for node in model.graph.nodes):
             return self.least * _SUBGRAPH_PERCENT // 100
         weights = sum((m.usage.peak or 0) - (m.usage.activation_peak or 0) for m in self.models)
-        return min(self.least, weights + self.touched) * _ALLOWANCE_PERCENT // 100
+        touched = max(self.touched, sum(region.touched for region in self._wide.regions))
+        return min(self.least, weights + touched) * _ALLOWANCE_PERCENT // 100
 
     @property
     def loading_peak(self) -> int:

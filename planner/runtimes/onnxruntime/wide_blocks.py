@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from liverange.analysis.aliasing import Storage
@@ -10,7 +11,6 @@ from liverange.analysis.orders import reordered
 from liverange.analysis.usage import Usage
 from liverange.ir.graph import Node
 from liverange.runtimes.onnxruntime.graph import Optimised, kind_of
-from liverange.runtimes.onnxruntime.runtime import OnnxRuntime
 from liverange.support.errors import UsageError
 
 _WIDE = 16
@@ -28,11 +28,12 @@ def with_wide_blocks(usage: Usage) -> Usage:
 def _twin(usage: Usage) -> Lifetimes | None:
     lifetimes = usage.lifetimes
     graph, target = lifetimes.graph, lifetimes.storage.target
-    if not (isinstance(graph, Optimised) and graph.source and target.runtime == OnnxRuntime()):
+    runtime: Any = target.runtime
+    if not (isinstance(graph, Optimised) and graph.source and runtime.block is None):
         return None
     if not any(map(_is_narrow, lifetimes.all_steps)):
         return None
-    storage = Storage(graph.source, replace(target, runtime=OnnxRuntime(_WIDE)))
+    storage = Storage(graph.source, replace(target, runtime=replace(runtime, block=_WIDE)))
     wide = Usage(Lifetimes(storage), usage.binding)
     if reordered(usage, target.order, 0).steps != lifetimes.steps:
         with suppress(UsageError):  # The other layout may have nodes that this order lacks.

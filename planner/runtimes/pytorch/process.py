@@ -72,8 +72,9 @@ class CudaProcess(Process):
 
     @cached_property
     def _largest_request(self) -> int:
-        """Of the runs. What is loaded has a segment of its own already."""
-        return largest_request(self.replay.runs[1:])
+        """One block for all the weights is never placed again. DDP's buckets, which are loaded
+        beside single tensors, are: it rebuilds them in the second step."""
+        return largest_request(self.replay.runs[0 if self.job.loading == "tensors" else 1 :])
 
     @cached_property
     def reserved(self) -> int:

@@ -95,7 +95,7 @@ class Growth:
 
     @property
     def is_region(self) -> bool:
-        is_closed = len(self.members) > 1 and not self._folded_edge
+        is_closed = len(self.members) > 1 and bool(self._outputs) and not self._folded_edge
         return is_closed and self._count_units() > sum(self._halo()) + 1
 
     def step(self) -> None:

@@ -79,10 +79,16 @@ class Ladder:
                 out_of_reach = target
                 continue
             reached = path.peak.shared
-            while path:
-                yield path
-                lower = Peak(target, path.peak.loops * _LOOP_RUNG)
-                path = self._cheapest(lower) if path.peak.loops > target * _SMALL_LOOP else None
+            yield path
+            yield from self._with_smaller_loops(path, target)
+            if reached < target * _RUNG:  # The rungs that it has jumped over are never visited.
+                yield from self._with_smaller_loops(path, reached)
+
+    def _with_smaller_loops(self, path: Path, shared: float) -> Iterator[Path]:
+        while path.peak.loops > shared * _SMALL_LOOP:
+            if not (smaller := self._cheapest(Peak(shared, path.peak.loops * _LOOP_RUNG))):
+                return
+            yield (path := smaller)
 
     def _cheapest(self, target: Peak) -> Path | None:
         path = self._partitioner.cheapest(target)

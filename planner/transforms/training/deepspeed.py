@@ -38,24 +38,26 @@ def values_of(parameter: Parameter) -> int:
 
 def first_full_bucket(parameters: Sequence[Parameter], blocks: Blocks, bucket: int) -> str | None:
     """The block, built or folded away, in whose backward pass the bucket first overflows."""
-    trained = [p for p in parameters if p.trainable]
-    units = [(unit, sum(map(values_of, own))) for unit, own in _by_unit(trained, blocks)]
-    sizes = {unit: size for unit, size in units if unit}
-    for repeat in blocks.repeats:
-        for period in repeat.periods[2:-1]:
-            sizes |= {name: sizes.get(like, 0) for name, like in zip(period, repeat.periods[1])}
-    total = units[-1][1] if len(units) > 1 and not units[-1][0] else 0  # The head.
-    for name in reversed(blocks.all_names):
-        total += sizes.get(name, 0)
-        if total > bucket:
+    total = 0
+    for name, sizes in reversed(_unfolded_sizes((p for p in parameters if p.trainable), blocks)):
+        total += sum(sizes)
+        if name and total > bucket:
             return name
     return None
 
 
-def _by_unit(
-    parameters: Iterable[Parameter], blocks: Blocks
-) -> Iterable[tuple[str, Iterable[Parameter]]]:
-    return groupby(parameters, lambda parameter: blocks.of(parameter.tensor.scope))
+def _unfolded_sizes(parameters: Iterable[Parameter], blocks: Blocks) -> list[tuple[str, list[int]]]:
+    """The parameters' values by block, as the flat buffer has them: the embeddings, every block
+    whether it is built or folded away, and the head."""
+    before: list[int] = []
+    sizes: dict[str, list[int]] = {}
+    for parameter in parameters:
+        unit = blocks.of(parameter.tensor.scope)
+        (sizes.setdefault(unit, []) if unit or sizes else before).append(values_of(parameter))
+    for repeat in blocks.repeats:
+        for period in repeat.periods[2:-1]:
+            sizes |= {name: sizes.get(like, []) for name, like in zip(period, repeat.periods[1])}
+    return [(ROOT, before), *((name, sizes.get(name, [])) for name in (*blocks.all_names, ROOT))]
 
 
 class DeepSpeedStep(RankStep):
@@ -97,7 +99,7 @@ class DeepSpeedStep(RankStep):
         self._of_gradient: dict[Tensor, list[Parameter]] = {}
         for parameter in self._trained:
             self._of_gradient.setdefault(grads[parameter.tensor], []).append(parameter)
-        self._sizes = [values_of(p) for p in self._trained for _ in range(copies(p.tensor.scope))]
+        self._sizes = [n for _, own in _unfolded_sizes(self._trained, builder.blocks) for n in own]
         shares = (values_of(p) * copies(p.tensor.scope) / layout.holders(p) for p in self._trained)
         self._part = -int(-sum(shares) // 1) if layout.zero else sum(self._sizes)
         self._buckets: list[Tensor] = []
