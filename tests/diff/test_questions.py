@@ -30,10 +30,10 @@ def earlier(plan):
     return saved
 
 
-@pytest.mark.parametrize("save", [lr.TrainingPlan.to_dict, earlier])
-def test_a_new_config_file_replaces_what_the_old_one_said(save):
+@pytest.mark.parametrize(("save", "sizes"), [(lr.TrainingPlan.to_dict, None), (earlier, "fixed")])
+def test_a_new_config_file_replaces_what_the_old_one_said(save, sizes):
     saved = save(lr.train("tiny", **deepspeed("old.json", 3, 1)))
-    expected = lr.train("tiny", **deepspeed("new.json", 1, 8))
+    expected = lr.train("tiny", sizes=sizes, **deepspeed("new.json", 1, 8))
     found = lr.diff(saved, "tiny", deepspeed_config="new.json")
     assert found.after.peak_bytes == expected.peak_bytes and found.within_tolerance is False
     assert (found.after.settings["zero"], found.after.dims["batch"]) == (1, 8)

@@ -29,8 +29,10 @@ def test_required_memory_is_the_allocators_least_and_the_overhead():
 
 def test_a_budget_asks_what_a_device_does():
     card = step(device="t4-16gb", precision="fp16")
-    same = step(budget=card.budget_bytes, capability=7.5, precision="fp16")
-    assert (same.fits, same.required_bytes) == (card.fits, card.required_bytes)
+    same = step(budget=card.budget_bytes, precision="fp16")
+    # A card that is not named may have the H100's two cuBLAS workspaces, of 32 MiB for 8.125.
+    larger = 2 * (32 - 8.125) * 2**20
+    assert (same.fits, same.required_bytes) == (card.fits, card.required_bytes + larger)
     assert step(budget=step().peak_bytes).fits is False
     assert step(budget=step().peak_bytes, allocator="none", overhead=0).fits
 

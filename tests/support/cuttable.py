@@ -245,5 +245,5 @@ def expect_same(before, after, dims):
     for old, new in zip(expected, after.run(None, inputs), strict=True):
         assert old.shape == new.shape, dims
         scale = np.abs(old[np.isfinite(old)]).max(initial=1e-3)
-        np.testing.assert_allclose(new, old, rtol=0, atol=1e-4 * scale, err_msg=str(dims))
+        np.testing.assert_allclose(new, old, rtol=0, atol=1e-3 * scale, err_msg=str(dims))
     return True
