@@ -67,6 +67,9 @@ def test_a_page_of_serving_makes_no_claim_about_what_was_not_searched(run):
     assert "no sequence fits" not in Path("a.html").read_text("utf-8")
 
 
-def test_fit_says_first_that_it_takes_no_traced_model(run):
-    status, _, error = run("fit", MODEL, "--devices", 2, "--global-batch", 8, "--budget", "1GB")
-    assert status == 2 and "built-in families only" in error
+def test_fit_shares_a_traced_models_global_batch_among_the_devices(run):
+    asked = ("--devices", 2, "--global-batch", 8, "--budget", "8GB", "--json")
+    status, out, _ = run("fit", MODEL, *asked)
+    best = json.loads(out)["layouts"][0]["options"]
+    assert status == 0
+    assert best.get("dp", 1) * best["batch"] * best.get("microbatches", 1) == 8

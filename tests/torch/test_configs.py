@@ -79,7 +79,7 @@ def test_no_code_that_a_config_names_is_run(tmp_path):
     assert lr.load(STARCODER | named, set={"num_hidden_layers": "1"}).blocks.repeats == ()
 
 
-@pytest.mark.parametrize("options", [{"kernels": "vllm"}, {"weights": "int4"}, {"tp": 2}])
+@pytest.mark.parametrize("options", [{"chunk": 4}, {"weights": "int4"}, {"tp": 2}])
 def test_serving_refuses_by_name(options):
     with pytest.raises(lr.UsageError, match=f"--{next(iter(options))} "):
         lr.serve(STARCODER, batch=1, seq=8, **options)
@@ -113,3 +113,4 @@ def test_quantised_weights_count_as_stored_and_leave_the_verdict_open():
     assert floats.weight_bytes - quantised.weight_bytes == 2 * values - stored
     assert (floats.fits, quantised.fits) == (True, None)
     assert lr.serve(config, **asked, set={"quantization_config": "none"}).fits
+    assert lr.serve(config, **asked, weights="bf16").weight_bytes == floats.weight_bytes

@@ -84,11 +84,12 @@ def test_auto_names_the_fewest_modules_that_meet_the_budget():
     assert "blocks.0, blocks.1, blocks.2" in str(plan)
 
 
-@pytest.mark.parametrize("framework", [None, "pytorch"])
-def test_data_parallelism_gives_what_it_gives_a_built_in_family(framework):
+@pytest.mark.parametrize(("framework", "stages"), [("textbook", (0, 2, 3)), ("pytorch", (0, 3))])
+def test_data_parallelism_gives_what_it_gives_a_built_in_family(framework, stages):
     keys = models.config("llama", hidden_size=512, intermediate_size=2048, vocab_size=4000)
-    for zero in (0, 2, 3)[bool(framework) * 2 :]:
+    for zero in stages:
         options = {"batch": 2, "seq": 64, "dp": 4, "zero": zero, "framework": framework}
+        options["sizes"] = "fixed"  # A trace is of a full batch.
         built, traced = (lr.train(keys, trace=trace, **options) for trace in (False, True))
         assert traced.optimizer_bytes == built.optimizer_bytes
         assert traced.peak_bytes == pytest.approx(built.peak_bytes, rel=0.01)

@@ -178,9 +178,11 @@ class GraphOptions(ServiceOptions, LimitOptions, RuntimeOptions):
         f"How TFLite Micro is built: {', '.join(KERNELS)}. Default: any, the largest of them.",
     )
 
-    def analyzer(self, order: Order | None) -> Analyzer:
+    def __post_init__(self) -> None:
         if not isinstance(self.dims, Mapping | None) and is_pytorch(self.model):
             raise UsageError("the second argument binds dimensions. Give the example as inputs=...")
+
+    def analyzer(self, order: Order | None) -> Analyzer:
         card, is_traced = self.card, "backend" in frontend_of(self.model).options
         backend = self.backend if is_traced else None
         graph = load(self.model, inputs=self.inputs, set=self.set, backend=backend)

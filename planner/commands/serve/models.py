@@ -136,11 +136,10 @@ def _described(setup: ServingSetup, model: Architecture) -> str:
 
 
 def _policy(kept: Kept, layers: int) -> str:
+    those = f"{layers} layers" if layers > 1 else "One layer"
     if kept.is_recurrent:
-        return f" {layers} layers keep a state for each sequence, whatever its length."
+        verb = "keep" if layers > 1 else "keeps"
+        return f" {those} {verb} a state for each sequence, whatever its length."
     span = "chunk" if kept.is_chunked else "window"
-    return (
-        f" {layers} layers cache only their {span} of {kept.window:,} tokens."
-        if kept.window
-        else ""
-    )
+    verb = "cache only their" if layers > 1 else "caches only its"
+    return f" {those} {verb} {span} of {kept.window:,} tokens." if kept.window else ""

@@ -52,8 +52,13 @@ class ServeOptions(ServingSetup, ConfigOptions):
     def run(self) -> ServingRun:
         if isinstance(subject := self.subject(), Architecture):
             return self.run_of(BuiltModel(subject))
-        from liverange.commands.traced.serving import servable
+        from liverange.commands.traced.serving import servable, stored_format
 
+        if self.asked.get("weights") and stored_format(subject):  # It replaces the checkpoint's.
+            subject = replace(
+                self, set={**(self.set or {}), "quantization_config": "none"}
+            ).subject()
+            assert not isinstance(subject, Architecture)
         return self.run_of(servable(subject, self.part(ServingSetup), self.asked))
 
     def limit(self, target: Target, ranks: int = 1) -> MemoryLimit:

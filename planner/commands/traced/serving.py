@@ -32,6 +32,12 @@ _REMEDIES = {
 }
 
 
+def stored_format(subject: Subject) -> Any:
+    """The `quantization_config` of a quantised checkpoint."""
+    config = cast(GivenConfig, subject).config if subject.is_config else None
+    return getattr(config, "quantization_config", None)
+
+
 def servable(subject: Subject, setup: ServingSetup, asked: Mapping[str, Any]) -> Servable:
     """`asked` has the options that were given. Another engine runs none of the traced code."""
     if not subject.is_config:
@@ -44,8 +50,7 @@ def servable(subject: Subject, setup: ServingSetup, asked: Mapping[str, Any]) ->
     )
     if not STACKS[setup.kernels].runs_reference_code:
         if model := TracedServable(TracedModel(subject, request)).stand_in():
-            stored = getattr(cast(GivenConfig, subject).config, "quantization_config", None)
-            return BuiltModel(as_stored(model, stored, Source(subject.name, {})))
+            return BuiltModel(as_stored(model, stored_format(subject), Source(subject.name, {})))
         raise UsageError(f"{subject.name} keeps no KV cache, so it has no pool.", "kernels")
     usual = replace(ServingSetup(), weights=precision, kv_dtype=precision)
     refuse({n: v for n, v in asked.items() if v != getattr(usual, n, v)}, _REMEDIES, subject)
