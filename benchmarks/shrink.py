@@ -3,9 +3,9 @@
     python benchmarks/shrink.py                       # models that are built here
     python benchmarks/shrink.py MODEL.onnx batch=8 seq=512 [OTHER.onnx ...]
 
-A fresh process makes a default session on one thread and runs it three times. Its highest resident
-size and its least CPU time are set beside the original's. The search's CPU time is given in cold
-analyses of the same model. It needs Linux.
+A fresh process makes a default session on one thread and runs it three times, and that is
+done twice. Its highest resident size and its least CPU time are set beside the original's. The
+search's CPU time is given in cold analyses of the same model. It needs Linux.
 """
 
 import json
@@ -19,6 +19,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 MIB = 2**20
+ROUNDS = 2
+"""The models take turns, since a shared machine's speed drifts."""
 
 Case = tuple[Path, dict[str, int]]
 
@@ -52,6 +54,10 @@ def timed(*words: object) -> tuple[str, float]:
     return output.stdout, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
 
 
+def in_process(job: list[object]) -> list[float]:
+    return json.loads(timed(sys.executable, __file__, "--session", json.dumps(job))[0])
+
+
 def row(path: Path, dims: dict[str, int], saved: Path) -> list[str]:
     import liverange as lr
 
@@ -63,9 +69,10 @@ def row(path: Path, dims: dict[str, int], saved: Path) -> list[str]:
         tensor.name: [eval(str(size), {}, {**dims, "dims": dims}) for size in tensor.shape]
         for tensor in lr.load(path).inputs
     }
-    jobs = ([str(file), shapes, on] for file, on in ((path, True), (path, False), (saved, True)))
+    jobs = [[str(file), shapes, on] for file, on in ((path, True), (path, False), (saved, True))]
+    rounds = [list(map(in_process, jobs)) for _ in range(ROUNDS)]
     (memory, seconds), *others = (
-        json.loads(timed(sys.executable, __file__, "--session", json.dumps(job))[0]) for job in jobs
+        (max(size for size, _ in runs), min(took for _, took in runs)) for runs in zip(*rounds)
     )
     result = json.loads(output)
     return [

@@ -6,6 +6,7 @@ from liverange.ir.graph import Graph, Node
 from liverange.ir.ops.axes import dependence
 from liverange.ir.regions import Region, Solution, common_module
 from liverange.ir.symbolic.dims import Dim
+from liverange.ir.symbolic.polynomial import lone_atom
 from liverange.ir.tensors import Role
 from liverange.results.plan import Plan
 from liverange.results.shrink import Rewrite
@@ -27,7 +28,7 @@ def rewrites(graph: Graph, solution: Solution, number: Callable[[Dim], int]) -> 
             *_extent([nodes[name] for name in region.nodes]),
             tensor=tensor.name,
             axis=axis,
-            dimension=None if isinstance(size, int) else str(size),
+            dimension=None if isinstance(size, int) else _without_brackets(size),
             length=number(size),
             chunk=region.chunk * rate,
             halo=sum(region.halo) * rate,
@@ -42,6 +43,12 @@ def rewrites(graph: Graph, solution: Solution, number: Callable[[Dim], int]) -> 
         extent = _extent([nodes[name] for name in each.nodes])
         found.append(Rewrite("recompute", *extent, tensor=each.tensor))
     return found
+
+
+def _without_brackets(size: Dim) -> str:
+    """A quotient is written in brackets, which it does not need by itself."""
+    text = str(size)
+    return text[1:-1] if lone_atom(size) and text.startswith("(") else text
 
 
 def _extent(nodes: Sequence[Node]) -> tuple[str, int, str, str]:
