@@ -2,8 +2,8 @@
 
     python benchmarks/warm.py [COMMIT]
 
-Each side plans 30 configs like Llama-3-8B's in one process, and the figure is the median CPU time
-for `peak_bytes`. It needs the repository's history.
+Each side plans 30 configs like Llama-3-8B's in one process, under the Trainer on an H100. The
+figure is the median CPU time for `required_bytes`. It needs the repository's history.
 """
 
 import io
@@ -16,16 +16,17 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-RELEASED = "ba03065"
+RELEASED = "9c8b67d"
 PLANS = """
-import json, statistics, time, liverange
-times, peaks = [], []
+import json, statistics, sys, time, liverange
+job = {"batch": 1, "seq": 4096, "framework": "trainer", "device": "h100-80gb"}
+times = []
 for step in range(31):
     start = time.process_time()
     keys = {"intermediate_size": 14336 + 64 * step}
-    peaks.append(liverange.train("llama-3-8b", batch=1, seq=4096, set=keys).peak_bytes)
+    assert liverange.train("llama-3-8b", set=keys, **job, **json.loads(sys.argv[1])).required_bytes
     times.append(time.process_time() - start)
-print(json.dumps([statistics.median(times[1:]), peaks]))
+print(statistics.median(times[1:]))
 """
 
 
@@ -39,21 +40,20 @@ def lay_out(commit: str, folder: Path) -> None:
         (folder / name).rename(package / name)
 
 
-def measure(path: str) -> tuple[float, list[int]]:
-    environment = os.environ | {"PYTHONPATH": path}
-    seconds, peaks = json.loads(
-        subprocess.check_output([sys.executable, "-c", PLANS], env=environment)
-    )
-    return seconds, peaks
+def measure(path: str, **options: str) -> float:
+    command = [sys.executable, "-c", PLANS, json.dumps(options)]
+    return float(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": path}))
 
 
 def main() -> None:
     commit = sys.argv[1] if sys.argv[1:] else RELEASED
     with tempfile.TemporaryDirectory() as folder:
         lay_out(commit, Path(folder))
-        (before, old), (now, new) = measure(folder), measure("")
-    print(f"{commit}: {before:.3f} s. Now: {now:.3f} s, or {now / before:.2f} of that.")
-    print(f"The peaks are {'the same' if old == new else 'different'}.")
+        rounds = [(measure(folder), measure("", sizes="fixed"), measure("")) for _ in range(3)]
+    before, fixed, varying = map(min, zip(*rounds))
+    print(f"{commit}: {before:.3f} s")
+    for name, seconds in (("--sizes fixed", fixed), ("--sizes varying", varying)):
+        print(f"{name}: {seconds:.3f} s, or {seconds / before:.2f} of that")
 
 
 if __name__ == "__main__":

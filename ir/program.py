@@ -44,8 +44,9 @@ class Program:
     """Where the backward pass starts. On an early pipeline stage it is a `Send`'s output."""
     sources: tuple[Tensor, ...] = ()
     """Tensors that want a gradient besides the parameters, such as what a stage receives."""
-    leaves: tuple[Tensor, ...] = ()
-    """Those of the sources that autograd keeps until the backward pass ends."""
+    kept_by_autograd: tuple[Tensor, ...] = ()
+    """What lives as long as the loss's graph, whatever is recomputed: leaves that want a gradient,
+    and tensors that a custom function stores on its context."""
     checkpoints: Mapping[str, str] = field(default_factory=dict)
     """The modules that the model's own code recomputes, each with the name of its region."""
     cheap: frozenset[str] = frozenset()

@@ -43,6 +43,7 @@ def build_forward(
     else:
         given = net.input("input_ids", (net.rows, net.tokens), dtypes.INT64)
     start, result = _run(net, model, layers, given)
+    on_contexts = tuple(net.on_contexts)  # A reference model has no gradients.
     if recipe.task == "dpo":
         with net.as_reference():
             net.blocks += _blocks(model, layers, f"{net.scope}.", folded, None)
@@ -57,7 +58,7 @@ def build_forward(
         tuple(net.parameters.values()),
         loss=result if recipe.training else None,
         sources=(start,) if layers.start else leaves,
-        leaves=leaves,
+        kept_by_autograd=(*leaves, *on_contexts),
         checkpoints=net.checkpoints,
         cheap=frozenset(net.cheap),
         shared=frozenset({shared}),

@@ -25,6 +25,8 @@ class Emitter(GraphBuilder):
             self.seq = ceil_divide(self.seq, multiple) * multiple
         self.outliving: list[Tensor] = []
         """Tensors that stay alive until the run ends."""
+        self.on_contexts: dict[Tensor, None] = {}
+        """Those that a custom autograd function stores outside `save_for_backward`."""
 
     def cast(self, x: Tensor, dtype: DType) -> Tensor:
         return x if x.dtype == dtype else self.apply(Cast(to=dtype), x)

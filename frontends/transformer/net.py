@@ -196,10 +196,15 @@ class Net(Emitter):
             return y
 
     def product(self, x: Tensor, *weights: Tensor) -> Tensor:
+        weight, *bias = weights
+        is_bitsandbytes = self.recipe.keeps_input_dtype and weight.dtype.block
+        if is_bitsandbytes and weight.dtype.bits == 8:
+            # MatMul8bitLt keeps its input even under checkpointing, and ignores autocast.
+            self.on_contexts[x] = None
+            expanded = self.apply(Dequantize(to=x.dtype), weight)
+            return self.apply(Linear(), x, expanded, *(self.cast(b, x.dtype) for b in bias))
         y = self.apply(Linear(), self.cast(x, self.recipe.compute), *map(self.operand, weights))
-        return (
-            self.cast(y, x.dtype) if self.recipe.keeps_input_dtype and weights[0].dtype.block else y
-        )
+        return self.cast(y, x.dtype) if is_bitsandbytes else y
 
     def _with_adapter(
         self, x: Tensor, y: Tensor, whole: tuple[int, int], own: tuple[int, int], cut: Cut

@@ -66,7 +66,7 @@ def write(launch: Launch) -> Script:
         lines.append(f"sharding = transformers.integrations.HfDeepSpeedConfig({FILE!r})")
     lines += model_lines(launch, script, setup.precision in ("fp32", "autocast"))
     script.reasons |= dict.fromkeys(("task", "loss"), f"give TRL's config deepspeed={FILE!r}")
-    if setup.lora and setup.lora_dtype == "fp32" and setup.precision in ("mixed", "fp16"):
+    if setup.lora and setup.lora_dtype == "fp32" and setup.held_as == "mixed":
         script.said.discard("lora_dtype")
         script.reasons["lora_dtype"] = "it casts the whole model to 16 bits"
     lines.append("trained = [p for p in model.parameters() if p.requires_grad]")
@@ -113,13 +113,14 @@ def _config(launch: Launch, script: Script) -> dict[str, Any]:
 def _precision(launch: Launch, script: Script) -> dict[str, Any]:
     sections: dict[str, dict[str, Any]] = {
         "mixed": {"bf16": {"enabled": True}},
+        "bf16": {"bf16": {"enabled": True}},
         "fp16": {"fp16": {"enabled": True}},
         "autocast": {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}},
         "fp32": {},
     }
-    script.say("precision", launch.setup.precision in sections)
+    script.say("precision", launch.setup.code.is_real_code or launch.setup.precision != "bf16")
     script.reasons["precision"] = "it keeps an fp32 master copy of 16-bit weights"
-    return sections.get(launch.setup.precision, sections["mixed"])
+    return sections[launch.setup.precision]
 
 
 def _optimizer(launch: Launch, script: Script) -> dict[str, Any]:

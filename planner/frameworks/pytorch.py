@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from liverange.frameworks.base import Framework
-from liverange.frameworks.launch.loading import call, half, model_lines, program
+from liverange.frameworks.launch.loading import call, half, model_lines, program, runnable_optimizer
 from liverange.frameworks.launch.script import Launch, Script
 from liverange.frameworks.launch.snippet import Snippet
 from liverange.frameworks.libraries import FSDP_OFFERS, PEFT_DEFAULTS
@@ -39,9 +39,7 @@ def write(launch: Launch) -> Script:
     autocasts = setup.precision in ("autocast", "fp16")
     script.say("precision", has_policy or setup.precision != "mixed")
     script.reasons["precision"] = "without FSDP2 it keeps no master copy. See --precision autocast"
-    in_fp32 = (
-        has_policy or setup.precision in ("fp32", "autocast") or (autocasts and not setup.lora)
-    )
+    in_fp32 = setup.loads_in_fp32 or (has_policy and not setup.lora)
     lines = ["torch.cuda.set_device(int(os.environ['LOCAL_RANK']))"]
     if is_sharded or setup.dp > 1:
         lines.append("torch.distributed.init_process_group()")
@@ -98,11 +96,12 @@ def _sharded(launch: Launch, script: Script, has_policy: bool) -> Iterator[str]:
 
 def _optimizer(launch: Launch, script: Script) -> Iterator[str]:
     setup = launch.setup
-    script.say("optimizer optimizer_impl")
+    script.say("optimizer_impl")
     script.say("zero", not setup.shards)
     script.reasons["offload:optimizer"] = "FSDP2 offloads it only with the parameters"
-    kind = _OPTIMIZERS[setup.optimizer]
-    arguments = {} if setup.optimizer.endswith("8bit") else _STEPS[setup.optimizer_impl]
+    name = runnable_optimizer(launch, script)
+    kind = _OPTIMIZERS[name]
+    arguments = {} if name.endswith("8bit") else _STEPS[setup.optimizer_impl]
     yield "trained = [p for p in model.parameters() if p.requires_grad]"
     if script.say("zero", setup.shards == 1 and setup.dp > 1):
         yield "from torch.distributed.optim import ZeroRedundancyOptimizer"

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from liverange.frameworks.base import Framework
-from liverange.frameworks.launch.loading import call, model_lines, program
+from liverange.frameworks.launch.loading import call, model_lines, program, runnable_optimizer
 from liverange.frameworks.launch.script import Launch, Script
 from liverange.frameworks.launch.shell import environment
 from liverange.frameworks.launch.snippet import Snippet
@@ -57,14 +57,11 @@ FRAMEWORK = Trainer(
 
 def write(launch: Launch) -> Script:
     script, setup = Script(), launch.setup
-    in_fp32 = setup.precision in ("fp32", "autocast") or (
-        setup.precision == "fp16" and not setup.lora
-    )
     data = {"data_collator": "COLLATOR", **data_arguments(launch, script)}
     # The arguments come first, since they say how a sharded model is loaded.
     lines = [
         call("args = transformers.TrainingArguments", training_arguments(launch, script)),
-        *model_lines(launch, script, in_fp32),
+        *model_lines(launch, script, setup.loads_in_fp32),
         call("trainer = transformers.Trainer", data, "model", "args"),
         "trainer.train()",
     ]
@@ -114,7 +111,7 @@ def data_arguments(launch: Launch, script: Script) -> dict[str, str]:
 
 def _arguments(launch: Launch, script: Script, is_sharded: bool) -> Iterator[tuple[str, object]]:
     setup = launch.setup
-    script.say("dp microbatches optimizer sync_each_batch")
+    script.say("dp microbatches sync_each_batch")
     yield "per_device_train_batch_size", launch.batch
     yield "gradient_accumulation_steps", setup.microbatches
     if is_sharded and setup.microbatches > 1 and not setup.keeps_whole_gradients:
@@ -124,11 +121,8 @@ def _arguments(launch: Launch, script: Script, is_sharded: bool) -> Iterator[tup
         yield "eval_strategy", "epoch"
     if setup.precision != "fp32":
         yield "fp16" if setup.precision == "fp16" else "bf16", True
-    is_fused = setup.optimizer_impl == "fused"
-    yield (
-        "optim",
-        _OPTIMIZERS.get(setup.optimizer, "adamw_torch_fused" if is_fused else "adamw_torch"),
-    )
+    usual = "adamw_torch_fused" if setup.optimizer_impl == "fused" else "adamw_torch"
+    yield "optim", _OPTIMIZERS.get(runnable_optimizer(launch, script), usual)
     script.say("optimizer_impl", setup.optimizer_impl == "foreach")
     if script.say("loss", setup.loss == "liger" and has_liger(launch.model)):
         yield "use_liger_kernel", True

@@ -22,7 +22,7 @@ from liverange.jobs.devices import Budget
 from liverange.jobs.sizes import SizeOptions
 from liverange.support.errors import UsageError
 from liverange.support.options import flag
-from liverange.transforms.training.data_parallel import DataParallel, ZeroEngine
+from liverange.transforms.training.data_parallel import DataParallel, Fsdp, ZeroEngine
 from liverange.transforms.training.optimizer import Optimizer
 
 
@@ -146,17 +146,24 @@ class TrainingSetup(
         return self.code.has_fsdp and self.shards == 3
 
     @property
+    def loads_in_fp32(self) -> bool:
+        """fp16 needs fp32 weights to step, unless only adapters are trained."""
+        if self.precision == "fp16":
+            return self.code.has_fsdp and (self.code.loads_fp32 or not self.lora)
+        return self.precision in ("fp32", "autocast")
+
+    @property
     def held_as(self) -> str:
         """The precision whose sizes this one has.
 
-        Under FSDP2 a policy takes the place of autocast's casts. fp16 needs fp32 weights to
-        step, unless only adapters are trained.
+        Under FSDP2 a policy takes the place of autocast's casts. DeepSpeed keeps a master copy.
         """
         if self.has_fsdp and (self.precision == "mixed" or self.code.autocasts):
             return "fp32" if self.precision == "fp32" else "bf16"
         if self.precision == "fp16" and self.code.has_fsdp:
-            return "bf16" if self.lora and not self.code.loads_fp32 else "autocast"
-        return "mixed" if self.precision == "fp16" else self.precision
+            return "autocast" if self.loads_in_fp32 else "bf16"
+        has_master = self.precision == "fp16" or (self.precision == "bf16" and self.code.has_engine)
+        return "mixed" if has_master else self.precision
 
     def formats(self) -> tuple[DType, DType]:
         """Of the parameters, and of matrix products."""
@@ -196,13 +203,18 @@ class TrainingSetup(
             accumulates=has_sums and not self.keeps_whole_gradients,
             fp32_gradients=self.fp32_gradients,
             has_buckets=not (self.keeps_gradient_buffer or self.zero or self.code.has_engine),
-            fsdp=self.code.fsdp(self.precision) if self.has_fsdp else None,
+            fsdp=self._fsdp() if self.has_fsdp else None,
             defers_reduction=self.keeps_whole_gradients,
             engine=self.engine,
             offloads_weights="parameters" in self.offload,
             offloads_gradients="optimizer" in self.offload
             and ("parameters" in self.offload if self.has_fsdp else zero >= least_offloading),
         )
+
+    def _fsdp(self) -> Fsdp:
+        is_widened = self.unquantised == "fp32" and self.weights in ("nf4", "int8")
+        frozen = dtypes.FLOAT32 if self.loads_in_fp32 or is_widened else None
+        return replace(self.code.fsdp(self.precision), frozen_dtype=frozen)
 
     @property
     def keeps_gradient_buffer(self) -> bool:

@@ -54,9 +54,9 @@ def _lines(launch: Launch, script: Script) -> Iterator[str]:
     setup, name = launch.setup, loading.model_name(launch)
     kind = "DPO" if setup.task == "dpo" else "SFT"
     script.say("task", setup.task != "classification")
-    in_fp32 = setup.precision not in ("bf16", "mixed")
-    yield from loading.quantization_lines(launch, in_fp32)
-    yield loading.call("loading = dict", loading.loading_arguments(launch, script, in_fp32))
+    yield from loading.quantization_lines(launch)
+    arguments = loading.loading_arguments(launch, script, setup.loads_in_fp32)
+    yield loading.call("loading = dict", arguments)
     yield loading.call(f"args = trl.{kind}Config", _config(launch, script))
     arguments = {"args": "args", **data_arguments(launch, script)}
     if launch.model.towers:  # Its default is the processor, which takes images.

@@ -20,6 +20,9 @@ from liverange.ir.tensors import Role
 
 REPEATS = 3
 """The first run makes lazy state, the second finds its free blocks, and the third the second's."""
+Loading = Literal["tensors", "reserved", "flattened", "cloned"]
+"""How whole weights arrive: one by one; into one block that was reserved for them; or one by one,
+to be moved into one flat buffer, either through the host or through clones on the device."""
 _PASS_OF_PHASE = {"forward": "F", "recompute": "B", "backward": "B", "optimizer": "O"}
 
 
@@ -58,9 +61,7 @@ class Job:
     lie in one buffer from the start."""
     loading_shards: int = 1
     """Above 1, each block's weights are loaded whole, and then cut into so many shards."""
-    loading: Literal["tensors", "reserved", "flattened"] = "tensors"
-    """How whole weights arrive: one by one; into one block that was reserved for them; or one by
-    one, to be moved into one flat buffer."""
+    loading: Loading = "tensors"
     concurrency: int = 1
     """How many of its runs may be under way at one time."""
     held: tuple[int, ...] = ()

@@ -4,6 +4,7 @@ This is `ChunkedLogProbFunction` of trl/kernels/chunked_logprob.py in TRL 1.20.
 """
 
 from liverange.ir import dtypes
+from liverange.ir.dtypes import DType
 from liverange.ir.graph import Node
 from liverange.ir.ops.base import KERNELS, Backward, Context, Op, register
 from liverange.ir.ops.kernels.fused import Kernel
@@ -11,6 +12,11 @@ from liverange.ir.symbolic.dims import Dim, minimum, product
 from liverange.ir.tensors import Tensor, TensorType
 
 _TILE_TOKENS, _TILE_VOCAB = 4096, 32768
+
+
+def weight_tile(weight: TensorType, dtype: DType) -> TensorType:
+    """The rows of the head that are cast for one product."""
+    return TensorType(dtype, (minimum(weight.shape[0], _TILE_VOCAB), weight.shape[1]))
 
 
 @register(domain=KERNELS)
@@ -24,13 +30,13 @@ class TiledCrossEntropy(Op):
 
     def _scratch(self, x: TensorType, weight: TensorType, weight_tiles: int) -> list[TensorType]:
         """A tile of logits, and its operands where they have to be cast."""
-        dtype, (vocab, hidden) = self.attrs["dtype"], weight.shape
+        dtype, hidden = self.attrs["dtype"], weight.shape[1]
         rows = minimum(product(x.shape[:-1]), _TILE_TOKENS)
         kinds = [TensorType(dtype, (rows, _TILE_VOCAB))]
         if x.dtype != dtype:
             kinds.append(TensorType(dtype, (rows, hidden)))
         if weight.dtype != dtype:
-            kinds += [TensorType(dtype, (minimum(vocab, _TILE_VOCAB), hidden))] * weight_tiles
+            kinds += [weight_tile(weight, dtype)] * weight_tiles
         return kinds
 
     def flops(self, node: Node) -> Dim:

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
 
 from liverange.analysis.binding import Binding
 from liverange.analysis.usage import Usage
 from liverange.frameworks.training_setup import TrainingSetup
-from liverange.jobs.job import REPEATS, Allowance, Job, Pass, Run, steps_by_pass
+from liverange.jobs.job import REPEATS, Allowance, Job, Loading, Pass, Run, steps_by_pass
 from liverange.transforms.training.pipeline import turns
 
 _SHORTER = 0.9
@@ -64,11 +63,11 @@ def _shorter(usage: Usage) -> Usage | None:
     return Usage(usage.lifetimes, Binding(binding.graph, values))
 
 
-def _loading(setup: TrainingSetup) -> Literal["tensors", "reserved", "flattened"]:
+def _loading(setup: TrainingSetup) -> Loading:
     if setup.engine and setup.zero == 3:
         return "reserved"
     if setup.engine and not setup.lora and (setup.zero or setup.held_as == "mixed"):
-        return "flattened"
+        return "flattened" if setup.zero else "cloned"
     is_placed = setup.weights in ("nf4", "int8") or (
         setup.code.has_device_map and setup.devices == 1
     )

@@ -61,7 +61,8 @@ class Transformer(Trainable):
         weights = self.architecture.frozen_format(setup.weights) if setup.lora else None
         is_bitsandbytes = bool(setup.code.has_fsdp and weights and weights.is_bitsandbytes(True))
         is_transformers, (stored, compute) = setup.kernels == "transformers", setup.formats()
-        if setup.unquantised == "fp32" and weights and weights.is_bitsandbytes(True):
+        is_widened = setup.unquantised == "fp32" and weights and weights.is_bitsandbytes(True)
+        if is_widened and not (setup.has_fsdp and setup.code.autocasts):  # A policy casts it back.
             stored = dtypes.FLOAT32
             compute = compute if setup.autocasts or setup.held_as == "autocast" else stored
         return Recipe(

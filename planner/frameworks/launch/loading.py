@@ -76,9 +76,9 @@ def loading_arguments(launch: Launch, script: Script, in_fp32: bool) -> dict[str
     return arguments
 
 
-def quantization_lines(launch: Launch, in_fp32: bool) -> Iterator[str]:
+def quantization_lines(launch: Launch) -> Iterator[str]:
     if is_quantised(launch):
-        yield call("quantization = transformers.BitsAndBytesConfig", _quantization(launch, in_fp32))
+        yield call("quantization = transformers.BitsAndBytesConfig", _quantization(launch))
 
 
 def _loader(launch: Launch) -> str:
@@ -100,7 +100,7 @@ def model_lines(launch: Launch, script: Script, in_fp32: bool) -> Iterator[str]:
     setup = launch.setup
     script.say("task", setup.task != "dpo")
     script.reasons["task"] = "use --framework trl"
-    yield from quantization_lines(launch, in_fp32)
+    yield from quantization_lines(launch)
     loader = f"model = transformers.AutoModelFor{_loader(launch)}.from_pretrained"
     yield call(loader, loading_arguments(launch, script, in_fp32), model_name(launch))
     yield "model.config.get_text_config().use_cache = False"
@@ -123,16 +123,17 @@ def model_lines(launch: Launch, script: Script, in_fp32: bool) -> Iterator[str]:
         yield call("model = peft.get_peft_model", narrow, "model", "adapters")
 
 
-def _quantization(launch: Launch, in_fp32: bool) -> dict[str, str]:
+def _quantization(launch: Launch) -> dict[str, str]:
+    """FSDP2 shards only floats. Its policy would cast, and so spoil, storage in another dtype."""
     if launch.setup.weights == "int8":
         return {"load_in_8bit": "True"}
-    is_sharded, dtype = launch.setup.shards == 3, "torch.float32" if in_fp32 else half(launch)
+    dtype = "torch.float32" if launch.setup.precision == "fp32" else half(launch)
     return {
         "load_in_4bit": "True",
         "bnb_4bit_quant_type": "'nf4'",
         "bnb_4bit_use_double_quant": "True",
-        "bnb_4bit_compute_dtype": dtype if launch.setup.precision == "fp32" else half(launch),
-        **({"bnb_4bit_quant_storage": dtype} if is_sharded else {}),
+        "bnb_4bit_compute_dtype": dtype,
+        **({"bnb_4bit_quant_storage": dtype} if launch.setup.shards == 3 else {}),
     }
 
 
@@ -147,6 +148,14 @@ def _checkpointing(launch: Launch, script: Script) -> Iterator[str]:
         yield "model.activation_checkpointing_enable({'use_reentrant': False}, offload=True)"
     else:  # The older name, which every version has.
         yield "model.gradient_checkpointing_enable({'use_reentrant': False})"
+
+
+def runnable_optimizer(launch: Launch, script: Script) -> str:
+    """bitsandbytes' optimizers crash on FSDP2's shards."""
+    name = launch.setup.optimizer
+    script.reasons["optimizer"] = "bitsandbytes cannot step FSDP2's shards. Use torchao's AdamW8bit"
+    crashes = launch.setup.shards == 3 and name.endswith("8bit")
+    return name if script.say("optimizer", not crashes) else "adamw"
 
 
 def adapter_config(launch: Launch, script: Script) -> str:

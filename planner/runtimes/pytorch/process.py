@@ -17,7 +17,7 @@ from liverange.support.notes import Note
 # The allowance. docs/figures.md has the measurements behind each.
 _UNSPLIT_SHARE = 0.005
 _MISPLACED_SHARE = _PINNED_SHARE = 0.04
-_STRAY_SEGMENTS, _STRAY_SHARE = 8 * 20 * MIB, 0.07
+_STRAY_SEGMENTS, _STRAY_SHARE = 16 * 20 * MIB, 0.11
 _CUBLAS_BEFORE_HOPPER, _CUBLAS_FROM_HOPPER = 8 * MIB + 128 * 2**10, 32 * MIB
 
 

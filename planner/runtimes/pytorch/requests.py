@@ -102,21 +102,24 @@ class _Template:
         weights = [buffer for buffer in new if buffer.role in (Role.WEIGHT, Role.KV_CACHE)]
         is_sharded = weights and self._shards > 1
         yield from self._sharding(weights) if is_sharded else self._whole(weights)
-        if weights and self._loading == "flattened":
+        if weights and self._loading in ("flattened", "cloned"):
             yield from self._flat_state()
         for role in (Role.GRADIENT, Role.INTERMEDIATE):  # A gradient buffer, and DDP's buckets.
             if sizes := [buffer.size for buffer in new if buffer.role is role]:
                 yield object(), self._index(sum(sizes)), 0
 
     def _whole(self, weights: Sequence[Buffer]) -> Iterator[Request]:
-        """DeepSpeed flattens on the host where the device has no room for a second copy."""
+        """ZeRO flattens on the host where the device has no room for a second copy."""
         block, total = object(), self._index(sum(buffer.size for buffer in weights))
         if self._loading == "reserved":
             yield from ((block, total, 0), (block, 0, 0))
         yield from map(self._make, weights)
+        freed = [(resident_name(buffer), 0, 0) for buffer in weights]
         if self._loading == "flattened":
-            yield from ((resident_name(buffer), 0, 0) for buffer in weights)
-            yield block, total, 0
+            yield from (*freed, (block, total, 0))
+        elif self._loading == "cloned":
+            clones = [(object(), self._index(buffer.size), 0) for buffer in weights]
+            yield from (*clones, (block, total, 0), *((c, 0, 0) for c, _, _ in clones), *freed)
 
     def _flat_state(self) -> Iterator[Request]:
         """It casts a 16-bit clone to the master copy, and starts on a gradient of zeros."""

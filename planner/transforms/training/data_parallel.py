@@ -40,6 +40,8 @@ class Fsdp:
     reduce_dtype: DType | None = None
     wraps_ends: bool = False
     """Whether an untied embedding is a unit of its own, and so is the head with the final norm."""
+    frozen_dtype: DType | None = None
+    """Of the shards of what is neither trained nor quantised. They stay as they were loaded."""
 
 
 @dataclass(frozen=True)

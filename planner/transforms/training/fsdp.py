@@ -14,6 +14,11 @@ from liverange.ir import dtypes
 from liverange.ir.dtypes import DType
 from liverange.ir.graph import Node
 from liverange.ir.ops.kernels.collectives import Buckets, GatherWeights, ScatterGradients, Shard
+from liverange.ir.ops.kernels.tiled_loss import (
+    TiledCrossEntropy,
+    TiledCrossEntropyGrad,
+    weight_tile,
+)
 from liverange.ir.program import Parameter
 from liverange.ir.symbolic.dims import Dim, ceil_divide, product
 from liverange.ir.tensors import Role, Tensor, TensorType
@@ -21,6 +26,8 @@ from liverange.transforms.training.data_parallel import ROOT, Fsdp, RankStep
 
 _GATHERING, _REDUCING = 1, 2
 """Streams."""
+_TILED_LOSS = (TiledCrossEntropy, TiledCrossEntropyGrad)
+_HALVES = (dtypes.FLOAT16, dtypes.BFLOAT16)
 _HEAD = "head"
 _ENDS = {"embedding": "embedding", "final_norm": _HEAD, _HEAD: _HEAD}
 """The unit of each module outside the blocks, where those are wrapped."""
@@ -32,12 +39,21 @@ class FullyShardedStep(RankStep):
     ) -> None:
         is_untied = any(parameter.tensor.scope == _HEAD for parameter in parameters)
         self._ends = _ENDS if self._policy.wraps_ends and is_untied else {}
-        self._units = self._units_of(parameters)
+        tiled = {t for n in nodes if isinstance(n.op, TiledCrossEntropy) for t in n.reads}
+        self._has_own_head = is_untied and bool(tiled)  # A tied one is gathered already.
+        if self._has_own_head and not any(p.trainable for p in parameters if p.tensor in tiled):
+            # TRL never calls a frozen head's module, so FSDP does not gather it.
+            self._ends = {"embedding": "embedding"}
+            self._units = self._units_of([p for p in parameters if p.tensor.scope != _HEAD])
+        else:
+            self._units = self._units_of(parameters)
         for parameter in parameters:
             self._keep_shard(parameter)
         self._units |= self._borrowed(nodes, self._units)
         self._grads = dict(grads)
         self._awaited: dict[Tensor, Parameter] = {}
+        self._head_copies: dict[Tensor, Tensor] = {}
+        """By the hidden states that each is multiplied with."""
         if self.layout.defers_reduction:
             trained = [parameter for parameter in parameters if parameter.tensor in grads]
             self._awaited = {grads[parameter.tensor]: parameter for parameter in trained}
@@ -71,7 +87,7 @@ class FullyShardedStep(RankStep):
         runs = [(unit, list(run)) for unit, run in groupby(nodes, lambda n: self._unit_of(n.scope))]
         ahead = iter([unit for unit, _ in runs if unit not in (ROOT, _HEAD)])
         builder.phase, builder.scope = "backward", "root"
-        flat = None if self._ends else self._gather_flat(next(ahead, None))
+        flat = None if _HEAD in self._ends else self._gather_flat(next(ahead, None))
         for unit, run in runs:
             builder.scope = unit or "root"
             if unit == _HEAD:  # The loss is outside it.
@@ -93,6 +109,8 @@ class FullyShardedStep(RankStep):
     def _compute(self, nodes: Sequence[Node]) -> None:
         whole = self._gathered
         for node in nodes:
+            if self._has_own_head and isinstance(node.op, _TILED_LOSS):
+                node = self._with_own_head(node)
             if any(tensor in whole for tensor in (*node.reads, *node.holds)):
                 inputs, holds = ([whole.get(t, t) for t in ts] for ts in (node.reads, node.holds))
                 node = replace(node, inputs=tuple(inputs), holds=tuple(holds))
@@ -100,6 +118,21 @@ class FullyShardedStep(RankStep):
             for grad in (tensor for tensor in node.writes if tensor in self._awaited):
                 parameter, self.builder.scope = self._awaited[grad], node.scope
                 self._grads[parameter.tensor] = self._added_to_earlier(parameter, grad)
+
+    def _with_own_head(self, node: Node) -> Node:
+        """TRL's loss gathers the head's weight by itself, in the shards' dtype, and saves that."""
+        x, head = node.reads[-3:-1]
+        self.builder.phase, self.builder.scope = node.phase, node.scope
+        shard = self.weights[head]
+        if isinstance(node.op, TiledCrossEntropy):
+            op = GatherWeights(types=(head.type.like(dtype=shard.dtype),))
+            self._head_copies[x] = self.builder.apply(op, shard)
+        holds = [self._head_copies[x]]
+        if shard.dtype != head.dtype:
+            tiles = Buckets(types=(weight_tile(head.type, head.dtype),) * 2)
+            holds += self.builder.add(tiles, holds).writes
+        inputs = (self._gathered.get(t, holds[0]) if t is head else t for t in node.inputs)
+        return replace(node, inputs=tuple(inputs), holds=(*node.holds, *holds))
 
     def _reshard(self, unit: str) -> None:
         if unit:
@@ -112,7 +145,8 @@ class FullyShardedStep(RankStep):
 
     def _keep_shard(self, parameter: Parameter) -> None:
         whole = parameter.tensor
-        dtype = self._policy.shard_dtype if parameter.trainable else None
+        frozen = self._policy.frozen_dtype if whole.dtype in _HALVES else None
+        dtype = self._policy.shard_dtype if parameter.trainable else frozen
         self._declare_shard(whole, whole.type.like([self._shard_size(parameter)], dtype))
 
     def _gather_flat(self, unit: str | None) -> Tensor | None:

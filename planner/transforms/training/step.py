@@ -35,16 +35,13 @@ class Passes:
     def of(program: Program) -> "Passes":
         sources = [*(p.tensor for p in program.parameters if p.trainable), *program.sources]
         graph, gradients = differentiate(program.graph, sources, program.loss)
-        if program.leaves:
-            last = replace(graph.nodes[-1], holds=(*graph.nodes[-1].holds, *program.leaves))
-            graph = replace(graph, nodes=(*graph.nodes[:-1], last))
-        return Passes(program, graph, gradients)
+        return Passes(program, _holding_to_the_end(graph, program.kept_by_autograd), gradients)
 
     @property
     def kept_by_loss(self) -> frozenset[str]:
         """What the loss refers to even after the backward pass."""
-        leaves = self.program.leaves
-        return frozenset(t.name for t in (*leaves, *filter(None, map(self.gradients.get, leaves))))
+        kept = self.program.kept_by_autograd
+        return frozenset(t.name for t in (*kept, *filter(None, map(self.gradients.get, kept))))
 
     @property
     def parameters(self) -> tuple[Parameter, ...]:
@@ -61,7 +58,10 @@ class Passes:
             return program.checkpoints.get(node.scope, block)
 
         dropped = {**never_saved(self.graph), **inside_regions(self.graph, region), **chosen}
-        return replace(self, graph=recompute(self.graph, dropped)) if dropped else self
+        if not dropped:
+            return self
+        graph = recompute(self.graph, dropped)
+        return replace(self, graph=_holding_to_the_end(graph, program.kept_by_autograd))
 
     def offloading(self) -> "Passes":
         return replace(self, graph=offload_activations(self.graph, self.program.shared))
@@ -73,6 +73,16 @@ class Passes:
         trace = Trace(lifetimes.steps, lifetimes.buffers)
         found = saved_after(trace, forward_ends(trace)[0], self.program.shared)
         return [replace(buffer.tensors[0], scope=module) for buffer, module in found]
+
+
+def _holding_to_the_end(graph: Graph, tensors: Sequence[Tensor]) -> Graph:
+    """These stay as the forward pass made them, and their recomputed copies do not."""
+    last = graph.nodes[-1]
+    if set(tensors).issubset(last.holds):
+        return graph
+    copies = {f"{tensor.name}.again" for tensor in tensors}
+    holds = dict.fromkeys((*(t for t in last.holds if t.name not in copies), *tensors))
+    return replace(graph, nodes=(*graph.nodes[:-1], replace(last, holds=tuple(holds))))
 
 
 @dataclass(frozen=True, eq=False)
