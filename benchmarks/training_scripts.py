@@ -46,7 +46,8 @@ def _trl(rng: random.Random) -> Options:
 
 def _qlora(rng: random.Random) -> Options:
     framework = rng.choice(("trainer", "trl"))
-    return {"framework": framework, "weights": "nf4", "recompute": "full"} | _adapters(rng)
+    weights = rng.choice(("nf4", "nf4", "int8"))
+    return {"framework": framework, "weights": weights, "recompute": "full"} | _adapters(rng)
 
 
 def _evaluation(rng: random.Random) -> Options:
@@ -77,16 +78,22 @@ def _deepspeed(rng: random.Random) -> Options:
     return options | {"recompute": rng.choice(("none", "full"))}
 
 
+def _sharded_adapters(rng: random.Random) -> Options:
+    options = rng.choice((_fsdp, _deepspeed))(rng) | _adapters(rng)
+    return options | {"weights": rng.choice((None, None, "nf4"))}
+
+
 KINDS: dict[str, Callable[[random.Random], Options]] = {
     "Trainer": _trainer,
     "SFTTrainer": _trl,
     "DPOTrainer": lambda rng: _trl(rng) | {"task": "dpo"},
-    "QLoRA": _qlora,
+    "QLoRA and int8": _qlora,
     "Adapters on experts": _experts,
     "Evaluation": _evaluation,
     "Classifiers": _classifier,
     "FSDP2": _fsdp,
     "DeepSpeed": _deepspeed,
+    "Sharded, with adapters": _sharded_adapters,
 }
 
 

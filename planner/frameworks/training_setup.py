@@ -80,6 +80,7 @@ class TrainingSetup(
         self._check_offloading()
         self._check_task()
         self._check_engine()
+        self._check_fsdp()
         if self.cp > 1 and self.attention == "eager":
             raise UsageError(
                 "--cp needs fused attention. Use --attention flash, or leave it out.", "cp"
@@ -121,6 +122,17 @@ class TrainingSetup(
         for name in () if self.code.has_engine else ENGINE_OPTIONS:
             if getattr(self, name) != getattr(TrainingSetup, name):
                 raise UsageError(f"{flag(name)} is DeepSpeed's. Add --framework deepspeed.", name)
+
+    def _check_fsdp(self) -> None:
+        if self.has_fsdp and self.weights == "int8":
+            words = "FSDP2 cannot shard bitsandbytes' int8 weights. Use --weights nf4, or --zero 0."
+            raise UsageError(words, "weights")
+        if self.has_fsdp and self.optimizer.startswith("paged"):
+            raise UsageError(
+                "bitsandbytes' paged optimizers crash on FSDP2's shards. Use --optimizer "
+                "adamw8bit, which torchao has, or --offload.",
+                "optimizer",
+            )
 
     def _check_offloading(self) -> None:
         if "parameters" in self.offload and self.zero < 3:

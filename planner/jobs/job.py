@@ -51,6 +51,9 @@ class Allowance(NamedTuple):
 
     size: int
     what: str
+    is_block: bool = False
+    """Whether it is a collective's block, which the process's own allowance may cover. Streams
+    that share no cache then leave more stray segments too."""
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,8 @@ class Mark(NamedTuple):
 
     holds: bool | None
     text: str
+    reason: str = ""
+    """Why, and what would cure it. A page sets this in plain type."""
 
 
 class Code(NamedTuple):
@@ -144,6 +146,11 @@ class Answer:
     figures: Sequence[Figure] = ()
     text: Sequence[Block] | None = None
     """What the text has in place of the headline, the parts and the figures, if not a table."""
+
+    @property
+    def explanation(self) -> str:
+        """All that follows the verdicts."""
+        return " ".join(filter(None, (*(mark.reason for mark in self.verdicts), self.remark)))
 
 
 @dataclass(frozen=True)

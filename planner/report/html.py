@@ -124,7 +124,7 @@ def environment() -> jinja2.Environment:
         budget=budget_text,
         kind=lambda value: type(value).__name__,
         sentence_case=lambda text: text[:1].upper() + text[1:],
-        around_words=re.compile(r"((?<!\S)--[a-z][a-z-]*|\d[\d,.]* [KMGTPE]iB)").split,
+        around_words=re.compile(r"((?<!\S)--[a-z][a-z-]*|\(?\d[\d,.]* [KMGTPE]iB[).,:]*)").split,
         each_flag=re.compile(" (?=--)").split,
     )
     return made

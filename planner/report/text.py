@@ -49,7 +49,7 @@ def _answer(answer: Answer) -> list[list[str]]:
     def table(*figures: Figure) -> list[str]:
         return _table(Table([], "<><", [(f.label, f.value, f.note) for f in figures]))
 
-    verdict = paragraph(sentences(*(mark.text for mark in answer.verdicts), answer.remark))
+    verdict = paragraph(sentences(*(mark.text for mark in answer.verdicts), answer.explanation))
     if answer.text is not None:
         return [_blocks(answer.text), table(*answer.bars), verdict]
     parts = (part._replace(label=f"  {part.label}") for part in answer.parts)

@@ -75,7 +75,7 @@ def plan_verdicts(plan: Plan) -> list[Mark]:
     """There is none without a budget, or where only the rows of a sweep have figures."""
     if plan.budget is None or (plan.sweep and plan.peak_bytes is None and plan.fits is None):
         return []
-    return [Mark(plan.fits, _verdict_text(plan))]
+    return [_verdict(plan)]
 
 
 def where_text(plan: Plan) -> str:
@@ -93,25 +93,26 @@ def second_opinion_text(plan: Plan) -> str:
     return f"Under {other.runs_under} ({other.options}) it {outcome}: it requires {size}."
 
 
-def _verdict_text(plan: Plan) -> str:
+def _verdict(plan: Plan) -> Mark:
     where = where_text(plan)
     if isinstance(plan, ServingPlan) and (pool := _pool_verdict(plan)):
-        return pool if plan.fits else f"{pool} That is too few for one sequence."
+        return Mark(plan.fits, pool)
     if plan.max and plan.max.value == 0:
         which = "that the model allows fits" if plan.max.is_certain else "was found that fits"
-        return f"No {plan.max.name} {which} in {where}."
+        return Mark(plan.fits, f"No {plan.max.name} {which} in {where}.")
     if plan.verdict.reason == "never":
-        return _never_fits(plan, where)
-    text = worded(plan.verdict, where).text
-    return text + _cause(plan) if plan.verdict.reason in ("over", "worst-case-over") else text
+        return Mark(plan.fits, _never_fits(plan, where))
+    reason = _cause(plan) if plan.verdict.reason in ("over", "worst-case-over") else ""
+    return worded(plan.verdict, where)._replace(reason=reason)
 
 
 def _pool_verdict(plan: ServingPlan) -> str:
     """What vLLM's KV cache pool holds, if there is one of a known size."""
     if not plan.has_pool or plan.fits is None or (tokens := plan.kv_capacity_tokens) is None:
         return ""
-    where = where_text(plan)
-    pool = f"The pool holds {tokens:,} tokens, at {plan.settings['utilization']:g} of {where}."
+    share = plan.settings["utilization"]
+    part = "in the whole" if share == 1 else f"at {share:g}"
+    pool = f"The pool holds {tokens:,} tokens, {part} of {where_text(plan)}."
     if failed := [cause for cause in plan.verdict.causes if cause.code != "pool-too-small"]:
         return f"Does not start: {' Also, '.join(failed)} {pool}"
     if not tokens:
@@ -137,10 +138,10 @@ def _cause(plan: Plan) -> str:
     if peak > (plan.budget_bytes or 0):
         return ""
     if peak > limit.for_tensors:
-        return f" The tensors would fit, but not with {limit.overhead.what}."
-    cause = f" The tensors would fit, but {footprint.fullest.failure}."
+        return f"The tensors would fit, but not with {limit.overhead.what}."
+    cause = f"The tensors would fit, but {footprint.fullest.failure}."
     if -(plan.verdict.spare or 0) <= (plan.allowance_bytes or 0):
-        cause = " It may run, but it leaves less room than the allowance."
+        cause = "It may run, but it leaves less room than the allowance."
     if footprint.cure is None:
         return cause
     setting, required = footprint.cure

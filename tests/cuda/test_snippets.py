@@ -70,6 +70,8 @@ KINDS = {
         {"eval_batch": 4, "eval_rows": 16},
         {"task": "classification", "lora": 8},
         QLORA,
+        QLORA | {"weights": "int8"},
+        QLORA | FSDP,
         FSDP | {"microbatches": 2},
         FSDP | {"microbatches": 2, "sync_each_batch": True, "recompute": "full"},
     ],
@@ -80,6 +82,7 @@ KINDS = {
         {"task": "dpo", "lora": 8},
         QLORA,
         FSDP,
+        FSDP | {"lora": 8},
     ],
     "pytorch": [
         {"precision": "fp16", "microbatches": 2, "dp": 2},
@@ -87,7 +90,7 @@ KINDS = {
         FSDP | {"precision": "mixed"},
     ],
     "deepspeed": [
-        {"dp": 2},
+        {"dp": 2, "precision": "bf16"},
         {"dp": 4, "zero": 1, "microbatches": 2},
         {"dp": 4, "zero": 2, "reduce_bucket_size": 2**21, "overlap_comm": True},
         {"dp": 4, "zero": 2, "offload": "optimizer"},

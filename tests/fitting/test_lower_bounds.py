@@ -27,6 +27,8 @@ def random_job(rng, family):
         options["cp"] = rng.choice([1, 2])
     frameworks = ["pytorch", "trainer", "deepspeed"]
     frameworks = ["megatron"] if options["kernels"] == "megatron" else frameworks
+    if options["zero"] == 3 and options.get("weights") == "int8":
+        options["weights"] = "nf4"  # FSDP2 cannot shard the other.
     return config, options | {"framework": rng.choice(["textbook", *frameworks])}
 
 

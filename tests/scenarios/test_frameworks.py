@@ -152,3 +152,33 @@ def test_spread_experts_say_that_routing_is_taken_to_be_even():
     for imbalance, notes in ((1, 1), (1.5, 0)):
         warnings = train("mixtral-8x7b", imbalance=imbalance, **job).warnings
         assert sum(note.code == "even-routing" for note in warnings) == notes
+
+
+def test_deepspeeds_bf16_has_a_master_copy_and_fp32_moments():
+    plan = train("tiny", batch=1, seq=8, framework="deepspeed", precision="bf16")
+    assert plan.optimizer_bytes == pytest.approx(12 * plan.parameters, rel=0.01)
+
+
+@pytest.mark.parametrize(("precision", "size"), [("autocast", 4), ("bf16", 2)])
+def test_frozen_shards_stay_as_they_were_loaded(precision, size):
+    job = {"framework": "trl", "precision": precision, "lora": 1, "dp": 2, "zero": 3}
+    plan = train("tiny", batch=1, seq=8, **job)
+    whole = size * plan.parameters + 4 * plan.trained_parameters
+    assert plan.parameter_bytes == pytest.approx(whole / 2, rel=0.01)
+
+
+def test_int8_keeps_the_inputs_of_its_products_under_checkpointing():
+    """bitsandbytes stores them on its context, where a checkpoint does not see them."""
+    job = {"batch": 2, "seq": 64, "lora": 1, "recompute": "full", "set": {"num_hidden_layers": 6}}
+    nf4, int8 = (lr.train("llama-3.2-1b", weights=name, **job) for name in ("nf4", "int8"))
+    # Two norms' results and the feed-forward block's product in fp32, and attention's in bf16.
+    a_token = 4 * (2 * 2048 + 8192) + 2 * 2048
+    assert int8.saved_bytes - nf4.saved_bytes == pytest.approx(6 * 128 * a_token, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"lora": 1, "weights": "int8"}, {"optimizer": "paged_adamw8bit"}]
+)
+def test_what_crashes_on_fsdp2s_shards_is_refused(wrong):
+    with pytest.raises(lr.UsageError, match="FSDP2"):
+        lr.train("tiny", batch=1, seq=8, dp=2, zero=3, **wrong)

@@ -191,3 +191,10 @@ def test_each_draft_token_takes_a_state_and_the_draft_layer_a_cache():
     assert drafting.kv_needed_bytes == 17 * 800 * 4096 * (11 + 3 * 4)
     with pytest.raises(lr.UsageError, match="no multi-token prediction"):
         lr.serve("tiny", kernels="vllm", speculative_tokens=2)
+
+
+def test_a_pool_that_holds_some_sequences_is_not_said_to_hold_none():
+    plan = lr.serve("llama-3.2-1b", kernels="vllm", batch=512, seq=8192, device="l4-24gb")
+    summary = " ".join(str(plan).split())
+    assert plan.max_concurrency > 1 and "and do not fit." in summary
+    assert "too few for one sequence" not in summary

@@ -56,6 +56,8 @@ def test_a_step_is_well_formed_and_updates_each_trained_weight_once(seed):
         options |= {"loss_chunks": 1, "attention": "flash"}
     if "parameters" in options.get("offload", ""):
         options["zero"] = 3
+    if options.get("optimizer") == "paged_adamw8bit":
+        options["zero"] = min(options["zero"], 2)  # It crashes on FSDP2.
     if options.get("loss") == "liger" and not has_liger(read_architecture(config_of(family))):
         del options["loss"]
     layers = 2 * options.get("interleave", 1)

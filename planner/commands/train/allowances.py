@@ -17,9 +17,11 @@ ASSUMED_IMBALANCE = 1.5
 def allowances(model: Architecture, setup: TrainingSetup, usage: Usage) -> Iterator[Allowance]:
     if setup.ep > 1 and setup.imbalance == 1:
         yield Allowance(_for_uneven_routing(usage), "uneven routing")
-    if setup.has_fsdp and setup.lora and setup.loads_in_fp32 and model.tied:
-        # Accelerate broadcasts it twice, and shards pin the block that it first came in.
-        yield Allowance(4 * model.vocab * model.hidden, "loading the tied embedding in fp32")
+    if setup.has_fsdp or (setup.engine and setup.zero == 3):
+        # It is loaded and gathered whole, and shards can pin the block that it came in.
+        yield Allowance(4 * model.vocab * model.hidden, "the whole embedding", is_block=True)
+    elif setup.code.kernels == "transformers" and setup.replicas > 1:
+        yield Allowance(0, "gradient buckets", is_block=True)
     is_checkpointed = setup.kernels == "transformers" and setup.recompute in ("full", "auto")
     if is_checkpointed and model.blocks_of(SharingAttention):
         yield Allowance(2 * _recomputed_attention(usage), "two layers' shared keys and values")

@@ -125,6 +125,9 @@ def setup_notes(setup: TrainingSetup) -> Iterator[Note]:
             "by part, needs less.",
             "cp",
         )
+    if setup.has_fsdp and setup.optimizer == "adamw8bit":
+        words = "bitsandbytes cannot step FSDP2's shards. Use torchao's AdamW8bit instead."
+        yield Note("sharded-8bit", words, "optimizer")
     if setup.optimizer.startswith("paged"):
         yield Note(
             "paged-state",

@@ -8,7 +8,7 @@ function flagSpans(command) {
 
 /** A sentence, in which no line breaks at the dashes of a flag or before a unit. */
 function prose(text) {
-  const pieces = text.split(/((?<!\S)--[a-z][a-z-]*|\d[\d,.]* [KMGTPE]iB)/);
+  const pieces = text.split(/((?<!\S)--[a-z][a-z-]*|\(?\d[\d,.]* [KMGTPE]iB[).,:]*)/);
   return pieces.map((piece, index) => (index % 2 ? html("span", { class: "word" }, piece) : piece));
 }
 

@@ -126,7 +126,7 @@ class PlanCharts(Charts):
         parts = [part for part in answer.parts if part.key in _PARTS_SHOWN]
         return {
             "verdict": _mark_json(answer.verdicts[0]) if answer.verdicts and has_figures else None,
-            "remark": printable(answer.remark),
+            "remark": printable(answer.explanation),
             "bars": list(map(_figure_json, answer.bars)),
             "figures": list(map(_figure_json, [*parts, *answer.figures])),
             "notes": list(map(printable, self.notes(plan))),

@@ -17,7 +17,7 @@ from liverange.support.notes import Note
 # The allowance. docs/figures.md has the measurements behind each.
 _UNSPLIT_SHARE = 0.005
 _MISPLACED_SHARE = _PINNED_SHARE = 0.04
-_STRAY_SEGMENTS, _STRAY_SHARE = 16 * 20 * MIB, 0.11
+_STRAY_SEGMENTS, _STRAY_SHARE = 8 * 20 * MIB, 0.07
 _CUBLAS_BEFORE_HOPPER, _CUBLAS_FROM_HOPPER = 8 * MIB + 128 * 2**10, 32 * MIB
 
 
@@ -91,7 +91,7 @@ class CudaProcess(Process):
     @property
     def allowance_is(self) -> str:
         own = "one more large block, which real jobs have needed"
-        return " and for ".join([own, *(each.what for each in self.job.allowances)])
+        return " and for ".join([own, *(a.what for a in self.job.allowances if not a.is_block)])
 
     def _allowance_above(self, least: int) -> int:
         """A real job may put one large tensor in a new segment, or fail to release a cached one.
@@ -103,10 +103,12 @@ class CudaProcess(Process):
         misplaced = int(least * _MISPLACED_SHARE) if self.job.stray_blocks else 0
         large = min(self._largest_request, misplaced + pinned)
         small = min(_STRAY_SEGMENTS, int(least * _STRAY_SHARE))
-        size = int(least * _UNSPLIT_SHARE) + max(large, small)
+        blocks = [each.size for each in self.job.allowances if each.is_block]
+        size = int(least * _UNSPLIT_SHARE)
+        size += max(large, *blocks) + 2 * small if blocks else max(large, small)
         if self._allocator.capability is None and self.job.runs:
             size += 2 * (_CUBLAS_FROM_HOPPER - _CUBLAS_BEFORE_HOPPER)
-        return size + sum(each.size for each in self.job.allowances)
+        return size + sum(each.size for each in self.job.allowances if not each.is_block)
 
     @property
     def failure(self) -> str:

@@ -79,6 +79,8 @@ class DeepSpeedStep(RankStep):
             if index == turn and grads and self.layout.zero == 3:
                 prefetched += self._kept_for_reuse(parameters, run)
             self._compute(unit, run, is_forward)
+            if index == turn + 1:
+                self.builder.hold(*self._gathered.values())
             if index != turn:  # The head's weights stay gathered for its backward pass.
                 self._gathered.clear()
             if not is_forward and self.layout.zero >= 2:
