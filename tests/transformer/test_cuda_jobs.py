@@ -31,3 +31,13 @@ def test_autocast_takes_a_masked_losss_softmax_in_16_bits():
     small, large = (lr.train("bert-base", set={"vocab_size": n}, **step) for n in (1024, 2048))
     tables_copy = 2 * 768
     assert (large.saved_bytes - small.saved_bytes) / 1024 == tables_copy + (2 + 4) * 2 * 64
+
+
+def test_required_covers_jobs_that_pinned_a_large_block():
+    """The least capacities are the dry GPU's, from `benchmarks/cuda_jobs.py`."""
+    bare = {"sizes": "fixed", "overhead": 0}
+    eager = lr.serve("qwen2.5-7b", batch=6, seq=2048, attention="eager", **bare)
+    assert eager.required_bytes >= 25.5 * 2**30
+    loop = {"framework": "pytorch", "precision": "autocast", "optimizer_impl": "fused"}
+    ddp = lr.train("bert-base", batch=8, seq=384, dp=8, recompute="full", **loop, **bare)
+    assert ddp.required_bytes >= 3580 * 2**20

@@ -17,6 +17,7 @@ from liverange.support.notes import Note
 # The allowance. docs/figures.md has the measurements behind each.
 _UNSPLIT_SHARE = 0.005
 _MISPLACED_SHARE = _PINNED_SHARE = 0.04
+_PINNED_BY_CACHE_SHARE = 0.12
 _STRAY_SEGMENTS, _STRAY_SHARE = 8 * 20 * MIB, 0.07
 _CUBLAS_BEFORE_HOPPER, _CUBLAS_FROM_HOPPER = 8 * MIB + 128 * 2**10, 32 * MIB
 
@@ -100,7 +101,9 @@ class CudaProcess(Process):
         """
         cached = self.reserved - least if self.job.stray_blocks > 1 else 0
         pinned = min(cached, int(least * _PINNED_SHARE))
-        misplaced = int(least * _MISPLACED_SHARE) if self.job.stray_blocks else 0
+        grows_cache = any(run.grows_cache for run in self.job.runs)
+        share = _PINNED_BY_CACHE_SHARE if grows_cache else _MISPLACED_SHARE
+        misplaced = int(least * share) if self.job.stray_blocks else 0
         large = min(self._largest_request, misplaced + pinned)
         small = min(_STRAY_SEGMENTS, int(least * _STRAY_SHARE))
         blocks = [each.size for each in self.job.allowances if each.is_block]
