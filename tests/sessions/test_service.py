@@ -179,3 +179,21 @@ def test_the_sizes_that_matter_are_named_first():
         [small] few = NonZero(a) [large] many = NonZero(b) }""")
     (note,) = lr.plan(model).warnings
     assert "--dim large_size=N. 1 more is bounded and small." in note
+
+
+@pytest.mark.slow
+@with_glibc
+def test_weights_that_a_body_packs_stay_until_all_are_packed(tmp_path):
+    sizes = [(256, 1024), (1024, 1024), (1024, 1024), (1024, 256)] * 8
+    nodes = " ".join(f"t{i + 1} = MatMul(t{i}, w{i})" for i in range(len(sizes)))
+    model = model_of(f"""g (float[4, 256] x) => (float[4, 256] y) {{
+        trips = Constant<value = int64 {{2}}>()
+        y = Loop(trips, , x) <body = b (int64 i, bool c, float[4, 256] t0)
+            => (bool going, float[4, 256] t{len(sizes)}) {{ going = Identity(c) {nodes} }}> }}""")
+    for index, shape in enumerate(sizes):
+        values = np.random.default_rng(index).random(shape, np.float32)
+        model.graph.initializer.append(numpy_helper.from_array(values, f"w{index}"))
+    real = measure(path := stored(model, tmp_path), {})
+    plan = planned(path, overhead=0)
+    assert real["peak"] - real["imported"] - RUNTIME_CODE <= plan.required_bytes
+    assert plan.required_bytes >= 2 * plan.weight_bytes

@@ -1,8 +1,8 @@
 """The copies of their weights that kernels lay out for themselves when a session starts.
 
 Each node packs its own, and then drops it if another node of the graph has made the same. The
-original goes once every node that reads it has packed it. The sizes come from tracing each
-kernel's allocations.
+original goes once every node that reads it has packed it. If a body packs it, it goes only at the
+end, so its memory serves no other copy. The sizes come from tracing each kernel's allocations.
 """
 
 from collections import Counter
@@ -39,6 +39,7 @@ def pack_weights(graphs: Sequence[OrtGraph]) -> None:
     unpacked = Counter(tensor for _, node in nodes for tensor in node.reads)
     unpacked.update(tensor for graph in graphs for tensor in graph.outputs)
     history, made, repeats = graphs[0].history, set[object](), Counter[int]()
+    captured: list[Tensor] = []
     for graph, node in nodes:
         for weight, size in _packed(graph, node):
             if node.kind in _INTO_THE_ARENA:
@@ -53,8 +54,11 @@ def pack_weights(graphs: Sequence[OrtGraph]) -> None:
                     history.append(NewWeight(packed, [weight], ()))
                 made.add(key)
             unpacked[weight] -= 1
-            if not unpacked[weight] and (graph is graphs[0] or _is_captured(graph, weight)):
+            if not unpacked[weight] and graph is graphs[0]:
                 history.append(weight)
+            elif not unpacked[weight] and _is_captured(graph, weight):
+                captured.append(weight)
+    history += captured
 
 
 def _is_captured(body: OrtGraph, weight: Tensor) -> bool:
