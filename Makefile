@@ -72,7 +72,7 @@ $(READY): pyproject.toml
 # The benchmarks need torch and the peers, so they have an environment of their own. To run some,
 # or with options: make benchmarks BENCHMARKS="orders packing" orders_ARGS="--seeds 1"
 BENCHMARKS ?= pytorch_peaks onnxruntime_heap onnxruntime_process shapes orders packing \
-	scale cold_start warm large_training tracing layouts report calculator
+	shrink scale cold_start warm large_training tracing layouts report calculator
 BENCHMARK_VENV ?= .venv-benchmarks
 
 benchmarks: $(BENCHMARK_VENV)/.installed
