@@ -35,7 +35,8 @@ from liverange.ir.graph import Graph
 from liverange.jobs.devices import Budget
 from liverange.jobs.footprint import Footprint
 from liverange.jobs.memory_limit import MemoryLimit
-from liverange.results.plan import AnyPlan, Basis, Largest, Plan
+from liverange.results.plan import AnyPlan, Basis, Plan
+from liverange.results.plan_parts import Largest
 from liverange.support.errors import LimitError, ShapeError, UsageError
 from liverange.support.options import option, taking
 from liverange.support.progress import report_progress

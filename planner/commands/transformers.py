@@ -18,7 +18,7 @@ from liverange.frontends.torch.request import Subject
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.frontends.transformer.blocks.attention import Attention
 from liverange.frontends.transformer.recipe import Recipe
-from liverange.results.plan import Context
+from liverange.results.plan_parts import Context
 from liverange.runtimes.registry import find_target, placed
 from liverange.support.errors import LiverangeError, UsageError
 from liverange.support.option_kinds import Count, Switch

@@ -27,7 +27,8 @@ from liverange.report.growth import growth
 from liverange.report.verdict import process_figures, qualified
 from liverange.report.words import plural, shortened
 from liverange.results.comparison import Comparison
-from liverange.results.plan import Plan, StepRow
+from liverange.results.plan import Plan
+from liverange.results.plan_parts import StepRow
 from liverange.support.units import format_size
 
 _FOLLOW_THE_FILE = Snippet(

@@ -3,7 +3,8 @@
 from liverange.jobs.verdict import Demand, Verdict, judge
 from liverange.report.document import Bytes, Figure, Mark
 from liverange.report.words import QUALIFIERS, budget_text
-from liverange.results.plan import Largest, Plan
+from liverange.results.plan import Plan
+from liverange.results.plan_parts import Largest
 from liverange.results.serving import ServingPlan
 from liverange.results.training import TrainingPlan
 from liverange.support.units import format_size

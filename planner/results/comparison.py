@@ -10,7 +10,8 @@ from typing import Any
 from liverange.analysis.binding import Accuracy
 from liverange.analysis.trace import ACTIVATION_ROLES
 from liverange.results.base import FORMAT, Result
-from liverange.results.plan import Plan, StepRow
+from liverange.results.plan import Plan
+from liverange.results.plan_parts import StepRow
 from liverange.solvers.schedule.search import Schedule
 from liverange.support.files import PathLike
 from liverange.support.protection import protecting

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 from liverange.analysis.binding import Accuracy, Dims
 from liverange.analysis.notes import caveats
@@ -23,6 +23,7 @@ from liverange.jobs.runtime import runtime_of
 from liverange.jobs.verdict import Verdict
 from liverange.results.base import FORMAT, Result, as_dict
 from liverange.results.layouts import Remedy
+from liverange.results.plan_parts import Context, Largest, SecondOpinion, StepRow
 from liverange.results.tensor_table import TensorPlan, shown, tensor_table
 from liverange.support.errors import ShapeError, UsageError
 from liverange.support.files import PathLike
@@ -31,61 +32,6 @@ from liverange.support.notes import Note
 USUAL_SEQ = 2048
 
 AnyPlan = TypeVar("AnyPlan", bound="Plan")
-
-
-@dataclass(frozen=True, slots=True)
-class StepRow:
-    index: int
-    node: str
-    op: str
-    live_bytes: int | None
-    """Inputs, intermediates, outputs and scratch."""
-    resident_bytes: int | None
-    """Everything, weights included."""
-
-
-@dataclass(frozen=True, slots=True)
-class Largest:
-    name: str
-    value: int | None
-    """0 if nothing fits, and None if memory sets this dimension no limit."""
-    is_certain: bool = True
-    """Whether every larger value has been ruled out."""
-
-    def to_dict(self) -> dict[str, Any]:
-        doubt = {} if self.is_certain else {"is_certain": False}
-        return {"name": self.name, "value": self.value, **doubt}
-
-    def notes(self) -> list[Note]:
-        larger = f"{self.name} above {self.value:,}" if self.value else self.name
-        note = f"some {larger} may fit: the peak may dip, and there were too many values to try."
-        return [] if self.is_certain else [Note("max-uncertain", note, "max")]
-
-
-@dataclass(frozen=True, slots=True)
-class SecondOpinion:
-    """The opposite verdict, under other code than the one that was assumed."""
-
-    options: str
-    """As on the command line."""
-    runs_under: str
-    required_bytes: int | None
-    fits: bool
-
-
-class Context(NamedTuple):
-    """The longest sequence that a model is made for."""
-
-    tokens: int
-    is_learned: bool
-    """Whether a table of positions ends there, so that it cannot run at a longer one."""
-
-    def notes(self, dims: Mapping[str, object]) -> list[str]:
-        seq = dims.get("seq")
-        if isinstance(seq, int) and seq > self.tokens:
-            words = f"seq={seq:,} is past the model's own context limit of {self.tokens:,} tokens."
-            return [Note("past-context", words, "seq")]
-        return []
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -14,7 +14,8 @@ from liverange.analysis.usage import Usage
 from liverange.ir.symbolic.dims import Dim
 from liverange.ir.tensors import Role, Space
 from liverange.results.base import as_dict
-from liverange.results.plan import Basis, Plan, StepRow
+from liverange.results.plan import Basis, Plan
+from liverange.results.plan_parts import StepRow
 from liverange.transforms.training.recompute import repeated_fraction
 from liverange.transforms.training.step import TrainingStep
 

@@ -1,6 +1,5 @@
 """Writes down each request to PyTorch's allocator, with its line and phase, and ends the run."""
 
-import gc
 import json
 import linecache
 import os
@@ -21,6 +20,7 @@ from liverange.frontends.dry_run.child.source_lines import Line
 from liverange.frontends.dry_run.child.values import tensors_in
 from liverange.frontends.dry_run.recording import Ending, Event, Site
 from liverange.frontends.dry_run.redaction import redacted
+from liverange.support.garbage import collector_paused
 
 _EVALUATES = {"evaluate", "evaluation_loop", "_evaluation_step", "validate", "predict"}
 _LOADS = {"_apply", "from_pretrained", "from_config", "to_empty", "reset_parameters"}
@@ -171,7 +171,8 @@ class Recorder:
         )
 
     def _write_step(self, optimizer: Any, ends_step: bool = True) -> None:
-        with self._lock, torch._C.DisableTorchFunction(), _no_garbage_collection():
+        # A snapshot's objects would start a collection, and free tensors sooner than a real run.
+        with self._lock, torch._C.DisableTorchFunction(), collector_paused():
             history = torch._C._cuda_memorySnapshot(None)["device_traces"][0]
             self._restart_history()
             known_sites = len(self._sites)
@@ -233,18 +234,6 @@ class Recorder:
         for state in getattr(optimizer, "state", {}).values():
             if isinstance(state, dict):
                 yield from (("optimizer", tensor) for tensor in tensors_in(list(state.values())))
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """A snapshot's many objects would start one, and free tensors sooner than in a real run."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _site(frames: list[dict[str, Any]], span: _Span) -> Site:

@@ -14,7 +14,7 @@ from liverange.frontends.transformer.builder import build_forward
 from liverange.frontends.transformer.paging import layers_by_kind
 from liverange.ir.program import Program
 from liverange.jobs.devices import Budget
-from liverange.results.plan import Context
+from liverange.results.plan_parts import Context
 from liverange.support.notes import Note
 
 

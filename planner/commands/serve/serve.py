@@ -18,7 +18,8 @@ from liverange.frameworks.serving_setup import ServingSetup
 from liverange.frameworks.vllm.flags import read_line
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.jobs.memory_limit import MemoryLimit
-from liverange.results.plan import Largest, Plan
+from liverange.results.plan import Plan
+from liverange.results.plan_parts import Largest
 from liverange.results.serving import ServingPlan
 from liverange.support.errors import UsageError
 from liverange.support.option_kinds import Kind

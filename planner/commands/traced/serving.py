@@ -19,7 +19,7 @@ from liverange.frontends.transformer.stacks import STACKS
 from liverange.ir import dtypes
 from liverange.ir.program import Program
 from liverange.jobs.devices import Budget
-from liverange.results.plan import Context
+from liverange.results.plan_parts import Context
 from liverange.support.errors import UsageError
 
 _BUILT = "Its pool under vLLM is planned with that: add --kernels vllm."

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from liverange.frontends.torch.request import Subject
-from liverange.results.plan import Context
+from liverange.results.plan_parts import Context
 from liverange.support.errors import UsageError
 from liverange.support.options import flag
 

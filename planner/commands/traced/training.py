@@ -16,7 +16,7 @@ from liverange.frontends.torch.model import TracedModel
 from liverange.frontends.torch.request import Request, Subject, read_backend
 from liverange.ir.symbolic.dims import Dim
 from liverange.jobs.job import Allowance
-from liverange.results.plan import Context
+from liverange.results.plan_parts import Context
 from liverange.support.errors import UsageError
 from liverange.support.options import flag
 from liverange.transforms.training.step import Passes, TrainingStep

@@ -24,7 +24,7 @@ from liverange.frontends.transformer.recipe import Evaluation, Recipe
 from liverange.ir import dtypes
 from liverange.ir.program import Program
 from liverange.jobs.job import Allowance
-from liverange.results.plan import Context
+from liverange.results.plan_parts import Context
 from liverange.support.errors import UsageError
 from liverange.transforms.training.step import Passes
 

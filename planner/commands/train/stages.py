@@ -15,7 +15,7 @@ from liverange.ir.graph import Graph
 from liverange.ir.program import Program
 from liverange.ir.symbolic.dims import Dim, Substitution
 from liverange.jobs.job import Allowance, Job
-from liverange.results.plan import Context
+from liverange.results.plan_parts import Context
 from liverange.support.errors import UsageError
 from liverange.support.progress import report_progress
 from liverange.transforms.training.pipeline import in_flight, split_layers

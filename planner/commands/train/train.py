@@ -20,7 +20,8 @@ from liverange.frontends.loading import Inputs
 from liverange.frontends.torch.loading import is_pytorch
 from liverange.frontends.transformer.architecture import Architecture
 from liverange.results.layouts import Remedy
-from liverange.results.plan import Largest, Plan
+from liverange.results.plan import Plan
+from liverange.results.plan_parts import Largest
 from liverange.results.training import TrainingPlan
 from liverange.support.bisection import last_true
 from liverange.support.errors import ShapeError, UsageError
