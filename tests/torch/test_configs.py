@@ -44,6 +44,15 @@ def test_a_trace_gives_the_cache_and_the_pool_of_the_built_in_family(family):
     assert 0.97 < traced.max_concurrency / ours.max_concurrency < 1.01
 
 
+def test_a_traced_hybrid_model_can_be_split_over_devices():
+    keys = {"model_type": "lfm2", "hidden_size": 256, "vocab_size": 1024, "num_hidden_layers": 4}
+    keys |= {"num_attention_heads": 4, "num_key_value_heads": 2, "full_attn_idxs": [1, 3]}
+    asked = {"kernels": "vllm", "batch": 1, "seq": 64, "device": "l4-24gb"}
+    whole, split = (lr.serve(keys, tp=tp, **asked) for tp in (1, 2))
+    assert "keep a state for each sequence" in " ".join(str(split).split())
+    assert split.weight_bytes == pytest.approx(whole.weight_bytes / 2, rel=0.05)
+
+
 def test_fit_lays_out_a_traced_model():
     asked = {"seq": 128, "allocator": "none", "overhead": 0}
     whole = lr.train(STARCODER, batch=4, **asked).peak_bytes

@@ -68,7 +68,8 @@ class _Recurrence(Block):
         return Kept(is_recurrent=True)
 
     def splits_over(self, ranks: int) -> bool:
-        return ranks == 1
+        """How an engine splits it is not known, so each rank is taken to keep all of it."""
+        return True
 
     def what_splits(self) -> str:
         return "traced recurrent state"
