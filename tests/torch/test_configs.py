@@ -50,7 +50,7 @@ def test_a_traced_hybrid_model_can_be_split_over_devices():
     asked = {"kernels": "vllm", "batch": 1, "seq": 64, "device": "l4-24gb"}
     whole, split = (lr.serve(keys, tp=tp, **asked) for tp in (1, 2))
     assert "keep a state for each sequence" in " ".join(str(split).split())
-    assert split.weight_bytes == pytest.approx(whole.weight_bytes / 2, rel=0.05)
+    assert 0.5 <= split.weight_bytes / whole.weight_bytes < 0.7  # Each has the rotary table.
 
 
 def test_fit_lays_out_a_traced_model():

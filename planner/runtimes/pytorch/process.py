@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from liverange.ir.tensors import Role
 from liverange.jobs.job import Job
 from liverange.jobs.runtime import Allocator, Cure, Process
 from liverange.runtimes.pytorch.caching import CachingState
@@ -78,6 +79,11 @@ class CudaProcess(Process):
         return largest_request(self.replay.runs[0 if self.job.loading == "tensors" else 1 :])
 
     @cached_property
+    def _grows_cache(self) -> bool:
+        runs = self.job.runs
+        return any(run.grows_cache and run.usage.bytes_with_role(Role.KV_CACHE) for run in runs)
+
+    @cached_property
     def reserved(self) -> int:
         return self._sample.scaled(self.replay.unlimited.reserved)
 
@@ -101,8 +107,7 @@ class CudaProcess(Process):
         """
         cached = self.reserved - least if self.job.stray_blocks > 1 else 0
         pinned = min(cached, int(least * _PINNED_SHARE))
-        grows_cache = any(run.grows_cache for run in self.job.runs)
-        share = _PINNED_BY_CACHE_SHARE if grows_cache else _MISPLACED_SHARE
+        share = _PINNED_BY_CACHE_SHARE if self._grows_cache else _MISPLACED_SHARE
         misplaced = int(least * share) if self.job.stray_blocks else 0
         large = min(self._largest_request, misplaced + pinned)
         small = min(_STRAY_SEGMENTS, int(least * _STRAY_SHARE))
