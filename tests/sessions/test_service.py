@@ -121,9 +121,11 @@ def test_nodes_that_share_a_weight_share_its_packed_copy(tmp_path):
     model = model_of(f"g (float[4, 2048] t0) => (float[4, 2048] t12) {{ {nodes} }}")
     values = np.random.default_rng(0).random((2048, 2048), np.float32)
     model.graph.initializer.append(numpy_helper.from_array(values, "w"))
-    real = measure(path := stored(model, tmp_path), {})
+    # How many dropped copies stay in the heap varies from run to run, unless each is mapped.
+    mapped = {"MALLOC_MMAP_THRESHOLD_": "65536"}
+    real = measure(path := stored(model, tmp_path), {}, variables=mapped)
     added = real["peak"] - real["imported"]
-    # How many of the dropped copies stay in the heap varies from run to run, but never all twelve.
+    assert added < 4 * values.nbytes + RUNTIME_CODE
     assert added - RUNTIME_CODE <= planned(path, overhead=0).required_bytes < 12 * values.nbytes
 
 
