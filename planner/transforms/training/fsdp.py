@@ -40,9 +40,10 @@ class FullyShardedStep(RankStep):
         is_untied = any(parameter.tensor.scope == _HEAD for parameter in parameters)
         self._ends = _ENDS if self._policy.wraps_ends and is_untied else {}
         tiled = {t for n in nodes if isinstance(n.op, TiledCrossEntropy) for t in n.reads}
-        self._has_own_head = is_untied and bool(tiled)  # A tied one is gathered already.
-        if self._has_own_head and not any(p.trainable for p in parameters if p.tensor in tiled):
-            # TRL never calls a frozen head's module, so FSDP does not gather it.
+        is_frozen = not any(p.trainable for p in parameters if p.tensor in tiled)
+        # Under peft the head is a unit by itself, which TRL never calls and FSDP never gathers.
+        self._has_own_head = is_untied and bool(tiled) and is_frozen
+        if self._has_own_head:
             self._ends = {"embedding": "embedding"}
             self._units = self._units_of([p for p in parameters if p.tensor.scope != _HEAD])
         else:
@@ -131,7 +132,7 @@ class FullyShardedStep(RankStep):
         if shard.dtype != head.dtype:
             tiles = Buckets(types=(weight_tile(head.type, head.dtype),) * 2)
             holds += self.builder.add(tiles, holds).writes
-        inputs = (self._gathered.get(t, holds[0]) if t is head else t for t in node.inputs)
+        inputs = (holds[0] if t is head else t for t in node.inputs)
         return replace(node, inputs=tuple(inputs), holds=(*node.holds, *holds))
 
     def _reshard(self, unit: str) -> None:
