@@ -70,7 +70,9 @@ def test_a_page_finds_where_a_session_stops_fitting(show, capsys):
     for batch in (largest, largest + 1):
         plan = analyzed(batch, 512, **options)
         report.set(batch=batch)
-        assert (report.fits, report.text(".verdict")) == plan_verdicts(plan)[0]
+        holds, text, reason = plan_verdicts(plan)[0]
+        assert (report.fits, report.text(".verdict")) == (holds, text)
+        assert not reason or reason in report.text(".remark")
         assert report.sizes(".required") == [plan.required_bytes]
     assert "without the weights" in report.text(".size-bars")
 
