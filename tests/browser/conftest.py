@@ -1,11 +1,15 @@
 """Pages in a headless browser. Any error in the console, and any stray request, fails the test."""
 
 import itertools
+import json
 import os
+import shlex
 import shutil
 
 import pytest
 from playwright.sync_api import sync_playwright
+
+from liverange.cli.main import main
 
 from support.calculator import running
 
@@ -201,3 +205,25 @@ def calculator(visit, server):
         return opened
 
     return open_page
+
+
+@pytest.fixture
+def agrees(capsys):
+    """Holds the page to the command that it shows, and gives that command's JSON."""
+
+    def check(page):
+        main([*shlex.split(page.command)[1:], "--json"])
+        printed = json.loads(capsys.readouterr().out)
+        peak = printed["peak_bytes"]
+        assert page.figure("peak_bytes") == peak
+        assert page.sizes(".trail") == page.sizes(".alive h3") == [peak]
+        assert printed["peak_step"]["node"] in page.text(".alive h3")
+        assert sum(page.parts(".meter").values()) == peak
+        if printed["allocator"] != "none":
+            assert page.figure("reserved_bytes") == printed["reserved_bytes"]
+            assert page.sizes(".required") == [printed["required_bytes"]]
+        if "fits" in printed:
+            assert page.fits == printed["fits"]
+        return printed
+
+    return check

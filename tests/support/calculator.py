@@ -14,6 +14,14 @@ from contextlib import closing, contextmanager
 
 JSON = {"Content-Type": "application/json"}
 _serials = itertools.count()
+TENSORS = "allocator=none&overhead=0"
+PHONE = {"width": 390, "height": 760}
+DROP = """([name, bytes]) => {
+  const dataTransfer = new DataTransfer();
+  dataTransfer.items.add(new File([new Uint8Array(bytes)], name));
+  const event = new Event("drop", { bubbles: true, cancelable: true });
+  document.body.dispatchEvent(Object.assign(event, { dataTransfer }));
+}"""
 
 
 @contextmanager
